@@ -1,0 +1,134 @@
+"""Every row of the table: what is measured, beside what, against which target."""
+
+from functools import partial
+
+from model import Row, Workload
+from targets import Beats, Bound, CostsWithin
+
+ours = partial(Workload, "actorflow")
+DISK = {"disk's commits": [Workload("sqlite3", "disk", "commits")]}
+
+
+def dbos(function, *arguments, needs_postgres=False):
+    return [Workload("dbos", f"dbos_{style}", function, arguments, needs_postgres) for style in ("sync", "async")]
+
+
+def workflow_rows(name, title, function, arguments, *, factor, manager_factor=1.5, lone=True):
+    """The same work on an embedded node and through the manager."""
+    embedded = ours("embedded", function, arguments)
+    managed = ours("managed", function, arguments)
+    beside = {"DBOS": dbos(function, *arguments)} | (DISK if lone else {})
+    return [
+        Row(name, title, "/s", embedded, beside, [Beats("DBOS", factor)]),
+        Row(
+            f"{name}-manager",
+            "The same, through the manager",
+            "/s",
+            managed,
+            {"embedded": [embedded]} | beside,
+            [CostsWithin("embedded", manager_factor), Beats("DBOS")],
+        ),
+    ]
+
+
+WORKFLOWS = [
+    *workflow_rows("lone-run", "Steps, one run of 500", "lone_run", (500,), factor=4),
+    *workflow_rows("many-runs", "Steps, 100 runs of 10 at once", "many_runs", (100, 10), factor=25, lone=False),
+    *workflow_rows(
+        "short-runs", "3-step runs, one after another", "short_runs", (100, 3), factor=3, manager_factor=None
+    ),
+    Row(
+        "message",
+        "Message sent to result returned",
+        "ms",
+        ours("embedded", "message"),
+        {"DBOS on PostgreSQL": dbos("message", needs_postgres=True)},
+        [Beats("DBOS on PostgreSQL", 3)],
+    ),
+    Row(
+        "durable-calls",
+        "Durable actor calls, 100 keys at once",
+        "/s",
+        ours("embedded", "durable_calls", (100, 50)),
+        {"DBOS steps": dbos("many_runs", 100, 10)},
+        [Bound("value", "/s", at_least=10_000), Beats("DBOS steps")],
+    ),
+]
+
+NEXT_PEERS = {
+    "xoscar": partial(Workload, "xoscar", "xoscar_actors"),
+    "ProcessPoolExecutor": partial(Workload, "concurrent.futures", "process_pool"),
+}
+
+
+def task_row(name, title, count, target, next_peer=None, *, ray_count=None):
+    function = name.replace("-", "_")
+    beside = {"Ray": [Workload("ray", "tasks", function, (ray_count or count,))]}
+    if next_peer:
+        beside[next_peer] = [NEXT_PEERS[next_peer](function, (count,))]
+    return Row(name, title, "/s", ours("tasks", function, (count,)), beside, [target])
+
+
+def start_row(name, title, unit, figure, factor):
+    beside = {"Ray": [Workload("ray", "start", "start")]}
+    return Row(name, title, unit, ours("start", "start"), beside, [Beats("Ray", factor)], figure)
+
+
+TASKS = [
+    start_row("start-time", "Import, init and first result", "s", "seconds", 10),
+    start_row("start-memory", "Memory of the process tree then (PSS)", "MB", "memory", 8),
+    task_row("task-serial", "Plain task, one at a time", 1000, Beats("Ray", 15), "ProcessPoolExecutor"),
+    task_row("task-batch", "Plain tasks, 5,000 then one get", 5000, Beats("Ray", 30), "ProcessPoolExecutor"),
+    task_row("task-chain", "Chain of 1,000 tasks", 1000, Beats("Ray", 15)),
+    task_row("actor-serial", "Process actor, one call at a time", 1000, Beats("Ray", 8), "xoscar"),
+    task_row("actor-batch", "Process actor, 5,000 calls then one get", 5000, Beats("Ray", 25), "xoscar"),
+    task_row("async-calls", "Async actor, 5,000 calls", 5000, Beats("xoscar", 5), "xoscar"),
+    # Ray starts a process for each actor, so it could not hold as many.
+    task_row("async-create", "Async actors created and called", 2000, Beats("xoscar", 2), "xoscar", ray_count=6),
+    task_row("put-array", "Put 100 MB and read it in a task", 5, Beats("Ray", 2)),
+]
+
+
+def growth_row(name, title, script, size, *targets, unit="us each", small=None, also=()):
+    """A workload at two sizes. Its main cost, and those named in `also`, may grow by half between them."""
+    small = small or size // 10
+    label = f"at {small:,}"
+    at = partial(ours, script, name.replace("-", "_"), timeout=1200)
+    flat = [CostsWithin(label, 1.5, figure) for figure in (None, *also)]
+    return Row(name, title.format(f"{size:,}"), unit, at((size,)), {label: [at((small,))]}, [*flat, *targets])
+
+
+# The allocator keeps some of what is freed, so memory counts as returned when four fifths of the rise is gone.
+RETURNS_MEMORY = Bound("memory", "MB", under=1000), Bound("kept", "%", under=20)
+RESTS = Bound("busy memory", "MB"), Bound("idle memory", "MB", under=200), Bound("idle CPU", "%", under=1)
+
+GROWTH = [
+    growth_row("queued-tasks", "{} queued tasks", "growth_tasks", 1_000_000, *RETURNS_MEMORY),
+    growth_row("live-actors", "{} async actors", "growth_tasks", 100_000, *RETURNS_MEMORY),
+    growth_row("cpu-bound", "{} tasks of 10 ms on 2 cores", "growth_tasks", 1000, Bound("speed-up", "%", at_least=95)),
+    growth_row("waiting-runs", "{} waiting runs", "growth_store", 100_000, *RESTS),
+    growth_row("durable-keys", "{} durable actor keys", "growth_store", 1_000_000, *RESTS),
+    growth_row(
+        "listing",
+        "Listing among {} finished runs",
+        "growth_store",
+        1_000_000,
+        unit="ms",
+        small=1000,
+        also=["by status", "command"],
+    ),
+    growth_row(
+        "replay",
+        "Replay of a run of {} steps",
+        "growth_recovery",
+        100_000,
+        Bound("replay", "/s", at_least=30_000),
+        also=["first run"],
+    ),
+    growth_row("takeover", "{} runs of a killed owner", "growth_recovery", 10_000, Bound("moving in", "s", under=10)),
+    growth_row("wide-graph", "A graph {} wide", "managed", 10_000),
+    growth_row("deep-graph", "A graph {} deep", "managed", 10_000),
+]
+
+GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "growth": GROWTH}
+DEFAULT_GROUPS = ["workflows", "tasks"]

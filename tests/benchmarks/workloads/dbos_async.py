@@ -1,0 +1,67 @@
+"""The workflow rows in DBOS's async style."""
+
+import asyncio
+
+import uvloop
+from dbos import DBOS
+from dbos_setup import launched
+from measuring import (
+    MESSAGES,
+    PAUSE_BEFORE_MESSAGE,
+    at_once,
+    duration_async,
+    expect,
+    in_turn_async,
+    main,
+    timed,
+    typical,
+)
+
+
+@DBOS.step()
+async def step(index):
+    return {"index": index, "ok": True}
+
+
+@DBOS.workflow()
+async def sequence(steps):
+    for index in range(steps):
+        await step(index)
+    return steps
+
+
+@DBOS.workflow()
+async def echo():
+    return await DBOS.recv_async("go")
+
+
+async def lone_run(steps):
+    return steps / await duration_async(lambda: sequence(steps))
+
+
+async def many_runs(runs, steps):
+    return steps * await at_once(runs, lambda _: sequence(steps))
+
+
+async def short_runs(runs, steps):
+    return await in_turn_async(runs, lambda: sequence(steps))
+
+
+async def message():
+    samples = []
+    for index in range(1 + MESSAGES):
+        handle = await DBOS.start_workflow_async(echo)
+        await asyncio.sleep(PAUSE_BEFORE_MESSAGE)
+        with timed(samples):
+            await DBOS.send_async(handle.workflow_id, index, "go")
+            expect(await handle.get_result(), index)
+    return typical(samples) * 1e3
+
+
+async def with_dbos(work):
+    with launched():
+        return await work
+
+
+if __name__ == "__main__":
+    main(globals(), lambda work: uvloop.run(with_dbos(work)))
