@@ -1,0 +1,53 @@
+"""Asyncio actors, tasks and durable workflows."""
+
+from __future__ import annotations
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from actorflow import actor, exceptions, runtime_context
+from actorflow._core.api import cancel, get, kill, put, remote, wait
+from actorflow._core.context import available_resources, cluster_resources, get_gpu_ids, get_runtime_context, nodes
+from actorflow._core.handles import get_actor, method
+from actorflow._core.objects import ObjectRef
+from actorflow._core.streams import ObjectRefGenerator
+from actorflow._start import Node, init, is_initialized, shutdown
+from actorflow._version import __version__
+
+if TYPE_CHECKING:
+    from actorflow import util, workflow
+else:
+
+    def __getattr__(name: str) -> Any:
+        if name in ("util", "workflow"):  # Loaded on first use, so that a program pays only for what it needs.
+            return importlib.import_module(f"actorflow.{name}")
+        raise AttributeError(f"module 'actorflow' has no attribute {name!r}")
+
+
+__all__ = [
+    "Node",
+    "ObjectRef",
+    "ObjectRefGenerator",
+    "__version__",
+    "actor",
+    "available_resources",
+    "cancel",
+    "cluster_resources",
+    "exceptions",
+    "get",
+    "get_actor",
+    "get_gpu_ids",
+    "get_runtime_context",
+    "init",
+    "is_initialized",
+    "kill",
+    "method",
+    "nodes",
+    "put",
+    "remote",
+    "runtime_context",
+    "shutdown",
+    "util",
+    "wait",
+    "workflow",
+]

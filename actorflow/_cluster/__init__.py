@@ -1,0 +1,1 @@
+"""The nodes that share a store: membership, links, names and the manager."""

@@ -1,0 +1,1 @@
+"""The node, with its objects, tasks, actors, scheduler and workers."""

@@ -1,0 +1,299 @@
+"""An actor, as the node that owns it sees it: its mailbox, its host, its restarts and its end.
+
+Handles share one ref, the token. The actor ends when that is collected; each waiting call holds it too.
+"""
+
+from __future__ import annotations
+
+import functools
+import weakref
+from collections import deque
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from actorflow._core.calls import Call
+from actorflow._core.execute import LoopHost, Result, ThreadHost
+from actorflow._core.objects import NONE, Failure, Lifeline, ObjectRef
+from actorflow._core.options import back_off
+from actorflow._core.scheduler import Grant
+from actorflow._core.worker import MAX_PIPELINE, Setup, Worker
+from actorflow.exceptions import ActorDiedError, PendingCallsLimitExceeded
+
+if TYPE_CHECKING:
+    from actorflow._core.node import LocalNode
+
+EXIT_GRACE = 5.0
+
+
+class Detour:
+    """The state of a token whose actor is still being looked for, or turned out to have another token."""
+
+    def __init__(self, node: LocalNode) -> None:
+        self._node = node
+        self._waiting: list[Call] = []
+        self._target: ObjectRef[Any] | None = None
+
+    def take(self, call: Call) -> None:
+        if self._target is None:
+            self._waiting.append(call)
+        else:
+            call.about = self._target
+            self._node.calls.accept(call)
+
+    def end(self, target: ObjectRef[Any] | None = None) -> None:
+        """Send the waiting calls on: to `target`, or to the token again, which by now has another state."""
+        self._target = target
+        waiting, self._waiting = self._waiting, []
+        for call in waiting:
+            call.about = target or call.about
+            self._node.calls.accept(call)
+
+
+class Actor:
+    host: LoopHost | ThreadHost | Worker | None = None
+    grant: Grant | None = None
+    creation: Call | None = None  # While the constructor is waiting or running.
+    death: Failure | None = None
+    restarts = 0
+    pending = 0
+    _streak = 0  # Restarts since it last answered a call.
+    _due = False
+    _offspring: weakref.WeakSet[Actor] | None = None
+    on_death: Callable[[], object] | None = None
+
+    def __init__(self, node: LocalNode, request: Call) -> None:
+        self.node, self.plan, self.options = node, request.plan, request.plan.options
+        self.label, self.runtime_env, self.depth = self.plan.name, self.options.runtime_env, request.depth
+        self._args, self._deps = request.args, request.deps
+        self._mailbox: deque[Call] = deque()
+        self._running: dict[Call, None] = {}
+        # Calls that wait for an argument, and behind them the later calls of the same caller.
+        self._held: dict[object, deque[Call]] = {}
+        serial_worker = self.options.mode == "process" and self.options.max_concurrency == 1
+        self._limit = MAX_PIPELINE if serial_worker and not self.options.is_async else self.options.max_concurrency
+        token = request.ref
+        token._state, self.token = self, weakref.ref(token)
+        token._keep = Lifeline(node.post, functools.partial(self.end, "has no handle left", EXIT_GRACE))
+        self._pin: ObjectRef[Any] | None = token
+        self.id = token.hex()
+        if isinstance(creator := request.caller, Actor) and self.options.lifetime != "detached":
+            creator._offspring = creator._offspring or weakref.WeakSet()
+            creator._offspring.add(self)
+        node.actors.add(self)
+        token._settle(NONE)
+        self._create()
+
+    @property
+    def state(self) -> str:
+        return "DEAD" if self.death else "ALIVE" if self._is_up() else "RESTARTING" if self.restarts else "PENDING"
+
+    def _is_up(self) -> bool:
+        return self.host is not None and self.creation is None
+
+    def _create(self) -> None:
+        if not self.death:
+            call = self.creation = Call(self.plan, self._args, ObjectRef())
+            call.actor, call.deps, call.depth = self, self._deps, self.depth
+            self.node.calls.admit(call)
+
+    def launch(self, grant: Grant | None) -> None:
+        """Run the constructor, now that its resources are set aside."""
+        call, self.grant = self.creation, grant
+        assert call
+        if grant and self.plan.shape.in_worker:
+            try:
+                worker = self.host = Worker(self.node, Setup.of(call, grant), self)
+            except OSError as error:
+                return self.end(f"could not get a worker: {error}", 0)
+            worker.actor, worker.serial = self, self._limit != self.options.max_concurrency
+        elif self.options.mode == "loop":
+            self.host = LoopHost(self.call_ended)
+        else:
+            self.host = ThreadHost(self.call_ended, self.node.post)
+        return self._start((call,))
+
+    def _start(self, calls: Sequence[Call]) -> None:
+        host = self.host
+        assert host
+        for call in calls:
+            self._running[call] = None
+            call.host, call.lends = host, self.plan.lends
+            if call.plan.timeout is not None and not isinstance(host, Worker):
+                self.node.calls.started(call)
+        host.start(calls)
+
+    def take(self, call: Call) -> None:
+        if self.death:
+            return self.node.calls.finish(call, self.death)
+        if self.options.max_pending_calls > 0 and (full := self.overflow()):
+            return self.node.calls.finish(call, Failure.of(full, label=call.plan.label))
+        self.pending += 1
+        call.actor, call.depth = self, self.depth
+        if call.deps or (self._held and call.caller in self._held):
+            self._held.setdefault(call.caller, deque()).append(call)
+        return self.node.calls.admit(call)
+
+    def overflow(self) -> Exception | None:
+        if self.pending >= self.options.max_pending_calls:
+            return PendingCallsLimitExceeded(f"{self.label} already has {self.pending} calls, its max_pending_calls")
+        return None
+
+    def enqueue(self, call: Call) -> None:
+        if self._held and call.caller in self._held and call.attempt == 1:
+            self._release_held(call.caller)
+        else:
+            self._mailbox.append(call)
+        if not self._due:
+            self._wake()
+
+    def _release_held(self, caller: object) -> None:
+        held = self._held[caller]
+        while held and (held[0].settled or not held[0].unready):
+            self._mailbox.append(held.popleft())
+        if not held:
+            del self._held[caller]
+
+    def forget(self, call: Call) -> None:
+        """A call of this actor has finished, in whatever way."""
+        if call is self.creation:
+            return self._created(call)
+        self.pending -= 1
+        if self._held and call.caller in self._held:
+            self._release_held(call.caller)
+        if self._mailbox and not self._due:
+            self._wake()
+        return None
+
+    def _created(self, call: Call) -> None:
+        self.creation = None
+        if self.options.lifetime != "detached":
+            self._pin = None
+        if not self.options.max_restarts:
+            self._args, self._deps = b"", ()
+        if isinstance(failure := call.ref._outcome, Failure):
+            cause = None if failure.kind == Failure.QUIT else failure.error()
+            self.end(f"failed to start: {type(cause).__name__}: {cause}" if cause else "exited", 0, cause)
+        else:
+            self._wake()
+
+    def _wake(self) -> None:
+        self._due = True
+        self.node.later(self._pump)
+
+    def _pump(self) -> None:
+        self._due = False
+        room = self._limit - len(self._running)
+        if self._is_up() and self._mailbox and (room * 2 >= self._limit or self._limit == self.options.max_concurrency):
+            mailbox = self._mailbox
+            calls = list[Call]()
+            while mailbox and len(calls) < room:
+                if not (call := mailbox.popleft()).settled:
+                    calls.append(call)
+            if calls and getattr(self.host, "retired", False):
+                mailbox.extendleft(reversed(calls))  # It is dying, and they can still go to its successor.
+            elif calls:
+                self._start(calls)
+
+    def call_ended(self, call: Call, result: Result) -> None:
+        if self._running.pop(call, False) is False:
+            return None  # It was answered when its host was given up.
+        if type(result) is Failure and call is not self.creation and result.kind in (Failure.EXIT, Failure.QUIT):
+            self._running[call] = None
+            if result.kind == Failure.QUIT:
+                return self.end("called exit_actor()", EXIT_GRACE)
+            return self.crash(f"ended: {result.error()}", EXIT_GRACE)
+        self._streak = 0 if call is not self.creation else self._streak
+        if type(result) is Failure and self._mailbox and not self._due:
+            self._wake()  # It may be retried later, and the mailbox should move meanwhile.
+        return self.node.calls.ended(call, result)
+
+    def calls_returned(self, calls: list[Call]) -> None:
+        mailbox = self._mailbox
+        for call in reversed(calls):
+            if self._running.pop(call, False) is False:
+                continue
+            if call.verdict:
+                self.node.calls.ended(call, call.verdict)
+            else:
+                mailbox.appendleft(call)
+
+    def worker_progressed(self, worker: Worker, results: int) -> None:
+        if self._mailbox and not self._due:
+            self._wake()
+
+    def worker_died(self, worker: Worker, how: str, interrupted: list[Call]) -> None:
+        if worker is self.host:
+            self.crash(f"died: its process {how}", 0)
+
+    def _error(self, why: str, kind: int, cause: Exception | None = None) -> Failure:
+        error = ActorDiedError(f"the actor {self.label} {why}")
+        error.__cause__ = cause
+        return Failure.of(error, kind, self.label if cause or kind == Failure.CRASH else None)
+
+    def _give_up_host(self, grace: float, then: Callable[[], object]) -> list[Call]:
+        """Close the host, and give the calls that it had started."""
+        host, grant, self.host, self.grant = self.host, self.grant, None, None
+
+        def closed() -> None:
+            if isinstance(host, LoopHost):
+                self.node.abandon_tasks_of(self)
+            self.node.dispatcher.release(grant)
+            then()
+
+        if host:
+            host.close(grace, functools.partial(self.node.later, closed))
+        else:
+            closed()
+        interrupted, self._running = list(self._running), {}
+        for call in interrupted:
+            call.host = None
+        return interrupted
+
+    def crash(self, why: str, grace: float) -> None:
+        """Restart it if it may, or else end it."""
+        if self.death or (self.host is None and self.restarts):
+            return None
+        if 0 <= self.options.max_restarts <= self.restarts or self.host is None:
+            spent = f", and its {self.restarts} restarts are used up" if self.restarts else ""
+            return self.end(why + spent, grace)
+        self.restarts += 1
+        self._streak += 1
+        delay = back_off(0.05, 10, self._streak)
+        interrupted = self._give_up_host(grace, lambda: self.node.loop.call_later(delay, self._create))
+        self._end_offspring()
+        creation, self.creation = self.creation, None
+        failure = self._error(f"{why}. It is being restarted, and this call may or may not have run", Failure.CRASH)
+        waiting, self._mailbox = self._mailbox, deque()
+        for call in interrupted:
+            if call is creation:
+                self.node.calls.live.discard(call)
+            else:
+                self.node.calls.ended(call, failure)
+        failure.seen()
+        self._mailbox.extend(waiting)  # Behind the calls that are tried again.
+        return None
+
+    def end(self, why: str, grace: float, cause: Exception | None = None) -> None:
+        if self.death:
+            return
+        death = self.death = self._error(why, Failure.FINAL, cause) if self.token() or cause else _UNREACHABLE
+        self._pin, self._args, self._deps = None, b"", ()
+        calls = self._give_up_host(grace, functools.partial(self.node.actor_gone, self))
+        calls += [*self._mailbox, *(call for held in self._held.values() for call in held)]
+        self._mailbox.clear()
+        self._held.clear()
+        if self.pending > len(calls):  # Some wait to be retried.
+            calls += [call for call in self.node.calls.live if call.actor is self]
+        for call in (*calls, *filter(None, [self.creation])):
+            self.node.calls.cancel(call, False, False, death)
+        self._end_offspring()
+        if self.on_death:
+            self.on_death()
+
+    def _end_offspring(self) -> None:
+        for child in list(self._offspring or ()):
+            child.end(f"ended with its creator, {self.label}", EXIT_GRACE)
+
+
+# The death of an actor without a handle, which nobody can be told of.
+_UNREACHABLE = Failure.of(ActorDiedError("the actor has no handle left"))

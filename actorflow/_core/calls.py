@@ -1,0 +1,199 @@
+"""A call, and the plan that all calls of one function with one set of options share."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import pickle
+from collections.abc import Callable, Sequence
+from hashlib import blake2b
+from typing import TYPE_CHECKING, Any, Protocol
+
+from actorflow._core import runtime
+from actorflow._core.objects import Failure, ObjectRef, Outcome, Parcel, Payload, pack, unpack
+from actorflow._core.options import Options
+from actorflow._core.scheduler import UNIT, Grant, Lane, Shape
+from actorflow._wire.naming import Definition
+
+if TYPE_CHECKING:
+    import asyncio
+
+    from actorflow._core.actors import Actor
+
+# A SERVICE is a function of actorflow's own, run by the node that a ref lives on.
+TASK, CREATE, METHOD, SERVICE = range(4)
+PlanKey = tuple[int, bytes | None, str, str | None, bytes]
+
+
+class Code:
+    """A function or class: at hand, pickled, or both. A node passes pickled code on without loading it."""
+
+    def __init__(self, target: Any = None, payload: Payload | None = None, digest: bytes | None = None) -> None:
+        self._target, self._payload, self._digest = target, payload, digest
+
+    def load(self) -> Any:
+        if self._target is None:
+            assert self._payload is not None
+            self._target = unpack(self._payload)
+        return self._target.__wrapped__ if isinstance(self._target, Definition) else self._target
+
+    def payload(self) -> Payload:
+        if self._payload is None:
+            name = getattr(self._target, "__name__", "the code")
+            self._payload = pack(self._target, name, lambda: [(name, self._target)])
+        return self._payload
+
+    def digest(self) -> bytes:
+        if self._digest is None:
+            payload = self.payload()
+            if isinstance(payload, Parcel):
+                self._digest = blake2b(payload.segment.views()[0] if payload.segment else payload.data).digest()[:16]
+            else:
+                self._digest = blake2b(payload).digest()[:16]
+        return self._digest
+
+
+class Plan:
+    def __init__(self, kind: int, code: Code | None, name: str, options: Options, method: str | None = None) -> None:
+        self.kind, self.code, self.name, self.options, self.method = kind, code, name, options, method
+        self.label = (kind != CREATE and options.name) or name
+        self.timeout, self.returns, self.streams = options.timeout, options.num_returns, options.is_generator
+        other = (*options.resources, ("memory", options.memory))
+        self.shape = Shape(
+            _units(options.num_cpus),
+            _units(options.num_gpus),
+            tuple((name, _units(amount)) for name, amount in other if amount),
+            for_life=kind == CREATE,
+            in_worker=options.mode == "process",
+            # Calls that may follow one another on one grant.
+            group=(options.mode, options.runtime_env, options.max_calls, options.scheduling_strategy),
+        )
+        self.is_actors = kind in (CREATE, METHOD)
+        self.lends = bool(self.shape.cpu or (self.shape.in_worker and kind == TASK))
+        self.reserves = bool(self.shape.cpu or self.shape.gpu or self.shape.other or self.shape.in_worker)
+
+    @functools.cached_property
+    def key(self) -> PlanKey:
+        """All that another process needs, beside the code, to make the same plan."""
+        given = {name: value for name, value in vars(self.options).items() if value != getattr(Options, name)}
+        options = pack(given, f"an option of {self.name}")
+        assert isinstance(options, bytes)
+        return self.kind, self.code and self.code.digest(), self.name, self.method, options
+
+    @classmethod
+    def from_key(cls, key: PlanKey, code: Code | None) -> Plan:
+        kind, _, name, method, options = key
+        plan = cls(kind, code, name, Options(**pickle.loads(options)), method)
+        plan.key = key
+        return plan
+
+    def changed(self, **options: Any) -> Plan:
+        return Plan(self.kind, self.code, self.name, dataclasses.replace(self.options, **options), self.method)
+
+
+def _units(amount: float) -> int:
+    return max(round(amount * UNIT), 1) if amount else 0
+
+
+class Host(Protocol):
+    """Where attempts run: the loop, threads or a worker. It reports the end of each to whoever made it."""
+
+    def start(self, calls: Sequence[Call]) -> None: ...
+
+    def interrupt(self, call: Call, force: bool) -> None:
+        """Try to stop an attempt. Its end is still reported, once it has really stopped."""
+
+
+class Call(runtime.Scope):
+    """The defaults are on the class, so that the common call costs three assignments."""
+
+    # Set by the caller.
+    about: ObjectRef[Any] | None = None  # The actor, or the ref whose home should run a service.
+    extra_refs: Sequence[ObjectRef[Any]] = ()
+    deps: Sequence[tuple[int | str, ObjectRef[Any]]] = ()  # Refs given as arguments, and their places.
+    parent: Call | None = None
+    tag: Any = None  # The workflow step that this call is, or descends from.
+    on_stopped: Callable[[], object] | None = None
+
+    # Kept by the node.
+    caller: object = None
+    actor: Actor | None = None
+    children: set[Call] | None = None
+    unready = 0
+    attempt = 1
+    settled = False
+    verdict: Failure | None = None  # Replaces the outcome of an attempt that was told to stop.
+    host: Host | None = None
+    timer: asyncio.TimerHandle | None = None
+    number = 0  # What a worker knows it by.
+
+    # Kept by the scheduler.
+    depth = 0
+    rank = 0
+    lane: Lane | None = None
+    grant: Grant | None = None
+
+    def __init__(self, plan: Plan, args: Payload, ref: ObjectRef[Any]) -> None:
+        self.plan, self.args, self.ref = plan, args, ref
+
+    def settle(self, outcome: Outcome | list[Payload]) -> None:
+        """Give the caller its answer."""
+        self.settled = True
+        if not self.extra_refs:
+            self.ref._state = None
+            self.ref._settle(outcome)  # type: ignore[arg-type]
+            return
+        for index, ref in enumerate((self.ref, *self.extra_refs)):
+            ref._state = None
+            ref._settle(outcome[index] if isinstance(outcome, list) else outcome)
+
+
+def new_call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
+    """A call with its arguments copied, and the refs among them set apart to be replaced by their values."""
+    deps: list[tuple[int | str, ObjectRef[Any]]] | None = None
+    for value in (*args, *kwargs.values()) if kwargs else args:
+        if type(value) is ObjectRef:
+            deps = [(place, ref) for place, ref in (*enumerate(args), *kwargs.items()) if type(ref) is ObjectRef]
+            args = tuple([None if type(value) is ObjectRef else value for value in args])
+            kwargs = {name: None if type(value) is ObjectRef else value for name, value in kwargs.items()}
+            break
+    call = Call(plan, pack_arguments(plan, args, kwargs), ObjectRef())
+    if deps:
+        call.deps = deps
+    if plan.returns > 1:
+        call.extra_refs = [ObjectRef() for _ in range(plan.returns - 1)]
+    return call
+
+
+def pack_arguments(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
+    def parts() -> list[tuple[str, object]]:
+        names: Sequence[str] = ()
+        if plan.code and hasattr(function := plan.code.load(), "__code__"):
+            names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        positional = [(names[i] if i < len(names) else f"argument {i + 1}", value) for i, value in enumerate(args)]
+        return [*positional, *kwargs.items()]
+
+    return pack((args, kwargs), f"an argument of {plan.name}", parts)
+
+
+@functools.cache
+def service_plan(function: Callable[..., Any]) -> Plan:
+    return Plan(SERVICE, Code(function), function.__name__, Options(mode="loop"))
+
+
+def ask(about: ObjectRef[Any] | None, service: Callable[..., Any], *args: Any) -> ObjectRef[Any]:
+    """Run `service(node, call, *args)` on the loop of the node where `about` lives, or else of this process's node.
+
+    Requests about one ref start in the order made, and in order with the calls to an actor.
+    """
+    call = service_call(service, *args)
+    call.about = about
+    if isinstance(within := runtime.scope.get(), Call):
+        call.parent = within
+    runtime.current().submit(call)
+    return call.ref
+
+
+def service_call(service: Callable[..., Any], *args: Any) -> Call:
+    plan = service_plan(service)
+    return Call(plan, pack_arguments(plan, args, {}), ObjectRef())

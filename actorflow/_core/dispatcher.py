@@ -1,0 +1,229 @@
+"""Carries out the scheduler's decisions: starts tasks on the loop, on threads and on workers, and keeps the workers."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from collections.abc import Callable, Iterable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from actorflow._core.calls import CREATE, Call
+from actorflow._core.execute import LoopHost, Result, ThreadHost
+from actorflow._core.objects import Failure, ObjectRef
+from actorflow._core.scheduler import UNIT, Grant, Scheduler
+from actorflow._core.worker import MAX_PIPELINE, Setup, Worker
+from actorflow.exceptions import UnschedulableError, WorkerCrashedError
+
+if TYPE_CHECKING:
+    from actorflow._core.node import LocalNode
+
+SHORT_TASK = 0.001  # Sending longer ones ahead saves little, and would only shuffle their order.
+TICK = 0.02
+IDLE_WORKER_LIFE = 5.0
+STALL_WARNING = 5.0
+log = logging.getLogger("actorflow")
+
+
+def spell(amounts: dict[str, float]) -> str:
+    return ", ".join(f"{amount:,.10g} {name}" for name, amount in amounts.items()) or "nothing"
+
+
+class Dispatcher:
+    def __init__(self, node: LocalNode, scheduler: Scheduler) -> None:
+        self.node, self.scheduler = node, scheduler
+        self.call_ended = node.calls.ended
+        self.loop_host = LoopHost(self._ended_here)
+        self.thread_host = ThreadHost(self._ended_here, node.post)
+        self._idle: dict[Setup, list[Worker]] = {}
+        self._pipelined: set[Worker] = set()
+        self._due = False
+        self._ticker: asyncio.TimerHandle | None = None
+        self._reaper: asyncio.TimerHandle | None = None
+        self._warned_at = -1
+
+    def enqueue(self, call: Call) -> None:
+        plan = call.plan
+        if not plan.reserves:
+            return self._start(call, None)
+        if not self.scheduler.could_ever_fit(plan.shape):
+            asked, exists = spell(plan.shape.amounts()), spell(self.scheduler.totals())
+            error = UnschedulableError(f"{plan.label} asks for {asked}, but this node has {exists}")
+            return self.node.calls.finish(call, Failure.of(error, label=plan.label))
+        self.scheduler.add(call, plan.shape, plan.options.priority)
+        return None if self._due else self.wake()
+
+    def wake(self) -> None:
+        if not self._due:
+            self._due = True
+            self.node.later(self._pump)
+
+    def _pump(self) -> None:
+        self._due = False
+        scheduler = self.scheduler
+        if scheduler.lenders:
+            scheduler.resume()
+        for worker in list(self._pipelined) if self._pipelined else ():
+            grant = worker.grant
+            if grant and (grant.shape, grant.depth) not in scheduler.lanes and scheduler.fits(grant.shape, grant.depth):
+                worker.take_back()  # They would wait there while a CPU is idle.
+        while scheduler.lanes and (picked := scheduler.pick()):
+            self._start(*picked)
+        if (scheduler.lanes or self._pipelined) and not self._ticker:
+            self._ticker = self.node.loop.call_later(TICK, self._tick)
+
+    def _start(self, call: Call, grant: Grant | None) -> None:
+        plan, call.grant = call.plan, grant
+        if plan.kind == CREATE:
+            assert call.actor
+            return call.actor.launch(grant)
+        if grant and plan.shape.in_worker:
+            return self._start_in_worker(call, grant)
+        host = call.host = self.loop_host if plan.options.mode == "loop" else self.thread_host
+        call.lends = plan.lends
+        if plan.timeout is not None:
+            self.node.calls.started(call)
+        return host.start((call,))
+
+    def _start_in_worker(self, call: Call, grant: Grant) -> None:
+        setup = Setup.of(call, grant)
+        idle, worker = self._idle.get(setup), None
+        while idle and (worker is None or worker.retired):
+            worker = idle.pop()
+        try:
+            if worker is None or worker.retired:
+                worker = Worker(self.node, setup, self)
+        except OSError as error:
+            crash = WorkerCrashedError(f"a worker for {call.plan.label} could not be started: {error}")
+            return self._ended_here(call, Failure.of(crash, Failure.CRASH, call.plan.label))
+        worker.grant, worker.window, worker.progressed_at = grant, 1, time.monotonic()
+        return self._hand(worker, (call,))
+
+    def _hand(self, worker: Worker, calls: Sequence[Call]) -> None:
+        worker.start(calls)
+        # A process keeps the GPU memory it has touched, so by default it ends with its task.
+        if limit := calls[0].plan.options.max_calls or bool(worker.setup.gpus):
+            served = worker.served[calls[0].plan.name] = worker.served.get(calls[0].plan.name, 0) + 1
+            worker.retired = served >= limit
+
+    def _ended_here(self, call: Call, result: Result) -> None:
+        self.release(call.grant)
+        self.call_ended(call, result)
+
+    def release(self, grant: Grant | None) -> None:
+        if grant:
+            grant.scheduler.release(grant)
+            self.wake()
+
+    def calls_returned(self, calls: list[Call]) -> None:
+        for call in calls:
+            if call.verdict:
+                self.call_ended(call, call.verdict)
+            else:
+                self.enqueue(call)
+
+    def worker_progressed(self, worker: Worker, results: int) -> None:
+        grant, now = worker.grant, time.monotonic()
+        if grant is None:
+            return None
+        if results and self.scheduler.lanes:
+            short = now - worker.progressed_at < SHORT_TASK * results and not worker.served
+            worker.window = min(worker.window * 4, MAX_PIPELINE) if short else 1
+        worker.progressed_at = now
+        waiting = len(worker.calls)
+        if self.scheduler.lanes and waiting <= worker.window // 2 and not worker.retired:
+            if calls := self.scheduler.more(grant, worker.window - waiting):
+                for call in calls:
+                    call.grant = grant
+                self._hand(worker, calls)
+        if len(worker.calls) > 1:
+            self._pipelined.add(worker)
+            return self.wake()
+        self._pipelined.discard(worker)
+        if not worker.calls:
+            self._rest(worker)
+        return None
+
+    def _rest(self, worker: Worker) -> None:
+        if worker.retired:
+            worker.close(1)
+            if worker.setup.gpus:
+                return  # Its grant is released when it has gone.
+        else:
+            self._idle.setdefault(worker.setup, []).append(worker)
+            if not self._reaper:
+                self._reaper = self.node.loop.call_later(IDLE_WORKER_LIFE, self._reap)
+        grant, worker.grant = worker.grant, None
+        self.release(grant)
+
+    def worker_died(self, worker: Worker, how: str, interrupted: list[Call]) -> None:
+        self._pipelined.discard(worker)
+        grant, worker.grant = worker.grant, None
+        self.release(grant)
+        for call in interrupted:
+            tries = f"on each of {call.attempt} attempts; the last one " if call.attempt > 1 else ""
+            error = WorkerCrashedError(f"the worker running {call.plan.label} died: {tries or 'it '}{how}")
+            self.call_ended(call, Failure.of(error, Failure.CRASH, call.plan.label))
+
+    def _reap(self) -> None:
+        """Let go of workers that have been idle for a while, but for one to each CPU."""
+        idle = [worker for workers in self._idle.values() for worker in workers if not worker.retired]
+        idle.sort(key=lambda worker: worker.progressed_at)
+        surplus = idle[: -max(self.scheduler.cpus // UNIT, 1)]
+        for worker in surplus:
+            if time.monotonic() - worker.progressed_at >= IDLE_WORKER_LIFE:
+                worker.close(1)
+        self._idle = {}
+        for worker in idle:
+            if not worker.retired:
+                self._idle.setdefault(worker.setup, []).append(worker)
+        self._reaper = self.node.loop.call_later(IDLE_WORKER_LIFE / 2, self._reap) if surplus else None
+
+    def _tick(self) -> None:
+        self._ticker, now = None, time.monotonic()
+        for worker in list(self._pipelined):
+            if now - worker.progressed_at > TICK:
+                worker.window = 1
+                worker.take_back()
+        self.scheduler.tick(now)
+        self._warn_if_stalled(now)
+        self.wake()
+
+    def _warn_if_stalled(self, now: float) -> None:
+        scheduler = self.scheduler
+        if scheduler.lanes and not scheduler.running and self._warned_at != scheduler.events:
+            if scheduler.quiet_for(now) > STALL_WARNING:
+                self._warned_at = scheduler.events
+                lane = next(iter(scheduler.lanes.values()))
+                why = (
+                    f"{scheduler.max_workers} workers are blocked, which is the limit; raise max_workers in af.init"
+                    if scheduler.is_capped(lane.shape, lane.depth)
+                    else f"it asks for {spell(lane.shape.amounts())}, and actors, blocked tasks and other nodes "
+                    f"leave {spell(scheduler.available())}"
+                )
+                log.warning("nothing is running, and %s cannot start: %s", lane.top().plan.label, why)
+
+    def lend(self, grant: Grant, refs: Iterable[ObjectRef[Any]], freely: bool) -> None:
+        grant.scheduler.block(grant, freely)
+        for worker in list(self._pipelined):
+            if worker.grant is grant:
+                worker.window = 1
+                worker.take_back()
+        wanted = [ref._state for ref in refs]
+        while wanted:
+            call = wanted.pop()
+            if isinstance(call, Call) and call.depth <= grant.depth:
+                grant.scheduler.deepen(call, grant.depth + 1)
+                wanted += [ref._state for _, ref in call.deps]
+                wanted.append(call.actor and call.actor.creation)
+        self.wake()
+
+    def reclaim(self, grant: Grant, go_on: Callable[[], object]) -> None:
+        grant.scheduler.unblock(grant, go_on)
+        grant.scheduler.resume()
+        self.wake()
+
+    def stop(self) -> None:
+        for timer in (self._ticker, self._reaper):
+            if timer:
+                timer.cancel()

@@ -1,0 +1,176 @@
+"""What `@remote` makes of a function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, Self, TypeVar
+
+from actorflow._core import options as opts
+from actorflow._core import runtime, streams
+from actorflow._core.calls import TASK, Call, Code, Plan, new_call
+from actorflow._core.graph import Bound
+from actorflow._core.objects import ObjectRef
+from actorflow._wire.naming import Definition
+
+P = ParamSpec("P")
+R = TypeVar("R")
+# The modules and scripts that define remote functions in this process.
+origins: set[str] = set()
+
+
+class Checker:
+    """Checks arguments against a signature. That depends only on their number and names, so each form is tried once."""
+
+    def __init__(self, name: str, signature: inspect.Signature | None) -> None:
+        self._name, self._signature = name, signature
+        self._good: set[object] = set()
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        form = (len(args), *kwargs) if kwargs else len(args)
+        if form not in self._good and self._signature is not None:
+            try:
+                self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self._name}(): {error}") from None
+            if len(self._good) < 100:
+                self._good.add(form)
+
+
+def signature_of(function: Any) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function, follow_wrapped=False)  # A wrapper may supply arguments itself.
+    except (TypeError, ValueError):
+        return None
+
+
+def facts_about(function: Any) -> dict[str, bool]:
+    asynchronous_generator = inspect.isasyncgenfunction(function)
+    return {
+        "is_async": asynchronous_generator or inspect.iscoroutinefunction(function),
+        "is_generator": asynchronous_generator or inspect.isgeneratorfunction(function),
+    }
+
+
+def submit(plan: Plan, about: ObjectRef[Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call, and give what its caller should get: a ref, several, or a generator of them."""
+    if plan.streams and streams.SINK not in kwargs:
+        return streams.generate(lambda sink: submit(plan, about, args, {**kwargs, streams.SINK: [sink]}))
+    call = new_call(plan, args, kwargs)
+    if about is not None:
+        call.about = about
+    if isinstance(within := runtime.scope.get(), Call):
+        call.parent = within
+    ref = call.ref
+    (runtime.active or runtime.current()).submit(call)
+    if plan.returns == 1:
+        return ref
+    return [ref, *call.extra_refs] if plan.returns else None
+
+
+class Configurable(Definition):
+    """A decorated function or class, or a variant of one that `.options` made."""
+
+    _caches = (*Definition._caches, "_plan", "_planned_for", "_code", "_checker", "_variants")
+    _checks: dict[str, opts.Check]
+    _plan: Plan
+    _planned_for: runtime.Job | None = None
+    _code: Code | None = None
+    _checker: Checker | None = None
+    _variants: dict[Any, Any] | None = None
+
+    def __init__(self, wrapped: Any, given: dict[str, Any]) -> None:
+        super().__init__(wrapped)
+        self._base = self
+        self._given = opts.checked(given, self._checks, self._kind())
+        self._resolve(runtime.Job(""))
+
+    def _kind(self) -> str:
+        raise NotImplementedError
+
+    def _resolve(self, job: runtime.Job) -> opts.Options:
+        raise NotImplementedError
+
+    def _variant(self, given: dict[str, Any]) -> Self:
+        try:
+            key: Any = tuple((name, type(value), value) for name, value in given.items())
+            if self._variants and key in self._variants:
+                return self._variants[key]  # type: ignore[no-any-return]
+        except TypeError:  # An option is a dict or a list.
+            key = None
+        variant = object.__new__(type(self))
+        vars(variant).update(self.__getstate__(), _copied=False, _checker=self._checker)
+        variant._given = self._given | opts.checked(given, self._checks, self._kind())
+        variant._resolve(runtime.Job(""))
+        if key:
+            self._variants = self._variants if self._variants and len(self._variants) < 64 else {}
+            self._variants[key] = variant
+        return variant
+
+    def _current_plan(self, kind: int) -> Plan:
+        """The plan under the running job's defaults, with the code as it is now."""
+        job, base = (runtime.active or runtime.current()).job, self._base
+        if base._snapshot and base._snapshot.is_stale():
+            base._snapshot = base._code = None
+        if self._planned_for is not job or self._plan.code is not base._code:
+            code = base._code = base._code or Code(base)
+            plan = Plan(kind, code, self.__name__, self._resolve(job))
+            if plan.shape.in_worker:
+                plan.key  # noqa: B018 - pickles the code, so that a failure to do so is raised at the call
+            self._plan, self._planned_for = plan, job
+        return self._plan
+
+
+class RemoteFunction(Configurable, Generic[P, R]):
+    """A function that runs as a task: `f.remote(...)` starts it and gives a ref to its result."""
+
+    _checks = opts.TASK
+
+    def __init__(self, function: Callable[P, Any], given: dict[str, Any]) -> None:
+        self._facts = facts_about(function)
+        super().__init__(function, given)
+        origins.add(self._address[0])
+
+    def _kind(self) -> str:
+        return "a task"
+
+    def _resolve(self, job: runtime.Job) -> opts.Options:
+        facts = self._facts
+        own_cpu = not facts["is_async"] and self._given.get("mode") != "loop"
+        options = opts.resolve(
+            self._given, num_cpus=float(own_cpu), max_retries=job.max_retries, runtime_env=job.runtime_env, **facts
+        )
+        if options.is_generator and options.num_returns != 1:
+            raise ValueError(f"{self.__name__} is a generator, which gives a ref for each item; drop num_returns")
+        return options
+
+    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._checker is None:
+            self._checker = Checker(self.__name__, signature_of(self.__wrapped__))
+        self._checker.check(args, kwargs)
+
+    def remote(self, *args: P.args, **kwargs: P.kwargs) -> ObjectRef[R]:
+        """Start the task. In a workflow's body, this is a recorded step."""
+        self._check(args, kwargs)
+        plan = self._current_plan(TASK)
+        within = runtime.scope.get()
+        if within is not None and within.is_body:
+            return within.step(plan, args, kwargs)  # type: ignore[no-any-return]
+        if plan.options.queue is not None:
+            raise TypeError(f"{self.__name__} has a queue, which applies only to a step of a workflow")
+        return submit(plan, None, args, kwargs)  # type: ignore[no-any-return]
+
+    def options(self, **options: Any) -> Self:
+        """The same function with other options."""
+        return self._variant(options)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Bound[R]:
+        """A node of a graph: this call, not yet made. Other nodes among its arguments stand for their results."""
+        self._check(args, kwargs)
+        return Bound(self, args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{self.__name__} is a remote function: write {self.__name__}.remote(...) to call it")
+
+    def __repr__(self) -> str:
+        return f"<remote function {self.__qualname__}>"

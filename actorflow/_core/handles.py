@@ -1,0 +1,282 @@
+"""What `@remote` makes of a class, and the handles of its actors."""
+
+from __future__ import annotations
+
+import functools
+import inspect
+import pickle
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+
+from actorflow._core import options as opts
+from actorflow._core import runtime, waiting
+from actorflow._core.calls import CREATE, METHOD, TASK, Call, Code, Plan, ask
+from actorflow._core.functions import Checker, Configurable, facts_about, signature_of, submit
+from actorflow._core.graph import Bound
+from actorflow._core.names import Found
+from actorflow._core.objects import ObjectRef, pack
+
+if TYPE_CHECKING:
+    from actorflow._core.node import LocalNode
+
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+ASYNC_CONCURRENCY = 1000
+
+
+def method(**options: Any) -> Callable[[F], F]:
+    """Give one method of an actor its own options, such as `num_returns`, `timeout` or `retry_exceptions`."""
+    given = opts.checked(options, opts.METHOD, "a method")
+
+    def decorate(function: F) -> F:
+        function._actorflow_options = given  # type: ignore[attr-defined]
+        return function
+
+    return decorate
+
+
+class MethodInfo(NamedTuple):
+    signature: inspect.Signature | None = None
+    given: dict[str, Any] = {}  # noqa: RUF012
+    facts: dict[str, bool] = {}  # noqa: RUF012
+
+
+class Interface:
+    """What a handle needs to know of an actor's class, so that it can be used where the class cannot be imported."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.methods: dict[str, MethodInfo] | None
+        self.name, self.methods, self.retries, self.bounded = pickle.loads(data) if data else ("", None, 0, False)
+        self._plans: dict[str, tuple[Plan, Checker]] = {}
+
+    def plan(self, name: str, given: dict[str, Any] | None = None) -> tuple[Plan, Checker]:
+        if given or name not in self._plans:
+            info = self.methods[name] if self.methods is not None else MethodInfo()
+            options = opts.resolve(info.given | (given or {}), mode="loop", max_retries=self.retries, **info.facts)
+            label = f"{self.name}.{name}".lstrip(".")
+            planned = Plan(METHOD, None, label, options, name), Checker(label, info.signature)
+            return planned if given else self._plans.setdefault(name, planned)
+        return self._plans[name]
+
+
+_interface = functools.lru_cache(maxsize=256)(Interface)
+
+
+def _bare_signature(function: Any, skip_first: bool) -> inspect.Signature | None:
+    """Without annotations and default values, which may not travel."""
+    if (signature := signature_of(function)) is None:
+        return None
+    parameters = [
+        inspect.Parameter(item.name, item.kind, default=item.empty if item.default is item.empty else None)
+        for item in signature.parameters.values()
+    ]
+    skip = skip_first and parameters and parameters[0].kind != inspect.Parameter.VAR_POSITIONAL
+    return inspect.Signature(parameters[1:] if skip else parameters)
+
+
+def methods_of(cls: type) -> dict[str, MethodInfo]:
+    methods = {}
+    for name, member in inspect.getmembers(cls, inspect.isroutine):
+        if name != "__init__" and (inspect.isfunction(member) or inspect.ismethod(member) or name[0] != "_"):
+            takes_self = not inspect.ismethod(member) and not isinstance(
+                inspect.getattr_static(cls, name), staticmethod
+            )
+            given = getattr(member, "_actorflow_options", {})
+            methods[name] = MethodInfo(_bare_signature(member, takes_self), given, facts_about(member))
+    return methods
+
+
+class ActorClass(Configurable, Generic[T]):
+    """A class whose instances are actors: `Class.remote(...)` starts one and gives its handle."""
+
+    _checks = opts.ACTOR
+
+    def __init__(self, cls: type[T], given: dict[str, Any]) -> None:
+        self._methods = methods_of(cls)
+        self._interfaces: dict[tuple[int, bool], bytes] = {}
+        super().__init__(cls, given)
+
+    def _kind(self) -> str:
+        return "an actor"
+
+    def _resolve(self, job: runtime.Job) -> opts.Options:
+        given = dict(self._given)
+        calling = given.pop("max_task_retries", None) or 0, (given.get("max_pending_calls") or 0) > 0
+        if calling not in self._interfaces:
+            data = pack((self.__name__, self._methods, *calling), f"an option of a method of {self.__name__}")
+            assert isinstance(data, bytes)
+            self._interfaces[calling] = data
+        is_async = any(info.facts["is_async"] for info in self._methods.values())
+        options = opts.resolve(
+            given,
+            is_async=is_async,
+            is_context_manager={"__aenter__", "__aexit__"} <= self._methods.keys(),
+            max_concurrency=ASYNC_CONCURRENCY if is_async else 1,
+            runtime_env=job.runtime_env,
+            interface=self._interfaces[calling],
+        )
+        if options.get_if_exists and not options.name and self._base is not self:
+            raise ValueError("get_if_exists needs a name")
+        if is_async and options.mode == "thread":
+            raise ValueError(f"{self.__name__} has async methods, so its mode must be 'loop' or 'process'")
+        return options
+
+    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._checker is None:
+            self._checker = Checker(self.__name__, signature_of(self.__wrapped__))
+        self._checker.check(args, kwargs)
+
+    def remote(self, *args: Any, **kwargs: Any) -> ActorHandle[T]:
+        """Start an actor."""
+        self._check(args, kwargs)
+        if (within := runtime.scope.get()) and within.is_body:
+            raise within.refuse(
+                f"it creates the actor {self.__name__}, whose state would not replay; "
+                "create it outside with a name, or use @af.durable"
+            )
+        plan = self._current_plan(CREATE)
+        options, node = plan.options, runtime.current()
+        token = submit(plan, None, args, kwargs)
+        if (options.name or options.lifetime == "detached") and not node.on_own_loop():
+            waiting.answer(token)
+        return ActorHandle(token, options.interface, options.name, options.namespace)
+
+    def options(self, **options: Any) -> Self:
+        """The same class with other options."""
+        return self._variant(options)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Bound[ActorHandle[T]]:
+        """A node of a graph: this actor, not yet started."""
+        self._check(args, kwargs)
+        return Bound(self, args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{self.__name__} is an actor class: write {self.__name__}.remote(...) to start one")
+
+    def __repr__(self) -> str:
+        return f"<actor class {self.__qualname__}>"
+
+
+class ActorHandle(Generic[T]):
+    """The way to call an actor: `handle.method.remote(...)`. It can be passed to other tasks and actors."""
+
+    def __init__(self, token: ObjectRef[Any] | None, interface: bytes, name: str | None, namespace: str | None) -> None:
+        self._ref, self._interface, self._name, self._namespace = token, _interface(interface), name, namespace
+
+    def _token(self) -> ObjectRef[Any]:
+        if self._ref is None:  # It came from the store, or from a workflow's body.
+            self._ref = get_actor(self._name or "", self._namespace)._ref
+            assert self._ref is not None
+        return self._ref
+
+    def __getattr__(self, name: str) -> ActorMethod:
+        methods = self._interface.methods
+        if name.startswith("_") if methods is None else name not in methods:
+            raise AttributeError(f"the actor {self._interface.name} has no method {name!r}")
+        return ActorMethod(self, name, None)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorHandle, (self._ref, self._interface.data, self._name, self._namespace)
+
+    def _fingerprint(self) -> object:
+        return self._name
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, ActorHandle) and (self._name or self._ref, self._namespace) == (
+            other._name or other._ref,
+            other._namespace,
+        )
+
+    def __hash__(self) -> int:
+        return hash(self._name or self._ref)
+
+    def __repr__(self) -> str:
+        return f"Actor({self._interface.name}, {self._name or (self._ref and self._ref.hex())})"
+
+
+class ActorMethod:
+    __slots__ = ("_given", "_handle", "_name")
+
+    def __init__(self, handle: ActorHandle[Any], name: str, given: dict[str, Any] | None) -> None:
+        self._handle, self._name, self._given = handle, name, given
+
+    def remote(self, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
+        """Call the method. In a workflow's body, this is a recorded step."""
+        handle = self._handle
+        plan, checker = handle._interface.plan(self._name, self._given)
+        checker.check(args, kwargs)
+        within = runtime.scope.get()
+        if within is not None and within.is_body:
+            return self._step(within, plan, args, kwargs)  # type: ignore[no-any-return]
+        if plan.options.queue is not None:
+            raise TypeError(f"{plan.name} has a queue, which applies only to a step of a workflow")
+        if handle._interface.bounded and not runtime.current().on_own_loop():
+            waiting.answer(ask(handle._token(), _require_room))
+        return submit(plan, handle._ref or handle._token(), args, kwargs)  # type: ignore[no-any-return]
+
+    def _step(self, body: runtime.Scope, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        handle = self._handle
+        if not handle._name:
+            raise body.refuse(f"it calls {plan.name} on an actor with no name, which a replay could not find again")
+        given = {**(self._given or {}), "queue": None}
+        options = opts.Options(mode="loop", is_async=True, max_retries=1, queue=plan.options.queue)
+        step = Plan(TASK, _CALL_BY_NAME, f"{handle._name}.{self._name}", options)
+        return body.step(step, (_Target(handle._name, handle._namespace, self._name, given), *args), kwargs)
+
+    def options(self, **options: Any) -> ActorMethod:
+        """The same method with other options."""
+        given = opts.checked(options, opts.METHOD, "a method")
+        return ActorMethod(self._handle, self._name, (self._given or {}) | given)
+
+    def bind(self, *args: Any, **kwargs: Any) -> Bound[Any]:
+        """A node of a graph: this call, not yet made."""
+        return Bound(self, args, kwargs)
+
+    def _fingerprint(self) -> object:
+        return self._handle, self._name
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{self._name} is a method of an actor: write handle.{self._name}.remote(...) to call it")
+
+
+class _Target(NamedTuple):
+    name: str
+    namespace: str | None
+    method: str
+    given: dict[str, Any]
+
+    def _fingerprint(self) -> object:
+        return self.name, self.method
+
+
+async def _call_by_name(target: _Target, /, *args: Any, **kwargs: Any) -> Any:
+    found = await ask(None, _find, target.name, target.namespace)
+    handle = ActorHandle[Any](found.token, found.interface, target.name, found.namespace)
+    return await ActorMethod(handle, target.method, target.given).remote(*args, **kwargs)
+
+
+_CALL_BY_NAME = Code(_call_by_name)
+
+
+def _require_room(node: LocalNode, request: Call) -> None:
+    if request.about and (overflow := getattr(request.about._state, "overflow", None)) and (error := overflow()):
+        raise error
+
+
+async def _find(node: LocalNode, request: Call, name: str, namespace: str | None) -> Found:
+    return await node.names.require(name, namespace)
+
+
+def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
+    """The handle of a named actor. Raises `ValueError` if there is none."""
+    opts.text("name", name)
+    if (within := runtime.scope.get()) and within.is_body:
+        return ActorHandle(None, b"", name, namespace)
+    node: Any = runtime.current()
+    if not node.on_own_loop():
+        found = waiting.answer(ask(None, _find, name, namespace))
+    elif not (found := node.names.find_here(name, namespace)):
+        # Asking the other nodes would block the loop, so it is the first call that fails if none has it.
+        return ActorHandle(node.names.token_to_come(name, namespace), b"", name, namespace)
+    return ActorHandle(found.token, found.interface, name, namespace)

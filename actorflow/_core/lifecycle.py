@@ -1,0 +1,192 @@
+"""A call's life on the node that owns it: waiting for its arguments, timeouts, retries, cancelling and its end."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from typing import TYPE_CHECKING, Any
+
+from actorflow._core.actors import Actor, Detour
+from actorflow._core.calls import CREATE, METHOD, SERVICE, TASK, Call
+from actorflow._core.execute import Result
+from actorflow._core.objects import Failure, ObjectRef, pack, unpack
+from actorflow.exceptions import ActorDiedError, TaskCancelledError, TaskTimeoutError
+
+if TYPE_CHECKING:
+    from actorflow._core.node import LocalNode
+
+
+class Lifecycle:
+    def __init__(self, node: LocalNode) -> None:
+        self.node = node
+        self.live: set[Call] = set()
+
+    def accept(self, call: Call) -> None:
+        kind, about = call.plan.kind, call.about
+        if self.node.refusal:
+            return self.finish(call, self.node.refusal)
+        if about is not None:
+            if type(about._state) is Detour:
+                return about._state.take(call)
+            if about._home:
+                return about._home.submit(call)
+        if call.parent:
+            self._inherit(call, call.parent)
+        if kind == TASK:
+            return self.admit(call)
+        if kind == METHOD:
+            assert about
+            if type(about._state) is Actor:
+                return about._state.take(call)
+            died = ActorDiedError("this handle's actor belonged to a node that has stopped")
+            return self.finish(call, about._outcome if isinstance(about._outcome, Failure) else Failure.of(died))
+        return self.node.names.create(call) if kind == CREATE else self._serve(call)
+
+    def _inherit(self, call: Call, parent: Call) -> None:
+        plan, env = call.plan, parent.actor.runtime_env if parent.actor else parent.plan.options.runtime_env
+        call.depth, call.caller = parent.depth + 1, parent.actor or parent
+        call.tag = call.tag or parent.tag
+        if env and plan.shape.in_worker and plan.kind != METHOD and plan.options.runtime_env != env:
+            call.plan = plan.changed(runtime_env=(plan.options.runtime_env or env).over(env))
+        if plan.kind in (TASK, METHOD):
+            if parent.children is None:
+                parent.children = set()
+            parent.children.add(call)
+
+    def admit(self, call: Call) -> None:
+        """Take charge of a call, and pass it on once the refs among its arguments have values."""
+        self.live.add(call)
+        call.ref._state = call
+        if not call.deps and not call.extra_refs:
+            return self._ready(call)
+        for ref in call.extra_refs:
+            ref._state = call
+        call.unready = len(call.deps) + 1
+        for _, ref in call.deps:
+            ref._when_done(functools.partial(self._argument_done, call, ref))
+        return self._argument_done(call, None)
+
+    def _argument_done(self, call: Call, ref: ObjectRef[Any] | None) -> None:
+        if ref and isinstance(ref._outcome, Failure):
+            # Later, so that a long chain of calls fails one by one and not by recursion.
+            return self.node.later(functools.partial(self.finish, call, ref._outcome))
+        call.unready -= 1
+        if not call.unready and not call.settled:
+            self._ready(call)
+        return None
+
+    def _ready(self, call: Call) -> None:
+        call.timer = None
+        if call.plan.kind == METHOD:
+            call.actor.enqueue(call)  # type: ignore[union-attr]
+        else:
+            self.node.place(call)
+
+    def started(self, call: Call) -> None:
+        if call.plan.timeout is not None and not call.timer and not call.verdict:
+            call.timer = self.node.loop.call_later(call.plan.timeout, self._time_out, call)
+
+    def _time_out(self, call: Call) -> None:
+        plan, call.timer = call.plan, None
+        error = TaskTimeoutError(f"{plan.label} did not finish within its timeout of {plan.timeout:g} s")
+        call.verdict = Failure.of(error, Failure.ERROR, plan.label)
+        if self._retry_delay(call, call.verdict) is None:
+            call.settle(call.verdict)
+        self._cancel_children(call, force=True)
+        if call.host:
+            call.host.interrupt(call, True)
+
+    def ended(self, call: Call, result: Result) -> None:
+        """An attempt has really stopped."""
+        call.host = None
+        if call.timer:
+            call.timer.cancel()
+            call.timer = None
+        if call.verdict:
+            if isinstance(result, Failure) and result is not call.verdict:
+                result.seen()
+            result, call.verdict = call.verdict, None
+        if type(result) is Failure and not call.settled and (delay := self._retry_delay(call, result)) is not None:
+            result.seen()
+            call.attempt += 1
+            if delay:
+                call.timer = self.node.loop.call_later(delay, self._ready, call)
+            else:
+                self._ready(call)
+        else:
+            self.finish(call, result)
+
+    def _retry_delay(self, call: Call, failure: Failure) -> float | None:
+        options = call.plan.options
+        if not options.allows_retry(call.attempt):
+            return None
+        if failure.kind == Failure.CRASH:
+            # At once, unless it goes on: with no limit on retries, that would start processes without a pause.
+            return 0.0 if call.attempt <= 3 or call.actor else min(call.attempt / 10, 5.0)
+        if failure.kind != Failure.ERROR or options.retry_exceptions is False:
+            return None
+        try:
+            return options.delay_after(unpack(failure.payload), call.attempt)
+        except Exception as error:
+            error.add_note(f"This came from the retry_exceptions or retry_delay function of {call.plan.label}.")
+            error.__context__ = failure.error()
+            call.settle(Failure.of(error, label=call.plan.label))
+            return None
+
+    def finish(self, call: Call, result: Result) -> None:
+        if not call.settled:
+            call.settle(result)
+        elif type(result) is Failure and result is not call.ref._outcome:
+            result.seen()
+        self.live.discard(call)
+        if call.parent:
+            if call.parent.children:
+                call.parent.children.discard(call)
+            call.parent = None
+        if call.actor:
+            call.actor.forget(call)
+        # A task that the call left running still refers to it, and should not keep all this alive.
+        call.args, call.deps, call.about = b"", (), None
+        if call.on_stopped:
+            stopped, call.on_stopped = call.on_stopped, None
+            stopped()
+
+    def cancel(self, call: Call, force: bool, recursive: bool = True, why: Failure | None = None) -> None:
+        if call not in self.live:
+            return
+        call.verdict = why or Failure.of(TaskCancelledError(f"{call.plan.label} was cancelled"))
+        if not call.settled:
+            call.settle(call.verdict)
+        if recursive:
+            self._cancel_children(call, force)
+        if call.host:
+            call.host.interrupt(call, force)
+        else:
+            if call.lane:
+                call.lane.scheduler.remove(call)
+            self.ended(call, call.verdict)
+
+    def _cancel_children(self, call: Call, force: bool) -> None:
+        for child in list(call.children or ()):
+            self.node.later(functools.partial(self.cancel, child, force))
+
+    def _serve(self, call: Call) -> None:
+        assert call.plan.kind == SERVICE and call.plan.code
+        try:
+            reply = call.plan.code.load()(self.node, call, *unpack(call.args)[0])
+            if asyncio.iscoroutine(reply) or asyncio.isfuture(reply):
+                self.live.add(call)
+                self.node.spawn(self._await_reply(call, reply))
+            else:
+                call.settle(pack(reply, "the reply"))
+        except Exception as error:
+            call.settle(Failure.of(error))
+
+    async def _await_reply(self, call: Call, reply: Any) -> None:
+        try:
+            self.finish(call, pack(await reply, "the reply"))
+        except Exception as error:
+            self.finish(call, Failure.of(error))
+        except asyncio.CancelledError:
+            self.finish(call, self.node.refusal or Failure.of(TaskCancelledError("the request was cancelled")))
+            raise

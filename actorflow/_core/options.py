@@ -1,0 +1,235 @@
+"""The options of tasks, actors and methods: their names, defaults and checks."""
+
+from __future__ import annotations
+
+import dataclasses
+import difflib
+import math
+import os
+import random
+from collections.abc import Callable, Collection, Mapping
+from datetime import timedelta
+from types import ModuleType
+from typing import Any, NamedTuple
+
+Duration = float | timedelta
+Check = Callable[[str, Any], Any]
+FIRST_DELAY, LONGEST_DELAY = 1.0, 60.0
+
+
+class RuntimeEnv(NamedTuple):
+    env_vars: tuple[tuple[str, str], ...] = ()
+    working_dir: str | None = None
+    py_modules: tuple[str, ...] = ()
+
+    def over(self, base: RuntimeEnv | None) -> RuntimeEnv:
+        """This environment, with what it leaves unsaid taken from `base`."""
+        if base is None:
+            return self
+        variables = tuple(sorted(dict(base.env_vars + self.env_vars).items()))
+        return RuntimeEnv(variables, self.working_dir or base.working_dir, self.py_modules or base.py_modules)
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    mode: str = "process"
+    num_cpus: float = 0
+    num_gpus: float = 0
+    memory: float = 0
+    resources: tuple[tuple[str, float], ...] = ()
+    name: str | None = None
+    scheduling_strategy: Any = None
+    runtime_env: RuntimeEnv | None = None
+    max_retries: int = 0
+    retry_exceptions: bool | tuple[type[BaseException], ...] | Callable[[BaseException], bool] = False
+    retry_delay: float | Callable[[BaseException, int], Duration] | None = None
+    timeout: float | None = None
+    priority: int = 0
+    num_returns: int = 1
+    max_calls: int = 0
+    max_restarts: int = 0
+    max_concurrency: int = 1
+    max_pending_calls: int = -1
+    lifetime: str | None = None
+    namespace: str | None = None
+    get_if_exists: bool = False
+    queue: Any = None
+    # Facts about the code, noted here so that a node can place a call without loading it.
+    is_async: bool = False
+    is_generator: bool = False
+    is_context_manager: bool = False
+    interface: bytes = b""
+
+    def allows_retry(self, attempt: int) -> bool:
+        return self.max_retries < 0 or attempt <= self.max_retries
+
+    def delay_after(self, error: BaseException, attempt: int) -> float | None:
+        """How long to wait before trying again after `error`, or None if it is not one to retry."""
+        wanted = self.retry_exceptions
+        if not (
+            isinstance(error, wanted) if isinstance(wanted, tuple) else wanted(error) if callable(wanted) else wanted
+        ):
+            return None
+        if callable(self.retry_delay):
+            return seconds("retry_delay", self.retry_delay(error, attempt))
+        first = FIRST_DELAY if self.retry_delay is None else self.retry_delay
+        return back_off(first, max(first, LONGEST_DELAY), attempt)
+
+
+def back_off(first: float, longest: float, attempt: int) -> float:
+    """Doubles with each attempt. The jitter keeps calls that failed together from retrying together."""
+    return min(longest, first * 2.0 ** min(attempt - 1, 40) * _jitter.uniform(1, 1.2))
+
+
+_jitter = random.Random()  # Apart from the shared generator, which the user may have seeded.
+
+
+def seconds(name: str, value: Duration) -> float:
+    return amount(name, value.total_seconds() if isinstance(value, timedelta) else value, "seconds or a timedelta")
+
+
+def optional_seconds(name: str, value: Duration | None) -> float | None:
+    return None if value is None or value == math.inf else seconds(name, value)
+
+
+def amount(name: str, value: Any, wanted: str = "a number") -> float:
+    if isinstance(value, bool | str) or not hasattr(value, "__float__"):
+        raise TypeError(f"{name} must be {wanted}, not {value!r}")
+    if not 0 <= value < math.inf:
+        raise ValueError(f"{name} must be finite and not negative, not {value!r}")
+    return float(value)
+
+
+def whole(least: int) -> Check:
+    def check(name: str, value: Any) -> int:
+        if isinstance(value, bool) or not hasattr(value, "__index__"):
+            raise TypeError(f"{name} must be a whole number, not {value!r}")
+        if not least <= value < 2**31:
+            raise ValueError(f"{name} must be from {least} to {2**31 - 1}, not {value!r}")
+        return int(value)
+
+    return check
+
+
+def one_of(*choices: object) -> Check:
+    def check(name: str, value: Any) -> Any:
+        if value not in choices:
+            raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}")
+        return value
+
+    return check
+
+
+def text(name: str, value: Any) -> str:
+    if not isinstance(value, str):
+        raise TypeError(f"{name} must be text, not {value!r}")
+    if not 0 < len(value) <= 512 or any(c < " " or "\x7f" <= c < "\xa0" or "\ud800" <= c < "\ue000" for c in value):
+        raise ValueError(f"{name} must be printable text of 1 to 512 characters, not {value[:80]!r} ({len(value)})")
+    return value
+
+
+def _gpus(name: str, value: Any) -> float:
+    if (count := amount(name, value)) > 1 and count % 1:
+        raise ValueError(f"{name} above 1 must be a whole number, not {value!r}")
+    return count
+
+
+def custom_resources(name: str, value: Any) -> tuple[tuple[str, float], ...]:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict of names and amounts, not {value!r}")
+    if built_in := {"CPU", "GPU", "memory"} & set(value):
+        raise ValueError(f"{name} cannot hold {min(built_in)!r}; use num_cpus, num_gpus or memory")
+    return tuple(sorted((text(f"a name in {name}", key), amount(f"{name}[{key!r}]", value[key])) for key in value))
+
+
+def _retry_exceptions(name: str, value: Any) -> Any:
+    classes = tuple(value) if isinstance(value, list | tuple | set) else (value,)
+    if all(isinstance(item, type) and issubclass(item, BaseException) for item in classes):
+        return classes
+    if isinstance(value, bool) or (callable(value) and not isinstance(value, type)):
+        return value
+    raise TypeError(f"{name} must be True, False, exception classes or a function of the error, not {value!r}")
+
+
+def _existing_path(name: str, value: Any) -> str:
+    if isinstance(value, ModuleType):
+        value = next(iter(getattr(value, "__path__", [value.__file__])))
+    if not os.path.exists(path := os.path.abspath(os.path.expanduser(value))):
+        raise ValueError(f"{name} must be a local path that exists, not {value!r}")
+    return path
+
+
+def runtime_env(name: str, value: Any) -> RuntimeEnv | None:
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict, not {value!r}")
+    refuse_unknown(value, RuntimeEnv._fields, name)
+    variables = value.get("env_vars") or {}
+    for key, item in variables.items():
+        if not (isinstance(key, str) and isinstance(item, str)) or not key or "=" in key or "\0" in key + item:
+            raise TypeError(f"{name}['env_vars'] must map variable names to text, which {key!r} does not")
+    folder = value.get("working_dir") and _existing_path("working_dir", value["working_dir"])
+    if folder and not os.path.isdir(folder):
+        raise ValueError(f"working_dir must be a folder, not {folder!r}")
+    modules = tuple(_existing_path("each of py_modules", item) for item in value.get("py_modules") or ())
+    return RuntimeEnv(tuple(sorted(variables.items())), folder, modules) if variables or folder or modules else None
+
+
+_PLACEMENT: dict[str, Check] = {
+    "mode": one_of("loop", "thread", "process"),
+    "num_cpus": amount,
+    "num_gpus": _gpus,
+    "memory": amount,
+    "resources": custom_resources,
+    "scheduling_strategy": one_of("DEFAULT", "SPREAD"),
+    "runtime_env": runtime_env,
+}
+_CALL: dict[str, Check] = {
+    "name": text,
+    "num_returns": lambda name, value: None if value == "streaming" else whole(0)(name, value),
+    "retry_exceptions": _retry_exceptions,
+    "retry_delay": lambda name, value: value if callable(value) else seconds(name, value),
+    "timeout": optional_seconds,
+    "priority": whole(1 - 2**31),
+    "queue": lambda name, value: value,
+}
+TASK = _PLACEMENT | _CALL | {"max_retries": whole(-1), "max_calls": whole(0)}
+METHOD = _CALL | {"max_task_retries": whole(-1)}
+ACTOR = _PLACEMENT | {
+    "name": text,
+    "namespace": text,
+    "max_restarts": whole(-1),
+    "max_task_retries": whole(-1),
+    "max_concurrency": whole(1),
+    "max_pending_calls": whole(-1),
+    "lifetime": one_of("detached", "non_detached"),
+    "get_if_exists": one_of(True, False),
+}
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str], what: str) -> None:
+    for name in given:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0.75)
+            advice = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(sorted(known))}"
+            raise TypeError(f"{name!r} is not supported by {what}; {advice}")
+
+
+def checked(given: Mapping[str, Any], checks: Mapping[str, Check], what: str) -> dict[str, Any]:
+    """The given options in their normal form. None stands for the default."""
+    refuse_unknown(given, checks, what)
+    return {name: None if value is None else checks[name](name, value) for name, value in given.items()}
+
+
+def resolve(given: Mapping[str, Any], **defaults: Any) -> Options:
+    """Checked options over the defaults for their kind, with the mode worked out."""
+    merged = defaults | {name: value for name, value in given.items() if value is not None}
+    if "max_task_retries" in merged:
+        merged["max_retries"] = merged.pop("max_task_retries")
+    if own := given.get("runtime_env"):
+        merged["runtime_env"] = own.over(defaults.get("runtime_env"))
+    needs_process = any(merged.get(name) for name in ("num_cpus", "num_gpus", "runtime_env"))
+    mode = merged.setdefault("mode", "loop" if merged.get("is_async") and not needs_process else "process")
+    for name in ("runtime_env", "max_calls"):
+        if mode != "process" and given.get(name):
+            raise ValueError(f"{name} needs a process of its own, so it cannot go with mode={mode!r}")
+    return Options(**merged)

@@ -1,0 +1,239 @@
+"""The conversation between two processes that share refs: a worker and its node, or two nodes.
+
+Each mention of a ref in a message is a loan. The lender holds the ref until the borrower has returned as many loans
+as it got, which it does when its own copy is collected. A call goes to the home of the ref that it is about, and its
+results then live there.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from actorflow._core import objects
+from actorflow._core.calls import SERVICE, Call, Code, Plan, PlanKey
+from actorflow._core.execute import Result
+from actorflow._core.objects import Failure, ObjectRef, Parcel
+from actorflow._core.segments import Segments
+from actorflow._wire.link import Message
+
+DEFINE, FORGET, SUBMIT, PUT, WATCH, VALUE, RELEASE, RUN, CANCEL, READY, RESULT, OUTPUT = range(12)
+_MAX_CODES = 1000
+
+Post = Callable[[Callable[[], None]], None]
+
+
+class _Loan:
+    __slots__ = ("count", "number", "peer")
+
+    def __init__(self, peer: Peer, number: int) -> None:
+        self.peer, self.number, self.count = peer, number, 1
+
+    def __del__(self) -> None:
+        self.peer.post(functools.partial(self.peer.send, (RELEASE, self.number, self.count)))
+
+
+class Peer:
+    """Not thread-safe: `run` and `post` lead to wherever its owner uses it, and `post` is safe in a finalizer."""
+
+    def __init__(
+        self, send: Callable[[Message], None], run: Post, post: Post, segments: Segments, *, is_node: bool = False
+    ) -> None:
+        self.send, self.run, self.post, self.segments = send, run, post, segments
+        # Another node cannot see our segments, and may outlive us.
+        self.is_node = is_node
+        self.on_call: Callable[[Call, int], None] = lambda call, parent: None
+        self.gone: Failure | None = None
+        self._lent: dict[int, tuple[ObjectRef[Any], int]] = {}
+        self._asked_for: set[int] = set()
+        self._awaited: dict[int, ObjectRef[Any]] = {}
+        self._defined: set[bytes] = set()
+        self._codes: dict[bytes, Code] = {}
+        self.plan = functools.lru_cache(maxsize=256)(self._make_plan)
+
+    def _lend(self, ref: ObjectRef[Any]) -> int:
+        number = ref._identify()
+        self._lent[number] = ref, self._lent.get(number, (ref, 0))[1] + 1
+        return number
+
+    def _borrow(self, number: int) -> ObjectRef[Any]:
+        ref = objects.known(number)
+        if ref is None:
+            ref = ObjectRef()
+            self._move_home(ref, number)
+            if self.is_node:
+                self._watch(ref)
+        elif ref._home is self and ref._keep:
+            ref._keep.count += 1
+        else:
+            self.send((RELEASE, number, 1))
+        return ref
+
+    def _move_home(self, ref: ObjectRef[Any], number: int = 0) -> int:
+        number = ref._identify(number)
+        ref._home, ref._keep = self, _Loan(self, number)
+        return number
+
+    def encode(self, result: Result) -> Any:
+        if isinstance(result, bytes):
+            return result
+        if isinstance(result, list):
+            return [self.encode(item) for item in result]
+        if isinstance(result, Failure):
+            result.seen()
+            return self.encode(result.payload), result.kind, result.label
+        segment, numbers = result.segment, [self._lend(ref) for ref in result.refs]
+        if segment and self.is_node:
+            return result.data, numbers, None, [bytes(view) for view in segment.views()]
+        return result.data, numbers, segment and segment.path, segment and segment.sizes
+
+    def decode(self, wire: Any) -> Any:
+        if isinstance(wire, bytes):
+            return wire
+        if isinstance(wire, list):
+            return [self.decode(item) for item in wire]
+        if len(wire) == 3:
+            return Failure(self.decode(wire[0]), wire[1], wire[2])
+        data, numbers, path, parts = wire
+        refs = [self._borrow(number) for number in numbers]
+        return Parcel(data, refs, parts and (self.segments.adopt(path, parts) if path else self.segments.write(parts)))
+
+    def key(self, plan: Plan) -> PlanKey:
+        """The plan's key, after sending its code if the other side lacks it."""
+        key = plan.key
+        if key[1] and key[1] not in self._defined:
+            assert plan.code
+            if len(self._defined) >= _MAX_CODES:
+                self._defined.clear()
+                self.send((FORGET,))
+            self._defined.add(key[1])
+            self.send((DEFINE, key[1], self.encode(plan.code.payload())))
+        return key
+
+    def _make_plan(self, key: PlanKey) -> Plan:
+        return Plan.from_key(key, self._codes[key[1]] if key[1] else None)
+
+    def submit(self, call: Call) -> None:
+        """Hand a call over for good."""
+        if self.gone:
+            return call.settle(self.gone)
+        key, args = self.key(call.plan), self.encode(call.args)
+        deps = [(place, self._lend(ref)) for place, ref in call.deps]
+        refs = (call.ref, *call.extra_refs)
+        numbers = [self._move_home(ref) for ref in refs]
+        wanted = self.is_node or call.plan.kind == SERVICE or call.ref._waiters is not None
+        if wanted:
+            self._awaited.update(zip(numbers, refs, strict=True))
+        about = call.about._id if call.about and call.about._home is self else 0
+        parent = call.parent.number if call.parent and not self.is_node else 0
+        return self.send((SUBMIT, key, args, deps, numbers, about, parent, call.tag, wanted))
+
+    def put(self, ref: ObjectRef[Any]) -> None:
+        """Hand a value over for good."""
+        assert ref._outcome is not None
+        self.send((PUT, self._move_home(ref), self.encode(ref._outcome)))
+
+    def watch(self, ref: ObjectRef[Any]) -> None:
+        self.run(functools.partial(self._watch, ref))
+
+    def _watch(self, ref: ObjectRef[Any]) -> None:
+        if ref._outcome is None and ref._id not in self._awaited:
+            if self.gone:
+                return ref._settle(objects.lost())
+            self._awaited[ref._id] = ref
+            self.send((WATCH, ref._id))
+        return None
+
+    def receive(self, message: Message) -> None:
+        _HANDLERS[message[0]](self, *message[1:])
+
+    def _own(self, number: int, outcome: Any = None) -> ObjectRef[Any]:
+        ref: ObjectRef[Any] = ObjectRef(outcome)
+        ref._identify(number)
+        self._lend(ref)
+        return ref
+
+    def _on_define(self, digest: bytes, wire: Any) -> None:
+        self._codes[digest] = Code(payload=self.decode(wire), digest=digest)
+
+    def _on_forget(self) -> None:
+        self._codes.clear()
+        self.plan.cache_clear()
+
+    def _on_submit(
+        self,
+        key: PlanKey,
+        args: Any,
+        deps: Sequence[tuple[int | str, int]],
+        numbers: Sequence[int],
+        about: int,
+        parent: int,
+        tag: Any,
+        wanted: bool,
+    ) -> None:
+        first, *others = refs = [self._own(number) for number in numbers]
+        call = Call(self.plan(key), self.decode(args), first)
+        call.extra_refs, call.tag = others, tag
+        call.deps = [(place, self._borrow(number)) for place, number in deps]
+        if about:
+            call.about = objects.known(about) or ObjectRef(objects.lost())
+        for ref in refs if wanted else ():
+            self._on_watch(ref._id)
+        self.on_call(call, parent)
+
+    def _on_put(self, number: int, wire: Any) -> None:
+        self._own(number, self.decode(wire))
+
+    def _on_watch(self, number: int) -> None:
+        ref = objects.known(number) or ObjectRef(objects.lost())
+        self._asked_for.add(number)
+        ref._when_done(functools.partial(self._push, number, ref))
+
+    def _push(self, number: int, ref: ObjectRef[Any]) -> None:
+        assert ref._outcome is not None
+        if not self.gone:
+            self.send((VALUE, number, self.encode(ref._outcome)))
+
+    def _on_value(self, number: int, wire: Any) -> None:
+        try:
+            outcome = self.decode(wire)
+        except Exception as error:  # No room for it here.
+            outcome = Failure.of(error)
+        if isinstance(outcome, Failure) and not self.is_node:
+            outcome.seen()
+        ref = self._awaited.pop(number, None) or objects.known(number)
+        if ref and ref._outcome is None:
+            ref._settle(outcome)
+
+    def _on_release(self, number: int, count: int) -> None:
+        ref, lent = self._lent.pop(number, (None, 0))
+        if ref and lent > count:
+            self._lent[number] = ref, lent - count
+        else:
+            self._asked_for.discard(number)
+
+    def say_goodbye(self) -> None:
+        """Leave the other side the values it has not fetched yet."""
+        for number, (ref, _) in list(self._lent.items()):
+            if ref._outcome is not None and number not in self._asked_for:
+                self._push(number, ref)
+
+    def close(self, why: Failure) -> None:
+        self.gone = why
+        awaited, self._awaited = self._awaited, {}
+        self._lent.clear()
+        self._on_forget()
+        for ref in awaited.values():
+            ref._settle(why)
+
+
+_HANDLERS: dict[int, Callable[..., None]] = {
+    DEFINE: Peer._on_define,
+    FORGET: Peer._on_forget,
+    SUBMIT: Peer._on_submit,
+    PUT: Peer._on_put,
+    WATCH: Peer._on_watch,
+    VALUE: Peer._on_value,
+    RELEASE: Peer._on_release,
+}

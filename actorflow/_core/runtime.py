@@ -1,0 +1,82 @@
+"""What the public functions talk to: this process's node, or in a worker the way to its node."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+from collections.abc import Callable
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from actorflow._core.calls import Call, Plan
+    from actorflow._core.objects import ObjectRef, Payload
+    from actorflow._core.options import RuntimeEnv
+    from actorflow._core.segments import Segments
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The defaults that a driver chose, which hold for all the work that descends from it."""
+
+    id: str
+    namespace: str | None = None
+    max_retries: int = 3
+    runtime_env: RuntimeEnv | None = None
+
+
+class Runtime:
+    node_id: str
+    job: Job
+    segments: Segments
+
+    def submit(self, call: Call) -> None:
+        """Hand over a call, from any thread, without waiting."""
+        raise NotImplementedError
+
+    def put(self, payload: Payload) -> ObjectRef[Any]:
+        raise NotImplementedError
+
+    def on_own_loop(self) -> bool:
+        return False
+
+
+class Scope:
+    """What the running code is part of: a call, or the body of a workflow."""
+
+    is_body = False
+    # Whether it holds a CPU, which it lends while it waits.
+    lends = False
+
+    def step(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """In a body, make a recorded step of what would elsewhere be a call."""
+        raise NotImplementedError
+
+    def refuse(self, why: str) -> Exception:
+        """In a body, block the run, and give the error to raise."""
+        raise NotImplementedError
+
+
+scope: ContextVar[Scope | None] = ContextVar("actorflow_scope", default=None)
+active: Runtime | None = None
+# Set by the package, which alone knows what a default node is made of.
+start_default: Callable[[], Runtime]
+
+
+def current() -> Runtime:
+    return active or start_default()
+
+
+def refuse_on_loop(call: str, instead: str) -> None:
+    if active and active.on_own_loop():
+        raise RuntimeError(
+            f"{call} blocks, and this code runs on the node's own event loop, which would freeze. Write `{instead}`"
+        )
+
+
+def _forget() -> None:
+    global active
+    active = None
+
+
+os.register_at_fork(after_in_child=_forget)

@@ -1,0 +1,242 @@
+"""Starting and stopping this process's node: on a thread of its own, or on the application's loop."""
+
+from __future__ import annotations
+
+import asyncio
+import atexit
+import concurrent.futures
+import os
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, Self
+
+from actorflow._cluster.directory import Directory
+from actorflow._core import options as opts
+from actorflow._core import runtime
+from actorflow._core.node import LocalNode, Settings
+from actorflow._store.location import locate
+
+Storage = str | os.PathLike[str]
+# Ray's options that ask for what already holds.
+_ALREADY_SO = {"configure_logging": False, "include_dashboard": False, "local_mode": False}
+_lock = threading.RLock()
+_background: _Background | None = None
+
+
+def _settings(
+    *,
+    storage: Storage | None = None,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    namespace: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    max_retries: int = 3,
+    max_workers: int | None = None,
+    log_to_driver: bool = True,
+    store_timeout: opts.Duration = 60,
+    retention: opts.Duration | None = None,
+    role: dict[str, bool],
+    **others: Any,
+) -> Settings:
+    unknown = [name for name, value in others.items() if value is not None and _ALREADY_SO.get(name, ...) != value]
+    opts.refuse_unknown(unknown, [name for name in _settings.__kwdefaults__ or ()], "a node")
+    job = runtime.Job(
+        os.urandom(8).hex(),
+        namespace and opts.text("namespace", namespace),
+        opts.whole(-1)("max_retries", max_retries),
+        opts.runtime_env("runtime_env", runtime_env or {}),
+    )
+    return Settings(
+        job,
+        num_cpus=None if num_cpus is None else opts.amount("num_cpus", num_cpus),
+        num_gpus=None if num_gpus is None else opts.whole(0)("num_gpus", num_gpus),
+        resources=opts.custom_resources("resources", resources or {}),
+        max_workers=None if max_workers is None else opts.whole(1)("max_workers", max_workers),
+        log_to_driver=log_to_driver,
+        storage=locate(storage),
+        store_timeout=opts.seconds("store_timeout", store_timeout),
+        retention=opts.optional_seconds("retention", retention),
+        **role,  # type: ignore[arg-type]
+    )
+
+
+def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
+    node = LocalNode(settings, node_id)
+    node.directory = Directory(node)
+    runtime.active = node
+    return node
+
+
+async def close_node(node: LocalNode, grace: float) -> None:
+    try:
+        await node.stop(grace)
+    finally:
+        if runtime.active is node:
+            runtime.active = None
+
+
+class _Background:
+    """A node on a daemon thread."""
+
+    def __init__(self, settings: Settings, implicit: bool) -> None:
+        import uvloop
+
+        self.implicit, self.pid = implicit, os.getpid()
+        self.loop = uvloop.new_event_loop()
+        self.thread = threading.Thread(target=self._run, name="actorflow-node", daemon=True)
+        self._stopped = False
+        self.thread.start()
+        try:
+            self.node = asyncio.run_coroutine_threadsafe(self._open(settings), self.loop).result()
+        except BaseException:
+            self._end_loop()
+            raise
+
+    async def _open(self, settings: Settings) -> LocalNode:
+        return open_node(settings)
+
+    def _run(self) -> None:
+        while not self._stopped:
+            # asyncio lets these two out of any task that raises them, such as one that user code started.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self.loop.run_forever()
+        for task in (tasks := asyncio.all_tasks(self.loop)):
+            task.cancel()
+        if tasks:
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        self.loop.close()
+
+    def stop(self) -> None:
+        stopping = asyncio.run_coroutine_threadsafe(close_node(self.node, 0), self.loop)
+        while not concurrent.futures.wait([stopping], timeout=0.5).done:
+            if self.node.watchdog.stuck_for() > 3:  # User code blocks the loop, and must not block the exit too.
+                self.node.janitor.close()
+                runtime.active = None
+                return
+        self._end_loop()
+
+    def _end_loop(self) -> None:
+        def end() -> None:
+            self._stopped = True
+            self.loop.stop()
+
+        self.loop.call_soon_threadsafe(end)
+        self.thread.join(5)
+
+
+class Context:
+    """What `init` gives. As a context manager, it shuts the node down at the end."""
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        shutdown()
+
+
+def init(
+    address: Storage | None = None,
+    *,
+    storage: Storage | None = None,
+    num_cpus: float | None = None,
+    num_gpus: int | None = None,
+    resources: Mapping[str, float] | None = None,
+    namespace: str | None = None,
+    runtime_env: Mapping[str, Any] | None = None,
+    max_retries: int = 3,
+    detach: bool = True,
+    log_to_driver: bool = True,
+    ignore_reinit_error: bool = False,
+    **options: Any,
+) -> Context:
+    """Start this process's node on a background thread. The first call that needs a node does so too.
+
+    `storage` is a folder or a database URL; by default `$ACTORFLOW_STORAGE`, else `./.actorflow`. `address` joins the
+    nodes that `actorflow start` runs on a store. With `detach=False`, workflows run in this process.
+    Further options: `max_workers`, `store_timeout` and `retention`.
+    """
+    global _background
+    with _lock:
+        if runtime.active:
+            if ignore_reinit_error or not isinstance(runtime.active, LocalNode):
+                return Context()
+            raise RuntimeError("this process already has a node; call af.shutdown() or give ignore_reinit_error=True")
+        settings = _settings(
+            storage=storage,
+            num_cpus=num_cpus,
+            num_gpus=num_gpus,
+            resources=resources,
+            namespace=namespace,
+            runtime_env=runtime_env,
+            max_retries=max_retries,
+            log_to_driver=log_to_driver,
+            role={"detach": detach},
+            **options,
+        )
+        _background = _Background(settings, implicit=False)
+    return Context()
+
+
+def _start_default() -> runtime.Runtime:
+    global _background
+    with _lock:
+        if not runtime.active:
+            _background = _Background(_settings(role={"detach": True}), implicit=True)
+        assert runtime.active
+        return runtime.active
+
+
+def is_initialized() -> bool:
+    """Whether this process has a node, or is a worker of one."""
+    return runtime.active is not None
+
+
+def shutdown() -> None:
+    """Stop the node that `init` started, with its tasks, actors and workers. Workflows under a manager go on."""
+    global _background
+    if _background and _background.pid == os.getpid() and not _background.node.on_own_loop():
+        with _lock:
+            background, _background = _background, None
+            if background:
+                background.stop()
+
+
+class Node:
+    """A node on the running event loop, for web apps and other async programs: `async with af.Node(...):`.
+
+    Workflows started under it run here, and it takes up the ownerless runs and durable actors whose code it has. With
+    `adopt=False` it only starts and watches work that other nodes run. Leaving it lets running steps finish for
+    `grace` seconds, then hands its runs back to the store. It takes the options of `init`.
+    """
+
+    def __init__(
+        self, *, storage: Storage | None = None, adopt: bool = True, grace: opts.Duration = 10, **options: Any
+    ) -> None:
+        self._settings = _settings(storage=storage, role={"adopt": adopt, "client": not adopt}, **options)
+        self._grace = opts.seconds("grace", grace)
+        self._node: LocalNode | None = None
+
+    async def start(self) -> Self:
+        if runtime.active:
+            raise RuntimeError(
+                "this process already has a node; stop it, or call af.shutdown(), before opening another"
+            )
+        self._node = open_node(self._settings)
+        return self
+
+    async def stop(self) -> None:
+        node, self._node = self._node, None
+        if node:
+            await close_node(node, self._grace)
+
+    async def __aenter__(self) -> Self:
+        return await self.start()
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop()
+
+
+runtime.start_default = _start_default
+atexit.register(shutdown)

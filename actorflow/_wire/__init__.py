@@ -1,0 +1,1 @@
+"""How values, code and errors become bytes, and how bytes cross a socket."""

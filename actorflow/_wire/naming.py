@@ -1,0 +1,68 @@
+"""Names for functions and classes that stay the same from one process, and one run of a script, to the next."""
+
+from __future__ import annotations
+
+import os
+import sys
+from typing import Any
+
+from actorflow.exceptions import SerializationError
+
+PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
+INTERACTIVE = "<interactive>"
+
+# Where something is defined: a module's name or a script's path, and the qualified name within it.
+Address = tuple[str, str]
+
+
+class Definition:
+    """The base of what a decorator puts in place of a user's function or class."""
+
+    __wrapped__: Any
+    __name__: str
+    __qualname__: str
+    _snapshot: Any = None
+    _copied = False
+    # Attributes that are worked out again in each process, and so do not travel.
+    _caches: tuple[str, ...] = ("_snapshot",)
+
+    def __init__(self, wrapped: Any) -> None:
+        self.__wrapped__ = wrapped
+        self.__name__ = getattr(wrapped, "__name__", type(wrapped).__name__)
+        self.__qualname__ = getattr(wrapped, "__qualname__", self.__name__)
+        self.__module__ = getattr(wrapped, "__module__", None) or type(wrapped).__module__
+        self.__doc__ = wrapped.__doc__
+        self._address: Address = (origin_of(self.__module__), self.__qualname__)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in self._caches}
+
+
+def origin_of(module: str) -> str:
+    if module != "__main__":
+        return module
+    path = getattr(sys.modules.get("__main__"), "__file__", None)
+    return os.path.realpath(path) if path and not path.startswith("<") else INTERACTIVE
+
+
+def is_script(origin: str) -> bool:
+    return origin == INTERACTIVE or os.sep in origin
+
+
+def find(module: str, qualname: str) -> Any:
+    """What an already imported module holds under that name, or None."""
+    found: Any = sys.modules.get(module)
+    for part in qualname.split("."):
+        found = getattr(found, part, None)
+    return found
+
+
+def find_here(address: Address) -> Any:
+    """This process's own copy of what is at `address`, or None. Imports nothing."""
+    origin, qualname = address
+    return find("__main__" if origin == origin_of("__main__") else origin, qualname)
+
+
+def require_python(version: str, what: str) -> None:
+    if version != PYTHON:
+        raise SerializationError(f"{what} was saved by Python {version} and cannot be used by Python {PYTHON}")

@@ -1,0 +1,304 @@
+"""Turning values into bytes and back.
+
+A class or decorated function from a script is written as its address with a by-value copy beside it. The reader
+prefers its own definition at that address, so `isinstance` works on what comes back, even in a later run.
+"""
+
+from __future__ import annotations
+
+import builtins
+import copyreg
+import dis
+import functools
+import importlib
+import marshal
+import pickle
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from contextvars import ContextVar
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
+
+import cloudpickle
+
+from actorflow._wire import errors
+from actorflow._wire.naming import PYTHON, Address, Definition, find, find_here, origin_of, require_python
+
+# Below this, copying a buffer through a socket is cheaper than mapping it.
+LARGE = 256 * 1024
+_MISSING = object()
+
+Namespace = dict[Address, Any]
+# Definitions that the value being loaded should use in place of the copies it carries.
+preferred: ContextVar[Namespace | None] = ContextVar("actorflow_preferred", default=None)
+_collected: ContextVar[Namespace | None] = ContextVar("actorflow_collected", default=None)
+
+
+class Shared:
+    """Something that travels by id, so that whoever sends it must keep it alive."""
+
+    __slots__ = ()
+
+    def _by_id(self) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+class Pickled(NamedTuple):
+    """A pickle that needs more than its own bytes. The buffers are still the caller's memory."""
+
+    data: bytes
+    buffers: list[pickle.PickleBuffer]
+    shared: list[Any]
+
+
+class Snapshot:
+    """A by-value copy of some code, which knows when a global that the code uses has been rebound."""
+
+    def __init__(self, code: object) -> None:
+        pickler = _Pickler(self)
+        self._watched: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
+        pickler.dump(code)
+        self.data, self.shared = b"".join(pickler.chunks), pickler.shared
+
+    def watch(self, function: FunctionType) -> None:
+        scope = function.__globals__
+        for name in _globals_used(function.__code__):
+            if name in scope or not hasattr(builtins, name):
+                self._watched[id(scope), name] = (scope, name, scope.get(name, _MISSING))
+
+    def is_stale(self) -> bool:
+        for scope, name, value in self._watched.values():  # noqa: SIM110 - runs for every call; any() is slower
+            if scope.get(name, _MISSING) is not value:
+                return True
+        return False
+
+
+def _globals_used(code: CodeType) -> Iterator[str]:
+    yield from (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
+    for constant in code.co_consts:
+        if isinstance(constant, CodeType):
+            yield from _globals_used(constant)
+
+
+_class_snapshots: weakref.WeakKeyDictionary[type, Snapshot] = weakref.WeakKeyDictionary()
+# Classes that came by value, with their addresses, and those that this process defined and sent.
+_copied_classes: weakref.WeakKeyDictionary[type, Address | None] = weakref.WeakKeyDictionary()
+_own_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+def _snapshot_of(code: type | Definition) -> Snapshot:
+    snapshot = _class_snapshots.get(code) if isinstance(code, type) else code._snapshot
+    if snapshot is None or snapshot.is_stale():
+        snapshot = Snapshot(code)
+        if isinstance(code, type):
+            _class_snapshots[code] = snapshot
+        else:
+            code._snapshot = snapshot
+    return snapshot
+
+
+def _class_address(cls: type) -> Address | None:
+    if cls in _copied_classes:
+        return _copied_classes[cls]
+    _own_classes.add(cls)
+    return (origin_of("__main__"), cls.__qualname__) if find("__main__", cls.__qualname__) is cls else None
+
+
+def _is_importable(module: str) -> bool:
+    return module != "__main__" and module.partition(".")[0] not in cloudpickle.list_registry_pickle_by_value()
+
+
+class _Chunks(list[bytes]):
+    write = list.append
+
+
+class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    def __init__(self, snapshot: Snapshot | None = None, *, inline: bool = False) -> None:
+        self.snapshot, self.chunks = snapshot, _Chunks()
+        self.buffers: list[pickle.PickleBuffer] = []
+        self.shared: list[Any] = []
+        self.open_errors: set[int] = set()
+        # cloudpickle's table is a ChainMap, whose misses cost more than pickling the object does.
+        self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)
+        self.registered = len(copyreg.dispatch_table)
+        set_aside = None if snapshot or inline else functools.partial(_set_aside, self.buffers)
+        super().__init__(self.chunks, 5, buffer_callback=set_aside)
+
+    dump = pickle.Pickler.dump
+
+    def reducer_override(self, value: Any) -> Any:
+        if not isinstance(value, _SPECIAL):
+            return NotImplemented
+        if isinstance(value, Shared):
+            self.shared.append(value)
+            return value._by_id()
+        if isinstance(value, BaseException):
+            return errors.reduce(value, self.open_errors, self.dump_error)
+        if isinstance(value, CodeType):
+            return _load_bytecode, (PYTHON, marshal.dumps(value, 2))
+        if isinstance(value, Definition):
+            return self.reduce_definition(value)
+        named = find(value.__module__ or "", value.__qualname__)
+        if _is_importable(value.__module__ or ""):
+            if named is value:
+                return NotImplemented
+            if isinstance(named, Definition) and named.__wrapped__ is value:
+                return getattr, (named, "__wrapped__")
+        if isinstance(value, type):
+            return self.reduce_class(value)
+        reduced = super().reducer_override(value)
+        if self.snapshot and reduced is not NotImplemented:
+            self.snapshot.watch(value)
+        return reduced
+
+    def dump_error(self, recipe: object) -> bytes:
+        inner = _Pickler(self.snapshot, inline=True)
+        inner.shared, inner.open_errors = self.shared, self.open_errors
+        inner.dump(recipe)
+        return b"".join(inner.chunks)
+
+    def reduce_definition(self, value: Definition) -> Any:
+        named = find(value.__module__, value.__qualname__) is value
+        if named and _is_importable(value.__module__):
+            return _import, (value.__module__, value.__qualname__)
+        address = value._address if named or value._copied else None
+        if self.snapshot:
+            return object.__new__, (type(value),), (value.__getstate__(), address), None, None, _fill_definition
+        return self.reduce_to_copy(value, address)
+
+    def reduce_class(self, cls: type) -> Any:
+        if not self.snapshot and cls in _class_snapshots:
+            return self.reduce_to_copy(cls, _class_address(cls))
+        reduced = super().reducer_override(cls)
+        if reduced is NotImplemented or len(reduced) < 6:
+            return reduced
+        if not self.snapshot:
+            return self.reduce_to_copy(cls, _class_address(cls))
+        make, arguments, state, _, _, fill = reduced
+        return make, arguments, (fill, state, _class_address(cls)), None, None, _fill_class
+
+    def reduce_to_copy(self, code: Any, address: Address | None) -> Any:
+        snapshot = _snapshot_of(code)
+        self.shared += snapshot.shared
+        return _load_copy, (address, PYTHON, snapshot.data)
+
+
+_SPECIAL = (Shared, BaseException, CodeType, Definition, type, FunctionType)
+
+
+def _set_aside(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer) -> bool:
+    if buffer.raw().nbytes < LARGE:
+        return True
+    buffers.append(buffer)
+    return False
+
+
+def _import(module: str, qualname: str) -> Any:
+    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+def _load_bytecode(python: str, data: bytes) -> Any:
+    require_python(python, "this code")
+    return marshal.loads(data)
+
+
+def _collect(address: Address | None, code: object) -> None:
+    if address and (namespace := _collected.get()) is not None:
+        namespace[address] = code
+
+
+def _fill_definition(value: Definition, state: tuple[dict[str, Any], Address | None]) -> None:
+    attributes, address = state
+    vars(value).update(attributes, _copied=address is not None)
+    _collect(address, value)
+
+
+def _fill_class(cls: type, state: tuple[Any, Any, Address | None]) -> None:
+    fill, attributes, address = state
+    # cloudpickle finds the live class again when a copy comes home. Filling it would replace its methods.
+    if cls not in _own_classes:
+        fill(cls, attributes)
+        _copied_classes[cls] = address
+    _collect(address, cls)
+
+
+def _load_copy(address: Address | None, python: str, data: bytes) -> Any:
+    if address:
+        namespace = preferred.get()
+        if found := (namespace and namespace.get(address)) or find_here(address):
+            return found
+        require_python(python, f"{address[1]} from {address[0]}")
+    return _load_once(data)
+
+
+_load_once = functools.lru_cache(maxsize=256)(pickle.loads)
+
+
+def load_snapshot(data: bytes) -> tuple[Any, Namespace]:
+    """The code in a snapshot, and everything in it that has an address."""
+    namespace: Namespace = {}
+    token = _collected.set(namespace)
+    try:
+        return pickle.loads(data), namespace
+    finally:
+        _collected.reset(token)
+
+
+# Making a pickler costs more than pickling a small value.
+_idle: list[_Pickler] = []
+
+
+def dumps(value: object) -> bytes | Pickled:
+    try:
+        pickler = _idle.pop()
+        if pickler.registered != len(copyreg.dispatch_table):
+            pickler = _Pickler()
+    except IndexError:
+        pickler = _Pickler()
+    pickler.dump(value)
+    data = b"".join(pickler.chunks)
+    if pickler.shared or pickler.buffers:
+        return Pickled(data, pickler.buffers, pickler.shared)
+    if len(data) < 16384 and not pickler.globals_ref:  # Clearing a memo that once grew large stays slow.
+        pickler.chunks.clear()
+        pickler.clear_memo()
+        _idle.append(pickler)
+    return data
+
+
+def explain(error: Exception, parts: Sequence[tuple[str, object]]) -> str:
+    """Say which of the labelled `parts` cannot be pickled, down to the attribute or item at fault."""
+    if isinstance(error, RecursionError):
+        return f"it is nested too deeply for Python's recursion limit of {sys.getrecursionlimit()}"
+    path, seen = "", set[int]()
+    while culprit := next((part for part in parts if id(part[1]) not in seen and not _can_pickle(part[1])), None):
+        path += culprit[0]
+        seen.add(id(culprit[1]))
+        parts = _parts_of(culprit[1])
+    return f"{path} is at fault: {error}" if path else str(error)
+
+
+def _can_pickle(value: object) -> bool:
+    with suppress(Exception):
+        _Pickler(inline=True).dump(value)
+        return True
+    return False
+
+
+def _parts_of(value: Any) -> list[tuple[str, object]]:
+    if isinstance(value, Definition):
+        return [("", value.__wrapped__)]
+    if isinstance(value, dict):
+        return [(f"[{key!r}]", item) for key, item in value.items()]
+    if isinstance(value, list | tuple | set | frozenset):
+        return [(f"[{index}]", item) for index, item in enumerate(value)]
+    if isinstance(value, FunctionType):
+        scope = {name: value.__globals__.get(name) for name in _globals_used(value.__code__)}
+        with suppress(ValueError):  # An empty cell.
+            cells = [cell.cell_contents for cell in value.__closure__ or ()]
+            scope.update(zip(value.__code__.co_freevars, cells, strict=True))
+        return [(f"'s variable {name}", item) for name, item in scope.items()]
+    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
+    return [(f".{name}", getattr(value, name, None)) for name in names if not name.startswith("__")]

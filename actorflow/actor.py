@@ -1,0 +1,6 @@
+"""Names for use inside and around actors."""
+
+from actorflow._core.api import exit_actor
+from actorflow._core.handles import ActorClass, ActorHandle, ActorMethod
+
+__all__ = ["ActorClass", "ActorHandle", "ActorMethod", "exit_actor"]

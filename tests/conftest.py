@@ -1,0 +1,49 @@
+import os
+import threading
+import uuid
+from contextlib import suppress
+
+import psutil
+import pytest
+from support import MARK, Project, started_processes, until
+
+import actorflow as af
+
+
+@pytest.fixture(autouse=True)
+def clean_slate(tmp_path, monkeypatch):
+    """Gives each test a store and a scratch folder of its own, and fails it if it leaves anything behind."""
+    scratch = tmp_path / "scratch"
+    scratch.mkdir()
+    monkeypatch.setenv(MARK, uuid.uuid4().hex)
+    monkeypatch.setenv("ACTORFLOW_STORAGE", str(tmp_path / "store"))
+    monkeypatch.setenv("ACTORFLOW_TEMP_DIR", str(scratch))
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    yield
+    af.shutdown()
+    try:
+        for process in started_processes():
+            with suppress(psutil.Error):
+                if "actorflow._cluster.manager" in " ".join(process.cmdline()):  # It is meant to outlive its script.
+                    process.terminate()
+        until(lambda: not started_processes(), 20)
+        until(lambda: not os.listdir(scratch), 10)
+        until(lambda: not [thread for thread in threading.enumerate() if thread.name.startswith("actorflow")], 10)
+    finally:
+        for process in started_processes():
+            with suppress(psutil.Error):
+                process.kill()
+
+
+@pytest.fixture
+def project(tmp_path):
+    (tmp_path / "project").mkdir()
+    project = Project(tmp_path / "project")
+    yield project
+    project.close()
+
+
+@pytest.fixture
+def node():
+    """A script's node with two CPUs."""
+    af.init(num_cpus=2)
