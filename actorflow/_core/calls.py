@@ -78,7 +78,7 @@ class Plan:
         given = {name: value for name, value in vars(self.options).items() if value != getattr(Options, name)}
         options = pack(given, f"an option of {self.name}")
         assert isinstance(options, bytes)
-        return self.kind, self.code and self.code.digest(), self.name, self.method, options
+        return self.kind, self.code.digest() if self.code else None, self.name, self.method, options
 
     @classmethod
     def from_key(cls, key: PlanKey, code: Code | None) -> Plan:
@@ -153,7 +153,8 @@ def new_call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
     deps: list[tuple[int | str, ObjectRef[Any]]] | None = None
     for value in (*args, *kwargs.values()) if kwargs else args:
         if type(value) is ObjectRef:
-            deps = [(place, ref) for place, ref in (*enumerate(args), *kwargs.items()) if type(ref) is ObjectRef]
+            places: list[tuple[int | str, Any]] = [*enumerate(args), *kwargs.items()]
+            deps = [(place, ref) for place, ref in places if type(ref) is ObjectRef]
             args = tuple([None if type(value) is ObjectRef else value for value in args])
             kwargs = {name: None if type(value) is ObjectRef else value for name, value in kwargs.items()}
             break

@@ -131,11 +131,11 @@ class Dispatcher:
             worker.window = min(worker.window * 4, MAX_PIPELINE) if short else 1
         worker.progressed_at = now
         waiting = len(worker.calls)
-        if self.scheduler.lanes and waiting <= worker.window // 2 and not worker.retired:
-            if calls := self.scheduler.more(grant, worker.window - waiting):
-                for call in calls:
-                    call.grant = grant
-                self._hand(worker, calls)
+        hungry = self.scheduler.lanes and waiting <= worker.window // 2 and not worker.retired
+        if hungry and (calls := self.scheduler.more(grant, worker.window - waiting)):
+            for call in calls:
+                call.grant = grant
+            self._hand(worker, calls)
         if len(worker.calls) > 1:
             self._pipelined.add(worker)
             return self.wake()
@@ -191,17 +191,17 @@ class Dispatcher:
 
     def _warn_if_stalled(self, now: float) -> None:
         scheduler = self.scheduler
-        if scheduler.lanes and not scheduler.running and self._warned_at != scheduler.events:
-            if scheduler.quiet_for(now) > STALL_WARNING:
-                self._warned_at = scheduler.events
-                lane = next(iter(scheduler.lanes.values()))
-                why = (
-                    f"{scheduler.max_workers} workers are blocked, which is the limit; raise max_workers in af.init"
-                    if scheduler.is_capped(lane.shape, lane.depth)
-                    else f"it asks for {spell(lane.shape.amounts())}, and actors, blocked tasks and other nodes "
-                    f"leave {spell(scheduler.available())}"
-                )
-                log.warning("nothing is running, and %s cannot start: %s", lane.top().plan.label, why)
+        stalled = scheduler.lanes and not scheduler.running and scheduler.quiet_for(now) > STALL_WARNING
+        if stalled and self._warned_at != scheduler.events:
+            self._warned_at = scheduler.events
+            lane = next(iter(scheduler.lanes.values()))
+            why = (
+                f"{scheduler.max_workers} workers are blocked, which is the limit; raise max_workers in af.init"
+                if scheduler.is_capped(lane.shape, lane.depth)
+                else f"it asks for {spell(lane.shape.amounts())}, and actors, blocked tasks and other nodes "
+                f"leave {spell(scheduler.available())}"
+            )
+            log.warning("nothing is running, and %s cannot start: %s", lane.top().plan.label, why)
 
     def lend(self, grant: Grant, refs: Iterable[ObjectRef[Any]], freely: bool) -> None:
         grant.scheduler.block(grant, freely)

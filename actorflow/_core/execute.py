@@ -54,7 +54,8 @@ class Occupant:
         if call.deps:
             args = list(args)
             for place, ref in call.deps:
-                (args if isinstance(place, int) else kwargs)[place] = value_of(ref._outcome)
+                holder: Any = args if isinstance(place, int) else kwargs
+                holder[place] = value_of(ref._outcome)
         sink = kwargs.pop(streams.SINK)[0] if plan.streams else None
         return function(*args, **kwargs), sink
 
@@ -79,7 +80,8 @@ class Occupant:
         try:
             value, sink = self._invoke(call)
             if sink is not None:
-                value = streams.pour(value, sink)
+                streams.pour(value, sink)
+                value = None
         except BaseException as error:
             return failure_of(call, error)
         return self._result(call, value)
@@ -89,7 +91,8 @@ class Occupant:
         try:
             value, sink = self._invoke(call)
             if sink is not None:
-                value = await streams.pour_async(value, sink)
+                await streams.pour_async(value, sink)
+                value = None
             elif inspect.iscoroutine(value):
                 value = await value
             elif call.plan.options.is_context_manager:

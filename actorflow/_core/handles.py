@@ -46,7 +46,10 @@ class Interface:
 
     def __init__(self, data: bytes) -> None:
         self.data = data
+        self.name: str
         self.methods: dict[str, MethodInfo] | None
+        self.retries: int
+        self.bounded: bool
         self.name, self.methods, self.retries, self.bounded = pickle.loads(data) if data else ("", None, 0, False)
         self._plans: dict[str, tuple[Plan, Checker]] = {}
 

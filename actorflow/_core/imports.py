@@ -41,10 +41,10 @@ class _Recorder:
     ) -> importlib.machinery.ModuleSpec | None:
         finders = (finder for finder in sys.meta_path if finder is not self and hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in finders)), None)
-        if spec and spec.has_location and spec.origin and not spec.origin.startswith(self._installed):
-            if name.partition(".")[0] != "actorflow":
-                self._note(spec.origin)
-                _drop_doubtful_bytecode(spec.origin, spec.cached)
+        ours = name.partition(".")[0] == "actorflow"
+        if spec and spec.has_location and spec.origin and not ours and not spec.origin.startswith(self._installed):
+            self._note(spec.origin)
+            _drop_doubtful_bytecode(spec.origin, spec.cached)
         return spec
 
 

@@ -174,7 +174,7 @@ class ObjectRef(Shared, Generic[T_co]):
         with _lock:
             if first := self._waiters is None:
                 self._waiters = {}
-            self._waiters[waiter] = None  # type: ignore[index]
+            self._waiters[waiter] = None
         if self._outcome is not None:
             self._wake()
         elif first and self._home:

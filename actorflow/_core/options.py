@@ -154,7 +154,8 @@ def _retry_exceptions(name: str, value: Any) -> Any:
 def _existing_path(name: str, value: Any) -> str:
     if isinstance(value, ModuleType):
         value = next(iter(getattr(value, "__path__", [value.__file__])))
-    if not os.path.exists(path := os.path.abspath(os.path.expanduser(value))):
+    path: str = os.path.abspath(os.path.expanduser(value))
+    if not os.path.exists(path):
         raise ValueError(f"{name} must be a local path that exists, not {value!r}")
     return path
 

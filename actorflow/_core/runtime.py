@@ -30,7 +30,7 @@ class Runtime:
     job: Job
     segments: Segments
 
-    def submit(self, call: Call) -> None:
+    def submit(self, call: Call, /) -> None:
         """Hand over a call, from any thread, without waiting."""
         raise NotImplementedError
 
@@ -59,8 +59,14 @@ class Scope:
 
 scope: ContextVar[Scope | None] = ContextVar("actorflow_scope", default=None)
 active: Runtime | None = None
+
+
+def _not_set() -> Runtime:
+    raise RuntimeError("actorflow is still being imported")
+
+
 # Set by the package, which alone knows what a default node is made of.
-start_default: Callable[[], Runtime]
+start_default: Callable[[], Runtime] = _not_set
 
 
 def current() -> Runtime:

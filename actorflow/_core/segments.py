@@ -107,10 +107,11 @@ class Segments:
     def _release(self, path: str, size: int, owner: int) -> None:
         self._owned.discard(path)
         if owner != os.getpid() or not self._on_spare:
-            return None
+            return
         with suppress(FileNotFoundError):
             if len(self._spares()) >= 16:
-                return os.unlink(path)
+                os.unlink(path)
+                return
             with suppress(FileExistsError):
                 os.mkdir(os.path.join(self.folder, _SPARE))
             os.rename(path, os.path.join(self.folder, _SPARE, f"{size}-{os.path.basename(path)}"))

@@ -89,5 +89,5 @@ def _reclaim(node: LocalNode, request: Call) -> asyncio.Future[None] | None:
     if not (grant := node.grant_of(request)) or not grant.waits:
         return None
     resumed: asyncio.Future[None] = node.loop.create_future()
-    node.dispatcher.reclaim(grant, lambda: resumed.done() or resumed.set_result(None))
+    node.dispatcher.reclaim(grant, lambda: None if resumed.done() else resumed.set_result(None))
     return resumed

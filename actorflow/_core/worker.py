@@ -170,13 +170,14 @@ class Worker:
     def interrupt(self, call: Call, force: bool) -> None:
         if not self.serial:
             return self._calls_link.send((CANCEL, call.number))
-        if self._code is None and call not in self.take_back() and not self.actor:
-            if call.number == next(reversed(self.calls)):  # Otherwise its result is already on the way.
-                self.retired = True
-                if force or not self.ready:
-                    return self.kill()
-                self.process.send_signal(signal.SIGINT)
-                self._kill_in(CANCEL_GRACE)
+        if self._code is not None or call in self.take_back() or self.actor:
+            return None
+        if call.number == next(reversed(self.calls)):  # Otherwise its result is already on the way.
+            self.retired = True
+            if force or not self.ready:
+                return self.kill()
+            self.process.send_signal(signal.SIGINT)
+            self._kill_in(CANCEL_GRACE)
         return None
 
     def _receive(self, messages: list[Message]) -> None:

@@ -206,7 +206,7 @@ class Main:
 
     async def serve_on_loop(self, host: LoopHost) -> None:
         loop, ended, left = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-        loop.add_reader(self.socket, lambda: self.read() or ended.set())
+        loop.add_reader(self.socket, lambda: None if self.read() else ended.set())
         await ended.wait()
         loop.remove_reader(self.socket)
         host.close(60, left.set)  # The node kills us long before that.
