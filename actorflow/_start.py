@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import atexit
 import concurrent.futures
+import logging
 import os
 import threading
 from collections.abc import Mapping
@@ -37,11 +38,15 @@ def _settings(
     log_to_driver: bool = True,
     store_timeout: opts.Duration = 60,
     retention: opts.Duration | None = None,
+    logging_level: int | str | None = None,
     role: dict[str, bool],
     **others: Any,
 ) -> Settings:
     unknown = [name for name, value in others.items() if value is not None and _ALREADY_SO.get(name, ...) != value]
-    opts.refuse_unknown(unknown, [name for name in _settings.__kwdefaults__ or ()], "a node")
+    opts.refuse_unknown(unknown, list(_settings.__kwdefaults__ or ()), "a node")
+    if logging_level is not None:
+        level = logging_level.upper() if isinstance(logging_level, str) else logging_level
+        logging.getLogger("actorflow").setLevel(level)
     job = runtime.Job(
         os.urandom(8).hex(),
         namespace and opts.text("namespace", namespace),
@@ -155,7 +160,7 @@ def init(
 
     `storage` is a folder or a database URL; by default `$ACTORFLOW_STORAGE`, else `./.actorflow`. `address` joins the
     nodes that `actorflow start` runs on a store. With `detach=False`, workflows run in this process.
-    Further options: `max_workers`, `store_timeout` and `retention`.
+    Further options: `max_workers`, `logging_level`, `store_timeout` and `retention`.
     """
     global _background
     with _lock:
