@@ -1,6 +1,6 @@
 """Names for use inside and around actors."""
 
 from actorflow._core.api import exit_actor
-from actorflow._core.handles import ActorClass, ActorHandle, ActorMethod
+from actorflow._core.handles import ActorClass, ActorHandle, ActorMethod, typed
 
-__all__ = ["ActorClass", "ActorHandle", "ActorMethod", "exit_actor"]
+__all__ = ["ActorClass", "ActorHandle", "ActorMethod", "exit_actor", "typed"]

@@ -103,3 +103,10 @@ class WorkflowConflictError(WorkflowError):
 
 class WorkflowStillActiveError(WorkflowError):
     """The request needs a run that has ended."""
+
+
+# Ray's names. It wraps a task's error in a RayTaskError; here that arrives bare, so only Exception catches them all.
+RayError = RayTaskError = Exception
+RayActorError = ActorUnavailableError = ActorDiedError
+TaskUnschedulableError = ActorUnschedulableError = UnschedulableError
+OwnerDiedError = ObjectLostError

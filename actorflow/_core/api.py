@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar, overload
+from collections.abc import Callable, Coroutine, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, overload
 
 from actorflow._core import options as opts
 from actorflow._core import runtime, waiting
@@ -20,11 +20,25 @@ from actorflow.exceptions import GetTimeoutError
 
 if TYPE_CHECKING:
     from actorflow._core.node import LocalNode
+    from actorflow._core.signatures import Actors, Class, Decorator, ManyReturns, Yields
 
+P = ParamSpec("P")
 T = TypeVar("T")
 Waitable = TypeVar("Waitable", bound="ObjectRef[Any] | ObjectRefGenerator[Any]")
 
 
+@overload
+def remote(target: Class, /) -> Actors[Class]: ...
+@overload
+def remote(target: Callable[P, Coroutine[Any, Any, T]], /) -> RemoteFunction[P, ObjectRef[T]]: ...
+@overload
+def remote(target: Yields[P, T], /) -> RemoteFunction[P, ObjectRefGenerator[T]]: ...
+@overload
+def remote(target: Callable[P, T], /) -> RemoteFunction[P, ObjectRef[T]]: ...
+@overload
+def remote(*, num_returns: int | str, **options: Any) -> ManyReturns: ...
+@overload
+def remote(**options: Any) -> Decorator: ...
 def remote(target: Any = None, /, **options: Any) -> Any:
     """Make a task of a function, or an actor of a class. Use it bare, or with options."""
 
@@ -58,13 +72,13 @@ def _nothing(node: LocalNode, request: Call) -> None:
 
 
 @overload
-def get(refs: ObjectRef[T], /, *, timeout: opts.Duration | None = None) -> T: ...
+def get(object_refs: ObjectRef[T], *, timeout: opts.Duration | None = None) -> T: ...
 @overload
-def get(refs: Sequence[ObjectRef[T]], /, *, timeout: opts.Duration | None = None) -> list[T]: ...
-def get(refs: Any, /, *, timeout: opts.Duration | None = None) -> Any:
+def get(object_refs: Sequence[ObjectRef[T]], *, timeout: opts.Duration | None = None) -> list[T]: ...
+def get(object_refs: Any, *, timeout: opts.Duration | None = None) -> Any:
     """Wait for a ref, or a list of them, and give the values. Raises the task's own error as soon as one has failed."""
     runtime.refuse_on_loop("af.get(ref)", "await ref")
-    limit = None if timeout is None else opts.optional_seconds("timeout", timeout)
+    refs, limit = object_refs, None if timeout is None else opts.optional_seconds("timeout", timeout)
     try:
         if type(refs) is not ObjectRef:
             return _get_all(refs, limit)
@@ -106,14 +120,18 @@ def put(value: T) -> ObjectRef[T]:
 
 
 def wait(
-    refs: Sequence[Waitable], *, num_returns: int = 1, timeout: opts.Duration | None = None, fetch_local: bool = True
+    ray_waitables: Sequence[Waitable],
+    *,
+    num_returns: int = 1,
+    timeout: opts.Duration | None = None,
+    fetch_local: bool = True,
 ) -> tuple[list[Waitable], list[Waitable]]:
     """Wait until `num_returns` of the refs are done or the time is up. Gives those, and the rest, in the order given.
 
     A generator counts as done when its next item, or its end, is at hand.
     """
     runtime.refuse_on_loop("af.wait(refs)", "await asyncio.wait([ref.as_future() for ref in refs])")
-    _require_refs("wait", refs, ObjectRef | ObjectRefGenerator)
+    _require_refs("wait", refs := ray_waitables, ObjectRef | ObjectRefGenerator)
     limit = opts.optional_seconds("timeout", timeout)
     if not refs:
         return [], []
@@ -134,12 +152,15 @@ def wait(
     return done, rest
 
 
-def cancel(ref: ObjectRef[Any] | ObjectRefGenerator[Any], *, force: bool = False, recursive: bool = True) -> None:
+def cancel(
+    ray_waitable: ObjectRef[Any] | ObjectRefGenerator[Any], *, force: bool = False, recursive: bool = True
+) -> None:
     """Cancel a call, and with `recursive` the calls that it made. Its ref raises `TaskCancelledError`.
 
     A coroutine is cancelled. A plain task gets `KeyboardInterrupt` and three seconds to stop; `force` kills it at once.
     A running thread or plain actor method goes on, and its result is dropped.
     """
+    ref = ray_waitable
     if (within := runtime.scope.get()) and within.is_body:
         getattr(ref, "cancel", lambda: None)()
         return

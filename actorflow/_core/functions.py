@@ -4,17 +4,19 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable
-from typing import Any, Generic, ParamSpec, Self, TypeVar
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
 from actorflow._core import options as opts
 from actorflow._core import runtime, streams
 from actorflow._core.calls import TASK, Call, Code, Plan, new_call
 from actorflow._core.graph import Bound
 from actorflow._core.objects import ObjectRef
+from actorflow._core.signatures import starts_task
 from actorflow._wire.naming import Definition
 
 P = ParamSpec("P")
 R = TypeVar("R")
+Out_co = TypeVar("Out_co", covariant=True)  # What `.remote` gives.
 # The modules and scripts that define remote functions in this process.
 origins: set[str] = set()
 
@@ -94,8 +96,8 @@ class Configurable(Definition):
     def _variant(self, given: dict[str, Any]) -> Self:
         try:
             key: Any = tuple((name, type(value), value) for name, value in given.items())
-            if self._variants and key in self._variants:
-                return self._variants[key]  # type: ignore[no-any-return]
+            if known := (self._variants or {}).get(key):
+                return known  # type: ignore[no-any-return]
         except TypeError:  # An option is a dict or a list.
             key = None
         variant = object.__new__(type(self))
@@ -121,7 +123,7 @@ class Configurable(Definition):
         return self._plan
 
 
-class RemoteFunction(Configurable, Generic[P, R]):
+class RemoteFunction(Configurable, Generic[P, Out_co]):
     """A function that runs as a task: `f.remote(...)` starts it and gives a ref to its result."""
 
     _checks = opts.TASK
@@ -149,7 +151,8 @@ class RemoteFunction(Configurable, Generic[P, R]):
             self._checker = Checker(self.__name__, signature_of(self.__wrapped__))
         self._checker.check(args, kwargs)
 
-    def remote(self, *args: P.args, **kwargs: P.kwargs) -> ObjectRef[R]:
+    @starts_task
+    def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> Out_co:
         """Start the task. In a workflow's body, this is a recorded step."""
         self._check(args, kwargs)
         plan = self._current_plan(TASK)
@@ -160,11 +163,15 @@ class RemoteFunction(Configurable, Generic[P, R]):
             raise TypeError(f"{self.__name__} has a queue, which applies only to a step of a workflow")
         return submit(plan, None, args, kwargs)  # type: ignore[no-any-return]
 
-    def options(self, **options: Any) -> Self:
+    @overload
+    def options(self, *, num_returns: int | str, **options: Any) -> RemoteFunction[P, Any]: ...
+    @overload
+    def options(self, **options: Any) -> Self: ...
+    def options(self, **options: Any) -> Any:
         """The same function with other options."""
         return self._variant(options)
 
-    def bind(self, *args: Any, **kwargs: Any) -> Bound[R]:
+    def bind(self: RemoteFunction[..., ObjectRef[R]], *args: Any, **kwargs: Any) -> Bound[R]:
         """A node of a graph: this call, not yet made. Other nodes among its arguments stand for their results."""
         self._check(args, kwargs)
         return Bound(self, args, kwargs)

@@ -5,12 +5,13 @@ from __future__ import annotations
 import functools
 import inspect
 import pickle
-from collections.abc import Callable
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from typing import TYPE_CHECKING, Any, Concatenate, Generic, NamedTuple, ParamSpec, Self, TypeVar, cast, overload
 
 from actorflow._core import options as opts
 from actorflow._core import runtime, waiting
 from actorflow._core.calls import CREATE, METHOD, TASK, Call, Code, Plan, ask
+from actorflow._core.execute import ActorExit
 from actorflow._core.functions import Checker, Configurable, facts_about, signature_of, submit
 from actorflow._core.graph import Bound
 from actorflow._core.names import Found
@@ -18,21 +19,60 @@ from actorflow._core.objects import ObjectRef, pack
 
 if TYPE_CHECKING:
     from actorflow._core.node import LocalNode
+    from actorflow._core.signatures import ManyReturnsMethod, Method, MethodDecorator
+    from actorflow._core.streams import ObjectRefGenerator
 
+P = ParamSpec("P")
 T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
 ASYNC_CONCURRENCY = 1000
 
 
-def method(**options: Any) -> Callable[[F], F]:
+@overload
+def method(
+    function: Callable[Concatenate[Any, P], Coroutine[Any, Any, T]], /
+) -> Method[P, Coroutine[Any, Any, T], ObjectRef[T]]: ...
+@overload
+def method(
+    function: Callable[Concatenate[Any, P], Iterator[T]], /
+) -> Method[P, Iterator[T], ObjectRefGenerator[T]]: ...
+@overload
+def method(
+    function: Callable[Concatenate[Any, P], AsyncIterator[T]], /
+) -> Method[P, AsyncIterator[T], ObjectRefGenerator[T]]: ...
+@overload
+def method(function: Callable[Concatenate[Any, P], T], /) -> Method[P, T, ObjectRef[T]]: ...
+@overload
+def method(*, num_returns: int | str, **options: Any) -> ManyReturnsMethod: ...
+@overload
+def method(**options: Any) -> MethodDecorator: ...
+def method(function: Any = None, /, **options: Any) -> Any:
     """Give one method of an actor its own options, such as `num_returns`, `timeout` or `retry_exceptions`."""
     given = opts.checked(options, opts.METHOD, "a method")
 
-    def decorate(function: F) -> F:
-        function._actorflow_options = given  # type: ignore[attr-defined]
+    def decorate(function: Any) -> Any:
+        if not inspect.isroutine(function):
+            raise TypeError(f"@method goes on a method, and options are given by name; got {function!r}")
+        vars(getattr(function, "__func__", function))["_actorflow_options"] = given
         return function
 
-    return decorate
+    return decorate if function is None else decorate(function)
+
+
+def typed(handle: ActorHandle[T]) -> T:
+    """The same handle, seen by type checkers as its class, so that they check calls to methods under `@af.method`."""
+    return cast(T, handle)
+
+
+def _ready() -> bool:
+    return True
+
+
+def _terminate() -> None:
+    raise ActorExit
+
+
+# Every actor has these, under Ray's names. They wait their turn like any call.
+_BUILT_IN = {"__ray_ready__": Code(_ready), "__ray_terminate__": Code(_terminate)}
 
 
 class MethodInfo(NamedTuple):
@@ -55,10 +95,10 @@ class Interface:
 
     def plan(self, name: str, given: dict[str, Any] | None = None) -> tuple[Plan, Checker]:
         if given or name not in self._plans:
-            info = self.methods[name] if self.methods is not None else MethodInfo()
+            info = (self.methods or {}).get(name, MethodInfo())
             options = opts.resolve(info.given | (given or {}), mode="loop", max_retries=self.retries, **info.facts)
             label = f"{self.name}.{name}".lstrip(".")
-            planned = Plan(METHOD, None, label, options, name), Checker(label, info.signature)
+            planned = Plan(METHOD, _BUILT_IN.get(name), label, options, name), Checker(label, info.signature)
             return planned if given else self._plans.setdefault(name, planned)
         return self._plans[name]
 
@@ -130,7 +170,7 @@ class ActorClass(Configurable, Generic[T]):
             self._checker = Checker(self.__name__, signature_of(self.__wrapped__))
         self._checker.check(args, kwargs)
 
-    def remote(self, *args: Any, **kwargs: Any) -> ActorHandle[T]:
+    def remote(self, /, *args: Any, **kwargs: Any) -> ActorHandle[T]:
         """Start an actor."""
         self._check(args, kwargs)
         if (within := runtime.scope.get()) and within.is_body:
@@ -157,6 +197,15 @@ class ActorClass(Configurable, Generic[T]):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self.__name__} is an actor class: write {self.__name__}.remote(...) to start one")
 
+    def __getattr__(self, name: str) -> Any:
+        """The class's constants and static methods, which its own code reaches through the decorated name."""
+        if name.startswith("__") or not hasattr(self.__wrapped__, name):
+            raise AttributeError(f"the actor class has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
+        raise TypeError(f"{self.__name__} is an actor class; inherit from {self.__name__}.__wrapped__, the plain one")
+
     def __repr__(self) -> str:
         return f"<actor class {self.__qualname__}>"
 
@@ -175,7 +224,7 @@ class ActorHandle(Generic[T]):
 
     def __getattr__(self, name: str) -> ActorMethod:
         methods = self._interface.methods
-        if name.startswith("_") if methods is None else name not in methods:
+        if (name.startswith("_") if methods is None else name not in methods) and name not in _BUILT_IN:
             raise AttributeError(f"the actor {self._interface.name} has no method {name!r}")
         return ActorMethod(self, name, None)
 
@@ -204,19 +253,19 @@ class ActorMethod:
     def __init__(self, handle: ActorHandle[Any], name: str, given: dict[str, Any] | None) -> None:
         self._handle, self._name, self._given = handle, name, given
 
-    def remote(self, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
+    def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method. In a workflow's body, this is a recorded step."""
         handle = self._handle
         plan, checker = handle._interface.plan(self._name, self._given)
         checker.check(args, kwargs)
         within = runtime.scope.get()
         if within is not None and within.is_body:
-            return self._step(within, plan, args, kwargs)  # type: ignore[no-any-return]
+            return self._step(within, plan, args, kwargs)
         if plan.options.queue is not None:
             raise TypeError(f"{plan.name} has a queue, which applies only to a step of a workflow")
         if handle._interface.bounded and not runtime.current().on_own_loop():
             waiting.answer(ask(handle._token(), _require_room))
-        return submit(plan, handle._ref or handle._token(), args, kwargs)  # type: ignore[no-any-return]
+        return submit(plan, handle._ref or handle._token(), args, kwargs)
 
     def _step(self, body: runtime.Scope, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         handle = self._handle
