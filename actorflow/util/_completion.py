@@ -1,0 +1,75 @@
+"""Results in the order that they are ready."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
+
+import actorflow as af
+from actorflow.util._common import Timeout, at_least
+
+T = TypeVar("T")
+
+
+class _Waiting(TypedDict, total=False):
+    chunk_size: int
+    timeout: Timeout
+    fetch_local: bool
+
+
+@overload
+def as_completed(
+    refs: Iterable[af.ObjectRef[T]], *, yield_obj_refs: Literal[True], **options: Unpack[_Waiting]
+) -> Iterator[af.ObjectRef[T]]: ...
+@overload
+def as_completed(
+    refs: Iterable[af.ObjectRef[T]], *, yield_obj_refs: Literal[False] = False, **options: Unpack[_Waiting]
+) -> Iterator[T]: ...
+def as_completed(
+    refs: Iterable[af.ObjectRef[Any]],
+    *,
+    chunk_size: int = 10,
+    yield_obj_refs: bool = False,
+    timeout: Timeout = None,
+    fetch_local: bool = True,
+) -> Iterator[Any]:
+    """The values of the refs as they are ready, or with `yield_obj_refs` the refs themselves.
+
+    While hundreds are pending, it saves work by waiting for up to `chunk_size` at a time, for at most `timeout`.
+    """
+    done = _completed(iter(refs), None, at_least(1, "chunk_size", chunk_size), timeout)
+    return done if yield_obj_refs else map(af.get, done)
+
+
+def map_unordered(
+    fn: Any,
+    items: Iterable[Any],
+    *,
+    backpressure_size: int | None = 100,
+    chunk_size: int = 10,
+    yield_obj_refs: bool = False,
+    timeout: Timeout = None,
+    fetch_local: bool = True,
+) -> Iterator[Any]:
+    """Call `fn.remote(item)` for each item, and give the results as `as_completed` does.
+
+    Items are read as they are needed: at most `backpressure_size` calls are ahead of the consumer.
+    """
+    limit = None if backpressure_size is None else at_least(1, "backpressure_size", backpressure_size)
+    done = _completed(map(fn.remote, items), limit, at_least(1, "chunk_size", chunk_size), timeout)
+    return done if yield_obj_refs else map(af.get, done)
+
+
+def _completed(
+    source: Iterator[af.ObjectRef[T]], limit: int | None, chunk_size: int, timeout: Timeout
+) -> Iterator[af.ObjectRef[T]]:
+    pending: list[af.ObjectRef[T]] = []
+    while pending := [*pending, *itertools.islice(source, limit and limit - len(pending))]:
+        # A wait costs as much as the list is long.
+        if not af.wait(pending, num_returns=min(chunk_size, 1 + len(pending) // 200), timeout=timeout)[0]:
+            af.wait(pending)
+        done, pending = af.wait(pending, num_returns=len(pending), timeout=0)
+        done.reverse()
+        while done:  # Each value can be freed as soon as the consumer has had it.
+            yield done.pop()

@@ -1,0 +1,138 @@
+"""Sharing out work among a set of actors."""
+
+from __future__ import annotations
+
+import itertools
+from collections import OrderedDict, deque
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, TypeVar
+
+import actorflow as af
+from actorflow.actor import ActorHandle
+from actorflow.exceptions import ActorDiedError, GetTimeoutError
+from actorflow.util._common import Deadline, Timeout
+
+V = TypeVar("V")
+Outcome = tuple[Any, Exception | None]
+
+
+class ActorPool:
+    """Gives each piece of work to an actor that is free: `pool.map(lambda actor, x: actor.double.remote(x), values)`.
+
+    Work that waits is handed out while you wait for a result. An actor that has died for good leaves the pool.
+    """
+
+    def __init__(self, actors: Iterable[ActorHandle[Any]]) -> None:
+        self._idle = deque(actors)
+        self._numbers = itertools.count()
+        self._backlog: OrderedDict[int, tuple[Callable[[Any, Any], Any], Any]] = OrderedDict()
+        # By a call's last ref: its number, its actor and all that it returned. A check on an actor has no number.
+        self._running: dict[af.ObjectRef[Any], tuple[int | None, ActorHandle[Any], Any]] = {}
+        self._wanted: OrderedDict[int, None] = OrderedDict()  # In the order submitted.
+        self._finished: OrderedDict[int, Outcome] = OrderedDict()  # In the order finished.
+
+    def map(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
+        """The results of `fn(actor, value)`, in the order of the values. Earlier, unfetched results are dropped."""
+        return self._map(fn, values, self.get_next)
+
+    def map_unordered(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
+        """Like `map`, in the order that the results are ready."""
+        return self._map(fn, values, self.get_next_unordered)
+
+    def _map(self, fn: Callable[[Any, V], Any], values: Iterable[V], fetch: Callable[[], Any]) -> Iterator[Any]:
+        self._wanted.clear()
+        self._finished.clear()
+        for value in values:
+            self.submit(fn, value)
+        return (fetch() for _ in iter(self.has_next, False))
+
+    def submit(self, fn: Callable[[Any, V], Any], value: V) -> None:
+        """Call `fn(actor, value)`, which must give a ref, once an actor is free."""
+        number = next(self._numbers)
+        if self._idle:
+            self._start(number, fn, value)
+        else:
+            self._backlog[number] = fn, value
+        self._wanted[number] = None
+
+    def has_next(self) -> bool:
+        """Whether a result is still to be fetched, ready or not."""
+        return bool(self._wanted)
+
+    def get_next(self, timeout: Timeout = None, ignore_if_timedout: bool = False) -> Any:
+        """The next result in the order submitted. Raises `TimeoutError`, and with `ignore_if_timedout` skips it."""
+        return self._fetch(True, timeout, ignore_if_timedout)
+
+    def get_next_unordered(self, timeout: Timeout = None, ignore_if_timedout: bool = False) -> Any:
+        """Whichever result is ready first. Raises `TimeoutError`, and with `ignore_if_timedout` skips the oldest."""
+        return self._fetch(False, timeout, ignore_if_timedout)
+
+    def has_free(self) -> bool:
+        """Whether an actor has nothing to do."""
+        return bool(self._idle)
+
+    def pop_idle(self) -> ActorHandle[Any] | None:
+        """Take an actor that has nothing to do out of the pool, if there is one."""
+        return self._idle.pop() if self._idle else None
+
+    def push(self, actor: ActorHandle[Any]) -> None:
+        """Add an actor."""
+        if actor in self._idle or any(actor == busy for _, busy, _ in self._running.values()):
+            raise ValueError(f"{actor} is already in this pool")
+        self._free(actor)
+
+    def _start(self, number: int, fn: Callable[[Any, V], Any], value: V) -> None:
+        refs = fn(self._idle[0], value)
+        last = refs[-1] if refs and isinstance(refs, list) else refs
+        if not isinstance(last, af.ObjectRef):
+            raise TypeError(f"the pool's function must give a ref, as actor.method.remote(value) does, not {refs!r}")
+        self._running[last] = number, self._idle.popleft(), refs
+
+    def _free(self, actor: ActorHandle[Any]) -> None:
+        self._idle.append(actor)
+        while self._idle and self._backlog:
+            number, work = self._backlog.popitem(last=False)
+            try:
+                self._start(number, *work)
+            except Exception as error:
+                self._record(number, (None, error))
+
+    def _record(self, number: int, outcome: Outcome) -> None:
+        if number in self._wanted:
+            self._finished[number] = outcome
+
+    def _collect(self, ref: af.ObjectRef[Any]) -> None:
+        number, actor, refs = self._running[ref]
+        outcome: Outcome
+        try:
+            outcome = af.get(refs), None
+        except Exception as error:
+            outcome = None, error
+        del self._running[ref]
+        if number is not None:
+            self._record(number, outcome)
+        if not isinstance(outcome[1], ActorDiedError):
+            self._free(actor)
+        elif number is not None:  # It may be restarting, or have passed on the death of another.
+            check = actor.__ray_ready__.remote()
+            self._running[check] = None, actor, check
+
+    def _fetch(self, in_order: bool, timeout: Timeout, skip: bool) -> Any:
+        if not self._wanted:
+            raise StopIteration("the pool has no result left to fetch")
+        deadline, oldest = Deadline(timeout), next(iter(self._wanted))
+        while not (oldest in self._finished if in_order else self._finished):
+            if not self._running:
+                raise ActorDiedError("the pool has work but no live actor; give it one with push()")
+            if done := af.wait(list(self._running), timeout=deadline.left())[0]:
+                self._collect(done[0])
+                continue
+            if skip:
+                del self._wanted[oldest]
+            raise GetTimeoutError("the pool's next result was not ready in time" + ", and is skipped" * skip)
+        number = oldest if in_order else next(iter(self._finished))
+        del self._wanted[number]
+        value, failure = self._finished.pop(number)
+        if failure is not None:
+            raise failure
+        return value
