@@ -6,6 +6,8 @@ import operator
 import time
 from datetime import timedelta
 
+import actorflow as af
+
 Timeout = float | timedelta | None
 
 
@@ -15,6 +17,15 @@ def at_least(least: int, name: str, value: int) -> int:
     if value < least:
         raise ValueError(f"{name} must be at least {least}, not {value!r}")
     return operator.index(value)
+
+
+def can_block() -> bool:
+    """False on the node's own event loop, which a wait would freeze."""
+    try:
+        af.get([])
+    except RuntimeError:
+        return False
+    return True
 
 
 class Deadline:

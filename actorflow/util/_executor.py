@@ -17,22 +17,22 @@ from typing import Any, ParamSpec, TypeVar
 
 import actorflow as af
 from actorflow.exceptions import NodeDiedError
-from actorflow.util._common import at_least
+from actorflow.util._common import at_least, can_block
 
 P = ParamSpec("P")
 T = TypeVar("T")
 _CALLS_PER_CPU = 8  # Enough to keep workers busy, and few enough that most of a long backlog can be cancelled.
-_LENDING_ROUND = 0.05
+_LENDING_ROUND = 0.05  # How soon a thread that waits on refs notices a call submitted since.
 
 
 @af.remote
-def _call(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return fn(*args, **kwargs)
+def _call(work: Callable[[], Any]) -> Any:
+    return work()
 
 
 @af.remote
-async def _call_async(fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    return await fn(*args, **kwargs)
+async def _call_async(work: Callable[[], Any]) -> Any:
+    return await work()
 
 
 def _call_each(fn: Callable[..., T], chunk: list[tuple[Any, ...]]) -> list[T]:
@@ -49,7 +49,8 @@ class Executor(concurrent.futures.Executor):
     def __init__(self, max_workers: int | None = None, **options: Any) -> None:
         if "num_returns" in options:
             raise TypeError("'num_returns' is not supported by an Executor, whose futures hold one result")
-        self._plain, self._async = _call.options(**options), _call_async.options(**options)
+        _call.options(**options)  # A wrong option is refused here, not at each call.
+        self._options = options
         if max_workers is None:
             max_workers = _CALLS_PER_CPU * max(math.ceil(af.cluster_resources().get("CPU", 0)), 1)
         self._max_workers = at_least(1, "max_workers", max_workers)
@@ -62,7 +63,9 @@ class Executor(concurrent.futures.Executor):
         self._closed = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
-        task: Any = self._async if inspect.iscoroutinefunction(fn) else self._plain
+        task = _call_async if inspect.iscoroutinefunction(fn) else _call
+        task = task.options(**{"name": getattr(fn, "__name__", "executor"), **self._options})
+        work = af.put(functools.partial(fn, *args, **kwargs))  # Copied now: the caller may change its arguments.
         future: Future[T] = Future()
         context = af.get_runtime_context()
         with self._lock:
@@ -76,7 +79,7 @@ class Executor(concurrent.futures.Executor):
                 )
                 thread.start()
                 self._thread = thread
-            self._backlog.append((future, functools.partial(task.remote, fn, *args, **kwargs)))
+            self._backlog.append((future, functools.partial(task.remote, work)))
         self._events.put(None)
         return future
 
@@ -99,13 +102,13 @@ class Executor(concurrent.futures.Executor):
     def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
         with self._lock:
             self._closed, thread = True, self._thread
-            waiting = [future for future, _ in self._backlog] if cancel_futures else []
-        for future in waiting:
+            waiting = [future for future, _ in self._backlog]
+        for future in waiting if cancel_futures else ():
             future.cancel()
-        if wait and thread:
-            if thread.is_alive():
-                af.get([])  # Raises on the node's own loop, which the wait would freeze.
+        if wait and thread and can_block():
             thread.join()
+        elif wait and (not all(future.done() for future in waiting) or self._running):
+            raise RuntimeError("waiting here would block the node's own event loop; await the futures first")
 
     def _serve(self, in_task: bool) -> None:
         """Runs while there is work. It is this thread that runs the futures' callbacks, so they may block."""
@@ -115,9 +118,9 @@ class Executor(concurrent.futures.Executor):
                     self._thread = None
                     return
             while self._backlog and len(self._running) < self._max_workers:
+                self._start(*self._backlog[0])
                 with self._lock:
-                    work = self._backlog.popleft()
-                self._start(*work)
+                    self._backlog.popleft()  # Only now, so that `shutdown` always finds it in one place or the other.
             if not self._running:
                 continue
             # A task that waits on a future keeps its CPU, which only a wait on the refs lends.

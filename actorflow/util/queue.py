@@ -5,14 +5,13 @@ from __future__ import annotations
 import asyncio
 from collections import OrderedDict, deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
-from contextlib import suppress
 from queue import Empty, Full
 from typing import Any, Generic, TypeVar
 
 import actorflow as af
 from actorflow.actor import ActorHandle
 from actorflow.exceptions import ActorDiedError
-from actorflow.util._common import Deadline, Timeout, at_least
+from actorflow.util._common import Deadline, Timeout, at_least, can_block
 
 __all__ = ["Empty", "Full", "Queue"]
 
@@ -89,10 +88,8 @@ async def _blocking(ref: af.ObjectRef[T]) -> T:
 
 def _block_on(work: Callable[..., Coroutine[Any, Any, T]], instead: str, *args: Any) -> T:
     """Run async logic on this thread. It waits by `af.get`, which lends a task's CPU, and so never suspends."""
-    try:
-        af.get([])  # Where blocking is refused, find that out before the queue is changed.
-    except RuntimeError:
-        raise RuntimeError(f"this would block the node's own event loop. Write `await queue.{instead}`") from None
+    if not can_block():
+        raise RuntimeError(f"this would block the node's own event loop. Write `await queue.{instead}`")
     try:
         work(_blocking, *args).send(None)
     except StopIteration as end:
@@ -163,9 +160,8 @@ class Queue(Generic[T]):
         Its items are dropped, and whoever waits on it gets `ActorDiedError`.
         """
         if self.actor:
-            if not force:
-                with suppress(RuntimeError):  # On the node's loop, which cannot wait.
-                    af.wait([self.actor.__ray_ready__.remote()], timeout=grace_period_s)
+            if not force and can_block():
+                af.wait([self.actor.__ray_ready__.remote()], timeout=grace_period_s)
             af.kill(self.actor)
             self.actor = None
 

@@ -18,7 +18,8 @@ def test_results_errors_and_options(node):
         assert executor.submit(os.getenv, "COLOUR").result() == "red"
         assert executor.submit(lambda fn, self: fn + self, fn=1, self=2).result() == 3
         assert isinstance(executor.submit(operator.truediv, 1, 0).exception(), ZeroDivisionError)
-        assert isinstance(executor.submit(id, threading.Lock()).exception(), SerializationError)
+        with pytest.raises(SerializationError, match="lock"):
+            executor.submit(id, threading.Lock())
         for chunksize in (1, 7):
             products = executor.map(operator.mul, range(50), range(60), chunksize=chunksize)
             assert list(products) == [x * x for x in range(50)]
@@ -29,6 +30,15 @@ def test_results_errors_and_options(node):
         executor.submit(abs, 1)
     with pytest.raises(TypeError, match="num_cpus"):
         Executor(num_cpu=1)
+
+
+def test_arguments_are_copied_at_submit_even_if_the_call_waits(node):
+    items, futures = [], []
+    with Executor(max_workers=1) as executor:
+        for item in range(3):
+            items.append(item)
+            futures.append(executor.submit(len, items))
+    assert [future.result() for future in futures] == [1, 2, 3]
 
 
 def test_only_calls_that_have_not_started_are_cancelled(node):
@@ -65,3 +75,7 @@ async def test_run_in_executor_on_the_nodes_own_loop():
     async with af.Node(num_cpus=1):
         with Executor() as executor:
             assert await asyncio.get_running_loop().run_in_executor(executor, os.getpid) != os.getpid()
+        with pytest.raises(RuntimeError, match="await the futures"), Executor() as executor:
+            waiting = executor.submit((gate := Queue()).get_async)
+        await gate.put_async("done")
+        assert await asyncio.wrap_future(waiting) == "done"
