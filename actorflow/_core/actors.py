@@ -17,6 +17,7 @@ from actorflow._core.objects import NONE, Failure, Lifeline, ObjectRef
 from actorflow._core.options import back_off
 from actorflow._core.scheduler import Grant
 from actorflow._core.worker import MAX_PIPELINE, Setup, Worker
+from actorflow._wire.errors import message_of
 from actorflow.exceptions import ActorDiedError, PendingCallsLimitExceeded
 
 if TYPE_CHECKING:
@@ -35,6 +36,7 @@ class Detour:
 
     def take(self, call: Call) -> None:
         if self._target is None:
+            call.ref._state = call  # So that it can be cancelled.
             self._waiting.append(call)
         else:
             call.about = self._target
@@ -45,8 +47,9 @@ class Detour:
         self._target = target
         waiting, self._waiting = self._waiting, []
         for call in waiting:
-            call.about = target or call.about
-            self._node.calls.accept(call)
+            if not call.settled:
+                call.about, call.ref._state = target or call.about, None
+                self._node.calls.accept(call)
 
 
 class Actor:
@@ -66,7 +69,7 @@ class Actor:
         self.label, self.runtime_env, self.depth = self.plan.name, self.options.runtime_env, request.depth
         self._args, self._deps = request.args, request.deps
         self._mailbox: deque[Call] = deque()
-        self._running: dict[Call, None] = {}
+        self.running: dict[Call, None] = {}
         # Calls that wait for an argument, and behind them the later calls of the same caller.
         self._held: dict[object, deque[Call]] = {}
         serial_worker = self.options.mode == "process" and self.options.max_concurrency == 1
@@ -116,7 +119,7 @@ class Actor:
         host = self.host
         assert host
         for call in calls:
-            self._running[call] = None
+            self.running[call] = None
             call.host, call.lends = host, self.plan.lends
             if call.plan.timeout is not None and not isinstance(host, Worker):
                 self.node.calls.started(call)
@@ -171,10 +174,11 @@ class Actor:
         if not self.options.max_restarts:
             self._args, self._deps = b"", ()
         if isinstance(failure := call.ref._outcome, Failure):
-            cause = None if failure.kind == Failure.QUIT else failure.error()
-            self.end(f"failed to start: {type(cause).__name__}: {cause}" if cause else "exited", 0, cause)
-        else:
-            self._wake()
+            if failure.kind == Failure.QUIT:
+                return self.end("called exit_actor()", 0)
+            cause = failure.error()
+            return self.end(f"failed to start: {type(cause).__name__}: {message_of(cause)}", 0, cause, expected=False)
+        return self._wake()
 
     def _wake(self) -> None:
         self._due = True
@@ -182,7 +186,7 @@ class Actor:
 
     def _pump(self) -> None:
         self._due = False
-        room = self._limit - len(self._running)
+        room = self._limit - len(self.running)
         if self._is_up() and self._mailbox and (room * 2 >= self._limit or self._limit == self.options.max_concurrency):
             mailbox = self._mailbox
             calls = list[Call]()
@@ -195,10 +199,10 @@ class Actor:
                 self._start(calls)
 
     def call_ended(self, call: Call, result: Result) -> None:
-        if self._running.pop(call, False) is False:
-            return None  # It was answered when its host was given up.
+        if self.running.pop(call, False) is False:
+            return _ignore(call, result)  # It was answered when its host was given up.
         if type(result) is Failure and call is not self.creation and result.kind in (Failure.EXIT, Failure.QUIT):
-            self._running[call] = None
+            self.running[call] = None
             if result.kind == Failure.QUIT:
                 return self.end("called exit_actor()", EXIT_GRACE)
             return self.crash(f"ended: {result.error()}", EXIT_GRACE)
@@ -210,7 +214,7 @@ class Actor:
     def calls_returned(self, calls: list[Call]) -> None:
         mailbox = self._mailbox
         for call in reversed(calls):
-            if self._running.pop(call, False) is False:
+            if self.running.pop(call, False) is False:
                 continue
             if call.verdict:
                 self.node.calls.ended(call, call.verdict)
@@ -225,10 +229,10 @@ class Actor:
         if worker is self.host:
             self.crash(f"died: its process {how}", 0)
 
-    def _error(self, why: str, kind: int, cause: Exception | None = None) -> Failure:
+    def _error(self, why: str, kind: int, cause: Exception | None = None, expected: bool = True) -> Failure:
         error = ActorDiedError(f"the actor {self.label} {why}")
         error.__cause__ = cause
-        return Failure.of(error, kind, self.label if cause or kind == Failure.CRASH else None)
+        return Failure.of(error, kind, None if expected else self.label)
 
     def _give_up_host(self, grace: float, then: Callable[[], object]) -> list[Call]:
         """Close the host, and give the calls that it had started."""
@@ -241,21 +245,23 @@ class Actor:
             then()
 
         if host:
+            if not isinstance(host, Worker):
+                host.on_end = _ignore  # What it cannot stop must not answer for a retry on the next host.
             host.close(grace, functools.partial(self.node.later, closed))
         else:
             closed()
-        interrupted, self._running = list(self._running), {}
+        interrupted, self.running = list(self.running), {}
         for call in interrupted:
             call.host = None
         return interrupted
 
-    def crash(self, why: str, grace: float) -> None:
+    def crash(self, why: str, grace: float, *, expected: bool = False) -> None:
         """Restart it if it may, or else end it."""
         if self.death or (self.host is None and self.restarts):
             return None
         if 0 <= self.options.max_restarts <= self.restarts or self.host is None:
             spent = f", and its {self.restarts} restarts are used up" if self.restarts else ""
-            return self.end(why + spent, grace)
+            return self.end(why + spent, grace, expected=expected)
         self.restarts += 1
         self._streak += 1
         delay = back_off(0.05, 10, self._streak)
@@ -269,14 +275,15 @@ class Actor:
                 self.node.calls.live.discard(call)
             else:
                 self.node.calls.ended(call, failure)
-        failure.seen()
         self._mailbox.extend(waiting)  # Behind the calls that are tried again.
         return None
 
-    def end(self, why: str, grace: float, cause: Exception | None = None) -> None:
+    def end(self, why: str, grace: float, cause: Exception | None = None, *, expected: bool = True) -> None:
+        """An end that was not `expected` is logged, unless a caller hears of it."""
         if self.death:
             return
-        death = self.death = self._error(why, Failure.FINAL, cause) if self.token() or cause else _UNREACHABLE
+        unheard = expected and not self.token()
+        death = self.death = _UNREACHABLE if unheard else self._error(why, Failure.FINAL, cause, expected)
         self._pin, self._args, self._deps = None, b"", ()
         calls = self._give_up_host(grace, functools.partial(self.node.actor_gone, self))
         calls += [*self._mailbox, *(call for held in self._held.values() for call in held)]
@@ -293,6 +300,11 @@ class Actor:
     def _end_offspring(self) -> None:
         for child in list(self._offspring or ()):
             child.end(f"ended with its creator, {self.label}", EXIT_GRACE)
+
+
+def _ignore(call: Call, result: Result) -> None:
+    if isinstance(result, Failure):
+        result.seen()
 
 
 # The death of an actor without a handle, which nobody can be told of.

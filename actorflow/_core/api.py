@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import operator
 from collections.abc import Callable, Coroutine, Sequence
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, overload
 
@@ -145,6 +146,8 @@ def wait(
         waiting.block(pending, missing, limit)
         if limit is not None:
             _catch_up(pending)
+            if not all(map(operator.is_, refs, signals)):  # The node may not have heard yet about the generators.
+                waiting.answer(ask(None, _nothing))
     done: list[Waitable] = []
     rest: list[Waitable] = []
     for ref, signal in zip(refs, signals, strict=True):
@@ -192,7 +195,7 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
 def _kill(node: LocalNode, request: Call, no_restart: bool) -> None:
     if request.about and isinstance(actor := request.about._state, Actor):
         grace = EXIT_GRACE if actor.options.is_context_manager else 0
-        (actor.end if no_restart else actor.crash)("was killed by af.kill", grace)
+        (actor.end if no_restart else actor.crash)("was killed by af.kill", grace, expected=True)
 
 
 def exit_actor() -> NoReturn:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     import asyncio
 
     from actorflow._core.actors import Actor
+    from actorflow._core.cycles import Wait
 
 # A SERVICE is a function of actorflow's own, run by the node that a ref lives on.
 TASK, CREATE, METHOD, SERVICE = range(4)
@@ -125,6 +126,7 @@ class Call(runtime.Scope):
     verdict: Failure | None = None  # Replaces the outcome of an attempt that was told to stop.
     host: Host | None = None
     timer: asyncio.TimerHandle | None = None
+    wait: Wait | None = None
     number = 0  # What a worker knows it by.
 
     # Kept by the scheduler.
@@ -135,6 +137,11 @@ class Call(runtime.Scope):
 
     def __init__(self, plan: Plan, args: Payload, ref: ObjectRef[Any]) -> None:
         self.plan, self.args, self.ref = plan, args, ref
+
+    def stop_timer(self) -> None:
+        if self.timer:
+            self.timer.cancel()
+            self.timer = None
 
     def settle(self, outcome: Outcome | list[Payload]) -> None:
         """Give the caller its answer."""

@@ -61,7 +61,7 @@ class Dispatcher:
     def _pump(self) -> None:
         self._due = False
         scheduler = self.scheduler
-        if scheduler.lenders:
+        if scheduler.resuming:
             scheduler.resume()
         for worker in list(self._pipelined) if self._pipelined else ():
             grant = worker.grant

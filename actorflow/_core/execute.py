@@ -7,12 +7,14 @@ import contextvars
 import gc
 import inspect
 import logging
+import os
 import queue
+import sys
 import threading
 import weakref
-from collections.abc import Callable, Sequence
-from contextlib import closing
-from typing import Any
+from collections.abc import Callable, Coroutine, Sequence
+from contextlib import closing, suppress
+from typing import Any, NoReturn, TypeVar
 
 from actorflow._core import runtime, streams
 from actorflow._core.calls import CREATE, Call
@@ -20,6 +22,7 @@ from actorflow._core.objects import NONE, Failure, Outcome, Payload, pack, unpac
 from actorflow._wire.errors import describe
 from actorflow.exceptions import TaskCancelledError
 
+T = TypeVar("T")
 Result = Outcome | list[Payload]
 OnEnd = Callable[[Call, Result], None]
 log = logging.getLogger("actorflow")
@@ -38,6 +41,26 @@ def failure_of(call: Call, error: BaseException) -> Failure:
     if isinstance(error, SystemExit):
         return Failure.of(error, Failure.EXIT, label)
     return Failure.of(error, Failure.ERROR if isinstance(error, Exception) else Failure.FINAL, label)
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+_forks = 0
+os.register_at_fork(after_in_child=_count_fork)
+
+
+def _end_child(error: BaseException | None) -> NoReturn:
+    """The call forked, and this is its child. It ends as a script would, before it can act as a second node."""
+    code = error.code if isinstance(error, SystemExit) else None if error is None else describe(error)
+    with suppress(Exception):
+        if not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code & 255 if isinstance(code, int) else code is not None)
 
 
 class Occupant:
@@ -72,22 +95,24 @@ class Occupant:
             if len(values := list(value)) != plan.returns:
                 raise ValueError(f"{plan.label} returned {len(values)} values, but num_returns is {plan.returns}")
             return [pack(item, f"the result of {plan.label}") for item in values]
-        except Exception as error:  # The work is done, and doing it again would end the same way.
+        except BaseException as error:  # The work is done, and doing it again would end the same way.
             return Failure.of(error, Failure.FINAL, plan.label)
 
     def run(self, call: Call) -> Result:
         runtime.scope.set(call)
+        forks = _forks
         try:
             value, sink = self._invoke(call)
             if sink is not None:
                 streams.pour(value, sink)
                 value = None
         except BaseException as error:
-            return failure_of(call, error)
-        return self._result(call, value)
+            return failure_of(call, error) if forks == _forks else _end_child(error)
+        return self._result(call, value) if forks == _forks else _end_child(None)
 
     async def run_async(self, call: Call) -> Result:
         runtime.scope.set(call)
+        forks = _forks
         try:
             value, sink = self._invoke(call)
             if sink is not None:
@@ -101,8 +126,8 @@ class Occupant:
         except GeneratorExit:
             raise
         except BaseException as error:
-            return failure_of(call, error)
-        return self._result(call, value)
+            return failure_of(call, error) if forks == _forks else _end_child(error)
+        return self._result(call, value) if forks == _forks else _end_child(None)
 
     async def leave(self) -> None:
         instance, self.instance = self.instance, None
@@ -118,7 +143,7 @@ class LoopHost(Occupant):
     """Runs each attempt as a task on the running loop."""
 
     def __init__(self, on_end: OnEnd) -> None:
-        self._on_end = on_end
+        self.on_end = on_end
         self._loop = asyncio.get_running_loop()
         self._tasks: dict[Call, asyncio.Task[None]] = {}
 
@@ -127,9 +152,14 @@ class LoopHost(Occupant):
             self._tasks[call] = self._loop.create_task(self._attempt(call), context=contextvars.Context())
 
     async def _attempt(self, call: Call) -> None:
-        result = await self.run_async(call)
+        try:
+            result = await self.run_async(call)
+        except GeneratorExit as error:
+            if asyncio.current_task(self._loop) is not self._tasks[call]:
+                raise  # The user did not raise it: this coroutine is being collected.
+            result = failure_of(call, error)
         del self._tasks[call]
-        self._on_end(call, result)
+        self.on_end(call, result)
 
     def interrupt(self, call: Call, force: bool) -> None:
         if task := self._tasks.get(call):
@@ -168,7 +198,7 @@ class ThreadHost(Occupant):
     """
 
     def __init__(self, on_end: OnEnd, post: Callable[[Callable[[], None]], None]) -> None:
-        self._on_end, self._post = on_end, post
+        self.on_end, self._post = on_end, post
         self._queue: queue.SimpleQueue[Call | None] = queue.SimpleQueue()
         self._lock = threading.Lock()
         self._threads: weakref.WeakSet[threading.Thread] = weakref.WeakSet()
@@ -194,9 +224,11 @@ class ThreadHost(Occupant):
         if call is None:
             return False
         result = run_blocking(self, call, runner)
+        if call.verdict and isinstance(result, Failure):
+            result.seen()  # The caller has its answer, and the node may be gone.
         with self._lock:
             self._idle += 1
-        self._post(lambda: self._on_end(call, result))
+        self._post(lambda: self.on_end(call, result))
         return True
 
     def interrupt(self, call: Call, force: bool) -> None:
@@ -211,5 +243,29 @@ class ThreadHost(Occupant):
 def run_blocking(occupant: Occupant, call: Call, runner: asyncio.Runner) -> Result:
     """Run one attempt to its end on this thread, in a context of its own."""
     if call.plan.options.is_async:
-        return runner.run(occupant.run_async(call), context=contextvars.Context())
+        loop = runner.get_loop()
+        try:
+            return run_to_end(loop, occupant.run_async(call))
+        except (GeneratorExit, asyncio.CancelledError) as error:
+            return failure_of(call, error)
+        finally:
+            cancel_leftovers(loop)  # They would go on in the middle of the next call.
     return contextvars.Context().run(occupant.run, call)
+
+
+def cancel_leftovers(loop: asyncio.AbstractEventLoop) -> None:
+    if leftovers := asyncio.all_tasks(loop):
+        for task in leftovers:
+            task.cancel()
+        with suppress(asyncio.CancelledError):
+            run_to_end(loop, asyncio.wait(leftovers, timeout=1))
+
+
+def run_to_end(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    task = loop.create_task(work, context=contextvars.Context())
+    task.add_done_callback(lambda _: loop.stop())
+    while not task.done():
+        # asyncio lets these two out of any task that raises them. Whoever awaits that task still gets them.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+    return task.result()

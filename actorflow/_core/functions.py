@@ -139,12 +139,9 @@ class RemoteFunction(Configurable, Generic[P, Out_co]):
     def _resolve(self, job: runtime.Job) -> opts.Options:
         facts = self._facts
         own_cpu = not facts["is_async"] and self._given.get("mode") != "loop"
-        options = opts.resolve(
+        return opts.resolve(
             self._given, num_cpus=float(own_cpu), max_retries=job.max_retries, runtime_env=job.runtime_env, **facts
         )
-        if options.is_generator and options.num_returns != 1:
-            raise ValueError(f"{self.__name__} is a generator, which gives a ref for each item; drop num_returns")
-        return options
 
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         if self._checker is None:

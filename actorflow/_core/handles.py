@@ -181,8 +181,11 @@ class ActorClass(Configurable, Generic[T]):
         plan = self._current_plan(CREATE)
         options, node = plan.options, runtime.current()
         token = submit(plan, None, args, kwargs)
-        if (options.name or options.lifetime == "detached") and not node.on_own_loop():
-            waiting.answer(token)
+        if options.name or options.lifetime == "detached":
+            node.catch_up()
+            # On the loop, only what this node knows is raised here. The rest is raised by the first call.
+            if token._outcome is not None or not node.on_own_loop():
+                waiting.answer(token)
         return ActorHandle(token, options.interface, options.name, options.namespace)
 
     def options(self, **options: Any) -> Self:
@@ -326,6 +329,7 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     if (within := runtime.scope.get()) and within.is_body:
         return ActorHandle(None, b"", name, namespace)
     node: Any = runtime.current()
+    node.catch_up()
     if not node.on_own_loop():
         found = waiting.answer(ask(None, _find, name, namespace))
     elif not (found := node.names.find_here(name, namespace)):

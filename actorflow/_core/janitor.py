@@ -23,7 +23,8 @@ while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done
 rm -rf -- "$@"
 """
-_BOOT = "import sys, json; sys.path[:] = json.loads(sys.argv.pop()); from {module} import main; main()"
+# It leaves no name in `__main__`, where one would be taken for a notebook's function of that name.
+_BOOT = "exec('import sys, json; sys.path[:] = json.loads(sys.argv.pop()); from {module} import main; main()', dict())"
 # Containers are often given 64 MB of /dev/shm, where a file on disk serves better.
 _ENOUGH_SHARED_MEMORY = 1 << 30
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import logging
 from typing import TYPE_CHECKING, Any
 
 from actorflow._core.actors import Actor, Detour
@@ -14,6 +15,9 @@ from actorflow.exceptions import ActorDiedError, TaskCancelledError, TaskTimeout
 
 if TYPE_CHECKING:
     from actorflow._core.node import LocalNode
+
+STOP_PATIENCE = 1.0
+log = logging.getLogger("actorflow")
 
 
 class Lifecycle:
@@ -47,7 +51,9 @@ class Lifecycle:
         call.depth, call.caller = parent.depth + 1, parent.actor or parent
         call.tag = call.tag or parent.tag
         if env and plan.shape.in_worker and plan.kind != METHOD and plan.options.runtime_env != env:
-            call.plan = plan.changed(runtime_env=(plan.options.runtime_env or env).over(env))
+            own = plan.options.runtime_env
+            # The parent's already holds the job's, and may have overridden it.
+            call.plan = plan.changed(runtime_env=own.over(env) if own and own != self.node.job.runtime_env else env)
         if plan.kind in (TASK, METHOD):
             if parent.children is None:
                 parent.children = set()
@@ -69,11 +75,15 @@ class Lifecycle:
     def _argument_done(self, call: Call, ref: ObjectRef[Any] | None) -> None:
         if ref and isinstance(ref._outcome, Failure):
             # Later, so that a long chain of calls fails one by one and not by recursion.
-            return self.node.later(functools.partial(self.finish, call, ref._outcome))
+            return self.node.later(functools.partial(self._fail_waiting, call, ref._outcome))
         call.unready -= 1
         if not call.unready and not call.settled:
             self._ready(call)
         return None
+
+    def _fail_waiting(self, call: Call, failure: Failure) -> None:
+        if call in self.live:  # Else it was cancelled, or another argument failed first.
+            self.finish(call, failure)
 
     def _ready(self, call: Call) -> None:
         call.timer = None
@@ -92,16 +102,25 @@ class Lifecycle:
         call.verdict = Failure.of(error, Failure.ERROR, plan.label)
         if self._retry_delay(call, call.verdict) is None:
             call.settle(call.verdict)
+        else:
+            call.timer = self.node.loop.call_later(STOP_PATIENCE, self._warn_of_unstoppable, call)
         self._cancel_children(call, force=True)
         if call.host:
             call.host.interrupt(call, True)
 
+    def _warn_of_unstoppable(self, call: Call) -> None:
+        log.warning(
+            "attempt %d of %s ran past its timeout and has not stopped, so its retry is waiting. A thread, a plain "
+            "actor method or a coroutine that ignores cancelling cannot be stopped; a task with mode='process' can",
+            call.attempt,
+            call.plan.label,
+        )
+
     def ended(self, call: Call, result: Result) -> None:
         """An attempt has really stopped."""
-        call.host = None
+        call.host = call.wait = None
         if call.timer:
-            call.timer.cancel()
-            call.timer = None
+            call.stop_timer()
         if call.verdict:
             if isinstance(result, Failure) and result is not call.verdict:
                 result.seen()
@@ -127,7 +146,7 @@ class Lifecycle:
             return None
         try:
             return options.delay_after(unpack(failure.payload), call.attempt)
-        except Exception as error:
+        except BaseException as error:
             error.add_note(f"This came from the retry_exceptions or retry_delay function of {call.plan.label}.")
             error.__context__ = failure.error()
             call.settle(Failure.of(error, label=call.plan.label))
@@ -152,9 +171,10 @@ class Lifecycle:
             stopped()
 
     def cancel(self, call: Call, force: bool, recursive: bool = True, why: Failure | None = None) -> None:
-        if call not in self.live:
+        if call.settled and call not in self.live:
             return
         call.verdict = why or Failure.of(TaskCancelledError(f"{call.plan.label} was cancelled"))
+        call.stop_timer()
         if not call.settled:
             call.settle(call.verdict)
         if recursive:

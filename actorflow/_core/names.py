@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import weakref
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
 # Where a detached actor's name goes if no namespace is given, so that a later script can find it.
 SHARED_NAMESPACE = "default"
 Key = tuple[str, str]
+Entry = tuple[weakref.ref[ObjectRef[Any]], bytes]  # A token and an interface.
 
 
 class Found(NamedTuple):
@@ -38,10 +40,14 @@ class Directory(Protocol):
     def unregister(self, key: Key) -> None: ...
 
 
+def _taken(name: str | None) -> ValueError:
+    return ValueError(f"an actor named {name!r} already exists; give get_if_exists=True to use that one")
+
+
 class Names:
     def __init__(self, node: LocalNode) -> None:
         self._node = node
-        self._local: dict[Key, tuple[weakref.ref[ObjectRef[Any]], bytes]] = {}
+        self._local: dict[Key, Entry] = {}
 
     def namespaces(self, given: str | None) -> list[str]:
         namespace = given or self._node.job.namespace
@@ -74,26 +80,36 @@ class Names:
         async def look() -> None:
             try:
                 self._lead(token, detour, (await self.require(name, namespace)).token)
-            except Exception as error:
+            except (Exception, asyncio.CancelledError) as error:
                 self._fail(token, detour, error)
 
         self._node.spawn(look())
         return token
 
     def create(self, request: Call) -> None:
-        options = request.plan.options
-        if options.name or options.lifetime == "detached":
-            detour = request.ref._state = Detour(self._node)
-            self._node.spawn(self._create_known(request, detour))
-        else:
+        """Whatever this node alone can tell of the name is settled before this returns."""
+        token, options = request.ref, request.plan.options
+        name, detached = options.name, options.lifetime == "detached"
+        if not name and not detached:
             Actor(self._node, request)
+            return
+        detour = token._state = Detour(self._node)
+        if existing := self.find_here(name, options.namespace) if name else None:
+            if options.get_if_exists:
+                self._lead(token, detour, existing.token)
+            else:
+                self._fail(token, detour, _taken(name))
+            return
+        space = self.namespaces(options.namespace)[-1 if detached else 0]
+        entry = weakref.ref(token), options.interface
+        if name:
+            self._local[space, name] = entry
+        self._node.spawn(self._announce(request, detour, space, entry))
 
-    async def _create_known(self, request: Call, detour: Detour) -> None:
+    async def _announce(self, request: Call, detour: Detour, space: str, entry: Entry) -> None:
         token, options, directory = request.ref, request.plan.options, self._node.directory
         name, detached = options.name, options.lifetime == "detached"
-        space = self.namespaces(options.namespace)[-1 if detached else 0]
-        key, entry = (space, name) if name else None, (weakref.ref(token), options.interface)
-        existing = self.find_here(name, options.namespace) if name else None
+        key = (space, name) if name else None
 
         def drop_name() -> None:
             if key and self._local.get(key) is entry:
@@ -101,20 +117,23 @@ class Names:
                 directory.unregister(key)
 
         try:
-            if not existing and detached and (keeper := await directory.keeper()):
+            if detached and (keeper := await directory.keeper()):
+                if key:
+                    del self._local[key]
                 request.plan, token._state = request.plan.changed(namespace=space), None
                 keeper.submit(request)
                 return detour.end()
-            if key and not (existing := existing or self.find_here(key[1], space)):
-                self._local[key] = entry
-            if not existing and await directory.register(key, detached):
+            registered = await directory.register(key, detached)
+            if self._node.refusal:
+                raise self._node.refusal.error()
+            if registered:
                 Actor(self._node, request).on_death = drop_name
                 return detour.end()
             drop_name()
             if not options.get_if_exists:
-                raise ValueError(f"an actor named {name!r} already exists; give get_if_exists=True to use that one")
-            return self._lead(token, detour, (existing or await self.require(name or "", space)).token)
-        except Exception as error:
+                raise _taken(name)
+            return self._lead(token, detour, (await self.require(name or "", space)).token)
+        except (Exception, asyncio.CancelledError) as error:
             drop_name()
             return self._fail(token, detour, error)
 
@@ -122,7 +141,7 @@ class Names:
         detour.end(target)
         token._settle(NONE)
 
-    def _fail(self, token: ObjectRef[Any], detour: Detour, error: Exception) -> None:
+    def _fail(self, token: ObjectRef[Any], detour: Detour, error: BaseException) -> None:
         token._state = None
-        token._settle(Failure.of(error, label="an actor's handle"))
+        token._settle(self._node.refusal or Failure.of(error, label="an actor's handle"))
         detour.end()

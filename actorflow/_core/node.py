@@ -21,7 +21,7 @@ from actorflow._core.execute import scope_of
 from actorflow._core.janitor import Janitor
 from actorflow._core.lifecycle import Lifecycle
 from actorflow._core.names import Directory, Names
-from actorflow._core.objects import Failure, ObjectRef, Payload
+from actorflow._core.objects import Failure, ObjectRef, Payload, pinned
 from actorflow._core.scheduler import UNIT, Grant, Scheduler
 from actorflow._core.segments import Segments
 from actorflow._core.watchdog import Watchdog
@@ -70,26 +70,28 @@ class _Turn:
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
-        self._open = False
+        self.is_open = False
         self._actions: deque[Callable[[], object]] = deque()
         self._context = contextvars.Context()
 
     def later(self, action: Callable[[], object]) -> None:
-        if not self._open and not self._actions:
+        if not self.is_open and not self._actions:
             self._loop.call_soon(self.__exit__, context=self._context)
         self._actions.append(action)
 
     def __enter__(self) -> None:
-        self._open = True
+        self.is_open = True
 
     def __exit__(self, *_: object) -> None:
-        self._open = True
-        while self._actions:
-            try:
-                self._actions.popleft()()
-            except Exception:
-                log.exception("an internal error in actorflow")
-        self._open = False
+        self.is_open = True
+        try:
+            while self._actions:
+                try:
+                    self._actions.popleft()()
+                except Exception:
+                    log.exception("an internal error in actorflow")
+        finally:
+            self.is_open = False
 
 
 class LocalNode(runtime.Runtime):
@@ -132,15 +134,24 @@ class LocalNode(runtime.Runtime):
         self._inbox.append(item)
         if not self._woken:
             self._woken = True
-            with suppress(RuntimeError):  # The loop has closed.
+            try:
                 if self._closed:
                     self._drain_closed()
                 elif threading.get_ident() == self.thread_id:
                     self.loop.call_soon(self._drain, context=self._context)
                 else:
                     self.loop.call_soon_threadsafe(self._drain, context=self._context)
+            except RuntimeError:  # The loop has closed.
+                pass
+            except BaseException:  # Ctrl-C came first, so the next post has to wake the loop.
+                self._woken = False
+                raise
 
     submit = post
+
+    def catch_up(self) -> None:
+        if self.on_own_loop() and not self.turn.is_open:
+            contextvars.Context().run(self._drain)
 
     def _drain(self) -> None:
         self._woken = False
@@ -252,6 +263,8 @@ class LocalNode(runtime.Runtime):
             await asyncio.wait(self._tasks, timeout=1)
         self._drain()
         self._closed = True
+        self._drain_closed()
+        pinned.clear()
         self.dispatcher.stop()
         self.watchdog.stop()
         self.janitor.close()

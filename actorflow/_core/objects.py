@@ -74,8 +74,16 @@ class Failure:
 
 
 def _log_unfetched(payload: Payload, label: str, owner: int) -> None:
-    if owner == os.getpid():
-        log.error("nobody fetched this error from %s:\n%s", label, errors.describe(unpack(payload)).rstrip())
+    def report() -> None:
+        text = errors.printable(errors.describe(unpack(payload)))
+        log.error("nobody fetched this error from %s:\n%s", label, text.rstrip())
+
+    if owner != os.getpid():
+        return
+    if runtime.active:  # This may run in the middle of any code, and formatting a traceback is not reentrant.
+        runtime.active.post(report)
+    else:
+        report()
 
 
 Outcome = Payload | Failure
@@ -170,20 +178,20 @@ class ObjectRef(Shared, Generic[T_co]):
             waiter()
 
     def _when_done(self, waiter: Callable[[], object]) -> None:
-        """Call `waiter` once there is an outcome, on whichever thread brings it."""
+        """Call `waiter` once there is an outcome: now, or on whichever thread brings it."""
         with _lock:
             if first := self._waiters is None:
                 self._waiters = {}
             self._waiters[waiter] = None
-        if self._outcome is not None:
-            self._wake()
-        elif first and self._home:
-            self._home.watch(self)
+        if self._outcome is None:
+            if first and self._home:
+                self._home.watch(self)
+        elif self._forget(waiter):  # Only this one: the others may belong on the node's loop.
+            waiter()
 
-    def _forget(self, waiter: Callable[[], object]) -> None:
+    def _forget(self, waiter: Callable[[], object]) -> bool:
         with _lock:
-            if self._waiters:
-                self._waiters.pop(waiter, None)
+            return self._waiters is not None and self._waiters.pop(waiter, False) is None
 
     def _done(self) -> asyncio.Future[None]:
         """A future of the running loop that ends, with no value, when there is an outcome."""

@@ -233,4 +233,6 @@ def resolve(given: Mapping[str, Any], **defaults: Any) -> Options:
     for name in ("runtime_env", "max_calls"):
         if mode != "process" and given.get(name):
             raise ValueError(f"{name} needs a process of its own, so it cannot go with mode={mode!r}")
+    if merged.get("is_generator") and merged.get("num_returns", 1) != 1:
+        raise ValueError("a generator gives a ref for each item, so it takes no num_returns")
     return Options(**merged)

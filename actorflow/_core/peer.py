@@ -19,6 +19,8 @@ from actorflow._core.segments import Segments
 from actorflow._wire.link import Message
 
 DEFINE, FORGET, SUBMIT, PUT, WATCH, VALUE, RELEASE, RUN, CANCEL, READY, RESULT, OUTPUT = range(12)
+# The variable that tells a new worker about its node. Other users could read its command line.
+WELCOME = "ACTORFLOW_WELCOME"
 _MAX_CODES = 1000
 
 Post = Callable[[Callable[[], None]], None]
@@ -186,7 +188,9 @@ class Peer:
         self._own(number, self.decode(wire))
 
     def _on_watch(self, number: int) -> None:
-        ref = objects.known(number) or ObjectRef(objects.lost())
+        ref = objects.known(number)
+        if ref is None or (ref._home is self and ref._outcome is None):  # Each side would wait for the other.
+            ref = ObjectRef(objects.lost())
         self._asked_for.add(number)
         ref._when_done(functools.partial(self._push, number, ref))
 

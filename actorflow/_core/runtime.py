@@ -8,6 +8,8 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from actorflow.exceptions import NodeDiedError
+
 if TYPE_CHECKING:
     from actorflow._core.calls import Call, Plan
     from actorflow._core.objects import ObjectRef, Payload
@@ -29,9 +31,15 @@ class Runtime:
     node_id: str
     job: Job
     segments: Segments
+    # In a worker, the call that threads started by user code belong to. They inherit no scope.
+    resident: Call | None = None
 
     def submit(self, call: Call, /) -> None:
         """Hand over a call, from any thread, without waiting."""
+        raise NotImplementedError
+
+    def post(self, action: Callable[[], object], /) -> None:
+        """Run an action soon, on another stack. Safe in a finalizer."""
         raise NotImplementedError
 
     def put(self, payload: Payload) -> ObjectRef[Any]:
@@ -39,6 +47,9 @@ class Runtime:
 
     def on_own_loop(self) -> bool:
         return False
+
+    def catch_up(self) -> None:
+        """On the node's loop, carry out now what has been submitted. Elsewhere, do nothing."""
 
 
 class Scope:
@@ -70,7 +81,11 @@ start_default: Callable[[], Runtime] = _not_set
 
 
 def current() -> Runtime:
-    return active or start_default()
+    if active:
+        return active
+    if scope.get():  # A thread that outlived its node must not start another.
+        raise NodeDiedError("the node that ran this call has stopped")
+    return start_default()
 
 
 def refuse_on_loop(call: str, instead: str) -> None:
@@ -83,6 +98,7 @@ def refuse_on_loop(call: str, instead: str) -> None:
 def _forget() -> None:
     global active
     active = None
+    scope.set(None)
 
 
 os.register_at_fork(after_in_child=_forget)

@@ -96,7 +96,7 @@ class Scheduler:
         self.events = 0  # Rises whenever anything starts, ends or blocks.
         self._cpu_at: Counter[int] = Counter()
         self._workers_at: Counter[int] = Counter()
-        self._resuming: deque[tuple[Grant, Callable[[], object]]] = deque()
+        self.resuming: deque[tuple[Grant, Callable[[], object]]] = deque()
         self._arrivals = itertools.count(1)
         self._quiet = (0, 0.0)
 
@@ -148,7 +148,7 @@ class Scheduler:
     def more(self, grant: Grant, most: int) -> list[Any]:
         """Further jobs to run on a grant, unless its resources would serve better elsewhere."""
         lane = self.lanes.get((grant.shape, grant.depth))
-        if not lane or self._resuming or grant.lent or grant.cpu < grant.shape.cpu or self.used > self.share:
+        if not lane or self.resuming or grant.lent or grant.cpu < grant.shape.cpu or self.used > self.share:
             return []
         if len(self.lanes) > 1:
             order = lane.order()
@@ -172,7 +172,7 @@ class Scheduler:
         return jobs
 
     def fits(self, shape: Shape, depth: int) -> bool:
-        if shape.cpu and (self._resuming or not self._has_cpu(shape.cpu) or self._is_full(shape, depth)):
+        if shape.cpu and (self.resuming or not self._has_cpu(shape.cpu) or self._is_full(shape, depth)):
             return False
         if self.is_capped(shape, depth):
             return False
@@ -254,18 +254,18 @@ class Scheduler:
     def unblock(self, grant: Grant, go_on: Callable[[], object]) -> None:
         """The job's wait is over. `resume` will call `go_on` when it has its CPU again."""
         grant.waits -= 1
-        self._resuming.append((grant, go_on))
+        self.resuming.append((grant, go_on))
 
     def resume(self) -> None:
-        for _ in range(len(self._resuming)):
-            grant, go_on = self._resuming.popleft()
+        for _ in range(len(self.resuming)):
+            grant, go_on = self.resuming.popleft()
             # While another of its threads or coroutines still waits, taking the CPU back could starve that one.
             if grant.lent and not grant.released and not grant.waits:
                 if self.used_for_life + grant.cpu > self.cpus:
                     self._count(grant, False)
                     grant.cpu = 0
                 elif not self._has_cpu(grant.cpu):
-                    self._resuming.append((grant, go_on))
+                    self.resuming.append((grant, go_on))
                     continue
                 grant.lent = False
                 self.lenders.discard(grant)

@@ -60,7 +60,7 @@ class Segments:
         except OSError as error:
             with suppress(FileNotFoundError):
                 os.unlink(path)
-            if error.errno != errno.ENOSPC:
+            if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             if self.drop_spares():
                 return self.write(parts)

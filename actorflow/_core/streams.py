@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, closing
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
@@ -19,13 +20,15 @@ T = TypeVar("T")
 SINK = "<sink>"  # The keyword under which a generator's call carries its stream, in a list so that it stays a ref.
 # The producer asks for room before each batch, so it is never more than two batches ahead of the consumer.
 BATCH = 8
+STALL_WARNING = 5.0
+log = logging.getLogger("actorflow")
 
 
 class Stream:
     def __init__(self) -> None:
         self.items: deque[ObjectRef[Any]] = deque()
         self.received = 0
-        self.ended = self.abandoned = False
+        self.ended = self.abandoned = self.warned = False
         self.changed = asyncio.Event()
 
     def notify(self) -> None:
@@ -53,7 +56,7 @@ def _open(node: LocalNode, request: Call, source: ObjectRef[Any], sink: ObjectRe
 
 def _end_with(node: LocalNode, request: Call, end: ObjectRef[Any]) -> None:
     stream = _stream_of(request)
-    end._when_done(lambda: stream.finish(end))
+    end._when_done(lambda: node.post(lambda: stream.finish(end)))  # Behind the items that are on their way.
 
 
 def _push(node: LocalNode, request: Call, index: int, item: ObjectRef[Any]) -> None:
@@ -66,20 +69,39 @@ def _push(node: LocalNode, request: Call, index: int, item: ObjectRef[Any]) -> N
 
 def _has_room(node: LocalNode, request: Call) -> bool:
     stream = _stream_of(request)
-    return len(stream.items) <= BATCH and not stream.abandoned
+    return len(stream.items) <= BATCH and not (stream.ended or stream.abandoned)
 
 
 async def _room(node: LocalNode, request: Call) -> bool:
     stream = _stream_of(request)
     while len(stream.items) > BATCH and not (stream.ended or stream.abandoned):
-        await stream.changed.wait()
+        warning = node.loop.call_later(STALL_WARNING, _warn_if_in_the_way, stream, request.parent)
+        try:
+            await stream.changed.wait()
+        finally:
+            warning.cancel()
     return not (stream.ended or stream.abandoned)
 
 
-async def _ready(node: LocalNode, request: Call) -> None:
+def _warn_if_in_the_way(stream: Stream, producer: Call | None) -> None:
+    actor = producer.actor if producer else None
+    if producer and actor and actor.options.max_concurrency == 1 and actor.pending > 1 and not stream.warned:
+        stream.warned = True
+        log.warning(
+            "%s waits for its items to be read, and other calls to the actor wait behind it. If the reader waits for "
+            "one of those, read the items first, or raise the actor's max_concurrency",
+            producer.plan.label,
+        )
+
+
+def _ready(node: LocalNode, request: Call) -> Awaitable[None] | None:
     stream = _stream_of(request)
-    while not (stream.items or stream.ended):
-        await stream.changed.wait()
+
+    async def wait() -> None:
+        while not (stream.items or stream.ended):
+            await stream.changed.wait()
+
+    return None if stream.items or stream.ended else wait()
 
 
 def _pull(node: LocalNode, request: Call) -> ObjectRef[Any] | bool:

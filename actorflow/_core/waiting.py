@@ -10,25 +10,34 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._core import runtime
 from actorflow._core.calls import Call, ask
+from actorflow._core.cycles import Wait, note_wait
 from actorflow._core.objects import Failure, ObjectRef, value_of
 
 if TYPE_CHECKING:
     from actorflow._core.node import LocalNode
 
+# Most waits are over by then, and so cost no message about cycles.
+_FIRST_LOOK, _LAST_LOOK = 0.25, 8.0
+_MOST_REFS = 1000  # In a message to the node.
+
 
 def block(refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, *, until_failure: bool = False) -> None:
     """Return when `count` of these pending refs are done or the time is up; or, if asked, when one has failed."""
-    within = runtime.scope.get()
+    own = runtime.scope.get()
+    within = own or (runtime.active and runtime.active.resident)
+    for_ever = timeout is None and isinstance(own, Call)
     if not (within and within.lends) or timeout == 0:
-        return park(refs, count, timeout, until_failure)
-    ask(None, _lend, refs[:1000], False)
+        return park(refs, count, timeout, until_failure, for_ever)
+    ask(None, _lend, refs[:_MOST_REFS], False)
     try:
-        park(refs, count, timeout, until_failure)
+        park(refs, count, timeout, until_failure, for_ever)
     finally:
         park([ask(None, _reclaim)], 1, None, False)
 
 
-def park(refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, until_failure: bool) -> None:
+def park(
+    refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, until_failure: bool, mind_cycles: bool = False
+) -> None:
     gate = threading.Lock()
     gate.acquire()
     if len(refs) == 1:
@@ -48,11 +57,27 @@ def park(refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, unti
     try:
         for ref, waiter in zip(refs, waiters, strict=True):
             ref._when_done(waiter)
-        gate.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+        if not mind_cycles:
+            gate.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+        elif not gate.acquire(timeout=_FIRST_LOOK):
+            _wait_unless_in_a_cycle(gate, Wait(refs, count, until_failure))
     finally:
         for ref, waiter in zip(refs, waiters, strict=True):
             if ref._waiters:
                 ref._forget(waiter)
+
+
+def _wait_unless_in_a_cycle(gate: threading.Lock, wait: Wait) -> None:
+    on_a_loop, pause = asyncio._get_running_loop() is not None, _FIRST_LOOK
+    try:
+        while True:  # A circle can also close later, when a retry falls due.
+            pending = list(itertools.islice((ref for ref in wait.refs if ref._outcome is None), _MOST_REFS))
+            needed = len(pending) - (len(wait.refs) - wait.needed)  # It can do without the same number as before.
+            answer(ask(None, note_wait, Wait(pending, needed, wait.until_failure), on_a_loop))
+            if gate.acquire(timeout=(pause := min(pause * 2, _LAST_LOOK))):
+                return
+    finally:
+        ask(None, note_wait, None, on_a_loop)
 
 
 def answer(ref: ObjectRef[Any]) -> Any:

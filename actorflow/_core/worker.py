@@ -24,7 +24,7 @@ from actorflow._core.execute import Result
 from actorflow._core.objects import Failure
 from actorflow._core.options import RuntimeEnv
 from actorflow._core.output import Printed
-from actorflow._core.peer import CANCEL, OUTPUT, READY, RESULT, RUN, Peer
+from actorflow._core.peer import CANCEL, OUTPUT, READY, RESULT, RUN, WELCOME, Peer
 from actorflow._core.scheduler import UNIT, Grant
 from actorflow._wire.link import Link, Message
 from actorflow.exceptions import WorkerCrashedError
@@ -103,10 +103,10 @@ class Worker:
         try:
             self.process = janitor.start_python(
                 "actorflow._core.worker_main",
-                [*map(str, theirs), welcome.hex()],
+                list(map(str, theirs)),
                 path=[*filter(None, [env.working_dir]), *map(os.path.dirname, env.py_modules), *sys.path],
                 cwd=env.working_dir,
-                env=variables | dict(env.env_vars),
+                env=variables | dict(env.env_vars) | {WELCOME: welcome.hex()},
                 pass_fds=theirs,
                 stdout=their_out,
                 stderr=their_err,
@@ -162,6 +162,7 @@ class Worker:
         calls = [self.calls.pop(number) for number in tickets]
         for call in calls:
             call.host = None
+            call.stop_timer()
         if calls:
             self.employer.calls_returned(calls)
             self.node.later(functools.partial(self.employer.worker_progressed, self, 0))
@@ -219,6 +220,10 @@ class Worker:
             self._print(descriptor, data.decode(errors="backslashreplace"), next(iter(self.calls.values()), None))
         else:
             self.node.loop.remove_reader(self._pipes[descriptor])
+            if not self.actor and not self.retired:  # A task closed it, and the next one's output would be lost.
+                self.retired = True
+                if not self.calls:
+                    self.close(1)
         return bool(data)
 
     def close(self, grace: float, done: Callable[[], object] | None = None) -> None:
@@ -279,3 +284,5 @@ class Worker:
         self._peer.close(Failure.of(WorkerCrashedError(f"the worker {how}")))
         interrupted, self.calls = list(self.calls.values()), {}
         self.employer.worker_died(self, how, interrupted)
+        # Only the cycle collector can free this object, and an actor's unheard error is logged when that is freed.
+        self.actor, self.employer = None, self.node.dispatcher

@@ -16,10 +16,11 @@ from typing import Any
 
 from actorflow._core import imports, output, runtime
 from actorflow._core.calls import CREATE, Call
-from actorflow._core.execute import LoopHost, Occupant, Result, ThreadHost, run_blocking
-from actorflow._core.objects import ObjectRef, Payload
-from actorflow._core.peer import CANCEL, OUTPUT, READY, RESULT, RUN, Peer
+from actorflow._core.execute import LoopHost, Occupant, Result, ThreadHost, cancel_leftovers, run_blocking, run_to_end
+from actorflow._core.objects import Failure, ObjectRef, Payload
+from actorflow._core.peer import CANCEL, OUTPUT, READY, RESULT, RUN, WELCOME, Peer
 from actorflow._core.segments import Segments
+from actorflow._core.surroundings import Surroundings
 from actorflow._wire.link import Frames, Message, frame
 
 _UNUSED: ObjectRef[Any] = ObjectRef()
@@ -33,9 +34,9 @@ class Client(runtime.Runtime):
         self.node_id, self.job, folder, self.gpus = pickle.loads(welcome)
         self.segments = Segments(folder, prepare=lambda: None)
         self.lock = threading.RLock()
-        self.peer = Peer(self.send, self._run, self._post, self.segments)
+        self.peer = Peer(self.send, self._run, self.post, self.segments)
         self._control = control
-        self._posted: queue.SimpleQueue[Callable[[], None]] = queue.SimpleQueue()
+        self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
         for job in (self._listen, self._work_off):
             threading.Thread(target=job, name="actorflow-client", daemon=True).start()
 
@@ -43,11 +44,11 @@ class Client(runtime.Runtime):
         with self.lock:
             self._control.sendall(frame([message]))
 
-    def _run(self, action: Callable[[], None]) -> None:
+    def _run(self, action: Callable[[], object]) -> None:
         with self.lock:
             action()
 
-    def _post(self, action: Callable[[], None]) -> None:
+    def post(self, action: Callable[[], object]) -> None:
         self._posted.put(action)
 
     def _work_off(self) -> None:
@@ -57,14 +58,16 @@ class Client(runtime.Runtime):
 
     def _listen(self) -> None:
         frames = Frames()
-        with suppress(OSError):
+        try:
             while chunk := self._control.recv(_CHUNK):
                 with self.lock:
                     for message in frames.feed(chunk):
                         self.peer.receive(message)
-        os._exit(1)  # The node is gone.
+        finally:
+            os._exit(1)  # The node is gone, or we can no longer hear it.
 
     def submit(self, call: Call) -> None:
+        call.parent = call.parent or self.resident
         with self.lock:
             self.peer.submit(call)
 
@@ -72,30 +75,6 @@ class Client(runtime.Runtime):
         with self.lock:
             self.peer.put(ref := ObjectRef[Any](payload))
         return ref
-
-
-class Surroundings:
-    """What a task can change for the next one, and how it was."""
-
-    def __init__(self) -> None:
-        self.streams = sys.stdout, sys.stderr
-        self._note()
-
-    def _note(self) -> None:
-        # `os.environ` decodes every entry to compare it, which would take longer than a short task.
-        self.folder, self.variables, self.modules = os.getcwd(), dict(vars(os.environ)["_data"]), len(sys.modules)
-
-    def restore(self) -> None:
-        sys.stdout, sys.stderr = self.streams
-        sys.stdout.flush()
-        sys.stderr.flush()
-        if os.getcwd() != self.folder:
-            os.chdir(self.folder)
-        if len(sys.modules) != self.modules:
-            self._note()  # A module may have set variables as it loaded, and will not do so again.
-        elif vars(os.environ)["_data"] != self.variables:
-            os.environb.clear()
-            os.environb.update(self.variables)
 
 
 class Main:
@@ -110,8 +89,14 @@ class Main:
         self.actor: Call | None = None
         self.concurrent: dict[int, Call] = {}
         self.host: LoopHost | ThreadHost | None = None
-        output.capture(self.print)
+        self.exiting = False
+        self.capture()
+        signal.signal(signal.SIGINT, self.interrupt)
         self.surroundings = Surroundings()
+
+    def capture(self) -> None:
+        output.capture(self.print)
+        self.streams = sys.stdout, sys.stderr
 
     def print(self, descriptor: int, text: str) -> None:
         if os.getpid() != self.pid:
@@ -128,12 +113,12 @@ class Main:
             raise KeyboardInterrupt
 
     def serve(self) -> None:
-        signal.signal(signal.SIGINT, self.interrupt)
         self.client.send((READY,))
         while not isinstance(self.host, LoopHost) and self.read():
             pass
         if isinstance(self.host, LoopHost):
-            self.runner.run(self.serve_on_loop(self.host))
+            run_to_end(loop := self.runner.get_loop(), self.serve_on_loop(self.host))
+            cancel_leftovers(loop)
         self.occupant.instance = None
 
     def read(self) -> bool:
@@ -142,12 +127,15 @@ class Main:
             if message[0] == RUN:
                 self.take(*message[1:])
             elif message[0] != CANCEL:
-                self.client.peer.receive(message)
+                with self.client.lock:
+                    self.client.peer.receive(message)
             elif self.host and (call := self.concurrent.get(message[1])):
                 self.host.interrupt(call, False)
         return bool(chunk)
 
     def take(self, number: int, ticketed: bool, key: Any, args: Any, values: Any, attempt: int, tag: Any) -> None:
+        if self.exiting:
+            return
         peer = self.client.peer
         if type(args) is not bytes or values:
             with self.client.lock:  # Even for a call that was taken back, so that its loans are returned.
@@ -163,7 +151,7 @@ class Main:
         call = Call(plan := peer.plan(key), args, _UNUSED)
         call.number, call.deps, call.attempt, call.tag = number, values, attempt, tag
         if plan.kind == CREATE:
-            self.actor = call
+            self.actor = self.client.resident = call
             if plan.options.is_async:
                 self.host = self.runner.run(self.make_loop_host())
             elif plan.options.max_concurrency > 1:
@@ -173,33 +161,30 @@ class Main:
             self.concurrent[number] = call
             self.host.start([call])
             return
-        self.running = call
+        self.running = self.client.resident = call
         result = run_blocking(self.occupant, call, self.runner)
-        self.running = None
+        self.running, self.client.resident = None, self.actor
         self.answer(call, result)
 
     def answer(self, call: Call, result: Result) -> None:
-        if os.getpid() != self.pid:
-            os._exit(0)  # The call forked, and this is its child.
-        self.concurrent.pop(call.number, None)
-        clean = True
+        if self.actor:
+            self.concurrent.pop(call.number, None)
+            call.args, call.deps = b"", ()  # The constructor's call is kept, and the refs in it should not be.
+            if type(result) is Failure and result.kind in (Failure.EXIT, Failure.QUIT):
+                self.exiting = True  # The calls that were sent ahead must not run.
+        else:
+            self.surroundings.restore()
+            sys.stdout, sys.stderr = self.streams
         try:
-            if self.actor:
-                sys.stdout.flush()
-                sys.stderr.flush()
-            else:
-                self.surroundings.restore()
-        except (OSError, ValueError):  # It closed a standard stream, or removed its working directory.
-            clean = self.actor is not None
+            self.streams[0].flush()
+            self.streams[1].flush()
+        except ValueError:  # The call closed or detached one.
+            if not self.actor:
+                self.capture()
         with self.client.lock:
             self.client.send(
                 (RESULT, call.number, result if type(result) is bytes else self.client.peer.encode(result))
             )
-        if not clean:
-            output.capture(self.print)
-            with suppress(OSError):
-                os.chdir(self.surroundings.folder)
-                self.surroundings = Surroundings()
 
     async def make_loop_host(self) -> LoopHost:
         return LoopHost(self.answer)
@@ -224,7 +209,7 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     imports.record()
-    runtime.active = client = Client(socket.socket(fileno=control), bytes.fromhex(sys.argv[4]))
+    runtime.active = client = Client(socket.socket(fileno=control), bytes.fromhex(os.environ.pop(WELCOME)))
     del sys.argv[1:]
     with socket.socket(fileno=calls) as connection, suppress(ConnectionError):
         Main(connection, tickets, client).serve()

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 import os
 import pickle
+import re
 import traceback
 from collections.abc import Callable
 from contextlib import suppress
-from types import FunctionType, TracebackType
+from types import FunctionType, MemberDescriptorType, TracebackType
 from typing import Any
 
 from actorflow.exceptions import TaskError
@@ -16,6 +17,9 @@ MAX_FRAMES = 100
 MAX_CHAIN = 30
 MAX_TEXT = 50_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+# Through the base class, because a frozen dataclass refuses ordinary assignment.
+_assign = BaseException.__setattr__
 
 Frame = tuple[str, int, str]
 
@@ -57,6 +61,11 @@ def describe(error: BaseException) -> str:
     return _shorten("".join(report.format()))
 
 
+def printable(text: str) -> str:
+    """With control characters and lone surrogates spelled out, so that a terminal or a file takes it as text."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
 class _Recipe:
     """Pickles as the bare exception, without its traceback and causes."""
 
@@ -68,13 +77,27 @@ class _Recipe:
         own_reduce = any(isinstance(hook, FunctionType) for hook in (kind.__reduce__, kind.__reduce_ex__))
         if own_reduce or not isinstance(kind.__init__, FunctionType):
             return self.error.__reduce_ex__(5)
-        # Pickle would call this __init__ with `args`, which are seldom what it takes. tblib goes around it.
-        from tblib.pickling_support import pickle_exception
+        # Pickle would call this __init__ with `args`, which are seldom what it takes.
+        error, fields = self.error, {"args": self.error.args, **vars(self.error)}
+        for base in kind.__mro__:
+            built_in = base.__module__ == "builtins"
+            for name, member in vars(base).items() if base not in _NO_FIELDS else ():
+                # A built-in field that is set to None changes the message. `obj` is whatever lacked an attribute.
+                held = isinstance(member, MemberDescriptorType) and hasattr(error, name)
+                if held and not (built_in and (name == "obj" or getattr(error, name) is None)):
+                    fields[name] = getattr(error, name)
+        parts = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
+        return _without_init, (kind, parts, fields)
 
-        make, (_, attributes, *_, notes, arguments), *rest = pickle_exception(self.error)
-        slots = {name for base in kind.__mro__ for name in getattr(base, "__slots__", ())}
-        attributes |= {name: getattr(self.error, name) for name in slots if hasattr(self.error, name)}
-        return make, (kind, attributes, None, None, None, False, notes, arguments), *rest
+
+_NO_FIELDS = (BaseException, BaseExceptionGroup)
+
+
+def _without_init(kind: type[BaseException], parts: tuple[Any, ...], fields: dict[str, Any]) -> BaseException:
+    error = BaseExceptionGroup.__new__(kind, *parts) if parts else kind.__new__(kind)  # type: ignore[type-var]
+    for name, value in fields.items():
+        _assign(error, name, value)
+    return error
 
 
 def reduce(error: BaseException, enclosing: set[int], dump: Callable[[object], bytes]) -> Any:
@@ -101,14 +124,12 @@ def _revive(data: bytes | None, name: str, message: str, frames: list[Frame], li
     if not isinstance(error, BaseException):
         stack = "".join(traceback.format_list([(*frame, None) for frame in frames]))
         error = TaskError(name, message, f"Traceback (most recent call last):\n{stack}{name}: {message}\n")
-    # Through the base class, because a frozen dataclass refuses ordinary assignment.
-    assign = BaseException.__setattr__
-    assign(error, "__traceback__", _traceback_of(frames))
+    _assign(error, "__traceback__", _traceback_of(frames))
     if links:
         cause, context = pickle.loads(links)
-        assign(error, "__context__", context)
-        assign(error, "__cause__", cause)
-        assign(error, "__suppress_context__", context is None)
+        _assign(error, "__context__", context)
+        _assign(error, "__cause__", cause)
+        _assign(error, "__suppress_context__", context is None)
     return error
 
 

@@ -40,6 +40,8 @@ def _spell(value: Any, done: dict[int, tuple[object, bytes]], path: list[int]) -
         label, parts = b"d", sorted([_spell(key, done, path) + _spell(item, done, path) for key, item in value.items()])
     elif isinstance(value, set | frozenset):
         label, parts = b"s", sorted([_spell(item, done, path) for item in value])
+        if kind is not set and kind is not frozenset:
+            parts.append(_spell((kind, value.__getstate__()), done, path))
     else:
         label, parts = (b"l" if kind is list else b"t" if kind is tuple else b"o"), []
         for item in value if kind is list or kind is tuple else _state_of(value):
@@ -69,7 +71,8 @@ def _state_of(value: Any) -> tuple[Any, ...]:
         return "module", value.__name__
     if isinstance(value, pickle.PickleBuffer | memoryview | bytearray):
         view = memoryview(value)
-        return "buffer", _brief(pickle.PickleBuffer(view).raw() if view.contiguous else view.tobytes())
+        data = pickle.PickleBuffer(view).raw() if view.contiguous else view.tobytes()
+        return "buffer", view.format, view.shape, _brief(data)
     if (own := getattr(type(value), "_fingerprint", None)) is not None:
         return type(value).__name__, own(value)
     reducer = copyreg.dispatch_table.get(type(value)) or _cloud_reducer(type(value))
