@@ -11,8 +11,9 @@ import os
 import queue
 import sys
 import threading
+import types
 import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NoReturn, TypeVar
 
@@ -139,6 +140,11 @@ class Occupant:
                 log.error("%s failed while it was ending:\n%s", type(instance).__name__, describe(error))
 
 
+@types.coroutine
+def _pause() -> Generator[None, None, None]:
+    yield
+
+
 class LoopHost(Occupant):
     """Runs each attempt as a task on the running loop."""
 
@@ -149,11 +155,17 @@ class LoopHost(Occupant):
 
     def start(self, calls: Sequence[Call]) -> None:
         for call in calls:
-            self._tasks[call] = self._loop.create_task(self._attempt(call), context=contextvars.Context())
+            attempt = self._attempt(call)
+            attempt.send(None)  # Into its `try`: a task cancelled before its first step would not report its end.
+            # Not by the loop's factory, which may be eager and run the call in the middle of the node's own work.
+            self._tasks[call] = asyncio.Task(attempt, loop=self._loop, context=contextvars.Context())
 
     async def _attempt(self, call: Call) -> None:
         try:
+            await _pause()
             result = await self.run_async(call)
+        except asyncio.CancelledError as error:
+            result = failure_of(call, error)
         except GeneratorExit as error:
             if asyncio.current_task(self._loop) is not self._tasks[call]:
                 raise  # The user did not raise it: this coroutine is being collected.
@@ -163,8 +175,7 @@ class LoopHost(Occupant):
 
     def interrupt(self, call: Call, force: bool) -> None:
         if task := self._tasks.get(call):
-            # A turn later: a task that is cancelled before its first step would never report its end.
-            self._loop.call_soon(task.cancel)
+            task.cancel()
 
     def close(self, grace: float, done: Callable[[], object]) -> None:
         """Cancel what still runs, let the actor leave, and then call `done`."""
@@ -262,10 +273,14 @@ def cancel_leftovers(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def run_to_end(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    task = loop.create_task(work, context=contextvars.Context())
-    task.add_done_callback(lambda _: loop.stop())
-    while not task.done():
+    return run_until(loop.create_task(work, context=contextvars.Context()))
+
+
+def run_until(future: asyncio.Future[T]) -> T:
+    loop = future.get_loop()
+    future.add_done_callback(lambda _: loop.stop())
+    while not future.done():
         # asyncio lets these two out of any task that raises them. Whoever awaits that task still gets them.
         with suppress(SystemExit, KeyboardInterrupt):
             loop.run_forever()
-    return task.result()
+    return future.result()

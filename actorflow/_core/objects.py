@@ -23,7 +23,7 @@ from actorflow._core import runtime
 from actorflow._core.segments import Segment
 from actorflow._wire import errors
 from actorflow._wire.values import LARGE, Shared, dumps, explain
-from actorflow.exceptions import ActorflowError, ObjectLostError, SerializationError
+from actorflow.exceptions import ActorflowError, ObjectLostError, SerializationError, TaskError
 
 if TYPE_CHECKING:
     from actorflow._core.peer import Peer
@@ -60,7 +60,10 @@ class Failure:
 
     @classmethod
     def of(cls, error: BaseException, kind: int = FINAL, label: str | None = None) -> Failure:
-        pickled = dumps(errors.tamed(error))
+        try:
+            pickled = dumps(errors.tamed(error))
+        except BaseException:  # Its own methods raise, and the caller must still get an answer.
+            pickled = dumps(TaskError(type(error).__qualname__, "<this exception cannot be described>"))
         return cls(pickled if isinstance(pickled, bytes) else Parcel(pickled.data, pickled.shared, None), kind, label)
 
     def seen(self) -> None:
@@ -236,7 +239,10 @@ class ObjectRef(Shared, Generic[T_co]):
                 except Exception as error:
                     future.set_exception(error)
 
-        self._when_done(fill)
+        if self._outcome is not None or (node := runtime.active) is None:
+            self._when_done(fill)
+        else:
+            self._when_done(lambda: node.call_back(fill))
         return future
 
     def as_future(self) -> asyncio.Future[T_co]:

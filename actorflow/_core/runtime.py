@@ -45,6 +45,10 @@ class Runtime:
     def put(self, payload: Payload) -> ObjectRef[Any]:
         raise NotImplementedError
 
+    def call_back(self, action: Callable[[], None]) -> None:
+        """Run an action that leads to the user's callbacks."""
+        action()
+
     def on_own_loop(self) -> bool:
         return False
 

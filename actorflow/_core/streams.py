@@ -28,6 +28,7 @@ class Stream:
     def __init__(self) -> None:
         self.items: deque[ObjectRef[Any]] = deque()
         self.received = 0
+        self.producer: Call | None = None  # While it runs, if that is on this node.
         self.ended = self.abandoned = self.warned = False
         self.changed = asyncio.Event()
 
@@ -38,7 +39,7 @@ class Stream:
     def finish(self, end: ObjectRef[Any]) -> None:
         if isinstance(end._outcome, Failure):
             self.items.append(ObjectRef(end._outcome))
-        self.ended = True
+        self.ended, self.producer = True, None
         self.notify()
 
 
@@ -56,6 +57,7 @@ def _open(node: LocalNode, request: Call, source: ObjectRef[Any], sink: ObjectRe
 
 def _end_with(node: LocalNode, request: Call, end: ObjectRef[Any]) -> None:
     stream = _stream_of(request)
+    stream.producer = end._state
     end._when_done(lambda: node.post(lambda: stream.finish(end)))  # Behind the items that are on their way.
 
 
@@ -101,6 +103,7 @@ def _ready(node: LocalNode, request: Call) -> Awaitable[None] | None:
         while not (stream.items or stream.ended):
             await stream.changed.wait()
 
+    request.ref._state = stream.producer  # For the scheduler and the search for cycles, this is what it waits for.
     return None if stream.items or stream.ended else wait()
 
 

@@ -16,7 +16,7 @@ from typing import Any
 
 from actorflow._core import imports, output, runtime
 from actorflow._core.calls import CREATE, Call
-from actorflow._core.execute import LoopHost, Occupant, Result, ThreadHost, cancel_leftovers, run_blocking, run_to_end
+from actorflow._core.execute import LoopHost, Occupant, Result, ThreadHost, cancel_leftovers, run_blocking, run_until
 from actorflow._core.objects import Failure, ObjectRef, Payload
 from actorflow._core.peer import CANCEL, OUTPUT, READY, RESULT, RUN, WELCOME, Peer
 from actorflow._core.segments import Segments
@@ -71,6 +71,10 @@ class Client(runtime.Runtime):
         with self.lock:
             self.peer.submit(call)
 
+    def call_back(self, action: Callable[[], None]) -> None:
+        # Not on the thread that brought the value: if a callback waited there, no other could arrive.
+        threading.Thread(target=action, name="actorflow-callback", daemon=True).start()
+
     def put(self, payload: Payload) -> ObjectRef[Any]:
         with self.lock:
             self.peer.put(ref := ObjectRef[Any](payload))
@@ -85,6 +89,7 @@ class Main:
         self.runner = asyncio.Runner(loop_factory=_new_loop)
         self.pid = os.getpid()
         self.ticket = 0
+        self.latest = 0  # The number of the last call that the main thread ran.
         self.running: Call | None = None
         self.actor: Call | None = None
         self.concurrent: dict[int, Call] = {}
@@ -102,8 +107,7 @@ class Main:
         if os.getpid() != self.pid:
             os.write(descriptor, text.encode())
             return
-        call = runtime.scope.get() or self.running
-        self.client.send((OUTPUT, descriptor, text, getattr(call, "number", 0)))
+        self.client.send((OUTPUT, descriptor, text, getattr(runtime.scope.get(), "number", self.latest)))
 
     def interrupt(self, *_: object) -> None:
         if self.running and self.running.plan.options.is_async:
@@ -117,8 +121,7 @@ class Main:
         while not isinstance(self.host, LoopHost) and self.read():
             pass
         if isinstance(self.host, LoopHost):
-            run_to_end(loop := self.runner.get_loop(), self.serve_on_loop(self.host))
-            cancel_leftovers(loop)
+            self.serve_on_loop(self.host)
         self.occupant.instance = None
 
     def read(self) -> bool:
@@ -162,6 +165,7 @@ class Main:
             self.host.start([call])
             return
         self.running = self.client.resident = call
+        self.latest = number
         result = run_blocking(self.occupant, call, self.runner)
         self.running, self.client.resident = None, self.actor
         self.answer(call, result)
@@ -189,13 +193,20 @@ class Main:
     async def make_loop_host(self) -> LoopHost:
         return LoopHost(self.answer)
 
-    async def serve_on_loop(self, host: LoopHost) -> None:
-        loop, ended, left = asyncio.get_running_loop(), asyncio.Event(), asyncio.Event()
-        loop.add_reader(self.socket, lambda: None if self.read() else ended.set())
-        await ended.wait()
-        loop.remove_reader(self.socket)
-        host.close(60, left.set)  # The node kills us long before that.
-        await left.wait()
+    def serve_on_loop(self, host: LoopHost) -> None:
+        loop = self.runner.get_loop()
+        ended, left = loop.create_future(), loop.create_future()  # Not tasks, which the actor could cancel.
+
+        def read() -> None:
+            if not self.read():
+                loop.remove_reader(self.socket)
+                ended.set_result(None)
+
+        loop.add_reader(self.socket, read)
+        run_until(ended)
+        host.close(60, lambda: left.set_result(None))  # The node kills us long before that.
+        run_until(left)
+        cancel_leftovers(loop)
 
 
 def _new_loop() -> asyncio.AbstractEventLoop:

@@ -177,7 +177,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not self.snapshot:
             return self.reduce_to_copy(cls, _class_address(cls))
         make, arguments, state, _, _, fill = reduced
-        return make, arguments, (fill, state, _class_address(cls)), None, None, _fill_class
+        return make, arguments, (fill, state, cls.__qualname__, _class_address(cls)), None, None, _fill_class
 
     def reduce_to_copy(self, code: Any, address: Address | None) -> Any:
         snapshot = _snapshot_of(code)
@@ -215,11 +215,12 @@ def _fill_definition(value: Definition, state: tuple[dict[str, Any], Address | N
     _collect(address, value)
 
 
-def _fill_class(cls: type, state: tuple[Any, Any, Address | None]) -> None:
-    fill, attributes, address = state
+def _fill_class(cls: type, state: tuple[Any, Any, str, Address | None]) -> None:
+    fill, attributes, qualname, address = state
     # cloudpickle finds the live class again when a copy comes home. Filling it would replace its methods.
     if cls not in _own_classes:
         fill(cls, attributes)
+        cls.__qualname__ = qualname  # cloudpickle drops it, and fingerprints go by it.
         _copied_classes[cls] = address
     _collect(address, cls)
 

@@ -35,6 +35,9 @@ def define():
         def run(self, function, *args):
             return function(*args)
 
+        def each(self):
+            yield from self.entries
+
     return Log
 
 
@@ -315,8 +318,9 @@ def test_actors_that_block_on_each_other_get_an_error_and_live_on(mode, tmp_path
         lambda: a.run.remote(relay, b, a),
         lambda: a.run.remote(lambda: af.get(task.remote(relay, a))),
         lambda: a.run.remote(lambda: af.wait([task.remote(len, a.add.remote())])),
+        lambda: a.run.remote(lambda: list(a.each.remote())),
     ]:
-        with pytest.raises(CallCycleError, match=r"Log\.add"):
+        with pytest.raises(CallCycleError, match=r"blocks on .*Log\.(add|each)"):
             af.get(ref(), timeout=60)
 
     def cross(other):

@@ -116,6 +116,7 @@ def test_all_output_reaches_the_driver_with_a_label(project, shown):
 
 @pytest.mark.parametrize("new_loop", [asyncio.SelectorEventLoop, uvloop.new_event_loop], ids=["asyncio", "uvloop"])
 def test_a_node_runs_on_the_applications_loop_and_leaves_nothing_on_it(new_loop):
+    eager = getattr(asyncio, "eager_task_factory", None)  # From Python 3.12.
     double = af.remote(lambda value: value * 2)
 
     @af.remote
@@ -127,6 +128,7 @@ def test_a_node_runs_on_the_applications_loop_and_leaves_nothing_on_it(new_loop)
         yield from range(20)
 
     async def main():
+        asyncio.get_running_loop().set_task_factory(eager if new_loop is asyncio.SelectorEventLoop else None)
         async with af.Node(num_cpus=1):
             assert await where.remote() == id(asyncio.get_running_loop())
             assert await asyncio.gather(double.remote(1), double.remote(2).as_future()) == [2, 4]

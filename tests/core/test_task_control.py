@@ -1,5 +1,6 @@
 import asyncio
 import os
+import queue
 import threading
 import time
 from datetime import timedelta
@@ -55,6 +56,18 @@ def test_arguments_are_checked_at_the_call():
 def test_a_direct_ref_becomes_its_value_and_a_nested_one_stays():
     pair = af.remote(lambda direct, *, named, nested: (direct, named, af.get(nested[0])))
     assert af.get(pair.remote(echo.remote(1), named=af.put(2), nested=[echo.remote(3)])) == (1, 2, 3)
+
+
+def test_a_futures_callback_in_a_worker_may_wait_for_another_ref():
+    one = af.remote(mode="loop")(lambda: 1)
+
+    @af.remote
+    def chain():
+        results = queue.SimpleQueue()
+        one.remote().future().add_done_callback(lambda done: results.put(done.result() + af.get(one.remote())))
+        return results.get()
+
+    assert af.get(chain.remote(), timeout=60) == 2
 
 
 def test_a_failure_runs_down_a_long_chain():

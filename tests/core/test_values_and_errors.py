@@ -95,6 +95,10 @@ def test_whatever_is_raised_the_caller_gets_an_answer(run):
         def __str__(self):
             raise RuntimeError
 
+    class Hostile(Exception):
+        def __reduce__(self):
+            sys.exit(1)
+
     class Quitter:
         def __reduce__(self):
             sys.exit(1)
@@ -108,8 +112,8 @@ def test_whatever_is_raised_the_caller_gets_an_answer(run):
     assert type(raised(run(recurse))) is RecursionError
     for kind in (StopIteration, StopAsyncIteration, MemoryError, Mute):
         assert type(raised(run(throw, kind))) is kind
-    for kind in (GeneratorExit, KeyboardInterrupt, BaseException):
-        assert raised(run(throw, kind)).type_name == kind.__name__
+    for kind in (GeneratorExit, KeyboardInterrupt, BaseException, Hostile):
+        assert raised(run(throw, kind)).type_name == kind.__qualname__
     assert type(raised(run(throw, asyncio.CancelledError))) is TaskCancelledError
     assert raised(run(Quitter)).type_name == "SystemExit"
     assert af.get(run(abs, -1)) == 1
@@ -177,6 +181,23 @@ def test_whatever_a_sub_task_raises_reaches_the_caller_after_one_run(mode, tmp_p
         for kind in (GeneratorExit, KeyboardInterrupt, SystemExit):
             assert kind.__name__ in str(raised(caller.remote(kind)))
     assert len(runs.all()) == 3 * len(callers)
+
+
+@pytest.mark.parametrize("mode", ["loop", "process"])
+def test_calls_get_an_answer_when_user_code_cancels_every_task_on_the_loop(mode):
+    @af.remote(mode=mode)
+    class Sweeper:
+        async def sweep(self):
+            for task in asyncio.all_tasks():
+                task.cancel()
+            await asyncio.sleep(0)
+
+        async def ping(self):
+            return "pong"
+
+    sweeper = Sweeper.remote()
+    assert {type(raised(ref)) for ref in [sweeper.sweep.remote() for _ in range(5)]} == {TaskCancelledError}
+    assert af.get(sweeper.ping.remote()) == "pong"
 
 
 def test_an_error_is_logged_as_plain_text_only_if_nobody_fetched_it(caplog):
