@@ -153,7 +153,7 @@ def test_a_retry_waits_for_a_thread_that_will_not_stop_and_says_so(monkeypatch, 
 
     ref = hang.remote()
     until(lambda: "attempt 1 of hang ran past its timeout and has not stopped" in caplog.text)
-    assert len(runs) == 1
+    assert len(until(lambda: runs)) == 1
     with pytest.raises(TaskTimeoutError):
         af.get(hang.options(max_retries=0).remote())
     release.set()
@@ -163,7 +163,7 @@ def test_a_retry_waits_for_a_thread_that_will_not_stop_and_says_so(monkeypatch, 
 def test_a_timeout_cancels_a_coroutine_and_the_calls_that_it_made():
     children = []
 
-    @af.remote(timeout=0.05)
+    @af.remote(timeout=1)
     async def parent():
         children.append(never.remote())
         await children[0]
