@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import hashlib
 import os
 import re
+import socket
+from pathlib import Path
 
 from actorflow.exceptions import StoreError
 
@@ -39,6 +42,43 @@ def file_of(url: str) -> str | None:
 def may_exist(url: str) -> bool:
     path = file_of(url)
     return path is None or os.path.exists(path)
+
+
+def digest(url: str) -> str:
+    return hashlib.sha256(shown(url).encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+def state_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "actorflow")
+
+
+def remember_start(url: str) -> None:
+    """Note the store of this user's last `actorflow start`, for `address="auto"`. The URL may hold a password."""
+    state_folder().mkdir(0o700, parents=True, exist_ok=True)
+    (file := state_folder() / "last-start").touch(0o600)
+    file.write_text(url)
+
+
+def last_started() -> str | None:
+    file = state_folder() / "last-start"
+    return os.environ.get(VARIABLE) or (file.read_text() if file.exists() else None)
+
+
+def is_shared(url: str) -> bool:
+    """Whether it is a database that an application may use too, and not a folder of our own."""
+    return not url.endswith(os.sep + FILE_NAME)
+
+
+def side_folder(url: str, *parts: str, create: bool = True) -> Path:
+    """Where this machine keeps the lock files and logs that belong to a store."""
+    if not (file := file_of(url)):
+        folder = state_folder() / f"{socket.gethostname()}-{digest(url)}"
+    else:
+        folder = Path(file).parent if Path(file).name == FILE_NAME else Path(f"{file}-actorflow")
+    if create:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        folder.joinpath(*parts).mkdir(0o700, exist_ok=True)
+    return folder.joinpath(*parts)
 
 
 def shown(url: str) -> str:

@@ -1,0 +1,149 @@
+"""What the store needs of a database, and opening one: checking its format and migrating it."""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable
+from contextlib import AbstractContextManager, closing
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import select
+
+from actorflow._store import location, schema
+from actorflow._store.sql import SCHEMA, Statement, Tx
+from actorflow._version import __version__
+from actorflow.exceptions import StoreError
+
+# The number of the newest migration. Each one records it, and the oldest format whose code can still use the store.
+FORMAT = 1
+
+
+class Database:
+    dialect: str
+    style: str
+    begin_write: str
+    begin_read: str | None
+    errors: type[Exception]  # The base of the driver's exceptions.
+    leases: bool  # Whether nodes show that they live by a lease.
+
+    def __init__(self, url: str) -> None:
+        self.url, self.name = url, location.shown(url)
+
+    def prepare(self) -> None:
+        """Make room for a new store."""
+
+    def connect(self) -> Any:
+        """A connection that begins no transaction by itself."""
+        raise NotImplementedError
+
+    def has_tables(self, tx: Tx) -> bool:
+        raise NotImplementedError
+
+    def migrating(self) -> AbstractContextManager[Any]:
+        """A SQLAlchemy connection in a transaction, while nobody else migrates."""
+        raise NotImplementedError
+
+    def async_engine(self) -> Any:
+        """A SQLAlchemy `AsyncEngine` for the user's own SQL."""
+        raise NotImplementedError
+
+    def is_passing(self, error: BaseException) -> bool:
+        """Whether the same work may succeed later."""
+        raise NotImplementedError
+
+    def is_outage(self, error: BaseException) -> bool:
+        """Whether an error from the user's own SQL is no fault of that SQL."""
+        return self.is_passing(error)
+
+    def explain(self, error: BaseException) -> str:
+        return " ".join(str(error).split())
+
+    def clock(self, connection: Any) -> float | None:
+        """The time by the database, if it has a clock of its own."""
+        return None
+
+    def uptime(self, connection: Any) -> float:
+        raise NotImplementedError
+
+    def committed(self, connection: Any) -> None:
+        """Upkeep, between the writer's transactions."""
+
+    def listen(self, on_bell: Callable[[str], None], stopped: Callable[[], bool]) -> None:
+        raise NotImplementedError
+
+    def notify(self, tx: Tx, payload: str) -> None:
+        raise NotImplementedError
+
+
+@Statement
+def _settings() -> Any:
+    return select(schema.settings.c.name, schema.settings.c.value)
+
+
+def read_settings(tx: Tx) -> dict[str, str]:
+    return {name: value for name, value in tx.all(_settings)}  # noqa: C416 - a foreign connection's rows look like mappings
+
+
+def database_at(url: str) -> Database:
+    if location.file_of(url):
+        from actorflow._store.sqlite import SQLite
+
+        return SQLite(url)
+    try:
+        from actorflow._store.postgres import Postgres
+    except ImportError:
+        raise StoreError('PostgreSQL needs an extra: pip install "actorflow[postgres]"') from None
+    return Postgres(url)
+
+
+def open_database(url: str, create: bool) -> Database | None:
+    """The database, migrated if need be. None if there is no store there and `create` is false."""
+    if not create and not location.may_exist(url):
+        return None
+    database = database_at(url)
+    try:
+        if create:
+            database.prepare()
+        found = _format_of(database)
+        if found == 0 and not create:
+            return None
+        if found < FORMAT:
+            _migrate(database)
+    except (database.errors, OSError) as error:
+        raise StoreError(f"cannot use the store at {database.name}: {database.explain(error)}") from None
+    return database
+
+
+def _format_of(database: Database) -> int:
+    with closing(database.connect()) as connection:
+        if not database.has_tables(tx := Tx(database, connection.cursor(), None, 0)):
+            return 0
+        settings = read_settings(tx)
+    if int(settings["oldest_format"]) > FORMAT:
+        raise StoreError(
+            f"the store at {database.name} needs actorflow {settings['oldest_release']} or newer; this is {__version__}"
+        )
+    return int(settings["format"])
+
+
+def _migrate(database: Database) -> None:
+    from sqlalchemy.exc import DBAPIError
+
+    package = Path(__file__).parents[1]
+    # A wheel has the migrations inside the package, and a checkout beside it.
+    folder = next(path for path in (package / "migrations", package.parent / "migrations") if path.is_dir())
+    try:
+        with database.migrating() as connection:
+            from alembic import command
+            from alembic.config import Config
+
+            config = Config(attributes={"connection": connection, "schema": SCHEMA if database.leases else None})
+            config.set_main_option("script_location", str(folder).replace("%", "%%"))
+            with _ALEMBIC:
+                command.upgrade(config, "head")
+    except DBAPIError as error:
+        raise error.orig or error from None
+
+
+_ALEMBIC = threading.Lock()  # It keeps the migration in progress in a global.

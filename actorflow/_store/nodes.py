@@ -1,0 +1,158 @@
+"""Which nodes are alive, what a dead one leaves behind, and the names of actors."""
+
+from __future__ import annotations
+
+import fcntl
+import json
+from pathlib import Path
+from typing import Any
+
+from sqlalchemy import case, delete, func, select, update
+
+from actorflow._store import location
+from actorflow._store.records import NodeRow, Topic
+from actorflow._store.schema import actors, log, names, nodes, runs
+from actorflow._store.sql import Float, Insert, Int, Statement, Str, Tx
+
+LEASE = 10.0
+
+
+def lock_path(url: str, node_id: str, create: bool = False) -> Path:
+    return location.side_folder(url, "nodes", create=create) / f"{node_id}.lock"
+
+
+def _holds_lock(url: str, node_id: str) -> bool | None:
+    """None if this machine has no lock file for the node."""
+    try:
+        with open(lock_path(url, node_id), "rb") as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except FileNotFoundError:
+        return None
+    except BlockingIOError:
+        return True
+    return False
+
+
+@Statement
+def _join(
+    insert: Insert, id: Str, role: Str, host: Str, pid: Int, started_at: Float, details: Str, lease: Float
+) -> Any:
+    values = {"role": role, "host": host, "pid": pid, "started_at": started_at, "details": details, "lease": lease}
+    return insert(nodes).values(id=id, **values).on_conflict_do_update(index_elements=["id"], set_=values)
+
+
+def join(tx: Tx, node: NodeRow) -> None:
+    tx.run(_join, *node[:-1], json.dumps(node.details), tx.now + LEASE)
+    tx.topics |= Topic.NODES
+
+
+@Statement
+def _describe(id: Str, details: Str) -> Any:
+    return update(nodes).where(nodes.c.id == id).values(details=details)
+
+
+def describe(tx: Tx, node: NodeRow) -> None:
+    tx.run(_describe, node.id, json.dumps(node.details))
+    tx.topics |= Topic.NODES
+
+
+@Statement
+def _renew(id: Str, lease: Float) -> Any:
+    return update(nodes).where(nodes.c.id == id).values(lease=lease)
+
+
+def renew(tx: Tx, node_id: str) -> bool:
+    """False if the node has been taken for dead."""
+    return tx.run(_renew, node_id, tx.now + LEASE) == 1
+
+
+@Statement
+def _all() -> Any:
+    c = nodes.c
+    return select(c.id, c.role, c.host, c.pid, c.started_at, c.details, c.lease).order_by(c.started_at)
+
+
+def census(tx: Tx) -> tuple[list[NodeRow], dict[str, bool]]:
+    """The live nodes; and the ids of the dead, with whether that is certain or only a lapsed lease."""
+    live, dead = [], {}
+    for *fields, details, lease in tx.all(_all):
+        node = NodeRow(*fields, json.loads(details))  # type: ignore[call-arg]
+        locked = _holds_lock(tx.database.url, node.id)
+        if locked is False or (locked is None and not tx.database.leases):
+            dead[node.id] = True
+        elif tx.database.leases and lease < tx.now:
+            dead[node.id] = False
+        else:
+            live.append(node)
+    return live, dead
+
+
+@Statement
+def _seize(id: Str, before: Float) -> Any:
+    return select(nodes.c.id).where(nodes.c.id == id, nodes.c.lease < before).with_for_update()
+
+
+@Statement
+def _free_runs(id: Str, now: Float, died: Int) -> Any:
+    of_run = (log.c.run == runs.c.key, log.c.generation == runs.c.generation)
+    length = select(func.coalesce(func.max(log.c.position), 0)).where(*of_run).scalar_subquery()
+    deaths = case((length > runs.c.mark, 0), else_=runs.c.deaths) + died
+    values = {"owner": None, "epoch": runs.c.epoch + 1, "wake_at": now, "running": None, "deaths": deaths}
+    return update(runs).where(runs.c.owner == id).values(mark=length, **values)
+
+
+@Statement
+def _free_actors(id: Str) -> Any:
+    return update(actors).where(actors.c.owner == id).values(owner=None, epoch=actors.c.epoch + 1)
+
+
+@Statement
+def _free_names(id: Str) -> Any:
+    return delete(names).where(names.c.node == id)
+
+
+@Statement
+def _remove(id: Str) -> Any:
+    return delete(nodes).where(nodes.c.id == id)
+
+
+def bury(tx: Tx, node_id: str, certain: bool, died: bool) -> None:
+    """Hand back all that a node owned. Unless its end is `certain`, only if its lease has still not been renewed."""
+    if tx.one(_seize, node_id, tx.now + 1e9 * certain):
+        tx.run(_free_runs, node_id, tx.now, int(died))
+        for statement in (_free_actors, _free_names, _remove):
+            tx.run(statement, node_id)
+        tx.topics |= Topic.WORK | Topic.NODES | Topic.CALLS | Topic.NEWS
+
+
+@Statement
+def _take_name(insert: Insert, namespace: Str, name: Str, node: Str) -> Any:
+    return insert(names).values(namespace=namespace, name=name, node=node).on_conflict_do_nothing()
+
+
+@Statement
+def _holder(namespace: Str, name: Str) -> Any:
+    return select(names.c.node).where(names.c.namespace == namespace, names.c.name == name)
+
+
+@Statement
+def _drop_name(namespace: Str, name: Str, node: Str) -> Any:
+    return delete(names).where(names.c.namespace == namespace, names.c.name == name, names.c.node == node)
+
+
+def holder(tx: Tx, namespace: str, name: str) -> NodeRow | None:
+    """The live node that has an actor of this name."""
+    ids = tx.column(_holder, namespace, name)
+    return next((node for node in census(tx)[0] if node.id in ids), None) if ids else None
+
+
+def take_name(tx: Tx, namespace: str, name: str, node_id: str) -> bool:
+    for other in tx.column(_holder, namespace, name):
+        if census(tx)[1].get(other):
+            tx.run(_drop_name, namespace, name, other)
+    tx.run(_take_name, namespace, name, node_id)
+    return tx.column(_holder, namespace, name) == [node_id]
+
+
+def drop_name(tx: Tx, namespace: str, name: str, node_id: str) -> None:
+    tx.run(_drop_name, namespace, name, node_id)

@@ -1,0 +1,104 @@
+"""A store in a PostgreSQL database. It keeps nothing in a session, so it works behind a transaction pooler."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+import psycopg
+from psycopg.conninfo import conninfo_to_dict
+
+from actorflow._store.database import Database
+from actorflow._store.sql import SCHEMA, Tx
+from actorflow.exceptions import StoreError
+
+# A server that has vanished is noticed within a lease.
+_DEFAULTS = {
+    "application_name": "actorflow",
+    "connect_timeout": 5,
+    "keepalives_idle": 4,
+    "keepalives_interval": 1,
+    "keepalives_count": 3,
+    "tcp_user_timeout": 7000,
+}
+_MIGRATION_LOCK = int.from_bytes(b"actorflw")
+_CHANNEL = "actorflow"
+
+
+class Postgres(Database):
+    dialect, style, errors, leases = "postgresql", "numeric_dollar", psycopg.Error, True
+    # A node that freezes inside a transaction lets go of its locks before its lease runs out.
+    begin_write = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 7000"
+    begin_read = None
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        try:
+            self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
+        except psycopg.Error:  # Its message would quote the password.
+            raise StoreError(f"{self.name} is not a PostgreSQL URL that libpq accepts; check its options") from None
+
+    def connect(self) -> psycopg.Connection[Any]:
+        return psycopg.connect(
+            autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._options
+        )
+
+    def has_tables(self, tx: Tx) -> bool:
+        return tx.raw(f"SELECT to_regclass('{SCHEMA}.af_settings')", ()).fetchone()[0] is not None
+
+    @contextmanager
+    def migrating(self) -> Iterator[Any]:
+        from sqlalchemy import NullPool, create_engine
+
+        options = self._options | {"prepare_threshold": None}
+        with create_engine("postgresql+psycopg://", connect_args=options, poolclass=NullPool).begin() as connection:
+            connection.exec_driver_sql(f"SELECT pg_advisory_xact_lock({_MIGRATION_LOCK})")
+            # IF NOT EXISTS would need the right to create schemas, even where somebody has made this one for us.
+            if connection.exec_driver_sql(f"SELECT to_regnamespace('{SCHEMA}')").scalar() is None:
+                connection.exec_driver_sql(f"CREATE SCHEMA {SCHEMA}")
+            connection.exec_driver_sql(f"SET LOCAL search_path = {SCHEMA}")
+            yield connection
+
+    def async_engine(self) -> Any:
+        from sqlalchemy.ext.asyncio import create_async_engine
+
+        options = self._options | {"prepare_threshold": None}
+        return create_async_engine("postgresql+psycopg://", connect_args=options, pool_timeout=None)
+
+    def is_passing(self, error: BaseException) -> bool:
+        if isinstance(error, psycopg.errors.ProgramLimitExceeded):
+            return False
+        # Class 25 has the timeout of an idle transaction, and a server that is read-only during a failover.
+        state = getattr(error, "sqlstate", None) or ""
+        return isinstance(error, psycopg.OperationalError | psycopg.InterfaceError) or state.startswith("25")
+
+    def is_outage(self, error: BaseException) -> bool:
+        # Lost connections, deadlocks, a full disk, a shutdown.
+        return self.is_passing(error) and (getattr(error, "sqlstate", None) or "08").startswith(
+            ("08", "40", "53", "57P")
+        )
+
+    def explain(self, error: BaseException) -> str:
+        text = super().explain(error)
+        password = str(self._options.get("password") or "")
+        return text.replace(password, "***") if len(password) > 3 else text
+
+    def clock(self, connection: Any) -> float:
+        return float(connection.execute("SELECT extract(epoch FROM clock_timestamp())").fetchone()[0])
+
+    def uptime(self, connection: Any) -> float:
+        return float(connection.execute("SELECT extract(epoch FROM now() - pg_postmaster_start_time())").fetchone()[0])
+
+    def listen(self, on_bell: Callable[[str], None], stopped: Callable[[], bool]) -> None:
+        while not stopped():
+            with suppress(psycopg.Error), self.connect() as connection:
+                connection.execute(f"LISTEN {_CHANNEL}")
+                while not stopped():
+                    for notice in connection.notifies(timeout=0.25):
+                        on_bell(notice.payload)
+            time.sleep(0 if stopped() else 0.25)
+
+    def notify(self, tx: Tx, payload: str) -> None:
+        tx.raw(f"SELECT pg_notify('{_CHANNEL}', $1)", [payload])

@@ -1,0 +1,240 @@
+"""Reading about runs. Nothing here unpickles."""
+
+from __future__ import annotations
+
+import functools
+import json
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import func, select
+
+from actorflow._store import control, journal, mail, nodes, runs, schema
+from actorflow._store.records import (
+    ACTIVE,
+    ENDED,
+    Kind,
+    RunRow,
+    Search,
+    Status,
+    StepInfo,
+    key_at,
+    metadata_text,
+    moment,
+)
+from actorflow._store.sql import Float, Int, Ints, Statement, Str, Strs, Tx
+
+table = schema.runs
+_NEWEST = (1 << 63) - 1
+
+
+class Cover:
+    """What the live nodes will carry on, and so a run's true status."""
+
+    def __init__(self, tx: Tx) -> None:
+        live = nodes.census(tx)[0]
+        self.ids = [node.id for node in live]
+        self.homes: dict[str, list[str]] = {}
+        for node in live:
+            for home in node.details.get("homes", ()):
+                self.homes.setdefault(home, []).append(node.id)
+
+    def applied(self, row: RunRow) -> RunRow:
+        if row.status in ACTIVE and row.owner not in self.ids:
+            return row._replace(status=row.status if row.home in self.homes else "RESUMABLE", owner=None, running=None)
+        if (
+            row.status == "BLOCKED"
+            and row.tried
+            and any(node not in row.tried for node in self.homes.get(row.home, ()))
+        ):
+            return row._replace(status="RUNNING", error=None)  # A node with other code is about to try it.
+        return row
+
+
+def look_up(tx: Tx, workflow_id: str) -> RunRow | Exception:
+    row = runs.by_id(tx, workflow_id)
+    if row is None:
+        return mail.not_found(workflow_id)
+    return row if row.status in ENDED else Cover(tx).applied(row)
+
+
+def _contains(column: Any, text: Str) -> Any:
+    return func.replace(column, text, "") != column
+
+
+@functools.cache
+def _page(by_status: bool, by_name: bool, unserved: bool, by_metadata: bool, by_wait: bool) -> Statement:
+    def build(
+        before: Int, floor: Int, since: Float, status: Str, name: Str, homes: Strs, pair: Str, wait: Str, count: Int
+    ) -> Any:
+        optional = (
+            (by_status, table.c.status == status),
+            (by_name, (table.c.name.concat("") if by_status and by_wait else table.c.name) == name),
+            (unserved, table.c.home.not_in(homes)),
+            (by_metadata, _contains(table.c.metadata, pair)),
+            (by_wait, _contains(table.c.waiting_for, wait)),
+        )
+        found = (table.c.key < before, table.c.key >= floor, table.c.created_at >= since)
+        query = select(*runs.COLUMNS).where(*found, *(test for wanted, test in optional if wanted))
+        return query.order_by(table.c.key.desc()).limit(count)
+
+    return Statement(build)
+
+
+def find(tx: Tx, search: Search) -> list[RunRow] | Exception:
+    """Newest first. SQL narrows the search by an index, one stored status at a time, and the rest is checked here."""
+    before = _NEWEST
+    if search.after is not None:
+        if (last := runs.by_id(tx, search.after)) is None:
+            return mail.not_found(search.after)
+        before = last.key
+    cover, wanted = Cover(tx), set(search.statuses)
+    stored = wanted - {"RESUMABLE"} | set(ACTIVE if "RESUMABLE" in wanted else ())
+    stored |= {"BLOCKED"} if "RUNNING" in wanted else set()
+    found: list[RunRow] = []
+    for status in stored or (ACTIVE if search.waiting_for else [None]):
+        found += _find_some(tx, search, cover, status, before)
+    return sorted(found, reverse=True)[: search.limit]
+
+
+def _find_some(tx: Tx, search: Search, cover: Cover, status: str | None, before: int) -> list[RunRow]:
+    metadata, wait, since = search.metadata or {}, search.waiting_for, search.since or 0.0
+    unserved = status in ACTIVE and bool(search.statuses) and status not in search.statuses
+    statement = _page(status is not None, search.name is not None, unserved, bool(metadata), bool(wait))
+    pair = metadata_text(dict(list(metadata.items())[:1]))[1:-1]
+    # Keys come from the clocks of the nodes, which may differ from the store's.
+    values = (key_at(since - 3600), since, status, search.name, list(cover.homes), pair, wait)
+    found: list[RunRow] = []
+    count = min(search.limit or 1000, 1000)
+    while search.limit is None or len(found) < search.limit:
+        rows = [cover.applied(RunRow._make(row)) for row in tx.all(statement, before, *values, count)]
+        found += [
+            row
+            for row in rows
+            if (not search.statuses or row.status in search.statuses)
+            and (not metadata or metadata.items() <= json.loads(row.metadata or "{}").items())
+            and (not wait or f", {wait}, " in f", {row.waiting_for}, ")
+        ]
+        if len(rows) < count:
+            break
+        before, count = rows[-1].key, 1000
+    return found
+
+
+def steps(tx: Tx, workflow_id: str) -> list[StepInfo] | Exception:
+    """The recorded steps in the order in which they ended, then those that have been running for a moment."""
+    if isinstance(row := look_up(tx, workflow_id), Exception):
+        return row
+    found: list[StepInfo] = []
+    for fact in control.steps_among(journal.facts_of(tx, [row.key], payloads_too=False)[row.key]):
+        times = moment(fact.began_at), moment(fact.at)
+        if fact.kind == Kind.RESULT:
+            found.append(
+                StepInfo(
+                    len(found), fact.name, Status.SUCCESSFUL, fact.attempts, *times, None, json.loads(fact.note or "{}")
+                )
+            )
+        else:
+            found.append(StepInfo(len(found), fact.name, Status.FAILED, fact.attempts, *times, fact.note))
+    ended = {(step.name, step.started_at) for step in found}
+    for name, began_at, attempts in json.loads(row.running or "[]"):
+        if (name, moment(began_at)) not in ended:
+            found.append(StepInfo(len(found), name, Status.RUNNING, attempts, moment(began_at), None, None))
+    return found
+
+
+@Statement
+def _step_results(key: Int, generation: Int, name: Str) -> Any:
+    log = schema.log
+    found = (log.c.run == key, log.c.generation == generation, log.c.position > 0, log.c.name == name)
+    return (
+        select(log.c.kind, log.c.note, log.c.slot, log.c.payload)
+        .where(*found, log.c.kind <= Kind.ERROR)
+        .order_by(log.c.position)
+    )
+
+
+def step_result(tx: Tx, workflow_id: str, name: str) -> tuple[RunRow, list[tuple[str, str | None, bytes]]] | Exception:
+    """The status, error and payload of the step with this name. The second such step is `name_1`, and so on."""
+    if isinstance(row := look_up(tx, workflow_id), Exception):
+        return row
+    found = tx.all(_step_results, row.key, row.generation, name)
+    if not found and (stem := name.rpartition("_"))[2].isdecimal():
+        found = tx.all(_step_results, row.key, row.generation, stem[0])[int(stem[2]) :]
+    return row, [
+        ("FAILED" if kind == Kind.ERROR else "SUCCESSFUL", note, journal.get(tx, row.key, slot, payload))
+        for kind, note, slot, payload in found[:1]
+    ]
+
+
+@Statement
+def _count_steps(key: Int, generation: Int) -> Any:
+    log = schema.log
+    found = (log.c.run == key, log.c.generation == generation, log.c.position > 0, log.c.kind == Kind.RESULT)
+    return select(func.count()).where(*found)
+
+
+def count_steps(tx: Tx, row: RunRow) -> int:
+    return int(tx.one(_count_steps, row.key, row.generation)[0])
+
+
+@Statement
+def _rows(keys: Ints) -> Any:
+    return select(*runs.COLUMNS).where(table.c.key.in_(keys))
+
+
+def standing(tx: Tx, keys: Sequence[int]) -> dict[int, RunRow]:
+    """The runs as they truly stand. A deleted one is absent."""
+    cover = Cover(tx)
+    return {row[0]: cover.applied(RunRow._make(row)) for row in tx.all(_rows, list(keys))}
+
+
+@Statement
+def _published(key: Int, name: Str) -> Any:
+    return select(schema.published.c.payload).where(schema.published.c.run == key, schema.published.c.name == name)
+
+
+def published(tx: Tx, workflow_id: str, name: str) -> tuple[RunRow, list[bytes]] | Exception:
+    row = look_up(tx, workflow_id)
+    return row if isinstance(row, Exception) else (row, tx.column(_published, row.key, name))
+
+
+@Statement
+def _items(key: Int, stream: Str, offset: Int) -> Any:
+    c = schema.items.c
+    found = (c.run == key, c.stream == stream, c.place >= offset)
+    return select(c.place, c.payload, c.step_key, c.attempt).where(*found).order_by(c.place).limit(256)
+
+
+def items(tx: Tx, workflow_id: str, stream: str, offset: int) -> tuple[RunRow, list[Any]] | Exception:
+    row = look_up(tx, workflow_id)
+    return row if isinstance(row, Exception) else (row, tx.all(_items, row.key, stream, offset))
+
+
+@Statement
+def _output(key: Int, after: Int) -> Any:
+    c = schema.output.c
+    return (
+        select(c.number, c.at, c.descriptor, c.label, c.pid, c.text)
+        .where(c.run == key, c.number > after)
+        .order_by(c.number)
+    )
+
+
+@Statement
+def _last_output(keys: Ints) -> Any:
+    c = schema.output.c
+    last = select(func.max(c.number)).where(c.run == table.c.key).scalar_subquery()
+    return select(table.c.key, last, table.c.status).where(table.c.key.in_(keys))
+
+
+def output(tx: Tx, workflow_id: str, after: int) -> tuple[RunRow, list[Any]] | Exception:
+    row = look_up(tx, workflow_id)
+    return row if isinstance(row, Exception) else (row, tx.all(_output, row.key, after))
+
+
+def new_output(tx: Tx, cursors: dict[int, int]) -> tuple[dict[int, list[Any]], set[int]]:
+    """The lines after each run's cursor, and the runs that may still print more."""
+    rows = tx.all(_last_output, list(cursors))
+    lines = {key: tx.all(_output, key, cursors[key]) for key, last, _ in rows if (last or -1) > cursors[key]}
+    return lines, {key for key, _, status in rows if status not in ENDED}

@@ -1,0 +1,288 @@
+"""What the store takes and gives, as plain data. Importing this loads no database library."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import json
+import os
+import re
+import threading
+import time
+from collections.abc import Collection
+from contextvars import ContextVar
+from datetime import UTC, datetime
+from hashlib import blake2b
+from typing import Any, NamedTuple
+
+
+class Status(enum.StrEnum):
+    PENDING = "PENDING"
+    RUNNING = "RUNNING"
+    SUCCESSFUL = "SUCCESSFUL"
+    FAILED = "FAILED"
+    CANCELED = "CANCELED"
+    RESUMABLE = "RESUMABLE"  # Never stored: it follows from which nodes are alive.
+    BLOCKED = "BLOCKED"
+
+    @classmethod
+    def _missing_(cls, value: object) -> Status:
+        name = str(value).strip().upper().replace("CANCELLED", "CANCELED")
+        if name not in cls.__members__:
+            raise ValueError(f"{value!r} is not a status; use one of {', '.join(cls)}")
+        return cls[name]
+
+
+ENDED = ("SUCCESSFUL", "FAILED", "CANCELED")
+ACTIVE = ("PENDING", "RUNNING")
+
+# A run's home says who may take it up: any node that has its workflow, or one code context of one manager.
+APP_HOME, MANAGER_HOME = "app:", "manager:"
+# After this many deaths of its owner with no progress, a run is tried alone; after the second number, it is blocked.
+SUSPECT, CONVICTED = 2, 5
+
+
+# True for work that waits for the store however long it takes, as runs do. Other callers give up after a while.
+patient: ContextVar[bool] = ContextVar("actorflow_patient", default=False)
+
+
+class Topic(enum.IntFlag):
+    """What a bell says has changed. Bells are only hints: every listener also polls."""
+
+    WORK = 1
+    NEWS = 2
+    OUTPUT = 4
+    NODES = 8
+    CALLS = 16
+    REPLIES = 32
+    OWNERS = 64  # A run was taken from its owner.
+
+
+class Kind:
+    """The kinds of fact in a run's log."""
+
+    RESULT, ERROR, TIMER, MESSAGE, CANCEL, BEGIN, PATCH = range(7)
+
+
+class Fact(NamedTuple):
+    """Something from outside that a body is told. A step or timer is known by `origin`, `name` and `occurrence`."""
+
+    position: int  # From 1. Negative for a spare: a fact of an earlier generation that this one may use again.
+    kind: int
+    at: float
+    seen: int  # How many facts the body had been told when this one was written.
+    origin: int = 0  # How many it had been told when it made the call. For a message or cancel, its number.
+    name: str = ""
+    occurrence: int = 0  # Among the calls of that name and origin.
+    fingerprint: bytes = b""
+    repeat: int = 0  # Among the run's calls of that name and fingerprint.
+    attempts: int = 0
+    began_at: float = 0.0
+    note: str | None = None  # An error as text, or a result's metadata.
+    payload: bytes = b""
+
+
+class Letter(NamedTuple):
+    """A message or a request to cancel, in a run's inbox."""
+
+    number: int
+    kind: int
+    topic: str
+    at: float
+    payload: bytes
+
+
+class Limits(NamedTuple):
+    name: str
+    concurrency: int | None = None
+    per_key: int | None = None
+    rate_count: int | None = None
+    rate_seconds: float | None = None
+    max_pending: int | None = None
+
+
+class Program(NamedTuple):
+    """How to find a run's code, and a copy of it if it came from a script."""
+
+    digest: bytes
+    details: str  # JSON
+    data: bytes | None
+
+
+class NewRun(NamedTuple):
+    key: int
+    id: str
+    name: str
+    home: str
+    code: bytes
+    fingerprint: bytes
+    input: bytes
+    owner: str | None = None
+    metadata: str | None = None
+    timeout: float | None = None
+    delay: float = 0.0
+    queue: Limits | None = None
+    queue_key: str | None = None
+    priority: int = 0
+    parent: int | None = None  # The run that waits for this one.
+
+
+class RunRow(NamedTuple):
+    key: int
+    id: str
+    name: str
+    status: str
+    home: str
+    code: bytes
+    fingerprint: bytes
+    owner: str | None
+    epoch: int
+    generation: int
+    seed: int
+    mail: int
+    deaths: int
+    tried: str | None
+    timeout: float | None
+    created_at: float
+    started_at: float | None
+    resumed_at: float | None
+    ended_at: float | None
+    waiting_for: str | None
+    running: str | None
+    metadata: str | None
+    error: str | None
+
+
+class Loaded(NamedTuple):
+    """All that is needed to replay a run."""
+
+    row: RunRow
+    input: bytes
+    facts: list[Fact]
+    letters: list[Letter]
+    offsets: dict[str, int]  # The next offset of each stream.
+    attempts: dict[str, int]  # The last attempt that emitted anything, by step key.
+
+
+class Ending(NamedTuple):
+    key: int
+    epoch: int
+    status: str
+    error: str | None
+    blame: str | None  # JSON: the positions of the facts that ended it, or "undone".
+    result: bytes
+
+
+class Finish(NamedTuple):
+    """How a run came out, for those who wait for it."""
+
+    id: str
+    status: str
+    error: str | None
+    result: bytes
+
+
+class StepTag(NamedTuple):
+    """Goes with a step's call, and with the calls that it makes, wherever they run."""
+
+    workflow_id: str
+    run: int
+    epoch: int
+    seed: int
+    name: str
+    fingerprint: bytes
+    repeat: int
+    earlier_attempts: int = 0
+
+    @property
+    def step_key(self) -> str:
+        text = f"{self.run} {self.seed} {self.repeat} {self.fingerprint.hex()} {self.name}"
+        return blake2b(text.encode(), digest_size=16).hexdigest()
+
+
+class Search(NamedTuple):
+    statuses: Collection[str] = ()
+    name: str | None = None
+    since: float | None = None
+    metadata: dict[str, Any] | None = None
+    waiting_for: str | None = None
+    limit: int | None = None
+    after: str | None = None
+
+
+class NodeRow(NamedTuple):
+    id: str
+    role: str  # "app", "script", "context", "manager" or "server", which is a manager started on purpose.
+    host: str
+    pid: int
+    started_at: float
+    details: dict[str, Any]  # Among them its homes and resources.
+
+
+@dataclasses.dataclass(frozen=True)
+class RunInfo:
+    id: str
+    name: str
+    status: Status
+    created_at: datetime
+    started_at: datetime | None
+    ended_at: datetime | None
+    owner: str | None
+    waiting_for: str | None
+    metadata: dict[str, Any]
+    error: str | None
+
+    @classmethod
+    def of(cls, row: RunRow) -> RunInfo:
+        times = moment(row.created_at), optional_moment(row.started_at), optional_moment(row.ended_at)
+        metadata = json.loads(row.metadata or "{}")
+        return cls(row.id, row.name, Status(row.status), *times, row.owner, row.waiting_for, metadata, row.error)
+
+
+@dataclasses.dataclass(frozen=True)
+class StepInfo:
+    index: int
+    name: str
+    status: Status
+    attempts: int
+    started_at: datetime
+    ended_at: datetime | None
+    error: str | None
+    metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+
+
+def metadata_text(metadata: dict[str, Any]) -> str:
+    return json.dumps(metadata, sort_keys=True, separators=(",", ":"), allow_nan=False)
+
+
+def moment(seconds: float) -> datetime:
+    return datetime.fromtimestamp(seconds, UTC)
+
+
+def optional_moment(seconds: float | None) -> datetime | None:
+    return None if seconds is None else moment(seconds)
+
+
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+
+
+def printable(text: str) -> str:
+    """With escapes spelled out, so that any database can store it and no terminal obeys it."""
+    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+
+
+_KEY_EPOCH = 1_577_836_800  # 2020
+_last_key = 0
+_key_lock = threading.Lock()
+
+
+def new_key() -> int:
+    """Microseconds since 2020 and eleven random bits: keys sort by age, and a repeated insert knows its own row."""
+    global _last_key
+    with _key_lock:
+        _last_key = max(time.time_ns() // 1000 - _KEY_EPOCH * 1_000_000, _last_key + 1)
+        return _last_key << 11 | int.from_bytes(os.urandom(2)) >> 5
+
+
+def key_at(seconds: float) -> int:
+    return min(max(int((seconds - _KEY_EPOCH) * 1_000_000), 0), (1 << 52) - 1) << 11

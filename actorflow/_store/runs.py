@@ -1,0 +1,389 @@
+"""A run's life in the store: its start, its owners and its end."""
+
+from __future__ import annotations
+
+import queue
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import case, func, literal, null, select, update
+
+from actorflow._store import journal, mail, queues
+from actorflow._store.records import (
+    ACTIVE,
+    ENDED,
+    SUSPECT,
+    Ending,
+    Kind,
+    Letter,
+    Loaded,
+    NewRun,
+    Program,
+    RunRow,
+    Topic,
+    new_key,
+)
+from actorflow._store.schema import code, runs
+from actorflow._store.sql import Bytes, Float, Insert, Int, Ints, Statement, Str, Strs, Tx, batched
+
+COLUMNS = [runs.c[name] for name in RunRow._fields]
+# What changes whenever a run loses its owner.
+UNOWNED: dict[str, Any] = {"owner": None, "epoch": runs.c.epoch + 1, "running": None}
+
+
+@Statement
+def _by_id(id: Str) -> Any:
+    return select(*COLUMNS).where(runs.c.id == id)
+
+
+@Statement
+def _locked(id: Str) -> Any:
+    return select(*COLUMNS).where(runs.c.id == id).with_for_update(key_share=True)
+
+
+def by_id(tx: Tx, workflow_id: str, lock: bool = False) -> RunRow | None:
+    row = tx.one(_locked if lock else _by_id, workflow_id)
+    return row and RunRow._make(row)
+
+
+@Statement
+def _save_program(insert: Insert, digest: Bytes, details: Str, data: Bytes, now: Float) -> Any:
+    statement = insert(code).values(digest=digest, details=details, data=data, used_at=now)
+    return statement.on_conflict_do_update(index_elements=["digest"], set_={"used_at": now})
+
+
+@Statement
+def _program(digest: Bytes) -> Any:
+    return select(code.c.digest, code.c.details, code.c.data).where(code.c.digest == digest)
+
+
+def save_program(tx: Tx, program: Program) -> None:
+    tx.run(_save_program, *program, tx.now)
+
+
+def program(tx: Tx, digest: bytes) -> Program:
+    return Program._make(tx.one(_program, digest))
+
+
+@Statement
+def _insert(
+    insert: Insert,
+    key: Int,
+    id: Str,
+    name: Str,
+    home: Str,
+    code: Bytes,
+    fingerprint: Bytes,
+    input: Bytes,
+    owner: Str,
+    metadata: Str,
+    timeout: Float,
+    queue: Str,
+    queue_key: Str,
+    priority: Int,
+    parent: Int,
+    status: Str,
+    wake_at: Float,
+    tied: Int,
+    created_at: Float,
+    started_at: Float,
+) -> Any:
+    values = {name: value for name, value in locals().items() if name != "insert"}
+    values |= dict.fromkeys(("epoch", "generation", "mail", "deaths", "mark"), literal(0)) | {"seed": key}
+    source = select(*values.values()).where(key.is_not(None))  # SQLite needs a WHERE before ON CONFLICT.
+    return insert(runs).from_select(list(values), source).on_conflict_do_nothing()
+
+
+def _row(tx: Tx, run: NewRun) -> tuple[Any, ...]:
+    queue = run.queue and run.queue.name
+    wake_at = None if run.owner or queue else tx.now + run.delay
+    state = ("RUNNING" if run.owner else "PENDING", wake_at, int(bool(queue or run.parent)))
+    given = (*run[:6], journal.inline(run.input), *run[7:10], queue, *run[12:])
+    return *given, *state, tx.now, tx.now if run.owner else None
+
+
+@batched(rank=-2)
+def start(tx: Tx, requests: list[NewRun]) -> list[float | RunRow | Exception]:
+    """For each request: when its run was made, or else the run that already has its id."""
+    plain = [run for run in requests if len(run.input) <= journal.INLINE_IN_RUN and not (run.queue or run.parent)]
+    if any(not run.owner for run in requests):
+        tx.topics |= Topic.WORK
+    made = tx.each(_insert, [_row(tx, run) for run in plain], whole=len(plain) == len(requests))
+    if made == len(requests):
+        return [tx.now] * made
+    done = {run.key for run in plain} if made == len(plain) else set()
+    return [tx.now if run.key in done else _start_one(tx, run) for run in requests]
+
+
+def _start_one(tx: Tx, run: NewRun) -> float | RunRow | Exception:
+    if run.queue and queues.is_full(tx, run.queue) and not by_id(tx, run.id):
+        return queue.Full(f"{run.queue.max_pending} workflows are already waiting, which is max_pending_workflows")
+    if not tx.run(_insert, *_row(tx, run)):
+        existing = by_id(tx, run.id)
+        if existing is None:  # Another process drew the same key, or the run has just been deleted.
+            tx.topics |= Topic.WORK
+            again = _start_one(tx, run._replace(key=new_key(), owner=None))
+            return by_id(tx, run.id) or again
+        return existing.created_at if existing.key == run.key else existing
+    if len(run.input) > journal.INLINE_IN_RUN:
+        journal.put(tx, run.key, journal.INPUT, run.input)
+    if run.queue:
+        queues.declare(tx, run.queue)
+        queues.enter(tx, run.queue.name, run.key, "", run.queue_key, run.priority, run.delay)
+    if run.parent:
+        mail.watch(tx, run.key, run.parent)
+    return tx.now
+
+
+class Due(NamedTuple):
+    claimable: bool
+    poked: bool
+    suspects: bool
+    next_time: float | None
+
+
+def _is_due(homes: Strs, now: Float) -> Any:
+    return runs.c.home.in_(homes) & (runs.c.wake_at <= now)
+
+
+@Statement
+def _due(node: Str, homes: Strs, now: Float, horizon: Float) -> Any:
+    due = select(runs.c.key).where(_is_due(homes, now))
+    ownerless = due.where(runs.c.owner.is_(None))
+    soon = (runs.c.home.in_(homes), runs.c.wake_at > now, runs.c.wake_at <= horizon)
+    return select(
+        ownerless.where(runs.c.deaths < SUSPECT).exists(),
+        due.where(runs.c.owner.concat("") == node).exists(),  # An expression, to keep off the index of owners.
+        ownerless.where(runs.c.deaths >= SUSPECT).exists(),
+        select(func.min(runs.c.wake_at)).where(*soon).scalar_subquery(),
+    )
+
+
+def due(tx: Tx, node: str, homes: list[str], horizon: float) -> Due:
+    *flags, next_time = tx.one(_due, node, homes, tx.now, tx.now + horizon)
+    times = filter(None, (next_time, queues.next_time(tx)))
+    return Due(*map(bool, flags), min(times, default=None))  # type: ignore[call-arg]
+
+
+def _claiming(candidates: Any, node: Str, now: Float) -> Any:
+    values = {"owner": node, "epoch": runs.c.epoch + 1, "status": "RUNNING", "wake_at": None, "error": None}
+    chosen = candidates.with_for_update(skip_locked=True, key_share=True).correlate(None)
+    started_at = func.coalesce(runs.c.started_at, now)
+    return update(runs).where(runs.c.key.in_(chosen)).values(started_at=started_at, **values).returning(*COLUMNS)
+
+
+@Statement
+def _claim(node: Str, homes: Strs, now: Float, least: Int, most: Int, count: Int) -> Any:
+    found = (_is_due(homes, now), runs.c.owner.is_(None), runs.c.deaths.between(least, most))
+    return _claiming(select(runs.c.key).where(*found).limit(count), node, now)
+
+
+def _claimed(tx: Tx, rows: list[tuple[Any, ...]]) -> list[tuple[RunRow, bool]]:
+    """Each run, and whether this is the first time that anyone runs it."""
+    return [(row, row.started_at == tx.now) for row in sorted(map(RunRow._make, rows))]
+
+
+def claim(tx: Tx, node: str, homes: list[str], suspects: bool, count: int) -> list[tuple[RunRow, bool]]:
+    deaths = (SUSPECT, 1 << 30) if suspects else (0, SUSPECT - 1)
+    return _claimed(tx, tx.all(_claim, node, homes, tx.now, *deaths, count))
+
+
+def _is_untried(node: Str, homes: Strs) -> Any:
+    untried = func.replace(runs.c.tried, node, "") == runs.c.tried
+    return (runs.c.status == "BLOCKED") & runs.c.home.concat("").in_(homes) & untried
+
+
+@Statement
+def _any_untried(node: Str, homes: Strs) -> Any:
+    return select(runs.c.key).where(_is_untried(node, homes)).limit(1)
+
+
+@Statement
+def _claim_untried(node: Str, homes: Strs, now: Float, count: Int) -> Any:
+    return _claiming(select(runs.c.key).where(_is_untried(node, homes)).limit(count), node, now)
+
+
+def any_untried(tx: Tx, node: str, homes: list[str]) -> bool:
+    """Whether there are blocked runs that this node's code might fit."""
+    return tx.one(_any_untried, node, homes) is not None
+
+
+def claim_untried(tx: Tx, node: str, homes: list[str], count: int) -> list[tuple[RunRow, bool]]:
+    return _claimed(tx, tx.all(_claim_untried, node, homes, tx.now, count))
+
+
+@Statement
+def _take_pokes(node: Str, homes: Strs) -> Any:
+    poked = (runs.c.home.in_(homes), runs.c.wake_at.is_not(None), runs.c.owner.concat("") == node)
+    return update(runs).where(*poked).values(wake_at=None).returning(runs.c.key)
+
+
+def take_pokes(tx: Tx, node: str, homes: list[str]) -> None:
+    tx.poked += tx.column(_take_pokes, node, homes)
+
+
+@Statement
+def _owned_by(node: Str) -> Any:
+    return select(runs.c.key, runs.c.epoch).where(runs.c.owner == node)
+
+
+def owned_by(tx: Tx, node: str) -> dict[int, int]:
+    return dict(tx.all(_owned_by, node))
+
+
+@Statement
+def _inputs(keys: Ints) -> Any:
+    return select(runs.c.key, runs.c.input).where(runs.c.key.in_(keys))
+
+
+def load(tx: Tx, rows: Sequence[RunRow]) -> list[Loaded]:
+    keys = [row.key for row in rows]
+    inputs: dict[int, bytes | None] = dict(tx.all(_inputs, keys))
+    facts = journal.facts_of(tx, keys)
+    loaded = {}
+    for row in rows:
+        heard = [fact.origin for fact in facts[row.key] if fact.kind in (Kind.MESSAGE, Kind.CANCEL)]
+        letters = mail.letters(tx, row.key, max(heard, default=0)) if row.mail else []
+        given = journal.get(tx, row.key, journal.INPUT, inputs.get(row.key, b""))
+        loaded[row.key] = Loaded(row, given, facts[row.key], letters, {}, {})
+    for key, stream, step_key, place, attempt in journal.emitted(tx, keys):
+        run = loaded[key]
+        run.offsets[stream] = max(run.offsets.get(stream, 0), place + 1)
+        run.attempts[step_key] = max(run.attempts.get(step_key, 0), attempt)
+    return list(loaded.values())
+
+
+class Outcome(NamedTuple):
+    row: RunRow
+    result: bytes
+
+
+@Statement
+def _ended(keys: Ints) -> Any:
+    return select(*COLUMNS, runs.c.result).where(runs.c.key.in_(keys), runs.c.status.concat("").in_(ENDED))
+
+
+def outcomes(tx: Tx, keys: Sequence[int]) -> list[Outcome]:
+    """Of those among the runs that have ended."""
+    rows = tx.all(_ended, list(keys)) if keys else []
+    return [Outcome(RunRow._make(row[:-1]), journal.get(tx, row[0], journal.RESULT, row[-1])) for row in rows]
+
+
+class News(NamedTuple):
+    mail: int
+    letters: list[Letter]
+    ended: dict[int, Outcome | None]  # The runs that it waits for. None for one that was deleted.
+    admitted: list[str]
+
+
+@Statement
+def _mail(key: Int) -> Any:
+    return select(runs.c.mail).where(runs.c.key == key)
+
+
+def news(tx: Tx, key: int, after: int, watching: bool, queueing: bool) -> News:
+    count = next(iter(tx.column(_mail, key)), 0)  # First, so that whatever it counts is among what is read next.
+    ended: dict[int, Outcome | None] = dict.fromkeys(mail.ended_for(tx, key) if watching else ())
+    ended |= {outcome.row.key: outcome for outcome in outcomes(tx, list(ended))}
+    return News(count, mail.letters(tx, key, after), ended, queues.admitted_steps(tx, key) if queueing else [])
+
+
+@Statement
+def _show(key: Int, epoch: Int, waiting_for: Str, running: Str) -> Any:
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(waiting_for=waiting_for, running=running)
+
+
+@batched(rank=1)
+def show(tx: Tx, rows: list[tuple[int, int, str | None, str | None]]) -> list[None]:
+    """Say what runs are waiting for, and which of their steps are running."""
+    tx.each(_show, rows, whole=True)
+    return [None] * len(rows)
+
+
+@Statement
+def _release(key: Int, epoch: Int, mail: Int, wake_at: Float, waiting_for: Str, now: Float) -> Any:
+    wake = case((runs.c.mail != mail, now), else_=wake_at)  # Something came that its owner has not read.
+    values = {"wake_at": wake, "waiting_for": waiting_for, "deaths": 0, "tried": None}
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(UNOWNED | values)
+
+
+@batched(rank=2)
+def release(tx: Tx, rows: list[tuple[int, int, int, float | None, str | None]]) -> list[None]:
+    """Give runs up until they have mail, or until a time."""
+    tx.each(_release, [(*row, tx.now) for row in rows], whole=True)
+    tx.topics |= Topic.WORK
+    return [None] * len(rows)
+
+
+@Statement
+def _end(key: Int, epoch: Int, status: Str, error: Str, blame: Str, result: Bytes, now: Float, tied: Int) -> Any:
+    values = {"status": status, "error": error, "blame": blame, "result": result, "ended_at": now}
+    values |= dict.fromkeys(("wake_at", "waiting_for", "tried"), null())
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch, runs.c.tied <= tied).values(UNOWNED | values)
+
+
+@batched(rank=2)
+def end(tx: Tx, endings: list[Ending]) -> list[bool]:
+    """For each ending, whether it is the run's."""
+    tx.topics |= Topic.NEWS
+    rows = [(*ending, tx.now, 0) for ending in endings if len(ending.result) <= journal.INLINE_IN_RUN]
+    if tx.each(_end, rows, whole=len(rows) == len(endings)) == len(endings):
+        return [True] * len(endings)
+    return [end_one(tx, ending) for ending in endings]
+
+
+@Statement
+def _ended_by(key: Int, epoch: Int, status: Str) -> Any:
+    return select(runs.c.key).where(runs.c.key == key, runs.c.epoch == epoch + 1, runs.c.status == status)
+
+
+@Statement
+def _live_children(key: Int) -> Any:
+    return select(runs.c.key, runs.c.epoch).where(runs.c.parent == key, runs.c.status.concat("").not_in(ENDED))
+
+
+def end_one(tx: Tx, ending: Ending) -> bool:
+    key, result = ending.key, journal.inline(ending.result)
+    if not tx.run(_end, *ending[:-1], result, tx.now, 1):
+        return ending.status != "CANCELED" and tx.one(_ended_by, *ending[:3]) is not None
+    if result is None:
+        journal.put(tx, key, journal.RESULT, ending.result)
+    queues.leave_all(tx, key)
+    mail.tell_watchers(tx, key)
+    tx.topics |= Topic.NEWS
+    for child in tx.all(_live_children, key):
+        tx.defer(_end_children, child)
+    return True
+
+
+def _end_children(tx: Tx, children: list[tuple[int, int]]) -> None:
+    for key, epoch in children:
+        stop(tx, key, epoch, "its parent ended")
+
+
+def stop(tx: Tx, key: int, epoch: int, why: str) -> None:
+    """End a run from outside, without any clean-up. Its owner, if it has one, is told."""
+    end_one(tx, Ending(key, epoch, "CANCELED", why, None, b""))
+    tx.topics |= Topic.OWNERS
+
+
+@Statement
+def _block(key: Int, epoch: Int, error: Str, tried: Str, blame: Str) -> Any:
+    values = {"status": "BLOCKED", "error": error, "tried": tried, "blame": blame, "wake_at": None, "waiting_for": None}
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(UNOWNED | values)
+
+
+def block(tx: Tx, key: int, epoch: int, why: str, tried: str | None, blame: str | None = None) -> None:
+    if tx.run(_block, key, epoch, why, tried, blame):
+        queues.leave_all(tx, key, but_its_own=True)
+        tx.topics |= Topic.NEWS
+
+
+@Statement
+def _unfinished(homes: Strs) -> Any:
+    found = (runs.c.status.in_(ACTIVE), runs.c.home.concat("").in_(homes))
+    return select(runs.c.home).where(*found).distinct()
+
+
+def homes_with_work(tx: Tx, homes: list[str]) -> set[str]:
+    return set(tx.column(_unfinished, homes))

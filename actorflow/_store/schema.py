@@ -1,0 +1,213 @@
+"""The tables. `migrations/` makes them, and a test checks that the two agree.
+
+Times are seconds since 1970 on the store's clock. Names begin with `af_` because a SQLite file may be shared with an
+application; on PostgreSQL they are also in a schema of their own.
+"""
+
+from __future__ import annotations
+
+from typing import Any
+
+from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Table, Text
+
+metadata = MetaData()
+Key = BigInteger().with_variant(Integer, "sqlite")  # SQLite's row id, which must be declared INTEGER.
+
+
+def _table(table: str, /, *keys: Column[Any], rowid: bool = False, **columns: Any) -> Table:
+    """A column is given as its type, or as a list of its type if it may be null."""
+    others = [
+        Column(name, *kind) if isinstance(kind, list) else Column(name, kind, nullable=False)
+        for name, kind in columns.items()
+    ]
+    return Table(f"af_{table}", metadata, *keys, *others, sqlite_with_rowid=rowid)
+
+
+def _key(name: str, kind: Any, counted: bool = False) -> Column[Any]:
+    return Column(name, kind, primary_key=True, autoincrement=counted)
+
+
+def _index(name: str, *columns: Any, where: Any = None, unique: bool = False) -> None:
+    Index(f"af_{name}", *columns, unique=unique, sqlite_where=where, postgresql_where=where)
+
+
+settings = _table("settings", _key("name", Text), value=Text)
+
+nodes = _table(
+    "nodes", _key("id", Text), role=Text, host=Text, pid=BigInteger, started_at=Double, lease=Double, details=Text
+)
+
+names = _table("names", _key("namespace", Text), _key("name", Text), node=Text)
+
+code = _table("code", _key("digest", LargeBinary), rowid=True, used_at=Double, details=Text, data=[LargeBinary])
+
+runs = _table(
+    "runs",
+    _key("key", Key),
+    rowid=True,
+    id=Text,
+    name=Text,
+    status=Text,
+    home=Text,
+    code=LargeBinary,
+    fingerprint=LargeBinary,  # Of the workflow's name and first arguments.
+    owner=[Text, ForeignKey(nodes.c.id)],  # So that a node taken for dead can claim nothing.
+    epoch=BigInteger,  # Rises with each change of owner. Every write of an owner checks it.
+    generation=BigInteger,
+    seed=BigInteger,
+    wake_at=[Double],  # When somebody should look at it: claim it or, if it has an owner, read its inbox.
+    mail=BigInteger,  # Rises with everything that it should hear of.
+    deaths=BigInteger,
+    mark=BigInteger,  # The length of its log at the last death.
+    tried=[Text],  # The nodes that could not replay it. Null if trying elsewhere is no use.
+    tied=BigInteger,  # 1 if its end concerns a queue or another run.
+    parent=[BigInteger],
+    queue=[Text],
+    queue_key=[Text],
+    priority=BigInteger,
+    timeout=[Double],
+    created_at=Double,
+    started_at=[Double],
+    resumed_at=[Double],
+    ended_at=[Double],
+    waiting_for=[Text],
+    running=[Text],
+    metadata=[Text],
+    blame=[Text],
+    input=[LargeBinary],  # These two are null if they lie in `payloads`.
+    result=[LargeBinary],
+    error=[Text],
+)
+_index("runs_id", runs.c.id, unique=True)
+_index("runs_status", runs.c.status, runs.c.key)
+_index("runs_name", runs.c.name, runs.c.key)
+_index("runs_owner", runs.c.owner, where=runs.c.owner.is_not(None))
+_index("runs_due", runs.c.home, runs.c.wake_at, where=runs.c.wake_at.is_not(None))
+_index("runs_parent", runs.c.parent, where=runs.c.parent.is_not(None))
+
+log = _table(
+    "log",
+    _key("run", BigInteger),
+    _key("generation", BigInteger),
+    _key("position", BigInteger),
+    kind=BigInteger,
+    at=Double,
+    seen=BigInteger,
+    origin=BigInteger,
+    name=Text,
+    occurrence=BigInteger,
+    fingerprint=LargeBinary,
+    repeat=BigInteger,
+    attempts=BigInteger,
+    began_at=Double,
+    note=[Text],
+    payload=[LargeBinary],
+    slot=[BigInteger],  # Where the payload lies, if it is large.
+)
+
+payloads = _table("payloads", _key("run", BigInteger), _key("slot", BigInteger), rowid=True, data=LargeBinary)
+
+inbox = _table(
+    "inbox",
+    _key("run", BigInteger),
+    _key("number", BigInteger),
+    rowid=True,
+    key=Text,
+    kind=[BigInteger],  # Null once it is spent and only its key still matters.
+    topic=Text,
+    at=Double,
+    payload=LargeBinary,
+)
+_index("inbox_key", inbox.c.run, inbox.c.key, unique=True)
+
+watchers = _table("watchers", _key("run", BigInteger), _key("watcher", BigInteger), ended=BigInteger)
+_index("watchers_ended", watchers.c.watcher, watchers.c.ended)
+
+published = _table("published", _key("run", BigInteger), _key("name", Text), rowid=True, payload=LargeBinary)
+
+items = _table(
+    "items",
+    _key("run", BigInteger),
+    _key("stream", Text),
+    _key("place", BigInteger),
+    rowid=True,
+    step_key=[Text],
+    attempt=BigInteger,
+    payload=LargeBinary,
+)
+
+commits = _table("commits", _key("run", BigInteger), _key("step_key", Text), rowid=True, payload=LargeBinary)
+
+output = _table(
+    "output",
+    _key("run", BigInteger),
+    _key("number", BigInteger),
+    rowid=True,
+    at=Double,
+    descriptor=BigInteger,
+    label=Text,
+    pid=BigInteger,
+    text=Text,
+)
+
+queues = _table(
+    "queues",
+    _key("name", Text),
+    concurrency=[BigInteger],
+    per_key=[BigInteger],
+    rate_count=[BigInteger],
+    rate_seconds=[Double],
+    next_at=[Double],  # When time alone may let more in.
+)
+
+tickets = _table(
+    "tickets",
+    _key("id", Key, counted=True),
+    rowid=True,
+    queue=Text,
+    run=BigInteger,
+    step=Text,  # A step key, or empty for the run itself.
+    key=[Text],
+    rank=BigInteger,  # Minus the priority.
+    state=BigInteger,
+    due_at=Double,
+)
+_index("tickets_holder", tickets.c.run, tickets.c.step, unique=True)
+_index("tickets_line", tickets.c.queue, tickets.c.state, tickets.c.rank, tickets.c.id)
+_index("tickets_key", tickets.c.queue, tickets.c.key, tickets.c.state, tickets.c.id, where=tickets.c.key.is_not(None))
+_index("tickets_state", tickets.c.run, tickets.c.state)
+
+admissions = _table("admissions", _key("queue", Text), _key("at", Double), _key("ticket", BigInteger))
+
+schedules = _table("schedules", _key("name", Text), cron=Text, timezone=Text, last_due=Double, last_run=[BigInteger])
+
+actors = _table(
+    "actors",
+    _key("kind", Text),
+    _key("key", Text),
+    rowid=True,
+    owner=[Text, ForeignKey(nodes.c.id)],
+    epoch=BigInteger,
+    state=[LargeBinary],
+)
+_index("actors_owner", actors.c.owner, where=actors.c.owner.is_not(None))
+
+actor_calls = _table(
+    "actor_calls",
+    _key("id", Key, counted=True),
+    rowid=True,
+    kind=Text,
+    key=Text,
+    call_key=Text,
+    due_at=[Double],  # Null once it is answered.
+    tries=BigInteger,
+    answered_at=[Double],
+    failed=BigInteger,
+    request=[LargeBinary],
+    reply=[LargeBinary],
+)
+_index("actor_calls_key", actor_calls.c.kind, actor_calls.c.key, actor_calls.c.call_key, unique=True)
+_index("actor_calls_due", actor_calls.c.kind, actor_calls.c.due_at, where=actor_calls.c.due_at.is_not(None))
+
+# Every table that holds part of a run.
+OF_A_RUN = (log, payloads, inbox, watchers, published, items, commits, output, tickets)

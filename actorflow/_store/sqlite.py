@@ -1,0 +1,160 @@
+"""A store in a SQLite file."""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import sqlite3
+import time
+from collections.abc import Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from actorflow._store import location
+from actorflow._store.database import Database
+from actorflow._store.sql import Tx
+from actorflow.exceptions import StoreError
+
+_PRAGMAS = """
+PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit=16777216;
+"""
+_LARGE_WAL = 16 << 20
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afpfs", "fuse.sshfs", "lustre", "glusterfs", "fuse.glusterfs", "ceph")
+_PASSING = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_PROTOCOL,
+    sqlite3.SQLITE_NOMEM,
+    sqlite3.SQLITE_READONLY,
+}
+
+
+def _code(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+class SQLite(Database):
+    dialect, style, errors, leases = "sqlite", "qmark", sqlite3.Error, False
+    begin_write, begin_read = "BEGIN IMMEDIATE", "BEGIN"
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self.path = Path(location.file_of(url) or "")
+        self._commits = 0
+        self._checked_at = 0.0
+        for path in (self.path, self.path.parent):
+            # Whoever can write a store can run code in the processes that read it.
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                if path.stat().st_uid not in (0, os.getuid()):
+                    raise StoreError(f"{path} belongs to another user; run as that user, or choose another storage")
+
+    def prepare(self) -> None:
+        if self.path.exists():
+            return
+        folder = self.path.parent
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        _refuse_network_folder(folder)
+        if self.path.name == location.FILE_NAME and not any(folder.iterdir()):
+            folder.chmod(0o700)
+            (folder / ".gitignore").write_text("*\n")
+        # Not by open() and close(), which would drop the locks of this process's other connections to the file.
+        with closing(sqlite3.connect(self.path)):
+            self.path.chmod(0o600)
+
+    def connect(self) -> sqlite3.Connection:
+        uri = f"{self.path.as_uri()}?mode=rw"  # A store that was removed must not come back empty.
+        connection = sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, cached_statements=256)
+        try:
+            _patiently(connection, _PRAGMAS)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def has_tables(self, tx: Tx) -> bool:
+        return bool(tx.raw("SELECT 1 FROM sqlite_master WHERE name = 'af_settings'", ()).fetchall())
+
+    @contextmanager
+    def migrating(self) -> Iterator[Any]:
+        from sqlalchemy import NullPool, create_engine
+
+        with open(location.side_folder(self.url) / "migration.lock", "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).begin() as connection:
+                _patiently(connection.connection.driver_connection, "PRAGMA journal_mode=WAL; BEGIN IMMEDIATE")
+                yield connection
+
+    def async_engine(self) -> Any:
+        from sqlalchemy import URL, event
+        from sqlalchemy.ext.asyncio import create_async_engine
+
+        engine = create_async_engine(URL.create("sqlite+aiosqlite", database=str(self.path)), pool_timeout=None)
+
+        @event.listens_for(engine.sync_engine, "connect")
+        def configure(connection: Any, _: object) -> None:
+            connection.isolation_level = None
+            for pragma in filter(str.strip, _PRAGMAS.split(";")):
+                connection.cursor().execute(pragma)
+
+        event.listen(engine.sync_engine, "begin", lambda connection: connection.exec_driver_sql(self.begin_write))
+        return engine
+
+    def is_passing(self, error: BaseException) -> bool:
+        return _code(error) in _PASSING
+
+    def explain(self, error: BaseException) -> str:
+        advice = {
+            sqlite3.SQLITE_BUSY: "; another program holds its write lock",
+            sqlite3.SQLITE_FULL: f"; free some room on the disk that holds {self.path.parent}",
+            sqlite3.SQLITE_IOERR: f"; is the disk that holds {self.path.parent} full?",
+        }
+        return super().explain(error) + advice.get(_code(error), "")
+
+    def committed(self, connection: Any) -> None:
+        """Checkpoint on a second connection while this one holds the write lock.
+
+        Before SQLite 3.51.3, a checkpoint that races another connection's commit can lose that commit.
+        """
+        self._commits += 1
+        if self._commits < 256 and time.monotonic() - self._checked_at < 0.5:
+            return
+        self._checked_at = time.monotonic()
+        with suppress(sqlite3.Error, OSError):
+            if self._commits >= 256 or os.stat(f"{self.path}-wal").st_size > _LARGE_WAL:
+                self._commits = 0
+                connection.execute(self.begin_write)
+                try:
+                    with closing(self.connect()) as second:
+                        second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                finally:
+                    connection.execute("ROLLBACK")
+
+
+def _patiently(connection: Any, script: str) -> None:
+    """Opening and converting a file take locks that SQLite does not wait for by itself."""
+    deadline = time.monotonic() + 60
+    while True:
+        try:
+            for statement in filter(str.strip, script.split(";")):
+                connection.execute(statement).fetchall()
+            return
+        except sqlite3.OperationalError as error:
+            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
+                raise
+            time.sleep(0.02)
+
+
+def _refuse_network_folder(folder: Path) -> None:
+    import psutil
+
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    if mount and mount.fstype.startswith(_NETWORK_FILE_SYSTEMS):
+        raise StoreError(
+            f"{folder} is on a network file system ({mount.fstype}), where SQLite can lose data. "
+            "Use a local folder, or a PostgreSQL URL to share a store between machines"
+        )

@@ -1,0 +1,255 @@
+"""The way from a node's loop to its database: one writer thread with group commit, and a few readers.
+
+Whatever gathers during one commit shares the next, and no timer delays a lone write. When the database is locked, full
+or out of reach, work waits and is tried again, so every operation must be harmless to repeat.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from actorflow._store.database import Database
+from actorflow._store.records import Topic, patient
+from actorflow._store.sql import Batched, Tx
+from actorflow.exceptions import StoreError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+READERS = 2
+MAX_BATCH = 2000
+log = logging.getLogger("actorflow")
+
+Operation = Batched | Callable[..., Any]
+
+
+class Job:
+    __slots__ = ("arguments", "done", "operation", "result", "withdrawn")
+
+    def __init__(self, operation: Operation, arguments: Any, done: Callable[[Any], object] | None) -> None:
+        self.operation, self.arguments, self.done = operation, arguments, done
+        self.result: Any = None
+        self.withdrawn = False
+
+
+def _perform(tx: Tx, jobs: list[Job]) -> None:
+    groups: dict[Batched, list[Job]] = {}
+    plain: list[Job] = []
+    for job in jobs:
+        (groups.setdefault(job.operation, []) if isinstance(job.operation, Batched) else plain).append(job)
+    tx.solitary = len(jobs) == 1
+    for operation in sorted(groups, key=lambda operation: operation.rank) if len(groups) > 1 else groups:
+        if operation.rank > 0:
+            _perform_plain(tx, plain)
+        group = groups[operation]
+        for job, result in zip(group, operation.function(tx, [job.arguments for job in group]), strict=True):
+            job.result = result
+    _perform_plain(tx, plain)
+    tx.commit()
+
+
+def _perform_plain(tx: Tx, jobs: list[Job]) -> None:
+    for job in jobs:
+        job.result = job.operation(tx, *job.arguments)  # type: ignore[operator]
+    jobs.clear()
+
+
+_LAST = Batched(lambda tx, items: items, rank=9)
+
+
+class Store:
+    """An operation that refuses returns its exception, and the caller raises it. So it never fails its batch."""
+
+    def __init__(self, database: Database, timeout: float) -> None:
+        self.database, self.timeout = database, timeout
+        self.offset = 0.0  # The store's clock minus this machine's.
+        self.node: str | None = None
+        self.trouble: str | None = None  # Why the database is not answering.
+        self.on_commit: Callable[[Topic, list[int]], None] = lambda topics, poked: None
+        self.on_recovery: list[Callable[[], None]] = []
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.Context()
+        self._closing = threading.Event()
+        self._writes: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
+        self._reads: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
+        self._gathered: list[Job] = []
+        self._writing = False
+        self._ended: list[asyncio.Future[None]] = []
+        for jobs in (self._writes, *[self._reads] * READERS):
+            self._ended.append(ended := self._loop.create_future())
+            threading.Thread(target=self._serve, args=(jobs, ended), name="actorflow-store", daemon=True).start()
+
+    def now(self) -> float:
+        return time.time() + self.offset
+
+    def send(self, operation: Operation, arguments: Any, done: Callable[[Any], object] | None = None) -> Job:
+        """Write, however long it takes. `done` gets the result once it is on disk, in the order sent."""
+        job = Job(operation, arguments, done)
+        if not self._gathered and not self._writing:
+            self._loop.call_soon(self._hand_over, context=self._context)
+        self._gathered.append(job)
+        return job
+
+    def _hand_over(self) -> None:
+        if self._gathered and not self._writing:
+            self._writing = True
+            jobs, self._gathered = self._gathered[:MAX_BATCH], self._gathered[MAX_BATCH:]
+            self._writes.put(jobs)
+
+    async def write(self, operation: Callable[Concatenate[Tx, P], T | Exception], *args: P.args, **_: P.kwargs) -> T:
+        """Write for a caller, who gets `StoreError` after the store's timeout."""
+        return await self._wait(self.send(operation, args))  # type: ignore[no-any-return]
+
+    async def write_one(self, operation: Batched, item: Any, then: Callable[[Any], object] | None = None) -> Any:
+        """`then` gets the result even if the caller has left."""
+        return await self._wait(self.send(operation, item, then))
+
+    async def read(self, operation: Callable[Concatenate[Tx, P], T | Exception], *args: P.args, **_: P.kwargs) -> T:
+        self._reads.put([job := Job(operation, args, None)])
+        return await self._wait(job)  # type: ignore[no-any-return]
+
+    def fetch(self, operation: Callable[..., object], arguments: Any, done: Callable[[Any], object]) -> None:
+        """Read, however long it takes."""
+        self._reads.put([Job(operation, arguments, done)])
+
+    async def _wait(self, job: Job) -> Any:
+        if self._closing.is_set():
+            raise StoreError("the node has stopped, and its store is closed")
+        future: asyncio.Future[Any] = self._loop.create_future()
+
+        then = job.done
+
+        def done(result: Any) -> None:
+            if then:
+                then(result)
+            if not future.done():
+                future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
+
+        def give_up() -> None:
+            job.withdrawn = True
+            why = self.trouble or "it is too slow or too busy"
+            done(StoreError(f"the store at {self.database.name} did not answer within {self.timeout:g} s: {why}"))
+
+        job.done = done
+        if patient.get():
+            return await future
+        timer = self._loop.call_later(self.timeout, give_up, context=self._context)
+        try:
+            return await future
+        finally:
+            timer.cancel()
+
+    def _serve(self, source: queue.SimpleQueue[list[Job] | None], ended: asyncio.Future[None]) -> None:
+        session = _Session(self, writes=source is self._writes)
+        with suppress(RuntimeError):  # The loop has closed.
+            try:
+                while jobs := source.get():
+                    for tx, part in session.transact(jobs):
+                        self._loop.call_soon_threadsafe(self._answer, tx, part, jobs, session, context=self._context)
+                    session.tidy()
+                    del jobs, part
+            finally:
+                session.disconnect()
+                self._loop.call_soon_threadsafe(ended.set_result, None)
+
+    def _answer(self, tx: Tx | None, jobs: list[Job], batch: list[Job], session: _Session) -> None:
+        for job in jobs:
+            try:
+                if job.done:
+                    job.done(job.result)
+                elif isinstance(job.result, Exception):
+                    log.error("a write to the store failed: %s", job.result)
+            except Exception:
+                log.exception("an internal error in actorflow")
+        if tx and (tx.topics or tx.poked):
+            self.on_commit(tx.topics, tx.poked)
+        if session.writes and jobs[-1] is batch[-1]:
+            self._writing = False
+            if self._gathered:
+                self._loop.call_soon(self._hand_over, context=self._context)
+
+    def _note_trouble(self, trouble: str | None) -> None:
+        if trouble and not self.trouble:
+            log.warning("the store at %s is not answering, and work waits for it: %s", self.database.name, trouble)
+        if self.trouble and not trouble:
+            for recover in self.on_recovery:
+                self._loop.call_soon_threadsafe(recover)
+        self.trouble = trouble
+
+    async def flush(self, patience: float) -> None:
+        """Let what was sent be written, if the database takes it within `patience` seconds."""
+        flushed = self._loop.create_future()
+        self.send(_LAST, None, flushed.set_result)
+        await asyncio.wait([flushed], timeout=min(patience, 1) if self.trouble else patience)
+
+    async def close(self) -> None:
+        self._closing.set()
+        for source in (self._writes, *[self._reads] * READERS):
+            source.put(None)
+        await asyncio.wait(self._ended, timeout=2)
+
+
+class _Session:
+    """One thread's connection."""
+
+    def __init__(self, store: Store, writes: bool) -> None:
+        self.store, self.database, self.writes = store, store.database, writes
+        self._connection: Any = None
+        self._cursor: Any = None
+
+    def transact(self, jobs: list[Job]) -> list[tuple[Tx | None, list[Job]]]:
+        store, pause = self.store, 0.02
+        while True:
+            try:
+                tx = self._attempt([job for job in jobs if not job.withdrawn])
+            except Exception as error:
+                self._roll_back()
+                if self.database.is_passing(error) and not store._closing.is_set():
+                    store._note_trouble(self.database.explain(error))
+                    store._closing.wait(pause)
+                    pause = min(pause * 2, 0.5)
+                    continue
+                if len(jobs) > 1:  # Find the one at fault, so that it does not fail the others.
+                    return [outcome for job in jobs for outcome in self.transact([job])]
+                jobs[0].result = failure = StoreError(
+                    f"the store at {self.database.name}: {self.database.explain(error)}"
+                )
+                failure.__cause__ = error
+                return [(None, jobs)]
+            if store.trouble and (self.writes or pause > 0.02):
+                store._note_trouble(None)
+            return [(tx, jobs)]
+
+    def _attempt(self, jobs: list[Job]) -> Tx:
+        database = self.database
+        if self._connection is None:
+            self._connection = database.connect()
+            self._cursor = self._connection.cursor()
+        tx = Tx(database, self._cursor, database.begin_write if self.writes else database.begin_read, self.store.now())
+        tx.node = self.store.node
+        _perform(tx, jobs)
+        return tx
+
+    def _roll_back(self) -> None:
+        try:
+            if self._connection is not None:
+                self._connection.rollback()
+        except self.database.errors:
+            self.disconnect()
+
+    def tidy(self) -> None:
+        if self.writes and self._connection is not None:
+            self.database.committed(self._connection)
+
+    def disconnect(self) -> None:
+        connection, self._connection = self._connection, None
+        if connection is not None:
+            with suppress(self.database.errors):
+                connection.close()
