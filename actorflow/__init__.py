@@ -16,10 +16,14 @@ from actorflow._version import __version__
 
 if TYPE_CHECKING:
     from actorflow import util, workflow
+    from actorflow._durable.classes import durable
 else:
 
     def __getattr__(name: str) -> Any:
-        if name in ("util", "workflow"):  # Loaded on first use, so that a program pays only for what it needs.
+        """These are loaded on first use, so that a program pays only for what it needs."""
+        if name == "durable":
+            return importlib.import_module("actorflow._durable.classes").durable
+        if name in ("util", "workflow"):
             return importlib.import_module(f"actorflow.{name}")
         raise AttributeError(f"module 'actorflow' has no attribute {name!r}")
 
@@ -33,6 +37,7 @@ __all__ = [
     "available_resources",
     "cancel",
     "cluster_resources",
+    "durable",
     "exceptions",
     "get",
     "get_actor",

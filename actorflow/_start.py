@@ -8,15 +8,18 @@ import concurrent.futures
 import logging
 import os
 import threading
-from collections.abc import Mapping
+from collections.abc import Awaitable, Mapping
 from contextlib import suppress
 from typing import Any, Self
 
+from actorflow import _adoption
 from actorflow._cluster.directory import Directory
+from actorflow._cluster.pruning import keep_pruning
 from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.node import LocalNode, Settings
-from actorflow._store.location import locate
+from actorflow._store import location
+from actorflow.exceptions import NoClusterError
 
 Storage = str | os.PathLike[str]
 # Ray's options that ask for what already holds.
@@ -25,7 +28,7 @@ _lock = threading.RLock()
 _background: _Background | None = None
 
 
-def _settings(
+def settings_from(
     *,
     storage: Storage | None = None,
     num_cpus: float | None = None,
@@ -43,7 +46,7 @@ def _settings(
     **others: Any,
 ) -> Settings:
     unknown = [name for name, value in others.items() if value is not None and _ALREADY_SO.get(name, ...) != value]
-    opts.refuse_unknown(unknown, list(_settings.__kwdefaults__ or ()), "a node")
+    opts.refuse_unknown(unknown, list(settings_from.__kwdefaults__ or ()), "a node")
     if logging_level is not None:
         level = logging_level.upper() if isinstance(logging_level, str) else logging_level
         logging.getLogger("actorflow").setLevel(level)
@@ -60,7 +63,7 @@ def _settings(
         resources=opts.custom_resources("resources", resources or {}),
         max_workers=None if max_workers is None else opts.whole(1)("max_workers", max_workers),
         log_to_driver=log_to_driver,
-        storage=locate(storage),
+        storage=location.locate(storage),
         store_timeout=opts.seconds("store_timeout", store_timeout),
         retention=opts.optional_seconds("retention", retention),
         **role,  # type: ignore[arg-type]
@@ -71,6 +74,8 @@ def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
     node = LocalNode(settings, node_id)
     node.directory = Directory(node)
     runtime.active = node
+    if settings.retention is not None:
+        node.spawn(keep_pruning(node, settings.retention))
     return node
 
 
@@ -82,13 +87,40 @@ async def close_node(node: LocalNode, grace: float) -> None:
             runtime.active = None
 
 
+async def _or_close(node: LocalNode, starting: Awaitable[None]) -> None:
+    try:
+        await starting
+    except BaseException:
+        await close_node(node, 0)
+        raise
+
+
+async def _join(node: LocalNode) -> None:
+    from actorflow._cluster.access import Access
+    from actorflow._store import nodes
+
+    store = await node.part(Access).existing()
+    if not store or not any(row.role == "server" for row in (await store.read(nodes.census))[0]):
+        raise NoClusterError(f"no node is running on {location.shown(node.settings.storage)}; run `actorflow start`")
+
+
+def _cluster_at(address: Storage, given: dict[str, Any]) -> Storage:
+    if stray := [name for name, value in given.items() if value is not None]:
+        raise ValueError(f"{stray[0]} cannot go with address, which joins nodes that have their own")
+    if str(address).strip().lower() != "auto":
+        return address
+    if not (found := location.last_started()):
+        raise NoClusterError("address='auto' found no store: run `actorflow start`, or set ACTORFLOW_STORAGE")
+    return found
+
+
 class _Background:
     """A node on a daemon thread."""
 
-    def __init__(self, settings: Settings, implicit: bool) -> None:
+    def __init__(self, settings: Settings) -> None:
         import uvloop
 
-        self.implicit, self.pid = implicit, os.getpid()
+        self.pid = os.getpid()
         self.loop = uvloop.new_event_loop()
         self.thread = threading.Thread(target=self._run, name="actorflow-node", daemon=True)
         self._stopped = False
@@ -100,7 +132,10 @@ class _Background:
             raise
 
     async def _open(self, settings: Settings) -> LocalNode:
-        return open_node(settings)
+        node = open_node(settings)
+        if settings.joined:
+            await _or_close(node, _join(node))
+        return node
 
     def _run(self) -> None:
         while not self._stopped:
@@ -168,7 +203,10 @@ def init(
             if ignore_reinit_error or not isinstance(runtime.active, LocalNode):
                 return Context()
             raise RuntimeError("this process already has a node; call af.shutdown() or give ignore_reinit_error=True")
-        settings = _settings(
+        if joined := address not in (None, "local"):
+            own = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}
+            storage = storage if address == "auto" and storage else _cluster_at(address or "", own)
+        settings = settings_from(
             storage=storage,
             num_cpus=num_cpus,
             num_gpus=num_gpus,
@@ -177,10 +215,10 @@ def init(
             runtime_env=runtime_env,
             max_retries=max_retries,
             log_to_driver=log_to_driver,
-            role={"detach": detach},
+            role={"detach": detach, "joined": joined},
             **options,
         )
-        _background = _Background(settings, implicit=False)
+        _background = _Background(settings)
     return Context()
 
 
@@ -188,7 +226,7 @@ def _start_default() -> runtime.Runtime:
     global _background
     with _lock:
         if not runtime.active:
-            _background = _Background(_settings(role={"detach": True}), implicit=True)
+            _background = _Background(settings_from(role={"detach": True}))
         assert runtime.active
         return runtime.active
 
@@ -219,7 +257,7 @@ class Node:
     def __init__(
         self, *, storage: Storage | None = None, adopt: bool = True, grace: opts.Duration = 10, **options: Any
     ) -> None:
-        self._settings = _settings(storage=storage, role={"adopt": adopt, "client": not adopt}, **options)
+        self._settings = settings_from(storage=storage, role={"adopt": adopt, "client": not adopt}, **options)
         self._grace = opts.seconds("grace", grace)
         self._node: LocalNode | None = None
 
@@ -228,7 +266,9 @@ class Node:
             raise RuntimeError(
                 "this process already has a node; stop it, or call af.shutdown(), before opening another"
             )
-        self._node = open_node(self._settings)
+        node = open_node(self._settings)
+        await _or_close(node, _adoption.take_up_work(node))
+        self._node = node
         return self
 
     async def stop(self) -> None:

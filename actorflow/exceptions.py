@@ -26,6 +26,10 @@ class NodeDiedError(ActorflowError):
     """The node stopped, or the link to it was lost, before the call ended."""
 
 
+class NoClusterError(ActorflowError, ConnectionError):
+    """`address` was given, but no node that `actorflow start` started is alive on that store."""
+
+
 class ActorDiedError(ActorflowError):
     """The actor ended before the call did. If its constructor failed, that error is the `__cause__`."""
 

@@ -5,6 +5,7 @@ from contextlib import suppress
 
 import psutil
 import pytest
+from databases import Postgres
 from support import MARK, Project, started_processes, until
 
 import actorflow as af
@@ -33,6 +34,26 @@ def clean_slate(tmp_path, monkeypatch):
         for process in started_processes():
             with suppress(psutil.Error):
                 process.kill()
+
+
+@pytest.fixture(scope="session")
+def postgres_server():
+    """One server for all the tests of a process. A test that stops or restarts one makes its own `Postgres`."""
+    with Postgres() as server:
+        yield server
+
+
+@pytest.fixture
+def postgres(postgres_server, monkeypatch):
+    """The URL of a new database, which is also the default store."""
+    monkeypatch.setenv("ACTORFLOW_STORAGE", url := postgres_server.new_database())
+    return url
+
+
+@pytest.fixture(params=["sqlite", "postgres"])
+def storage(request):
+    """Runs a test on each database, which is the default store."""
+    return request.getfixturevalue("postgres") if request.param == "postgres" else os.environ["ACTORFLOW_STORAGE"]
 
 
 @pytest.fixture

@@ -1,24 +1,71 @@
-"""Names and detached actors across the nodes of a store."""
+"""The names of actors, and detached actors, across the nodes of a store."""
 
 from __future__ import annotations
 
+from contextlib import suppress
+
+from actorflow._cluster.access import Access
+from actorflow._cluster.links import Links
+from actorflow._core.calls import Call
 from actorflow._core.names import Found, Key
 from actorflow._core.node import LocalNode
 from actorflow._core.peer import Peer
+from actorflow.exceptions import NodeDiedError
+
+
+def _find_here(node: LocalNode, request: Call, key: Key) -> Found | None:
+    return node.names.find_here(key[1], key[0])
 
 
 class Directory:
+    """It imports the store only when it needs it, so that a program of tasks and actors alone never does."""
+
     def __init__(self, node: LocalNode) -> None:
         self._node = node
+        self._registered: set[Key] = set()
 
     async def keeper(self) -> Peer | None:
-        return None
+        if not self._node.settings.detach:
+            return None
+        from actorflow._cluster.contexts import Context
+
+        await self._node.part(Access).open()
+        from actorflow._cluster.launcher import Launcher
+
+        _, node_id = await self._node.part(Launcher).attach(Context.here(self._node.settings), wait=True)
+        return (await self._node.part(Links).to(node_id or "")).peer
+
+    def _is_private(self, key: Key) -> bool:
+        return key[0] == self._node.job.id and not self._node.settings.joined
 
     async def find(self, key: Key) -> Found | None:
+        if self._is_private(key) or not (store := await self._node.part(Access).existing()):
+            return None
+        from actorflow._store import nodes
+
+        if (holder := await store.read(nodes.holder, *key)) and holder.id != self._node.node_id:
+            with suppress(NodeDiedError):
+                return await (await self._node.part(Links).to(holder.id)).ask(_find_here, key)  # type: ignore[no-any-return]
         return None
 
     async def register(self, key: Key | None, detached: bool) -> bool:
-        return True
+        if not (detached or self._node.settings.joined):
+            return key is None or await self.find(key) is None
+        await self._node.part(Access).open()
+        from actorflow._cluster.member import Member
+        from actorflow._store import nodes
+
+        await self._node.part(Links).listen()
+        store = await self._node.part(Member).join()
+        if key is None:
+            return True
+        if taken := await store.write(nodes.take_name, *key, self._node.node_id):
+            self._registered.add(key)
+        return taken
 
     def unregister(self, key: Key) -> None:
-        return None
+        if key in self._registered and (store := self._node.part(Access).store):
+            from actorflow._store import nodes
+
+            self._registered.discard(key)
+            store.send(nodes.drop_name, (*key, self._node.node_id))

@@ -91,7 +91,15 @@ def get(object_refs: Any, *, timeout: opts.Duration | None = None) -> Any:
         raise
 
 
+def _stored_values(given: Any) -> tuple[Any] | None:
+    """What were refs in a step's arguments are values once stored, so code that fetches them gets them as they are."""
+    items = given if isinstance(given, list | tuple) else [given]
+    return None if any(isinstance(item, ObjectRef | ObjectRefGenerator) for item in items) else (given,)
+
+
 def _get_all(refs: Sequence[ObjectRef[Any]], limit: float | None, waited: float | None = None) -> list[Any]:
+    if getattr(runtime.scope.get(), "tag", None) and (values := _stored_values(refs)) is not None:
+        return values[0]  # type: ignore[no-any-return]
     _require_refs("get", refs if isinstance(refs, list | tuple) else [refs], ObjectRef)
     pending = [ref for ref in refs if ref._outcome is None]
     if pending and Failure not in {type(ref._outcome) for ref in refs}:

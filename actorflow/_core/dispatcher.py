@@ -26,7 +26,7 @@ log = logging.getLogger("actorflow")
 
 
 def spell(amounts: dict[str, float]) -> str:
-    return ", ".join(f"{amount:,.10g} {name}" for name, amount in amounts.items()) or "nothing"
+    return ", ".join(f"{amount:,.15g} {name}" for name, amount in amounts.items()) or "nothing"
 
 
 class Dispatcher:

@@ -100,9 +100,9 @@ class Configurable(Definition):
                 return known  # type: ignore[no-any-return]
         except TypeError:  # An option is a dict or a list.
             key = None
-        variant = object.__new__(type(self))
-        vars(variant).update(self.__getstate__(), _copied=False, _checker=self._checker)
-        variant._given = self._given | opts.checked(given, self._checks, self._kind())
+        variant = self._varied(
+            _given=self._given | opts.checked(given, self._checks, self._kind()), _checker=self._checker
+        )
         variant._resolve(runtime.Job(""))
         if key:
             self._variants = self._variants if self._variants and len(self._variants) < 64 else {}

@@ -21,7 +21,7 @@ _SCRIPT = """
 trap '' HUP INT TERM
 while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done
-rm -rf -- "$@"
+rm -rf -- "$@" "$2".*
 """
 # It leaves no name in `__main__`, where one would be taken for a notebook's function of that name.
 _BOOT = "exec('import sys, json; sys.path[:] = json.loads(sys.argv.pop()); from {module} import main; main()', dict())"

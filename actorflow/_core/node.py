@@ -45,6 +45,7 @@ class Settings:
     temp_dir: str | None = None
     manager: str | None = None  # The id of the manager that started this node.
     # For the layers above.
+    role: str = ""  # For a manager and its nodes, as in the store's table of nodes.
     storage: str = ""
     store_timeout: float = 60.0
     detach: bool = False  # Workflows and detached actors go to a manager.
@@ -109,6 +110,8 @@ class LocalNode(runtime.Runtime):
         self.workers: set[Worker] = set()
         self.actors: set[Actor] = set()
         self.parts: dict[type[Part], Any] = {}
+        self.before_stop: list[Callable[[float], Coroutine[Any, Any, None]]] = []
+        self._promised: set[ObjectRef[Any]] = set()
         self.printers: list[Callable[[output.Printed], None]] = [output.show] if settings.log_to_driver else []
         self.janitor = Janitor(self.node_id, settings.temp_dir)
         self.segments = Segments(self.janitor.scratch, self.janitor.start, lambda: self.post(self._keep_spares_briefly))
@@ -233,11 +236,24 @@ class LocalNode(runtime.Runtime):
         self._spare_timer = None
         self.segments.drop_spares()
 
+    def finish_first(self, ref: ObjectRef[Any]) -> None:
+        """Do not stop before this ref is done. Callable from any thread."""
+        self._promised.add(ref)
+        ref._when_done(lambda: self._promised.discard(ref))
+
+    def _stoppers(self) -> list[Callable[[float], Coroutine[Any, Any, None]]]:
+        return [*self.before_stop, *(part.stop for part in reversed(self.parts.values()))]
+
     async def stop(self, grace: float) -> None:
         self._drain()
-        for part in reversed(list(self.parts.values())):
+        if promised := [ref._done() for ref in list(self._promised)]:
+            await asyncio.wait(promised, timeout=max(grace, 5))
+        stopped: set[object] = set()
+        # A part may be made while others stop.
+        while stop := next((s for s in self._stoppers() if s not in stopped), None):
+            stopped.add(stop)
             try:
-                await part.stop(grace)
+                await stop(grace)
             except Exception as error:
                 log.error("the node did not stop cleanly:\n%s", describe(error))
         for actor in list(self.actors):

@@ -53,7 +53,10 @@ class Options:
     lifetime: str | None = None
     namespace: str | None = None
     get_if_exists: bool = False
+    # For a step of a workflow.
     queue: Any = None
+    key: str | None = None
+    in_graph: Any = None
     # Facts about the code, noted here so that a node can place a call without loading it.
     is_async: bool = False
     is_generator: bool = False
@@ -142,6 +145,12 @@ def custom_resources(name: str, value: Any) -> tuple[tuple[str, float], ...]:
     return tuple(sorted((text(f"a name in {name}", key), amount(f"{name}[{key!r}]", value[key])) for key in value))
 
 
+def queue(name: str, value: Any) -> Any:
+    if not hasattr(value, "_limits"):
+        raise TypeError(f"{name} must be a workflow.Queue, not {value!r}")
+    return value
+
+
 def _retry_exceptions(name: str, value: Any) -> Any:
     classes = tuple(value) if isinstance(value, list | tuple | set) else (value,)
     if all(isinstance(item, type) and issubclass(item, BaseException) for item in classes):
@@ -191,9 +200,10 @@ _CALL: dict[str, Check] = {
     "retry_delay": lambda name, value: value if callable(value) else seconds(name, value),
     "timeout": optional_seconds,
     "priority": whole(1 - 2**31),
-    "queue": lambda name, value: value,
+    "queue": queue,
+    "key": text,
 }
-TASK = _PLACEMENT | _CALL | {"max_retries": whole(-1), "max_calls": whole(0)}
+TASK = _PLACEMENT | _CALL | {"max_retries": whole(-1), "max_calls": whole(0), "in_graph": lambda name, value: value}
 METHOD = _CALL | {"max_task_retries": whole(-1)}
 ACTOR = _PLACEMENT | {
     "name": text,
@@ -235,4 +245,6 @@ def resolve(given: Mapping[str, Any], **defaults: Any) -> Options:
             raise ValueError(f"{name} needs a process of its own, so it cannot go with mode={mode!r}")
     if merged.get("is_generator") and merged.get("num_returns", 1) != 1:
         raise ValueError("a generator gives a ref for each item, so it takes no num_returns")
+    if merged.get("key") and not merged.get("queue"):
+        raise ValueError("key groups the steps of a queue, so it needs queue= as well")
     return Options(**merged)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 import sys
-from typing import Any
+from typing import Any, Self
 
 from actorflow.exceptions import SerializationError
 
@@ -33,6 +33,12 @@ class Definition:
         self.__module__ = getattr(wrapped, "__module__", None) or type(wrapped).__module__
         self.__doc__ = wrapped.__doc__
         self._address: Address = (origin_of(self.__module__), self.__qualname__)
+
+    def _varied(self, **attributes: Any) -> Self:
+        """A copy with some attributes changed, as `.options` gives."""
+        variant = object.__new__(type(self))
+        vars(variant).update(self.__getstate__(), _copied=False, **attributes)
+        return variant
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in self._caches}

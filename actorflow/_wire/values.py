@@ -15,7 +15,7 @@ import marshal
 import pickle
 import sys
 import weakref
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
 from types import CodeType, FunctionType
@@ -75,11 +75,11 @@ class Snapshot:
         return False
 
 
-def _globals_used(code: CodeType) -> Iterator[str]:
-    yield from (op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME"))
-    for constant in code.co_consts:
-        if isinstance(constant, CodeType):
-            yield from _globals_used(constant)
+@functools.lru_cache(maxsize=4096)
+def _globals_used(code: CodeType) -> tuple[str, ...]:
+    names = [op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
+    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _globals_used(constant)]
+    return tuple(dict.fromkeys(names + inner))
 
 
 _class_snapshots: weakref.WeakKeyDictionary[type, Snapshot] = weakref.WeakKeyDictionary()

@@ -1,0 +1,3 @@
+from actorflow._cli import main
+
+main()

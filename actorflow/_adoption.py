@@ -1,0 +1,63 @@
+"""What a node takes up unasked: the runs, schedules and durable actors whose code its process has."""
+
+from __future__ import annotations
+
+import asyncio
+import sys
+from contextlib import suppress
+from typing import Any
+
+from actorflow._cluster.access import POLL, Access
+from actorflow._core.node import LocalNode
+from actorflow._store import location
+from actorflow.exceptions import StoreError
+
+
+def _defined(module: str) -> list[Any]:
+    """Nothing is defined with a module that was never imported, and importing it here would cost every program."""
+    return list(getattr(sys.modules.get(module), "defined", {}).values())
+
+
+class _Adoption:
+    def __init__(self, node: LocalNode) -> None:
+        self._node = node
+        self._runs = self._actors = False
+
+    async def attempt(self) -> None:
+        node, url = self._node, self._node.settings.storage
+        workflows, classes = _defined("actorflow.workflow._programs"), _defined("actorflow._durable.classes")
+        wants_runs = not self._runs and "actorflow.workflow" in sys.modules
+        if not (wants_runs or (classes and not self._actors)):
+            return
+        # A database that the application uses too is made ready now, before its own transactions can be in the way.
+        shared = bool(workflows) and location.is_shared(url) and location.may_exist(url)
+        scheduled = node.settings.adopt and any(workflow._schedule for workflow in workflows)
+        if not await node.part(Access).existing(create=shared or scheduled) or not node.settings.adopt:
+            return
+        from actorflow.workflow._bridge import load_part
+
+        if wants_runs:
+            await (await load_part(node, "actorflow.workflow._upkeep", "Upkeep")).start()
+            self._runs = True
+        if classes:
+            await (await load_part(node, "actorflow._durable.keeper", "Keeper")).ready()
+            self._actors = True
+
+    async def keep_trying(self) -> None:
+        """Another process may make the store, and this one may import more code."""
+        while not (self._runs and self._actors):
+            await asyncio.sleep(POLL)
+            with suppress(StoreError):
+                await self.attempt()
+
+
+async def take_up_work(node: LocalNode) -> None:
+    adoption = _Adoption(node)
+    await adoption.attempt()
+    if node.settings.adopt:
+        task = node.spawn(adoption.keep_trying())
+
+        async def stop(grace: float) -> None:
+            task.cancel()
+
+        node.before_stop.insert(0, stop)

@@ -1,0 +1,7 @@
+"""The command line."""
+
+
+def main() -> None:
+    from actorflow._cli.app import app
+
+    app(prog_name="actorflow")

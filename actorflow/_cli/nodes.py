@@ -1,0 +1,137 @@
+"""`actorflow start`, `stop`, `status` and `db upgrade`."""
+
+from __future__ import annotations
+
+import dataclasses
+import os
+import signal
+import time
+from contextlib import suppress
+from typing import Annotated, Any
+
+import typer
+
+from actorflow._cli import common
+from actorflow._cli.common import Json, Storage
+from actorflow._store import location
+from actorflow._store.records import moment
+
+app = common.group()
+db = common.group("Look after the store's database.")
+app.add_typer(db, name="db")
+_STOP_PATIENCE = 30.0
+
+
+@app.command()
+def start(
+    app: Annotated[
+        str | None, typer.Option(metavar="MODULE", help="Serve this module's workflows and durable actors.")
+    ] = None,
+    num_cpus: Annotated[float | None, typer.Option(min=0, help="[default: all that it may use]")] = None,
+    num_gpus: Annotated[int | None, typer.Option(min=0, help="[default: all that it finds]")] = None,
+    resources: Annotated[str, typer.Option(metavar="JSON", help='Custom resources, such as {"disk": 2}.')] = "{}",
+    temp_dir: Annotated[str | None, typer.Option(help="Where large values are kept. [default: /dev/shm]")] = None,
+    retention: Annotated[str | None, typer.Option(help="Delete runs this long after they end, such as 30d.")] = None,
+    block: Annotated[bool, typer.Option("--block", help="Stay in the foreground, until SIGTERM or Ctrl-C.")] = False,
+    head: Annotated[bool, typer.Option("--head", hidden=True)] = False,
+    address: Annotated[str | None, typer.Option(help="The same as --storage.")] = None,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Start a node on a store. It runs until `actorflow stop`, and takes up the runs whose manager is gone."""
+    from actorflow._start import settings_from
+
+    with common.errors_reported():
+        given = storage or common.storage_before_command or (location.last_started() if address == "auto" else address)
+        settings = settings_from(
+            storage=given,
+            num_cpus=num_cpus,
+            num_gpus=num_gpus,
+            resources=common.parse_json(resources),
+            retention=common.duration(retention) if retention else None,
+            role={},
+        )
+        settings = dataclasses.replace(settings, role="server", temp_dir=temp_dir and os.path.abspath(temp_dir))
+        from actorflow._cluster import launcher, manager
+        from actorflow._store.database import open_database
+
+        open_database(settings.storage, create=True)
+        with suppress(OSError):  # A container may have no home to write in.
+            location.remember_start(settings.storage)
+
+        def announce(node_id: str) -> None:
+            where = location.shown(settings.storage)
+            said = f'Started node {node_id} on {where}. Join it with af.init(address="auto").'
+            common.print_json({"id": node_id, "storage": where}) if as_json else print(said, flush=True)
+
+        module = app and app.removesuffix(".py").replace(os.sep, ".")
+        if block:
+            manager.run(settings, module, announce)
+        else:
+            announce(launcher.start_manager(settings, module))
+
+
+@app.command()
+def stop(
+    force: Annotated[bool, typer.Option("--force", "-f", help="Kill them, without letting steps finish.")] = False,
+    as_json: Json = False,
+    storage: Storage = None,
+) -> None:
+    """Stop this machine's managers of a store. Running steps get ten seconds; unfinished runs can be resumed."""
+    with common.node(storage):
+        from actorflow._cluster.survey import live_nodes
+
+        live = common.ask(live_nodes)
+        from actorflow._cluster.launcher import managers_here
+
+        managers = managers_here(live)
+        ids, deadline = [manager.id for manager in managers], time.monotonic() + _STOP_PATIENCE
+        number = signal.SIGKILL if force else signal.SIGTERM
+        while live := [row for row in live if row.id in ids or row.details.get("manager") in ids]:
+            if time.monotonic() > deadline + 15:
+                common.fail(f"the node {live[0].id} (pid {live[0].pid}) does not stop")
+            for manager in managers_here(live):
+                with suppress(ProcessLookupError):
+                    os.kill(manager.pid, number if time.monotonic() < deadline else signal.SIGKILL)
+            time.sleep(0.05)
+            live = common.ask(live_nodes)
+        said = f"Stopped {len(ids)} node{'s' * (len(ids) > 1)}." if ids else "No manager is running here."
+        common.print_json({"stopped": ids}) if as_json else print(said)
+
+
+@app.command()
+def status(as_json: Json = False, storage: Storage = None) -> None:
+    """Show the live nodes of a store."""
+    with common.node(storage):
+        from actorflow._cluster.survey import live_nodes
+
+        live = common.ask(live_nodes)
+        # The nodes of a manager's code contexts share its resources, and are listed within it.
+        nodes: list[dict[str, Any]] = [
+            {"id": row.id, "pid": row.pid, "host": row.host, "role": row.role, "started_at": moment(row.started_at)}
+            | {name: row.details.get(name) for name in ("resources", "app", "version", "python")}
+            | {"contexts": [{"id": own.id, "pid": own.pid} for own in live if own.details.get("manager") == row.id]}
+            for row in live
+            if row.role != "context"
+        ]
+        where = location.shown(location.locate(storage or common.storage_before_command))
+        if as_json:
+            return common.print_json({"storage": where, "nodes": nodes})
+        print(common.cell(f"Store: {where}"))
+        from actorflow._core.dispatcher import spell
+
+        rows = [(n["id"], n["role"], n["host"], n["pid"], n["started_at"], spell(n["resources"])) for n in nodes]
+        common.print_table(("NODE", "ROLE", "HOST", "PID", "STARTED", "RESOURCES"), rows) if rows else print(
+            "No node is running."
+        )
+    return None
+
+
+@db.command()
+def upgrade(storage: Storage = None) -> None:
+    """Make or migrate the store's tables now. Any node does so when it first opens the store."""
+    with common.errors_reported():
+        from actorflow._store.database import FORMAT, open_database
+
+        open_database(url := location.locate(storage or common.storage_before_command), create=True)
+        print(common.cell(f"The store at {location.shown(url)} has format {FORMAT}."))

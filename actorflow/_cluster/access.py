@@ -1,0 +1,189 @@
+"""A node's store, opened when it is first needed, and the bells that say when to look at it."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import socket
+import threading
+import time
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from actorflow._core.janitor import private, user_folder
+from actorflow._core.node import LocalNode
+from actorflow._store import location
+from actorflow._store.records import Topic
+
+if TYPE_CHECKING:
+    from collections.abc import Callable
+
+    from actorflow._store.database import Database
+    from actorflow._store.store import Store
+
+POLL = 0.5  # The longest that anything waits if every bell is lost.
+_RING_GAP = 0.002
+
+
+def _open(url: str, create: bool) -> tuple[Database, float] | None:
+    """On a thread: importing SQLAlchemy alone would hold up an application's loop."""
+    from actorflow._store import database, store  # noqa: F401
+
+    if not (opened := database.open_database(url, create)):
+        return None
+    if not opened.leases:
+        return opened, 0.0
+    with closing(opened.connect()) as connection:
+        return opened, (opened.clock(connection) or 0) - time.time()
+
+
+class Pulse:
+    """Wakes a loop that polls as soon as a bell says that there may be something to see."""
+
+    def __init__(self, access: Access, topics: Topic) -> None:
+        self.topics, self._access = topics, access
+        self._rung = False
+        self._waiter: asyncio.Future[None] | None = None
+
+    def ring(self) -> None:
+        self._rung = True
+        if self._waiter and not self._waiter.done():
+            self._waiter.set_result(None)
+
+    def take(self) -> bool:
+        """Whether it has rung since this was last asked."""
+        rung, self._rung = self._rung, False
+        return rung
+
+    async def wait(self, timeout: float = POLL) -> None:
+        if not self._rung:
+            loop = self._access.node.loop
+            self._waiter = loop.create_future()
+            timer = loop.call_later(max(min(timeout, POLL), 0.001), self.ring)
+            try:
+                await self._waiter
+            finally:
+                timer.cancel()
+        self._rung = False
+
+    def close(self) -> None:
+        self._access.pulses.discard(self)
+
+
+class Access:
+    def __init__(self, node: LocalNode) -> None:
+        self.node, self.url = node, node.settings.storage
+        self.store: Store | None = None
+        self.pulses: set[Pulse] = set()
+        self.on_poked: Callable[[list[int]], None] = lambda keys: None
+        self._opening = asyncio.Lock()
+        self._suffix = f".{location.digest(self.url)}"
+        self._socket: socket.socket | None = None
+        self._listener: threading.Thread | None = None
+        self._listening = self._stopped = self._cooling = False
+        self._unsent = Topic(0)
+
+    async def open(self) -> Store:
+        store = self.store or await self.existing(create=True)
+        assert store
+        return store
+
+    async def existing(self, create: bool = False) -> Store | None:
+        """The store, or None if there is none yet. Those who only read must not make one."""
+        if self.store or not (create or location.may_exist(self.url)):
+            return self.store
+        async with self._opening:
+            if not self.store and (opened := await asyncio.to_thread(_open, self.url, create)):
+                from actorflow._store.store import Store
+
+                self.store = Store(opened[0], self.node.settings.store_timeout)
+                self.store.offset, self.store.on_commit = opened[1], self._committed
+        return self.store
+
+    def pulse(self, topics: Topic) -> Pulse:
+        if not self._listening:
+            self._listening = True
+            self._listen()
+        self.pulses.add(pulse := Pulse(self, topics))
+        return pulse
+
+    def hear(self, topics: int) -> None:
+        for pulse in self.pulses:
+            if int(pulse.topics) & topics:
+                pulse.ring()
+
+    def _committed(self, topics: Topic, poked: list[int]) -> None:
+        if poked:
+            self.on_poked(poked)
+        if topics:
+            self.ring(topics)
+
+    def ring(self, topics: Topic) -> None:
+        self.hear(int(topics))
+        self._unsent |= topics
+        if not self._cooling:
+            self._cooling = True
+            self.node.loop.call_soon(self._ring_others)
+
+    def _ring_others(self) -> None:
+        topics, self._unsent = self._unsent, Topic(0)
+        self._cooling = bool(topics) and not self._stopped
+        if not (topics and self.store):
+            return
+        database = self.store.database
+        if database.leases:
+            if not self.store.trouble:
+                self.store.fetch(database.notify, [f"{self.node.node_id} {int(topics)}"], lambda _: None)
+        else:
+            self._ring_sockets(bytes([topics]))
+        if self._cooling:
+            self.node.loop.call_later(_RING_GAP * (3 if database.leases else 1), self._ring_others)
+
+    def _ring_sockets(self, message: bytes) -> None:
+        folder, own = user_folder(), self.node.node_id + self._suffix
+        for name in os.listdir(folder):
+            if name.endswith(self._suffix) and name != own:
+                with suppress(OSError):  # It is gone, or has so many bells waiting that one more says nothing.
+                    self._bell().sendto(message, os.path.join(folder, name))
+
+    def _bell(self) -> socket.socket:
+        if self._socket is None:
+            self._socket = private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            self._socket.setblocking(False)
+        return self._socket
+
+    def _listen(self) -> None:
+        assert self.store
+        if self.store.database.leases:
+            arguments = (self._notified, lambda: self._stopped)
+            self._listener = threading.Thread(
+                target=self.store.database.listen, args=arguments, name="actorflow-listen", daemon=True
+            )
+            self._listener.start()
+        else:
+            self.node.janitor.start()
+            self._bell().bind(os.path.join(user_folder(), self.node.node_id + self._suffix))
+            self.node.loop.add_reader(self._bell().fileno(), self._read_bell)
+
+    def _notified(self, payload: str) -> None:
+        sender, _, topics = payload.partition(" ")
+        if sender != self.node.node_id and topics.isdecimal():
+            self.node.post(lambda: self.hear(int(topics)))
+
+    def _read_bell(self) -> None:
+        topics = 0
+        with suppress(BlockingIOError):
+            while True:
+                topics |= int.from_bytes(self._bell().recv(1))
+        self.hear(topics)
+
+    async def stop(self, grace: float) -> None:
+        self._stopped = True
+        if self.store:
+            self._unsent |= Topic.WORK if self.store.node else Topic(0)
+            await self.store.flush(max(grace, 3))
+            self._ring_others()
+            await self.store.close()
+        if self._socket:
+            self.node.loop.remove_reader(self._socket.fileno())
+            self._socket.close()

@@ -1,0 +1,67 @@
+"""Looking at a store's nodes and their actors, from any node. It creates nothing."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+from contextlib import suppress
+from typing import Any
+
+from actorflow._cluster.access import Access
+from actorflow._cluster.links import Links
+from actorflow._core.calls import Call
+from actorflow._core.node import LocalNode
+from actorflow._core.worker import Worker
+from actorflow._store.records import NodeRow
+from actorflow.exceptions import NodeDiedError
+
+_PATIENCE = 5.0
+
+
+async def live_nodes(node: LocalNode) -> list[NodeRow]:
+    if not (store := await node.part(Access).existing()):
+        return []
+    from actorflow._store import nodes
+
+    return (await store.read(nodes.census))[0]
+
+
+def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:
+    return [
+        {
+            "id": actor.id,
+            "name": actor.options.name,
+            "namespace": actor.options.namespace,
+            "class": actor.label,
+            "state": actor.state,
+            "lifetime": actor.options.lifetime,
+            "pid": actor.host.process.pid if isinstance(actor.host, Worker) else os.getpid(),
+            "restarts": actor.restarts,
+            "pending": actor.pending,
+            "node": node.node_id,
+        }
+        for actor in node.actors
+        if not actor.death
+    ]
+
+
+async def actors(node: LocalNode) -> list[dict[str, Any]]:
+    """The actors of this node and of the others that take links."""
+
+    async def of(row: NodeRow) -> list[dict[str, Any]]:
+        with suppress(NodeDiedError, TimeoutError):
+            async with asyncio.timeout(_PATIENCE):
+                return list(await (await node.part(Links).to(row.id)).ask(_own_actors))
+        return []
+
+    others = await asyncio.gather(*(of(row) for row in await live_nodes(node) if row.id != node.node_id))
+    found = [actor for some in (_own_actors(node, None), *others) for actor in some]
+    return sorted(found, key=lambda actor: (actor["name"] is None, actor["name"], actor["class"]))
+
+
+async def durable_classes(node: LocalNode) -> list[tuple[Any, ...]]:
+    if not (store := await node.part(Access).existing()):
+        return []
+    from actorflow._store.actors import summary
+
+    return await store.read(summary)

@@ -1,0 +1,94 @@
+"""Durable workflows: each step's outcome is stored, so a run goes on from its last completed step after any crash."""
+
+from actorflow._store.records import RunInfo, Status, StepInfo
+from actorflow.exceptions import (
+    WorkflowBlockedError,
+    WorkflowCancellationError,
+    WorkflowConflictError,
+    WorkflowError,
+    WorkflowExecutionError,
+    WorkflowNotFoundError,
+    WorkflowStillActiveError,
+)
+from actorflow.workflow._blocking import (
+    cancel,
+    delete,
+    get_metadata,
+    get_output,
+    get_output_async,
+    get_status,
+    init,
+    list_all,
+    resume,
+    resume_all,
+    resume_async,
+    run,
+    run_async,
+    send,
+)
+from actorflow.workflow._definition import Queue, Workflow, define
+from actorflow.workflow._graphs import EventListener, continuation, options, sleep, wait_for_event
+from actorflow.workflow._handle import Item, Run, find, handle
+from actorflow.workflow._inside import current, emit, now, patched, publish, random, receive, restart, saga, uuid4
+from actorflow.workflow._transactions import transaction
+
+WorkflowStatus = Status
+PENDING, RUNNING, SUCCESSFUL, FAILED, CANCELED, RESUMABLE, BLOCKED = Status
+
+__all__ = [
+    "BLOCKED",
+    "CANCELED",
+    "FAILED",
+    "PENDING",
+    "RESUMABLE",
+    "RUNNING",
+    "SUCCESSFUL",
+    "EventListener",
+    "Item",
+    "Queue",
+    "Run",
+    "RunInfo",
+    "Status",
+    "StepInfo",
+    "Workflow",
+    "WorkflowBlockedError",
+    "WorkflowCancellationError",
+    "WorkflowConflictError",
+    "WorkflowError",
+    "WorkflowExecutionError",
+    "WorkflowNotFoundError",
+    "WorkflowStatus",
+    "WorkflowStillActiveError",
+    "cancel",
+    "continuation",
+    "current",
+    "define",
+    "delete",
+    "emit",
+    "find",
+    "get_metadata",
+    "get_output",
+    "get_output_async",
+    "get_status",
+    "handle",
+    "init",
+    "list_all",
+    "now",
+    "options",
+    "patched",
+    "publish",
+    "random",
+    "receive",
+    "restart",
+    "resume",
+    "resume_all",
+    "resume_async",
+    "run",
+    "run_async",
+    "saga",
+    "send",
+    "sleep",
+    "transaction",
+    "uuid4",
+    "wait_for_event",
+]

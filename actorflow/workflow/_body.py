@@ -1,0 +1,383 @@
+"""One run's body, and the replay of its log. There is no I/O here: facts come in, and steps and timers come out.
+
+Recording and replay are the same code. A fact is told to the body only once it is on disk, one at a time, and the body
+runs until it waits again. So the same log always leads the same code the same way.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import itertools
+import random
+from collections import deque
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from heapq import heappop, heappush
+from typing import Any, NamedTuple
+
+from actorflow._core import runtime
+from actorflow._core.calls import Plan, new_call
+from actorflow._core.objects import pack, unpack
+from actorflow._store.records import Fact, Kind, RunRow, StepTag
+from actorflow._wire.fingerprint import fingerprint
+from actorflow._wire.values import Namespace, preferred
+from actorflow.exceptions import SerializationError, TaskTimeoutError
+from actorflow.workflow._loop import BodyLoop, Future, Handle, is_sleep, within_wait_for
+
+SLEEP, TIMEOUT = "<sleep>", "<timeout>"
+Key = tuple[int, str, int]  # How many facts came before the call, its name, and which such call it was.
+_ADVICE = 'Restore the old code, or put the change behind `if workflow.patched("name"):`, and resume the run'
+
+
+class Step(Future):
+    """What a call gives in a body: a future of its recorded outcome. Cancelling it stops the call."""
+
+    key: Key | None = None  # None while it waits for other steps that are among its arguments.
+    fingerprint = b""
+    repeat = 0
+    action: Any = None  # What the execution should do for it.
+    launched = False
+    begun = False  # The log says that an attempt was started.
+    began_at = 0.0
+    note: str | None = None
+    needs: Sequence[Any] = ()  # Unrecorded calls whose results are among its arguments.
+
+    def cancel(self, msg: Any = None) -> bool:
+        if cancelled := super().cancel(msg):
+            self.get_loop().drop_step(self)  # type: ignore[attr-defined]
+        return cancelled
+
+    def as_future(self) -> Step:
+        return self
+
+    def _fingerprint(self) -> object:
+        return self.result()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inside an argument it stays a ref. Pickling is how such steps are found, at no cost to calls without any."""
+        if self.done() and not self.cancelled() and not self.exception():
+            return _ref_to, (self.result(),)
+        self.get_loop().unfinished.append(self)  # type: ignore[attr-defined]
+        return int, ()
+
+
+def _ref_to(value: object) -> Any:
+    return runtime.current().put(pack(value, "the result of a step"))
+
+
+class Timer(Handle):
+    __slots__ = ("body", "deadline", "fingerprint", "key", "repeat")
+    body: Body
+    deadline: float
+    fingerprint: bytes
+    key: Key
+    repeat: int
+
+    def cancel(self) -> None:
+        self.callback = None
+        if self.body.timers.pop(self.key, None):
+            self.body.dropped[self.key] = self.body.position
+
+    def when(self) -> float:
+        return self.deadline
+
+
+class Returned(NamedTuple):
+    value: Any
+
+
+class Restart(NamedTuple):
+    input: bytes
+
+
+class Body(BodyLoop, runtime.Scope):
+    is_body = True
+    replaying = True
+    outcome: Returned | Restart | BaseException | None = None
+    undone = False  # Undo steps have run.
+    final_fault = False  # Other code would not mend its fault.
+    check_arguments: Callable[[tuple[Any, ...], dict[str, Any]], None]
+    # The log was written on the other side of Python 3.12, where `wait_for` takes other turns of the loop.
+    foreign_python: str | None = None
+
+    def __init__(self, row: RunRow, namespace: Namespace, on_fault: Callable[[], object]) -> None:
+        super().__init__(row.started_at or row.created_at, on_fault)
+        self.row, self.label, self.namespace = row, row.name, namespace
+        self.steps: dict[Key, Step] = {}
+        self.timers: dict[Key, Timer] = {}
+        # A fact may have been on its way to the disk when its step or timer was cancelled.
+        self.dropped: dict[Key, int] = {}
+        self.fresh: list[Step] = []  # For the execution to start,
+        self.stopped: list[Step] = []  # and to stop.
+        self.fresh_timers: list[Timer] | None = None
+        self.unfinished: list[Step] = []  # Found within the value that was last pickled.
+        self.deferred: dict[Step, None] = {}
+        self.mailboxes: dict[str, deque[Fact]] = {}
+        self.receivers: dict[str, dict[Future, None]] = {}
+        self.received: list[int] = []
+        self.patches: dict[str, bool] = {}
+        self.retracing = False  # It is going over what an earlier generation did.
+        self._repeats: dict[tuple[str, bytes], int] = {}
+        self._deadlines: list[tuple[float, int, Timer]] = []
+        self._order = itertools.count()
+        self._errors: dict[int, tuple[BaseException, int]] = {}
+        self._last_timeout = 0
+
+    @functools.cached_property
+    def tag(self) -> StepTag:
+        return self.tag_of("", b"", 0)
+
+    def tag_of(self, name: str, check: bytes, repeat: int) -> StepTag:
+        row = self.row
+        return StepTag(row.id, row.key, row.epoch, row.seed, name, check, repeat)
+
+    @functools.cached_property
+    def random(self) -> random.Random:
+        return random.Random(self.row.seed)
+
+    def begin(self, function: Callable[[], Awaitable[Any]]) -> None:
+        context = contextvars.Context()
+        context.run(runtime.scope.set, self)
+        self._root = self.create_task(self._live(function), context=context)
+        self.settle()
+
+    async def _live(self, function: Callable[[], Awaitable[Any]]) -> None:
+        outcome: Returned | BaseException
+        try:
+            outcome = Returned(await (self._in_time(function) if self.row.timeout else function()))
+        except (GeneratorExit, KeyboardInterrupt):
+            raise
+        except BaseException as error:
+            outcome = error
+        try:
+            # As in `asyncio.run`, other tasks are cancelled and may clean up. Steps that nobody awaited finish.
+            while len(self.tasks) > 1 and not self.closed:
+                for task in (others := [task for task in self.tasks if task is not self._root]):
+                    task.cancel()
+                await asyncio.wait(others)
+            while (self.steps or self.deferred) and type(outcome) is Returned and not self.closed:
+                await asyncio.wait([*self.steps.values(), *self.deferred])
+        except asyncio.CancelledError as error:
+            outcome = error
+        self.outcome = self.outcome or outcome
+
+    async def _in_time(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        try:
+            async with asyncio.timeout(self.row.timeout) as limit:
+                return await function()
+        except TimeoutError:
+            if limit.expired():
+                raise TaskTimeoutError(f"the run did not finish within its timeout of {self.row.timeout:g} s") from None
+            raise
+
+    def decode(self, payload: bytes) -> Any:
+        if not self.namespace:
+            return unpack(payload)
+        token = preferred.set(self.namespace)
+        try:
+            return unpack(payload)
+        finally:
+            preferred.reset(token)
+
+    def _identify(self, made: Step | Timer, name: str, check: bytes) -> Key:
+        made.fingerprint = check
+        made.repeat = self._repeats[name, check] = self._repeats.get((name, check), 0) + 1
+        key = made.key = self.position, name, self.count(name)
+        return key
+
+    def new_step(self) -> Step:
+        return self.ranked(Step(loop=self), Future)  # type: ignore[no-any-return]
+
+    def call(self, name: str, check: bytes, action: Any, step: Step | None = None) -> Step:
+        """Ask for something to be done, unless the log already has its outcome."""
+        step = step or self.new_step()
+        step.action = action
+        self.steps[self._identify(step, name, check)] = step
+        self.fresh.append(step)
+        return step
+
+    def step(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        if plan.streams or plan.returns > 1:
+            raise TypeError(f"{plan.name} cannot be a step, which has one result; return a list, or use workflow.emit")
+        return self.defer(functools.partial(self._task, plan), args, kwargs)
+
+    def _task(self, plan: Plan, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        call = new_call(plan, args, kwargs)
+        if not self.unfinished:
+            self.call(plan.label, arguments_fingerprint(plan.label, args, kwargs), call, step)
+
+    def defer(self, issue: Callable[..., None], args: Any, kwargs: dict[str, Any], step: Step | None = None) -> Step:
+        """Call `issue` once the steps among the arguments are done. It finds nested ones by pickling them."""
+        step = step or self.new_step()
+        needs: list[Any] = [item for item in (*args, *kwargs.values()) if isinstance(item, asyncio.Future)]
+        if not needs:
+            self.unfinished = []
+            issue(step, args, kwargs)
+            needs = self.unfinished
+        if needs:
+            self._issue_after(needs, issue, args, kwargs, step)
+        return step
+
+    def _issue_after(self, needs: list[Any], issue: Any, args: Any, kwargs: dict[str, Any], step: Step) -> None:
+        pending = set(needs)
+
+        def one_done(need: asyncio.Future[Any]) -> None:
+            pending.discard(need)
+            if need.cancelled():
+                step.cancel()
+            elif (error := need.exception()) and not step.done():
+                step.set_exception(error)
+            elif not pending and not step.done():
+                try:
+                    self.defer(issue, tuple(map(_value, args)), {k: _value(v) for k, v in kwargs.items()}, step)
+                except Exception as error:
+                    step.set_exception(error)
+
+        self.deferred[step] = None
+        step.add_done_callback(lambda _: self.deferred.pop(step, None))
+        for need in dict.fromkeys(needs):
+            need.add_done_callback(one_done)
+
+    def drop_step(self, step: Step) -> None:
+        if step.key and self.steps.pop(step.key, None):
+            self.dropped[step.key] = self.position
+            self.stopped.append(step)
+
+    def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        if self.foreign_python and self.replaying and within_wait_for():
+            raise self.refuse(self.foreign_python)
+        timer = Timer(callback, args, context)
+        name, timer.body, timer.deadline = SLEEP if is_sleep(callback) else TIMEOUT, self, when
+        self.timers[self._identify(timer, name, b"%.3f" % (when - self.now))] = timer
+        if name == TIMEOUT and self.row.resumed_at and self.now < self.row.resumed_at:
+            timer.deadline += self.row.resumed_at - self.now  # What is tried again gets its full time again.
+        if len(self._deadlines) > 2 * len(self.timers) + 64:
+            self._deadlines = sorted(entry for entry in self._deadlines if entry[2].key in self.timers)
+        heappush(self._deadlines, (timer.deadline, next(self._order), timer))
+        if self.fresh_timers is not None:
+            self.fresh_timers.append(timer)
+        return timer
+
+    def next_deadline(self) -> float | None:
+        """Of the timers that have not been taken as due."""
+        while self._deadlines and self._deadlines[0][2].key not in self.timers:
+            heappop(self._deadlines)
+        return self._deadlines[0][0] if self._deadlines and self._deadlines[0][0] < float("inf") else None
+
+    def take_due(self, now: float) -> Iterator[Timer]:
+        while (deadline := self.next_deadline()) is not None and deadline <= now:
+            yield heappop(self._deadlines)[2]
+
+    def deliver(self, fact: Fact) -> None:
+        self.position += 1
+        self.counts.clear()
+        if fact.at > self.now:
+            self.now = fact.at
+        while self.dropped and self.dropped[oldest := next(iter(self.dropped))] <= fact.seen:
+            del self.dropped[oldest]
+        kind, key = fact.kind, fact[4:7]
+        if kind <= Kind.ERROR or kind == Kind.BEGIN:
+            self._deliver_to_step(fact, key)
+        elif kind == Kind.TIMER:
+            if timer := self.timers.pop(key, None):
+                self.ready.append(timer)
+                self._last_timeout = fact.position if fact.name == TIMEOUT else self._last_timeout
+            elif key not in self.dropped:
+                self._diverge(fact)
+        elif kind == Kind.MESSAGE:
+            self.mailboxes.setdefault(fact.name, deque()).append(fact)
+            self.wake_receiver(fact.name)
+        elif kind == Kind.CANCEL:
+            self._root.cancel()
+        self.settle()
+
+    def _deliver_to_step(self, fact: Fact, key: Key) -> None:
+        step = self.steps.get(key)
+        if step is None:
+            if key not in self.dropped:
+                self._diverge(fact)
+        elif step.fingerprint != fact.fingerprint:
+            self.refuse(
+                f"its history has the step {fact.name} at position {fact.position}, but the code now asks for "
+                f"{fact.name} with other arguments. They must not depend on the time, on chance or on the order of a "
+                f"set. {_ADVICE}"
+            )
+        elif fact.kind == Kind.BEGIN:
+            step.begun = True
+        else:
+            try:
+                value = self.decode(fact.payload)
+            except SerializationError as error:
+                self.refuse(f"the recorded outcome of the step {fact.name} cannot be loaded: {error}")
+                return
+            del self.steps[key]
+            step.action = None
+            if fact.kind == Kind.RESULT:
+                step.set_result(value)
+            else:
+                if isinstance(value, StopIteration):  # No future can hold one.
+                    value, cause = RuntimeError(f"{fact.name} raised StopIteration"), value
+                    value.__cause__ = cause
+                self._errors[id(value)] = value, fact.position
+                step.set_exception(value)
+
+    def _diverge(self, fact: Fact) -> None:
+        asked = [_spell(key[1]) for key in itertools.islice((*self.steps, *self.timers), 5)]
+        asked += [f"a message on {topic!r}" for topic in self.receivers]
+        self.refuse(
+            f"its history has {_spell(fact.name)} at position {fact.position}, but the code now asks for "
+            f"{', '.join(asked) or 'nothing'}{' at another point' if _spell(fact.name) in asked else ''}. {_ADVICE}"
+        )
+
+    def check_finished(self, unread: deque[Fact]) -> None:
+        """A body that has ended must not have gone further when its log was written."""
+        for fact in unread:
+            if fact.seen >= self.position:
+                how = f"raises {self.outcome!r}" if isinstance(self.outcome, BaseException) else "ends"
+                what = _spell(fact.name) if fact.kind < Kind.MESSAGE else "more"
+                self.refuse(f"its history has {what} at position {fact.position}, but the code now {how}. {_ADVICE}")
+
+    def wake_receiver(self, topic: str) -> None:
+        waiter = next(iter(self.receivers.get(topic, ())), None)
+        if waiter and not waiter.done() and self.mailboxes.get(topic):
+            waiter.set_result(None)
+
+    def blame(self, error: BaseException) -> list[int]:
+        """The positions of the facts that led to an error."""
+        found: list[int] = []
+        pending: list[BaseException | None] = [error]
+        seen: set[int] = set()
+        while pending:
+            if (part := pending.pop()) is None or id(part) in seen:
+                continue
+            seen.add(id(part))
+            if id(part) in self._errors:
+                found.append(self._errors[id(part)][1])
+            elif isinstance(part, TimeoutError) and self._last_timeout:
+                found.append(self._last_timeout)
+            else:
+                pending += getattr(part, "exceptions", None) or [part.__cause__ or part.__context__]
+        return found
+
+
+def _value(item: Any) -> Any:
+    return item.result() if isinstance(item, asyncio.Future) else item
+
+
+def _spell(name: str) -> str:
+    return {SLEEP: "a sleep", TIMEOUT: "a timeout"}.get(name, f"the step {name}")
+
+
+def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    try:
+        return fingerprint([args, kwargs] if kwargs else args)
+    except Exception as error:
+        raise SerializationError(f"the arguments of {name} cannot be compared with a later call's: {error}") from None
+
+
+def current_body(function: str) -> Body:
+    within = runtime.scope.get()
+    if not isinstance(within, Body):
+        raise RuntimeError(f"workflow.{function} can only be used in the body of a workflow, not in a step or outside")
+    return within

@@ -1,0 +1,298 @@
+"""The runs that this node owns: claiming them, loading them, and handing them back."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from actorflow._cluster.access import POLL
+from actorflow._cluster.member import Member
+from actorflow._core.node import LocalNode
+from actorflow._core.output import Printed
+from actorflow._store import control, queues, runs
+from actorflow._store.records import CONVICTED, Finish, Loaded, Program, RunRow, StepTag, Topic, patient, printable
+from actorflow._store.store import Store
+from actorflow._wire.errors import describe
+from actorflow.exceptions import StoreError
+from actorflow.workflow import _programs
+from actorflow.workflow._body import Body
+from actorflow.workflow._execution import Execution
+
+if TYPE_CHECKING:
+    from actorflow.workflow._runs import Runs
+
+CLAIM_BATCH = 250
+UNLOAD_AFTER = 5.0
+# Past this many loaded runs, one that only waits is unloaded at once.
+COMFORTABLY_LOADED = 2000
+TRIAL_LENGTH = 5.0
+_SHOW_DELAY = 0.05
+_AUDIT_PERIOD = 3.0
+log = logging.getLogger("actorflow")
+# Bodies that would not end. Collecting one would run its `finally` blocks in the midst of another run.
+_undead: list[Body] = []
+
+
+class Engine:
+    store: Store
+    runs: Runs
+
+    def __init__(self, node: LocalNode) -> None:
+        self.node, self.member = node, node.part(Member)
+        self.context = contextvars.Context()
+        self.executions: dict[int, Execution] = {}
+        self.home: str | None = None  # Its own, under a manager or in a script that keeps its runs.
+        self.adopts = self.alone = self.draining = False
+        self.sweeps = 0
+        self._homes: list[str] = []
+        self._code: OrderedDict[bytes, _programs.Code] = OrderedDict()
+        self._touched: set[Execution] = set()
+        self._idle: dict[Execution, float] = {}
+        self._show_timer: asyncio.TimerHandle | None = None
+        self._sweeping: asyncio.Task[None] | None = None
+        self._trial: tuple[int, float] = (0, 0.0)
+        self._strays: set[tuple[int, int]] = set()
+        self._audit_at = self._retry_blocked_at = 0.0
+        self._loading = False
+        node.printers.append(self._keep_output)
+        node.before_stop.append(self._drain)  # While all that its steps use is still there.
+        self.member.access.on_poked = self._poked
+        self.member.on_replaced.append(self._abandon_all)
+
+    async def serve(self, home: str | None, alone: bool = False) -> None:
+        """Take up the runs of a home or, given None, those of the workflows that this process defines."""
+        self.home, self.adopts, self.alone = home or self.home, self.adopts or home is None, alone
+        await self.announce()
+        self.store = await self.member.join()
+        if not self._sweeping:
+            self._pulse = self.member.access.pulse(Topic.WORK | Topic.OWNERS)
+            self._owners = self.member.access.pulse(Topic.OWNERS)
+            self.store.on_recovery.append(self._owners.ring)
+            self._sweeping = self.node.spawn(self._sweep())
+
+    def serves(self, home: str) -> bool:
+        return self._sweeping is not None and home in self._homes
+
+    async def announce(self) -> None:
+        apps = sorted(_programs.app_homes()) if self.adopts else []
+        if (homes := [*filter(None, [self.home]), *apps]) != self._homes:
+            self._homes = homes
+            # A manager vouches for its own homes, since it starts their nodes again.
+            await self.member.serve(self, apps if self.node.settings.manager else homes)
+
+    def is_busy(self) -> bool:
+        return bool(self.executions or self._loading or not self.sweeps)
+
+    async def _sweep(self) -> None:
+        with closing(self._pulse), closing(self._owners):
+            try:
+                while True:
+                    wait = POLL
+                    with suppress(StoreError):
+                        wait = await self._sweep_once()
+                    self.sweeps += 1
+                    await self._pulse.wait(wait)
+            except asyncio.CancelledError:
+                if not self.draining:  # The loop is being torn down under us.
+                    self._abandon_all()
+                raise
+
+    async def _sweep_once(self) -> float:
+        """Gives the time until it should look again."""
+        store, me, now = self.store, self.node.node_id, time.monotonic()
+        await self.announce()
+        self._unload_idle(now)
+        if self._owners.take() or now >= self._audit_at:
+            await self._audit()
+        due = await store.read(runs.due, me, self._homes, 2 * POLL)
+        if due.poked:
+            await store.write(runs.take_pokes, me, self._homes)
+        if self.draining:
+            return POLL
+        if due.next_time is not None and due.next_time <= store.now():
+            await store.write(queues.admit_due)
+        if due.claimable and not self.alone and await self._take(runs.claim, False, CLAIM_BATCH):
+            return 0
+        if due.suspects and self._may_hold_trial(now) and (taken := await self._take(runs.claim, True, 1)):
+            self._trial = taken[0].key, now
+        if self.adopts and now >= self._retry_blocked_at:
+            if await store.read(runs.any_untried, me, self._homes):
+                await self._take(runs.claim_untried, CLAIM_BATCH)
+            else:
+                self._retry_blocked_at = now + POLL
+        wait = 0.02 if due.suspects and self.adopts else POLL
+        return wait if due.next_time is None else min(wait, due.next_time - store.now())
+
+    def _may_hold_trial(self, now: float) -> bool:
+        """Under a manager a suspect gets a process of its own. An application's steps need the application's process,
+        so there the suspects take turns: the next is loaded once the last has made progress."""
+        if self.alone:
+            return not self._trial[0]
+        accused = self.executions.get(self._trial[0])
+        on_trial = accused and not accused.progressed and accused.is_working() and now < self._trial[1] + TRIAL_LENGTH
+        return (self.adopts or not self.node.settings.manager) and not on_trial
+
+    async def _take(self, claim: Callable[..., list[tuple[RunRow, bool]]], *arguments: object) -> list[RunRow]:
+        self._loading = True
+        token = patient.set(True)
+        try:
+            claimed = await self.store.write(claim, self.node.node_id, self._homes, *arguments)
+            rows = [row for row, _ in claimed]
+            for loaded, (_, fresh) in zip(await self.store.read(runs.load, rows) if rows else (), claimed, strict=True):
+                await self._load(loaded, fresh)
+            return rows
+        finally:
+            patient.reset(token)
+            self._loading = False
+
+    async def _load(self, loaded: Loaded, fresh: bool) -> None:
+        row = loaded.row
+        if row.deaths >= CONVICTED:
+            why = (
+                f"the process that ran it died {row.deaths} times in a row with no step finished. Mend it, then resume"
+            )
+            return self.block(row, why, retry=False)
+        if code := self._code.get(row.code):
+            return self.load(loaded, code, fresh)
+        program: Program = await self.store.read(runs.program, row.code)
+        return self.load(loaded, program, fresh)
+
+    def code_of(self, program: Program) -> _programs.Code:
+        code = self._code.get(program.digest) or _programs.load(program, prefer_copy=bool(self.node.settings.manager))
+        self.remember(program.digest, code)
+        return code
+
+    def remember(self, digest: bytes, code: _programs.Code) -> None:
+        self._code[digest] = code
+        self._code.move_to_end(digest)
+        if len(self._code) > 256:
+            self._code.popitem(last=False)
+
+    def load(self, loaded: Loaded, code: _programs.Code | Program, fresh: bool) -> None:
+        row = loaded.row
+        if earlier := self.executions.get(row.key):
+            earlier.abandon()
+        try:
+            execution = Execution(self, loaded, self.code_of(code) if isinstance(code, Program) else code, fresh)
+        except (Exception, SystemExit) as error:
+            self.block(row, printable(f"its code or arguments cannot be loaded:\n{describe(error)}"), retry=True)
+            return
+        self.executions[row.key] = execution
+        execution.advance_soon()
+        if row.epoch:
+            execution.read_news()  # Something may have come between its loading and now.
+        if self.draining:
+            execution.hand_back()
+
+    def block(self, row: RunRow, why: str, retry: bool, undone: bool = False) -> None:
+        """With `retry`, each other node that has its workflow, now or later, tries it once."""
+        log.warning("workflow %r is blocked: %s", row.id, why)
+        live = [node.id for node in self.member.live if node.id in (row.tried or "")]
+        tried = " ".join([*live, self.node.node_id]) if retry else None
+        self.store.send(runs.block, (row.key, row.epoch, why, tried, control.UNDONE if undone and not retry else None))
+
+    def left(self, execution: Execution, finish: Finish | None) -> None:
+        """A run is no longer loaded here. If it has ended, this is how."""
+        key = execution.row.key
+        if self.executions.get(key) is execution:
+            del self.executions[key]
+        self._touched.discard(execution)
+        self._idle.pop(execution, None)
+        self.runs.waiters.left(key, finish)
+
+    def unwind(self, body: Body) -> None:
+        if not body.unwind():
+            log.warning("the body of workflow %r ignores being cancelled, so its memory cannot be freed", body.row.id)
+            _undead.append(body)
+
+    def execution_of(self, tag: StepTag) -> Execution | None:
+        execution = self.executions.get(tag.run)
+        return execution if execution and execution.row.epoch == tag.epoch else None
+
+    def may_have_ended(self, key: int) -> bool:
+        return key not in self.executions
+
+    def _keep_output(self, printed: Printed) -> None:
+        if printed.tag is not None and (execution := self.execution_of(printed.tag)):
+            execution.keep_output(printed)
+
+    def _poked(self, keys: list[int]) -> None:
+        for key in keys:
+            if execution := self.executions.get(key):
+                execution.read_news()
+
+    def touch(self, execution: Execution) -> None:
+        """What a run is doing may have changed. It is written a moment later, which spares busy runs the writes."""
+        self._touched.add(execution)
+        if not self._show_timer:
+            self._show_timer = self.node.loop.call_later(_SHOW_DELAY, self._show, context=self.context)
+
+    def _show(self) -> None:
+        touched, self._touched, self._show_timer = self._touched, set(), None
+        now, crowded = time.monotonic(), len(self.executions) > COMFORTABLY_LOADED
+        for execution in touched:
+            self._idle.pop(execution, None)
+            if execution.closed:
+                continue
+            if not execution.is_working():
+                if crowded and self._has_time(execution, 1):
+                    execution.hand_back()
+                    continue
+                # A long log is dear to replay, so its run stays longer.
+                self._idle[execution] = now + UNLOAD_AFTER + execution.body.position / 1000
+            if execution.show():
+                self.touch(execution)
+
+    def _has_time(self, execution: Execution, least: float) -> bool:
+        deadline = execution.body.next_deadline()
+        return deadline is None or deadline - self.store.now() > least
+
+    def _unload_idle(self, now: float) -> None:
+        for execution, at in list(self._idle.items()):
+            rests = now >= at and execution not in self._touched and not execution.is_working()
+            if rests and self._has_time(execution, UNLOAD_AFTER):
+                execution.hand_back()
+
+    async def _audit(self) -> None:
+        """Stop the runs that were taken away, and give back any whose claim was committed without our hearing it."""
+        self._audit_at = time.monotonic() + _AUDIT_PERIOD
+        held = list(self.executions.values())
+        owned = await self.store.read(runs.owned_by, self.node.node_id)
+        for execution in held:
+            if owned.get(execution.row.key) != execution.row.epoch:
+                execution.abandon()
+        strays = {(key, epoch) for key, epoch in owned.items() if key not in self.executions}
+        for stray in strays & self._strays:
+            self.store.send(runs.release, (*stray, -1, None, None))
+        self._strays = strays
+
+    def _abandon_all(self) -> None:
+        for execution in list(self.executions.values()):
+            execution.abandon()
+
+    async def stop(self, grace: float) -> None:
+        """It has drained by now."""
+
+    async def _drain(self, grace: float) -> None:
+        """Let running steps finish for `grace` seconds. What is left is handed back when the node leaves the store."""
+        self.draining, deadline = True, time.monotonic() + grace
+        if not self._sweeping:
+            return
+        for execution in self.executions.values():
+            execution.actions.withdraw_waiting()
+        while self.executions and time.monotonic() < deadline:
+            for execution in list(self.executions.values()):
+                if not execution.closed and not execution.is_working():
+                    execution.hand_back()
+            await asyncio.sleep(0.01 if self.executions else 0)
+        self._sweeping.cancel()
+        self._abandon_all()
+        if self._show_timer:
+            self._show_timer.cancel()
+        await asyncio.sleep(0)

@@ -1,0 +1,262 @@
+"""Graphs of `.bind` calls, as one built-in body of the same engine."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from actorflow._core import options as opts
+from actorflow._core import runtime
+from actorflow._core.api import get
+from actorflow._core.calls import TASK, Call, new_call
+from actorflow._core.functions import RemoteFunction
+from actorflow._core.graph import Bound, Entry, Slot, fill, flatten, replaced, within
+from actorflow._core.handles import ActorClass
+from actorflow._wire.naming import Definition
+from actorflow.workflow import _programs
+from actorflow.workflow._body import Step, arguments_fingerprint, current_body
+from actorflow.workflow._bridge import step_plan
+from actorflow.workflow._definition import Request, Workflow, check_metadata, request_of, travels
+
+
+class StepOptions(NamedTuple):
+    task_id: str | None = None
+    metadata: str | None = None
+    catch_exceptions: bool = False
+    checkpoint: bool = True
+
+
+class options(Mapping[str, Any]):
+    """A graph node's options: `f.options(**workflow.options(task_id="a"))`, or a decorator above `@af.remote`.
+
+    With `catch_exceptions` the node gives `(value, None)` or `(None, error)`. With `checkpoint=False` its result is
+    not stored, and it runs again after a crash if a later step still needs it.
+    """
+
+    def __init__(
+        self,
+        *,
+        task_id: str | None = None,
+        metadata: dict[str, Any] | None = None,
+        catch_exceptions: bool = False,
+        checkpoint: bool = True,
+    ) -> None:
+        named = None if task_id is None else opts.text("task_id", task_id)
+        noted = None if metadata is None else check_metadata("metadata", metadata)
+        self._given = {"in_graph": StepOptions(named, noted, bool(catch_exceptions), bool(checkpoint))}
+
+    def __getitem__(self, name: str) -> Any:
+        return self._given[name]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._given)
+
+    def __len__(self) -> int:
+        return 1
+
+    def __call__(self, function: Any) -> Any:
+        if not isinstance(function, RemoteFunction):
+            raise TypeError("@workflow.options goes above @af.remote")
+        function._given |= self._given
+        return function
+
+
+def continuation(node: Bound[Any]) -> Any:
+    """Returned by a step, it lets the graph `node` give that step's result. Outside a workflow it runs the graph."""
+    if not isinstance(node, Bound):
+        raise TypeError(f"workflow.continuation takes a graph made with .bind(), not {type(node).__name__}")
+    return node if getattr(runtime.scope.get(), "tag", None) else get(node.execute())
+
+
+class _InBody(NamedTuple):
+    """The target of a node that the body works through itself."""
+
+    run: Callable[..., Any]
+    name: str
+
+
+async def _sleep(duration: opts.Duration) -> None:
+    await asyncio.sleep(opts.seconds("duration", duration))
+
+
+def sleep(duration: opts.Duration) -> Bound[None]:
+    """A node that is done after this long. It is a durable timer, and holds no worker."""
+    return Bound(
+        _InBody(_sleep, "sleep"), (duration if isinstance(duration, Bound) else opts.seconds("duration", duration),), {}
+    )
+
+
+class EventListener:
+    """Subclass this for `wait_for_event`."""
+
+    async def poll_for_event(self, *args: Any, **kwargs: Any) -> Any:
+        """Wait for the event and return it. It is called again if its process dies first."""
+        raise NotImplementedError
+
+    async def event_checkpointed(self, event: Any) -> None:
+        """Called once the event is on disk, to acknowledge it at its source."""
+
+
+async def _poll(listener: type[EventListener], /, *args: Any, **kwargs: Any) -> Any:
+    return await listener().poll_for_event(*args, **kwargs)
+
+
+async def _acknowledge(listener: type[EventListener], event: Any) -> None:
+    await listener().event_checkpointed(event)
+
+
+async def _await_event(listener: type[EventListener], /, *args: Any, **kwargs: Any) -> Any:
+    body, name = current_body("wait_for_event"), listener.__name__
+    event = await body.step(step_plan(f"{name}.poll_for_event", _poll), (listener, *args), kwargs)
+    await body.step(step_plan(f"{name}.event_checkpointed", _acknowledge), (listener, event), {})
+    return event
+
+
+def wait_for_event(event_listener_type: type[EventListener], /, *args: Any, **kwargs: Any) -> Bound[Any]:
+    """A node whose result is what the listener's `poll_for_event(*args, **kwargs)` returns."""
+    if not (isinstance(event_listener_type, type) and issubclass(event_listener_type, EventListener)):
+        raise TypeError(f"wait_for_event takes a subclass of workflow.EventListener, not {event_listener_type!r}")
+    return Bound(_InBody(_await_event, "wait_for_event"), (event_listener_type, *args), kwargs)
+
+
+class _Named(NamedTuple):
+    """A definition in a stored graph: its place in the run's code, and the options that this node adds."""
+
+    place: int
+    given: dict[str, Any]
+
+
+def _name_of(target: Any) -> str:
+    return str(getattr(target, "name", None) or getattr(target, "__name__", None) or target._name)
+
+
+def request_for(root: Bound[Any], given: dict[str, Any]) -> Request:
+    if not isinstance(root, Bound):
+        raise TypeError(f"a workflow is run from a graph, such as f.bind(1), not from {type(root).__name__}")
+    entries = flatten(root)
+    if isinstance(root.target, Workflow) and len(entries) == 1:
+        chosen = {name: value for name, value in given.items() if value is not None}
+        return root.target._varied(_given=root.target._given | chosen)._request(root.args, root.kwargs)
+    bases: dict[Definition, int] = {}
+    stored = []
+    for target, args, kwargs in entries:
+        if isinstance(target, ActorClass):
+            raise TypeError(f"a workflow cannot create the actor {target.__name__}, whose state would not replay")
+        if isinstance(target, RemoteFunction | Workflow):
+            base = target._base
+            added = {name: value for name, value in target._given.items() if base._given.get(name) != value}
+            target = _Named(bases.setdefault(base, len(bases)), added)
+        stored.append((target, args, kwargs))
+    home = _programs.graph_home(next(reversed(bases))._address[0] if bases else __name__)
+    source = _programs.capture(list(bases), True, home, travels())
+    identity = tuple((_name_of(target), args, kwargs) for target, args, kwargs in entries)
+    return request_of(_name_of(root.target), source, stored, identity, given)
+
+
+class Unrecorded:
+    """The result of a node with `checkpoint=False`. It is computed when a step that uses it has to run."""
+
+    def __init__(self, target: RemoteFunction[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        self.check = arguments_fingerprint(target.__name__, (target.__name__, *args), kwargs)
+        self.needs: list[Unrecorded] = list(within((args, kwargs), Unrecorded))
+        self.call: Call = new_call(target._current_plan(TASK), *replaced((args, kwargs), Unrecorded, _ref_of))
+        self.launched = False
+
+    def _fingerprint(self) -> bytes:
+        return self.check
+
+
+def _ref_of(unrecorded: Unrecorded) -> Any:
+    return unrecorded.call.ref
+
+
+def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], extra: StepOptions) -> Any:
+    if isinstance(target, _InBody | Workflow):
+        return (target.run if isinstance(target, _InBody) else target)(*args, **kwargs)
+    if not isinstance(target, RemoteFunction):
+        return target.remote(*args, **kwargs)
+    plan, needs = target._current_plan(TASK), list(within((args, kwargs), Unrecorded))
+    name = extra.task_id or plan.label
+    call = new_call(
+        plan.changed(num_returns=1) if plan.returns != 1 else plan, *replaced((args, kwargs), Unrecorded, _ref_of)
+    )
+    step: Step = current_body("run").call(name, arguments_fingerprint(name, args, kwargs), call)
+    step.note, step.needs = extra.metadata, needs
+    return step
+
+
+_Report = Callable[[Any], object]
+
+
+def _schedule(entries: Sequence[Entry], done: _Report, fail: _Report) -> None:
+    """Nodes wait on plain futures, and a continuation reports to where its step would have, so nothing here nests."""
+    loop = current_body("run")  # It holds on to its tasks.
+    results = [loop.create_future() for _ in entries]
+    for entry, result in zip(entries, results, strict=True):
+        is_root = result is results[-1]
+        loop.create_task(_node(entry, results, done if is_root else _setter(result), fail, is_root))
+
+
+def _setter(future: asyncio.Future[Any], failing: bool = False) -> _Report:
+    return lambda value: future.done() or (future.set_exception if failing else future.set_result)(value)
+
+
+def _catching(done: _Report) -> tuple[_Report, _Report]:
+    return (lambda value: done((value, None))), (lambda error: done((None, error)))
+
+
+async def _node(entry: Entry, results: list[asyncio.Future[Any]], done: _Report, fail: _Report, is_root: bool) -> None:
+    target, args, kwargs = entry
+    for slot in within((args, kwargs), Slot):
+        await results[slot.entry]
+    args, kwargs = fill((args, kwargs), lambda index: results[index].result())
+    extra = (isinstance(target, RemoteFunction) and target._given.get("in_graph")) or StepOptions()
+    if extra.catch_exceptions:
+        done, fail = _catching(done)
+    try:
+        recorded = extra.checkpoint or is_root or extra.catch_exceptions
+        value = await _call(target, args, kwargs, extra) if recorded else Unrecorded(target, args, kwargs)
+    except Exception as error:
+        fail(error)
+    else:
+        _schedule(flatten(value), done, fail) if isinstance(value, Bound) else done(value)
+
+
+async def run_entries(entries: Sequence[Entry]) -> Any:
+    outcome: asyncio.Future[Any] = asyncio.get_running_loop().create_future()
+    _schedule(entries, _setter(outcome), _setter(outcome, failing=True))
+    return await outcome
+
+
+def _run_stored(definitions: Sequence[Any], stored: Sequence[Entry]) -> Any:
+    def target_of(target: Any) -> Any:
+        if not isinstance(target, _Named):
+            return target
+        base = definitions[target.place]
+        return base._varied(_given=base._given | target.given) if target.given else base
+
+    return run_entries([(target_of(target), args, kwargs) for target, args, kwargs in stored])
+
+
+async def _run_body(workflow: Workflow[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    value = await workflow.__wrapped__(*args, **kwargs)
+    if isinstance(value, Bound):
+        return await run_entries(flatten(value))
+    if isinstance(value, Step) or (type(value) in (list, tuple, dict) and _has_steps(value)):
+        for step in list(within(value, Step)):
+            await step
+        return replaced(value, Step, Step.result)
+    return value
+
+
+def _has_steps(value: Any) -> bool:
+    return any(isinstance(item, Step) for item in (value.values() if isinstance(value, dict) else value))
+
+
+def entry_point(code: _programs.Code, given: Any) -> Callable[[], Any]:
+    """The body of a run with this code and input."""
+    if code.is_graph:
+        return functools.partial(_run_stored, code.definitions, given)
+    return functools.partial(_run_body, code.definitions[0], *given)

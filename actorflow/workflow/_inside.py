@@ -1,0 +1,214 @@
+"""What a body, or a step of one, can ask of its run."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Generator
+from datetime import datetime
+from types import TracebackType
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+
+from actorflow._core import options as opts
+from actorflow._core import runtime
+from actorflow._core.calls import Call, ask
+from actorflow._store.records import StepTag, moment
+from actorflow._wire.errors import describe
+from actorflow.workflow._body import Body, Restart, Step, arguments_fingerprint, current_body
+from actorflow.workflow._stored import encode
+
+if TYPE_CHECKING:
+    from actorflow._core.node import LocalNode
+
+
+class Publish(NamedTuple):
+    name: str
+    payload: bytes
+
+
+class Emit(NamedTuple):
+    name: str
+    payload: bytes
+
+
+class Patch(NamedTuple):
+    name: str
+    answer: bool
+
+
+class Current(NamedTuple):
+    """`step_key` is the same for every attempt at one step, and so serves as an idempotency key. A body has none."""
+
+    workflow_id: str
+    attempt: int
+    step_key: str | None
+
+
+def _tag(function: str) -> StepTag:
+    if (tag := getattr(runtime.scope.get(), "tag", None)) is None:
+        raise RuntimeError(f"workflow.{function} can only be used in a workflow or in one of its steps")
+    return tag  # type: ignore[no-any-return]
+
+
+def current() -> Current:
+    """The run, and the step and its attempt (counted from 1), that the calling code is part of."""
+    tag, within = _tag("current()"), runtime.scope.get()
+    if not isinstance(within, Call):
+        return Current(tag.workflow_id, 1, None)
+    return Current(tag.workflow_id, tag.earlier_attempts + within.attempt, tag.step_key)
+
+
+async def receive(topic: str, timeout: opts.Duration | None = None) -> Any:
+    """The next message on `topic`. Raises `TimeoutError` after `timeout`. When cancelled, it consumes nothing."""
+    body, limit = current_body("receive"), opts.optional_seconds("timeout", timeout)
+    opts.text("topic", topic)
+    if not body.mailboxes.get(topic) or topic in body.receivers:
+        try:
+            async with asyncio.timeout(limit):
+                await _await_turn(body, topic)
+        except TimeoutError:
+            raise TimeoutError(f"no message came on {topic!r} within {limit:g} s") from None
+    fact = body.mailboxes[topic].popleft()
+    body.received.append(fact.origin)
+    body.wake_receiver(topic)
+    return body.decode(fact.payload)
+
+
+async def _await_turn(body: Body, topic: str) -> None:
+    line = body.receivers.setdefault(topic, {})
+    line[turn := body.create_future()] = None
+    try:
+        await turn
+    except BaseException:
+        body.call_soon(body.wake_receiver, topic)  # A message that it was woken for goes to the next in line.
+        raise
+    finally:
+        del line[turn]
+        if not line:
+            del body.receivers[topic]
+
+
+def _effect(body: Body, kind: type[Publish | Emit], name: str, value: Any) -> Step:
+    label = kind.__name__.lower()
+
+    def issue(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        payload = encode(args[0], f"the value to {label} as {name!r}")
+        if not body.unfinished:  # The value is no part of the fingerprint, so that rewording it is a safe edit.
+            body.call(f"<{label}>", arguments_fingerprint(label, (name,), {}), kind(name, payload), step)
+
+    return body.defer(issue, (value,), {})
+
+
+def publish(key: str, value: Any) -> Awaitable[None]:
+    """Make `value` the one that `Run.get(key)` gives."""
+    return _effect(current_body("publish"), Publish, opts.text("key", key), value)
+
+
+class _Sent:
+    def __await__(self) -> Generator[Any, None, None]:
+        return asyncio.sleep(0).__await__()
+
+
+def emit(name: str, item: Any) -> Awaitable[None]:
+    """Add an item to the run's stream `name`. A step does not wait for the disk, and need not await this."""
+    opts.text("name", name)
+    if isinstance(within := runtime.scope.get(), Body):
+        return _effect(within, Emit, name, item)
+    arguments = (_tag("emit"), current().attempt, name, encode(item, f"the value to emit as {name!r}"))
+    node: Any = runtime.current()
+    _emitted(node, None, *arguments) if node.on_own_loop() else ask(None, _emitted, *arguments)
+    return _Sent()
+
+
+def _emitted(node: LocalNode, request: Call | None, tag: StepTag, attempt: int, name: str, payload: bytes) -> None:
+    from actorflow.workflow._engine import Engine
+
+    if execution := node.part(Engine).execution_of(tag):
+        execution.emit(name, tag.step_key, attempt, payload)
+
+
+def now() -> datetime:
+    """When the body last heard anything, in UTC. The same on every replay."""
+    return moment(current_body("now()").now)
+
+
+def random() -> float:
+    """A number from 0 up to 1. The same on every replay."""
+    return current_body("random()").random.random()
+
+
+def uuid4() -> uuid.UUID:
+    """A random UUID. The same on every replay."""
+    return uuid.UUID(int=current_body("uuid4()").random.getrandbits(128), version=4)
+
+
+def patched(name: str) -> bool:
+    """False in runs that had passed this point before the patch was written, and true in all others."""
+    body = current_body("patched")
+    if name not in body.patches:
+        answer = body.patches[opts.text("name", name)] = not (body.replaying or body.retracing)
+        note = Step(loop=body)  # Outside the body's count of calls, so that removing a patch later is a safe edit.
+        note.action = Patch(name, answer)
+        body.fresh.append(note)
+    return body.patches[name]
+
+
+async def restart(*args: Any, **kwargs: Any) -> NoReturn:
+    """Begin this run again with these arguments: the same id, an empty history, and the messages not yet received."""
+    body = current_body("restart")
+    body.check_arguments(args, kwargs)
+    given = encode((args, kwargs), "an argument of workflow.restart")
+    while body.steps:  # What it has started is finished first.
+        await asyncio.wait(list(body.steps.values()))
+    body.outcome = Restart(given)
+    await body.create_future()
+    raise AssertionError("unreachable")
+
+
+class Saga:
+    def __init__(self, body: Body) -> None:
+        self._body = body
+        self._undo: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+
+    def undo(self, step: Any, /, *args: Any, **kwargs: Any) -> None:
+        """If the block fails or is cancelled, run this task, method or workflow with these arguments."""
+        if not (hasattr(step, "remote") or hasattr(step, "start")):
+            raise TypeError(f"saga.undo takes a remote function, not {step!r}; give its arguments after it")
+        getattr(step, "_check", lambda *_: None)(args, kwargs)
+        self._undo.append((step, args, kwargs))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if error is None or not self._undo or self._body.closed:
+            return
+        self._body.undone = True
+        undoing = asyncio.ensure_future(self._undo_all(error))
+        interruption = None
+        while not undoing.done() and not self._body.closed:
+            try:
+                await asyncio.shield(undoing)
+            except asyncio.CancelledError as cancelled:  # It waits until all is undone.
+                interruption = cancelled
+        if interruption:
+            raise interruption
+
+    async def _undo_all(self, cause: BaseException) -> None:
+        failures = []
+        for step, args, kwargs in reversed(self._undo):
+            try:
+                await getattr(step, "remote", step)(*args, **kwargs)
+            except Exception as error:
+                failures.append(f"{getattr(step, '__name__', step)} failed:\n{describe(error)}")
+        if failures:
+            self._body.final_fault = True
+            self._body.refuse(
+                f"it was being undone after {cause!r}, and the undo step {''.join(failures)}"
+                "Undo that by hand, then cancel the run"
+            )
+
+
+def saga() -> Saga:
+    """If `async with workflow.saga() as saga:` fails or is cancelled, what was given to `saga.undo` runs in reverse."""
+    return Saga(current_body("saga()"))

@@ -1,0 +1,234 @@
+"""The event loop that one workflow body runs on. It has no I/O, and no clock but the log's.
+
+Every use of asyncio's internals is in this file. They serve one end: `asyncio.wait` and `as_completed` keep futures in
+sets, whose order follows their hashes, so each future here hashes by when it was made and not by its address.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import sys
+from collections.abc import Callable, Hashable
+from typing import Any, NoReturn
+
+_MAX_TURNS = 1_000_000
+_UNWIND_ROUNDS = 100
+log = logging.getLogger("actorflow")
+
+
+class Unreplayable(RuntimeError):
+    """The body did something that a replay could not repeat, or no longer fits its log. Its run is blocked."""
+
+
+class Future(asyncio.Future[Any]):
+    rank = 0
+
+    def __hash__(self) -> int:
+        return self.rank or id(self) >> 4
+
+
+class _Task(asyncio.Task[Any]):
+    # Set after construction, so that asyncio's own set of all tasks still files it by address.
+    rank = 0
+    __hash__ = Future.__hash__
+
+
+_PlainGather: Any = vars(asyncio.tasks)["_GatheringFuture"]
+_Gather = type("_Gather", (_PlainGather,), {"rank": 0, "__hash__": Future.__hash__})
+_GATHER_CODE = _PlainGather.__init__.__code__
+_ASYNCIO_TASKS = vars(asyncio.tasks)
+# Where `as_completed` turns its argument into tasks, and that argument's name there.
+_AS_COMPLETED = {"as_completed": "fs", "_AsCompletedIterator.__init__": "aws"}
+_set_running_loop = vars(asyncio.events)["_set_running_loop"]
+
+
+class Handle:
+    __slots__ = ("arguments", "callback", "context")
+
+    def __init__(self, callback: Any, arguments: tuple[Any, ...], context: contextvars.Context | None) -> None:
+        self.callback, self.arguments = callback, arguments
+        self.context = contextvars.copy_context() if context is None else context
+
+    def cancel(self) -> None:
+        self.callback = None
+
+    def cancelled(self) -> bool:
+        return self.callback is None
+
+
+_EventLoop: Any = asyncio.AbstractEventLoop  # Most of whose methods are refused, at the end of this file.
+
+
+class BodyLoop(_EventLoop):  # type: ignore[misc]
+    """Entered with `with`, from a plain callback of the node's loop."""
+
+    def __init__(self, now: float, on_fault: Callable[[], object]) -> None:
+        self.now = now
+        self.position = 0  # How many facts it has been told.
+        self.counts: dict[Hashable, int] = {}  # Of what has been made since the last fact.
+        self.fault: Unreplayable | None = None
+        self.closed = self._entered = False
+        self.ready: list[Handle] = []
+        self.tasks: dict[asyncio.Task[Any], None] = {}
+        self._generators: list[Any] = []
+        self._on_fault = on_fault
+
+    def __enter__(self) -> None:
+        self._outside = asyncio.get_running_loop(), sys.get_asyncgen_hooks()
+        _set_running_loop(self)
+        sys.set_asyncgen_hooks(self._keep_generator, None)
+        self._entered = True
+
+    def __exit__(self, *_: object) -> None:
+        self._entered = False
+        sys.set_asyncgen_hooks(*self._outside[1])
+        _set_running_loop(self._outside[0])
+
+    def _keep_generator(self, generator: Any) -> None:
+        """If it were collected instead, its `finally` would run at a moment that no replay could repeat."""
+        if len(self._generators) % 64 == 63:
+            self._generators = [known for known in self._generators if known.ag_frame]
+        self._generators.append(generator)
+
+    def has_generators(self) -> bool:
+        return bool(self._generators)
+
+    def count(self, what: Hashable) -> int:
+        number = self.counts[what] = self.counts.get(what, 0) + 1
+        return number
+
+    def ranked(self, future: Any, family: type) -> Any:
+        future.rank = self.position * 1031 + self.count(family)
+        return future
+
+    def refuse(self, why: str) -> Unreplayable:
+        """The fault stays, so catching the error does not help."""
+        self.fault = self.fault or Unreplayable(why)
+        return self.fault
+
+    def settle(self) -> None:
+        """Run until everything waits."""
+        for _ in range(_MAX_TURNS):
+            if not self.ready:
+                return
+            turn, self.ready = self.ready, []
+            for handle in turn:
+                try:
+                    if handle.callback:
+                        handle.context.run(handle.callback, *handle.arguments)
+                except SystemExit:
+                    pass  # The task that raised it has it as its outcome.
+                except Exception as error:
+                    self.refuse(f"a callback in it raised {error!r}")
+        self.refuse("it spins without waiting for a step, a timer or a message")
+
+    def unwind(self) -> bool:
+        """Cancel all until nothing is left; nothing that starts meanwhile has an effect. False if it will not end."""
+        self.closed = True
+        if self.tasks or self._generators:
+            with self:
+                for _ in range(_UNWIND_ROUNDS):
+                    while self._generators and not self.tasks:
+                        self.create_task(_close(self._generators.pop()))
+                        self.settle()
+                    for task in list(self.tasks):
+                        task.cancel()
+                    self.settle()
+                    if not (self.tasks or self._generators):
+                        break
+        return not self.tasks
+
+    def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:
+        handle = Handle(callback, args, context)
+        if self._entered:
+            self.ready.append(handle)
+        else:
+            self.call_soon_threadsafe(callback)
+        return handle
+
+    def call_soon_threadsafe(self, callback: Any, *args: Any, context: Any = None) -> Any:
+        if not self.closed:
+            self.refuse("something outside the run woke it, such as a shared lock or a thread; use a step or a message")
+            self._on_fault()
+
+    def call_later(self, delay: float, callback: Any, *args: Any, context: Any = None) -> Any:
+        return self.call_at(self.now + delay, callback, *args, context=context)
+
+    def create_future(self) -> Any:
+        return self.ranked(Future(loop=self), Future)
+
+    def create_task(self, coro: Any, **options: Any) -> Any:
+        options.pop("eager_start", None)
+        task = self.ranked(_Task(self._in_given_order(coro), loop=self, **options), _Task)
+        self.tasks[task] = None
+        task.add_done_callback(self.tasks.pop)
+        return task
+
+    def _in_given_order(self, coroutine: Any) -> Any:
+        """`as_completed` makes tasks of coroutines in address order. Give the n-th task the n-th coroutine instead."""
+        frame: Any = sys._getframe(2)
+        while frame.f_globals is _ASYNCIO_TASKS:
+            if name := _AS_COMPLETED.get(frame.f_code.co_qualname):
+                given = frame.f_locals[name]
+                if not isinstance(given, list | tuple) or not all(map(asyncio.iscoroutine, given)):
+                    raise self.refuse(
+                        "it gives as_completed coroutines in no set order; give it a list of them, or tasks"
+                    )
+                return given[self.count(frame) - 1]
+            frame = frame.f_back
+        return coroutine
+
+    def get_debug(self) -> bool:
+        """Every future's constructor asks this, which is the only chance to get at the one that `gather` makes."""
+        frame = sys._getframe(1)
+        if frame.f_code is _GATHER_CODE:
+            self.ranked(frame.f_locals["self"], _Gather).__class__ = _Gather
+        return False
+
+    def time(self) -> float:
+        return self.now
+
+    def is_running(self) -> bool:
+        return self._entered
+
+    def is_closed(self) -> bool:
+        return self.closed
+
+    def get_task_factory(self) -> None:
+        return None
+
+    def call_exception_handler(self, context: dict[str, Any]) -> None:
+        if not self.closed:
+            log.error("in a workflow: %s", context["message"], exc_info=context.get("exception"))
+
+
+async def _close(generator: Any) -> None:
+    await generator.aclose()
+
+
+def is_sleep(callback: Any) -> bool:
+    """Whether a timer is one of `asyncio.sleep`, and not a timeout."""
+    return callback is vars(asyncio.futures)["_set_result_unless_cancelled"]
+
+
+def within_wait_for() -> bool:
+    frame: Any = sys._getframe(1)
+    for _ in range(8):
+        if frame.f_globals is _ASYNCIO_TASKS and frame.f_code.co_name == "wait_for":
+            return True
+        frame = frame.f_back or frame
+    return False
+
+
+def _refusal(name: str) -> Callable[..., NoReturn]:
+    def refuse(self: BodyLoop, *_: object, **__: object) -> NoReturn:
+        raise self.refuse(f"it uses the event loop's {name}(), which cannot be replayed; move that code into a step")
+
+    return refuse
+
+
+for _name, _member in vars(asyncio.AbstractEventLoop).items():
+    if callable(_member) and not _name.startswith("_") and _name not in vars(BodyLoop):
+        setattr(BodyLoop, _name, _refusal(_name))

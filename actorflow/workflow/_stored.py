@@ -1,0 +1,102 @@
+"""Values as the store keeps them: whole in themselves, with each ref replaced by its value."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+from actorflow._core import waiting
+from actorflow._core.actors import Actor
+from actorflow._core.objects import Failure, ObjectRef, Payload, pack, substitutes
+from actorflow._store.records import printable
+from actorflow._wire.errors import describe
+from actorflow.exceptions import SerializationError, TaskError
+
+# SQLite and PostgreSQL both stop at about a gigabyte, and PostgreSQL counts some values twice.
+MAX_SIZE = 500_000_000
+
+
+class _Frozen:
+    def __init__(self, *parts: Any) -> None:
+        self.parts = parts
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return thaw, self.parts
+
+
+def thaw(data: bytes, buffers: Sequence[bytes], values: dict[int, bytes]) -> Any:
+    token = substitutes.set({number: pickle.loads(value) for number, value in values.items()})
+    try:
+        return pickle.loads(data, buffers=buffers)
+    finally:
+        substitutes.reset(token)
+
+
+def _check_size(size: int, what: str) -> None:
+    if size > MAX_SIZE:
+        raise SerializationError(
+            f"{what} is {size:,} bytes, past the limit of {MAX_SIZE:,} for one stored value; save it elsewhere and "
+            "pass its path"
+        )
+
+
+def value_behind(ref: ObjectRef[Any], what: str) -> bytes:
+    if isinstance(ref._state, Actor) and not ref._state.options.name:
+        raise SerializationError(f"{what} holds the handle of an actor with no name, which cannot outlive its process")
+    if ref._outcome is None:
+        raise SerializationError(f"{what} holds a ref that has no value yet")
+    if isinstance(ref._outcome, Failure):
+        raise ref._outcome.error()
+    return freeze(ref._outcome, what)
+
+
+def freeze(payload: Payload, what: str) -> bytes:
+    if isinstance(payload, bytes):
+        _check_size(len(payload), what)
+        return payload
+    values = {ref._identify(): value_behind(ref, what) for ref in payload.refs}
+    parts: Sequence[bytes | memoryview] = payload.segment.views() if payload.segment else [payload.data]
+    _check_size(sum(map(len, (*parts, *values.values()))), what)
+    if len(parts) == 1 and not values:
+        return bytes(parts[0])
+    data, *buffers = map(pickle.PickleBuffer, parts)
+    return pickle.dumps(_Frozen(data, buffers, values), 5)
+
+
+def _unready(refs: Iterable[ObjectRef[Any]]) -> Iterator[ObjectRef[Any]]:
+    """Those to wait for among these refs and the refs within their values. Each must be done before the next."""
+    pending = list(refs)
+    while pending:
+        if (ref := pending.pop())._outcome is None:
+            yield ref
+        pending += getattr(ref._outcome, "refs", ())
+
+
+async def await_values(refs: Iterable[ObjectRef[Any]]) -> None:
+    for ref in _unready(refs):
+        await ref._done()
+
+
+def block_for_values(refs: Iterable[ObjectRef[Any]]) -> None:
+    for ref in _unready(refs):
+        waiting.block([ref], 1, None)
+
+
+async def frozen(payload: Payload, what: str) -> bytes:
+    await await_values(getattr(payload, "refs", ()))
+    return freeze(payload, what)
+
+
+def encode(value: object, what: str) -> bytes:
+    return freeze(pack(value, what), what)
+
+
+def stored_error(failure: Failure) -> tuple[str, bytes]:
+    """An error as text to list and show, and as bytes to raise."""
+    error = failure.error()
+    text = printable(describe(error))
+    try:
+        return text, freeze(failure.payload, "the error")
+    except Exception:  # Too large, or holding a ref without a value.
+        return text, encode(TaskError(type(error).__qualname__, text.splitlines()[-1], text), "the error")

@@ -1,0 +1,156 @@
+"""Waiting for runs to end, and showing a script what the steps of its runs print."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import time
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from actorflow._core.output import Printed
+from actorflow._store import queries, runs
+from actorflow._store.records import ENDED, MANAGER_HOME, Finish, RunRow, Topic
+from actorflow._store.sql import Tx
+from actorflow.exceptions import ActorflowError, GetTimeoutError, NodeDiedError, StoreError, WorkflowNotFoundError
+
+if TYPE_CHECKING:
+    from actorflow.workflow._runs import Runs
+
+# How long a run may be RESUMABLE before its waiters are told: a manager may be just about to take it up.
+ORPHAN_PATIENCE = 5.0
+log = logging.getLogger("actorflow")
+
+
+def _look(tx: Tx, keys: list[int]) -> tuple[dict[int, RunRow], dict[int, bytes]]:
+    rows = queries.standing(tx, keys)
+    ended = runs.outcomes(tx, [key for key, row in rows.items() if row.status in ENDED])
+    return rows | {outcome.row.key: outcome.row for outcome in ended}, {o.row.key: o.result for o in ended}
+
+
+class Waiters:
+    def __init__(self, client: Runs) -> None:
+        self._runs, self._node, self._access = client, client.node, client.access
+        self._futures: dict[int, list[asyncio.Future[Finish]]] = {}
+        self._elsewhere: dict[int, str] = {}  # The awaited runs that are not loaded here, with their ids.
+        self._ids: dict[int, str] = {}
+        self._orphaned: dict[int, float] = {}
+        self._cursors: dict[int, int] = {}  # The runs whose output is shown, and how far.
+        self._polling = self._tailing = False
+        self._showing = asyncio.Lock()
+
+    def expect(self, workflow_id: str, key: int) -> asyncio.Future[Finish]:
+        self._futures.setdefault(key, []).append(future := self._node.loop.create_future())
+        self._ids[key] = workflow_id
+        return future
+
+    async def wait(self, key: int, future: asyncio.Future[Finish], timeout: float | None) -> Finish:
+        workflow_id = self._ids.get(key)
+        try:
+            if not future.done() and not self._runs.is_loaded(key):
+                self.left(key, None)
+            async with asyncio.timeout(timeout):
+                return await future
+        except TimeoutError:
+            raise GetTimeoutError(f"workflow {workflow_id!r} has not ended after {timeout:g} s") from None
+        finally:
+            self.forget(key, future)
+
+    def forget(self, key: int, future: asyncio.Future[Finish]) -> None:
+        if future in (futures := self._futures.get(key, [])):
+            futures.remove(future)
+            if not futures:
+                self._tell(key, None)
+
+    def left(self, key: int, finish: Finish | None) -> None:
+        if finish:
+            self._tell(key, finish)
+        elif key in self._futures:
+            self._elsewhere[key] = self._ids[key]
+            if not self._polling:
+                self._polling = True
+                self._pulse = self._access.pulse(Topic.NEWS)
+                self._node.spawn(self._poll())
+            self._pulse.ring()
+
+    def _tell(self, key: int, outcome: Finish | Exception | None) -> None:
+        for table in (self._elsewhere, self._ids, self._orphaned):
+            table.pop(key, None)
+        for future in self._futures.pop(key, ()):
+            if outcome and not future.done():
+                future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
+
+    async def _poll(self) -> None:
+        with closing(self._pulse):
+            while True:
+                await self._pulse.wait()
+                began, watched = time.monotonic(), dict(self._elsewhere)
+                try:
+                    if watched:
+                        await self._look_at(watched)
+                except StoreError as error:
+                    for key in watched:
+                        self._tell(key, error)
+                if len(watched) > 20:  # Looking at many must leave most of the time to the work itself.
+                    await asyncio.sleep(min(2 * (time.monotonic() - began), 1))
+
+    async def _look_at(self, watched: dict[int, str]) -> None:
+        rows, results = await (await self._access.open()).read(_look, list(watched))
+        await self._show_output([key for key in results if key in self._cursors])
+        for key, workflow_id in watched.items():
+            if (row := rows.get(key)) is None:
+                self._tell(key, WorkflowNotFoundError(workflow_id, "was deleted"))
+            elif key in results or row.status == "BLOCKED":
+                self._tell(key, Finish(row.id, row.status, row.error, results.get(key, b"")))
+            elif row.status == "RESUMABLE":
+                await self._handle_orphan(row)
+            else:
+                self._orphaned.pop(key, None)
+
+    async def _handle_orphan(self, row: RunRow) -> None:
+        if row.key in self._runs.entrusted:  # This script gave it to a manager that has died, and supplies another.
+            with suppress(ActorflowError):
+                return await self._runs.revive(row, False, None)
+        since = self._orphaned.setdefault(row.key, time.monotonic())
+        if time.monotonic() - since > ORPHAN_PATIENCE:
+            self._orphaned[row.key] = float("inf")
+            if row.home.startswith(MANAGER_HOME):
+                why = "its manager is gone; `actorflow workflow resume` or workflow.resume() carries it on"
+                self._tell(row.key, Finish(row.id, row.status, why, b""))
+            else:
+                log.warning("workflow %r waits for a node that has the workflow %s; none is running", row.id, row.name)
+        return None
+
+    def follow(self, key: int, after: int) -> None:
+        """Show what a run that is carried on elsewhere prints."""
+        if self._node.settings.log_to_driver:
+            self._cursors.setdefault(key, after)
+            if not self._tailing:
+                self._tailing = True
+                self._node.spawn(self._tail())
+
+    async def _tail(self) -> None:
+        with closing(self._access.pulse(Topic.OUTPUT)) as pulse:
+            while True:
+                await pulse.wait()
+                with suppress(StoreError):
+                    await self._show_output(list(self._cursors))
+                await asyncio.sleep(0.02 + len(self._cursors) / 5000)
+
+    async def _show_output(self, keys: list[int]) -> None:
+        if not keys:
+            return
+        async with self._showing:
+            cursors = {key: self._cursors[key] for key in keys if key in self._cursors}
+            lines, unfinished = await (await self._access.open()).read(queries.new_output, cursors)
+            for key in cursors:
+                for number, _, descriptor, label, pid, text in lines.get(key, ()):
+                    self._cursors[key] = number
+                    self._node.print(Printed(descriptor, text, label, pid, None))
+                if key not in unfinished:
+                    del self._cursors[key]
+                    self._runs.entrusted.discard(key)
+
+    def stop(self) -> None:
+        for key in list(self._futures):
+            self._tell(key, NodeDiedError("this node stopped while it waited for the run, which is not affected"))
