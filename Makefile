@@ -1,6 +1,8 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+# Tests and benchmarks start many interpreters, and each would compile the package anew.
+unexport PYTHONDONTWRITEBYTECODE
 
 .PHONY: install demo test lint format soak bench clean
 
@@ -15,7 +17,7 @@ demo: install
 	$(BIN)/python examples/demo.py
 
 test: install
-	$(BIN)/python -m pytest --numprocesses 3
+	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal -rs
 
 lint: install
 	$(BIN)/ruff check .

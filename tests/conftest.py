@@ -16,6 +16,7 @@ def clean_slate(tmp_path, monkeypatch):
     """Gives each test a store and a scratch folder of its own, and fails it if it leaves anything behind."""
     scratch = tmp_path / "scratch"
     scratch.mkdir()
+    monkeypatch.delenv("PYTHONDONTWRITEBYTECODE", raising=False)  # Or each process would compile the package anew.
     monkeypatch.setenv(MARK, uuid.uuid4().hex)
     monkeypatch.setenv("ACTORFLOW_STORAGE", str(tmp_path / "store"))
     monkeypatch.setenv("ACTORFLOW_TEMP_DIR", str(scratch))
