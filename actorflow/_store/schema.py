@@ -20,7 +20,8 @@ def _table(table: str, /, *keys: Column[Any], rowid: bool = False, **columns: An
         Column(name, *kind) if isinstance(kind, list) else Column(name, kind, nullable=False)
         for name, kind in columns.items()
     ]
-    return Table(f"af_{table}", metadata, *keys, *others, sqlite_with_rowid=rowid)
+    # With a RETURNING that nobody asked for, sqlite3 would count no changed row until it was fetched.
+    return Table(f"af_{table}", metadata, *keys, *others, sqlite_with_rowid=rowid, implicit_returning=False)
 
 
 def _key(name: str, kind: Any, counted: bool = False) -> Column[Any]:

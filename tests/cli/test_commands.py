@@ -95,7 +95,9 @@ def test_wrong_use_names_its_cause(arguments, cause):
     assert cause in cli("workflow", *arguments, code=2).stderr
 
 
-@pytest.mark.parametrize(("text", "seconds"), [("90s", 90), ("1H30M", 5400), (" 2 weeks", 1209600), ("1.5 day", 129600)])
+@pytest.mark.parametrize(
+    ("text", "seconds"), [("90s", 90), ("1H30M", 5400), (" 2 weeks", 1209600), ("1.5 day", 129600)]
+)
 def test_durations_as_people_type_them(text, seconds):
     assert common.duration(text) == seconds
 
