@@ -12,6 +12,7 @@ import dis
 import functools
 import importlib
 import marshal
+import os
 import pickle
 import sys
 import weakref
@@ -134,6 +135,9 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Shared):
             self.shared.append(value)
             return value._by_id()
+        if isinstance(value, os._Environ):  # As a global of some code it means the reader's, and may hold secrets.
+            name = "environ" if value is os.environ else "environb"
+            return (_import, ("os", name)) if self.snapshot else NotImplemented
         if isinstance(value, BaseException):
             return errors.reduce(value, self.open_errors, self.dump_error)
         if isinstance(value, CodeType):
@@ -185,7 +189,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _load_copy, (address, PYTHON, snapshot.data)
 
 
-_SPECIAL = (Shared, BaseException, CodeType, Definition, type, FunctionType)
+_SPECIAL = (Shared, BaseException, CodeType, Definition, type, FunctionType, os._Environ)
 
 
 def _set_aside(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer) -> bool:
