@@ -193,6 +193,7 @@ class StepTag(NamedTuple):
     fingerprint: bytes
     repeat: int
     earlier_attempts: int = 0
+    recorded: bool = True  # False for a call that only computes an argument of the step.
 
     @property
     def step_key(self) -> str:

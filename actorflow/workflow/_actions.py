@@ -132,7 +132,7 @@ class Actions:
         needs = list(step.needs)
         while needs:
             if not (need := needs.pop()).launched:
-                need.launched, need.call.tag = True, step.action.tag
+                need.launched, need.call.tag = True, step.action.tag._replace(recorded=False)
                 needs += need.needs
                 self.node.calls.accept(need.call)
         step.action.ref._when_done(functools.partial(self._ended, step))

@@ -32,7 +32,8 @@ class options(Mapping[str, Any]):
     """A graph node's options: `f.options(**workflow.options(task_id="a"))`, or a decorator above `@af.remote`.
 
     With `catch_exceptions` the node gives `(value, None)` or `(None, error)`. With `checkpoint=False` its result is
-    not stored, and it runs again after a crash if a later step still needs it.
+    not stored, and it runs again after a crash if a later step still needs it. (It is stored all the same if it is
+    the graph's result, or is used other than as a whole argument of a task.)
     """
 
     def __init__(
@@ -67,7 +68,8 @@ def continuation(node: Bound[Any]) -> Any:
     """Returned by a step, it lets the graph `node` give that step's result. Outside a workflow it runs the graph."""
     if not isinstance(node, Bound):
         raise TypeError(f"workflow.continuation takes a graph made with .bind(), not {type(node).__name__}")
-    return node if getattr(runtime.scope.get(), "tag", None) else get(node.execute())
+    tag = getattr(runtime.scope.get(), "tag", None)
+    return node if tag and tag.recorded else get(node.execute())
 
 
 class _InBody(NamedTuple):
@@ -158,32 +160,42 @@ def request_for(root: Bound[Any], given: dict[str, Any]) -> Request:
 class Unrecorded:
     """The result of a node with `checkpoint=False`. It is computed when a step that uses it has to run."""
 
-    def __init__(self, target: RemoteFunction[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        self.check = arguments_fingerprint(target.__name__, (target.__name__, *args), kwargs)
-        self.needs: list[Unrecorded] = list(within((args, kwargs), Unrecorded))
-        self.call: Call = new_call(target._current_plan(TASK), *replaced((args, kwargs), Unrecorded, _ref_of))
+    def __init__(self, target: RemoteFunction[..., Any], given: _Arguments) -> None:
+        self.check = arguments_fingerprint(target.__name__, (target.__name__, *given.args), given.kwargs)
+        self.needs, self.call = given.needs, given.call_of(target)
         self.launched = False
 
     def _fingerprint(self) -> bytes:
         return self.check
 
 
-def _ref_of(unrecorded: Unrecorded) -> Any:
-    return unrecorded.call.ref
+class _Arguments:
+    """A node's arguments, with the results of the nodes before it. Those are users' values, and are not searched."""
+
+    def __init__(self, entry: Entry, slots: list[Slot], results: list[asyncio.Future[Any]]) -> None:
+        self._template, self._values = entry[1:], {slot.entry: results[slot.entry].result() for slot in slots}
+        self.args, self.kwargs = fill(self._template, self._values.__getitem__)
+        self.needs = [value for value in self._values.values() if isinstance(value, Unrecorded)]
+
+    def call_of(self, target: RemoteFunction[..., Any]) -> Call:
+        plan = target._current_plan(TASK)
+        args, kwargs = fill(self._template, self._value_or_ref) if self.needs else (self.args, self.kwargs)
+        return new_call(plan.changed(num_returns=1) if plan.returns != 1 else plan, args, kwargs)
+
+    def _value_or_ref(self, index: int) -> Any:
+        return value.call.ref if isinstance(value := self._values[index], Unrecorded) else value
 
 
-def _call(target: Any, args: tuple[Any, ...], kwargs: dict[str, Any], extra: StepOptions) -> Any:
+def _call(target: Any, given: _Arguments, extra: StepOptions) -> Any:
+    args, kwargs = given.args, given.kwargs
     if isinstance(target, _InBody | Workflow):
         return (target.run if isinstance(target, _InBody) else target)(*args, **kwargs)
     if not isinstance(target, RemoteFunction):
         return target.remote(*args, **kwargs)
-    plan, needs = target._current_plan(TASK), list(within((args, kwargs), Unrecorded))
-    name = extra.task_id or plan.label
-    call = new_call(
-        plan.changed(num_returns=1) if plan.returns != 1 else plan, *replaced((args, kwargs), Unrecorded, _ref_of)
-    )
+    call = given.call_of(target)
+    name = extra.task_id or call.plan.label
     step: Step = current_body("run").call(name, arguments_fingerprint(name, args, kwargs), call)
-    step.note, step.needs = extra.metadata, needs
+    step.note, step.needs = extra.metadata, given.needs
     return step
 
 
@@ -194,9 +206,17 @@ def _schedule(entries: Sequence[Entry], done: _Report, fail: _Report) -> None:
     """Nodes wait on plain futures, and a continuation reports to where its step would have, so nothing here nests."""
     loop = current_body("run")  # It holds on to its tasks.
     results = [loop.create_future() for _ in entries]
-    for entry, result in zip(entries, results, strict=True):
-        is_root = result is results[-1]
-        loop.create_task(_node(entry, results, done if is_root else _setter(result), fail, is_root))
+    root = len(entries) - 1
+    # Only a task can be handed a result that was not recorded, as a ref, and only as a whole argument.
+    needed = {root, *(slot.entry for entry in entries for slot in within(_beyond_refs(entry), Slot))}
+    for index, (entry, result) in enumerate(zip(entries, results, strict=True)):
+        loop.create_task(_node(entry, results, done if index == root else _setter(result), fail, index in needed))
+
+
+def _beyond_refs(entry: Entry) -> list[Any]:
+    target, args, kwargs = entry
+    is_task = isinstance(target, RemoteFunction)
+    return [value for value in (*args, *kwargs.values()) if not (is_task and isinstance(value, Slot))]
 
 
 def _setter(future: asyncio.Future[Any], failing: bool = False) -> _Report:
@@ -207,17 +227,17 @@ def _catching(done: _Report) -> tuple[_Report, _Report]:
     return (lambda value: done((value, None))), (lambda error: done((None, error)))
 
 
-async def _node(entry: Entry, results: list[asyncio.Future[Any]], done: _Report, fail: _Report, is_root: bool) -> None:
-    target, args, kwargs = entry
-    for slot in within((args, kwargs), Slot):
+async def _node(entry: Entry, results: list[asyncio.Future[Any]], done: _Report, fail: _Report, needed: bool) -> None:
+    target, slots = entry[0], list(within(entry[1:], Slot))
+    for slot in slots:
         await results[slot.entry]
-    args, kwargs = fill((args, kwargs), lambda index: results[index].result())
+    given = _Arguments(entry, slots, results)
     extra = (isinstance(target, RemoteFunction) and target._given.get("in_graph")) or StepOptions()
     if extra.catch_exceptions:
         done, fail = _catching(done)
     try:
-        recorded = extra.checkpoint or is_root or extra.catch_exceptions
-        value = await _call(target, args, kwargs, extra) if recorded else Unrecorded(target, args, kwargs)
+        recorded = extra.checkpoint or needed or extra.catch_exceptions
+        value = await _call(target, given, extra) if recorded else Unrecorded(target, given)
     except Exception as error:
         fail(error)
     else:
