@@ -60,6 +60,8 @@ async def _serve(control: socket.socket, settings: Settings, node_id: str, home:
         node.dispatcher.wake()
         if stopping:
             stop.set()
+        for _ in messages if not stop.is_set() else ():
+            manager.send(("heard", None))
 
     manager = Link(obey, lambda: os._exit(1))  # Without its manager, its runs are as good as ownerless.
     manager.attach(control)
@@ -80,7 +82,7 @@ async def _serve(control: socket.socket, settings: Settings, node_id: str, home:
         raise
     manager.send(("ready", None))
     active_at, busy = time.monotonic(), None
-    while not stop.is_set() and time.monotonic() - active_at < (0 if alone else IDLE_LIFE) + 0.3:
+    while not stop.is_set():
         if (
             wanted
             or any(part.is_busy() for part in node.parts.values() if hasattr(part, "is_busy"))
@@ -89,6 +91,9 @@ async def _serve(control: socket.socket, settings: Settings, node_id: str, home:
             or links.connections
         ):
             active_at = time.monotonic()
+        elif time.monotonic() - active_at > (0 if alone else IDLE_LIFE) + 0.3:
+            stop.set()
+            break
         if busy != (busy := bool(scheduler.used or scheduler.lanes)):
             manager.send(("busy", busy))
         await asyncio.sleep(0.1)

@@ -6,8 +6,7 @@ import asyncio
 import os
 import socket
 import threading
-import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import TYPE_CHECKING
 
 from actorflow._core.janitor import private, user_folder
@@ -25,16 +24,11 @@ POLL = 0.5  # The longest that anything waits if every bell is lost.
 _RING_GAP = 0.002
 
 
-def _open(url: str, create: bool) -> tuple[Database, float] | None:
+def _open(url: str, create: bool, patient: bool) -> Database | None:
     """On a thread: importing SQLAlchemy alone would hold up an application's loop."""
     from actorflow._store import database, store  # noqa: F401
 
-    if not (opened := database.open_database(url, create)):
-        return None
-    if not opened.leases:
-        return opened, 0.0
-    with closing(opened.connect()) as connection:
-        return opened, (opened.clock(connection) or 0) - time.time()
+    return database.open_database(url, create, patient)
 
 
 class Pulse:
@@ -92,12 +86,13 @@ class Access:
         """The store, or None if there is none yet. Those who only read must not make one."""
         if self.store or not (create or location.may_exist(self.url)):
             return self.store
+        patient = self.node.settings.manager is not None  # Its manager has shown that the URL is right.
         async with self._opening:
-            if not self.store and (opened := await asyncio.to_thread(_open, self.url, create)):
+            if not self.store and (opened := await asyncio.to_thread(_open, self.url, create, patient)):
                 from actorflow._store.store import Store
 
-                self.store = Store(opened[0], self.node.settings.store_timeout)
-                self.store.offset, self.store.on_commit = opened[1], self._committed
+                self.store = Store(opened, self.node.settings.store_timeout)
+                self.store.on_commit = self._committed
         return self.store
 
     def pulse(self, topics: Topic) -> Pulse:

@@ -11,6 +11,7 @@ import logging
 import os
 import socket
 import time
+from collections import deque
 from contextlib import closing, suppress
 from typing import Any
 
@@ -20,14 +21,22 @@ from actorflow._cluster.member import Member
 from actorflow._core import imports, janitor
 from actorflow._core.node import LocalNode
 from actorflow._core.scheduler import UNIT
-from actorflow._store import control, queues, runs
+from actorflow._store import control, queries, queues, runs
 from actorflow._store.records import MANAGER_HOME, Topic
+from actorflow._store.sql import Row, Tx
 from actorflow._wire.link import Link, Message
 from actorflow.exceptions import NodeDiedError, StoreError
 
 MAX_TRIALS = 4  # Processes started at once for runs that are tried alone.
 FAILED_STARTS = 3
 log = logging.getLogger("actorflow")
+
+
+def _orphans(tx: Tx, own: list[str]) -> list[Row]:
+    """The nodes are counted again afterwards, since a manager announces a home before any run is given to it."""
+    found = control.orphans(tx, [*own, *queries.Cover(tx).homes])
+    served = queries.Cover(tx).homes
+    return [row for row in found if row[0] not in served]
 
 
 class Child:
@@ -41,6 +50,8 @@ class Child:
         self.ready: asyncio.Future[bool] = homes.node.loop.create_future()
         self.exited: asyncio.Future[None] = homes.node.loop.create_future()
         self._orders: Message = ()
+        self._unheard: deque[asyncio.Future[bool]] = deque()  # One for each order that it has not yet answered.
+        self.missed_at: float | None = None  # Since when it has been absent from the store's nodes.
         node, context = homes.node, home.context
         node.janitor.start()
         self.import_log = os.path.join(node.janitor.scratch, f"{self.node_id}.imports")
@@ -72,10 +83,12 @@ class Child:
                 node.janitor.adopt(self.process, lambda code: node.post(functools.partial(self._exited, code)))
 
     def _receive(self, messages: list[Message]) -> None:
-        for kind, value in messages:
+        for kind, value in messages if not self.exited.done() else ():
             if kind == "ready":
                 self.home.failed_starts = 0
                 self.ready.set_result(True)
+            elif kind == "heard":
+                self._unheard.popleft().set_result(True)
             elif kind == "failed":
                 self.failure = value
             else:
@@ -85,7 +98,12 @@ class Child:
     def order(self, *orders: Any) -> None:
         if orders != self._orders:
             self._orders = orders
+            self._unheard.append(self.homes.node.loop.create_future())
             self.link.send(orders)
+
+    async def obeys(self) -> bool:
+        """False if it was already leaving when its latest orders came."""
+        return await asyncio.shield(self._unheard[-1]) if self._unheard else not self.exited.done()
 
     def _exited(self, code: int) -> None:
         if not self.ready.done():
@@ -97,6 +115,8 @@ class Child:
             log.warning("the node %s of %s %s", self.node_id, self.home.context.folder, janitor.describe_exit(code))
         self.exited.set_result(None)
         self.link.abort()
+        while self._unheard:
+            self._unheard.pop().set_result(False)
         with suppress(FileNotFoundError):
             os.unlink(self.import_log)
         self.home.children.remove(self)
@@ -161,12 +181,15 @@ class Homes:
         return home.id, await self.ready_node(home) if wait else None
 
     async def ready_node(self, home: Home) -> str:
-        child = self._ensure(home)
-        if not await asyncio.shield(child.ready):
-            raise NodeDiedError(
-                f"the node for {home.context.app or home.context.folder} could not start: {child.failure}"
-            )
-        return child.node_id
+        while not self._stopping:
+            child = self._ensure(home)
+            if not await asyncio.shield(child.ready):
+                raise NodeDiedError(
+                    f"the node for {home.context.app or home.context.folder} could not start: {child.failure}"
+                )
+            if await child.obeys():
+                return child.node_id
+        raise NodeDiedError("the manager is stopping")
 
     def _ensure(self, home: Home) -> Child:
         if not (child := home.child):
@@ -206,6 +229,7 @@ class Homes:
         due = await store.read(runs.due, "", [home.id], 2 * POLL)
         if due.next_time is not None and due.next_time <= store.now():
             await store.write(queues.admit_due)
+        self._end_lost(home)
         if home.failed_starts >= FAILED_STARTS and not home.context.app:
             home.failed_starts = 0
             why = f"no process could be started for it: {home.failure}. Mend that, then resume it"
@@ -226,13 +250,25 @@ class Homes:
                 await self.member.serve(self, list(self.homes))
         return 0.1 if due.suspects else POLL
 
+    def _end_lost(self, home: Home) -> None:
+        """A node that was taken for dead, and has not joined again, is frozen. Another must start in its place."""
+        now, known = time.monotonic(), self.member.known()
+        for child in home.children:
+            if child.node_id in known or not child.ready.done():
+                child.missed_at = None
+            elif now - (missed_at := child.missed_at or now) <= self.member.store.database.lease:
+                child.missed_at = missed_at
+            else:
+                log.warning("the node %s of %s has stopped answering", child.node_id, home.context.folder)
+                janitor.kill_group(child.process.pid)
+
     async def _adopt_orphans(self) -> None:
         """Take up the runs of scripts whose manager is gone. They get this manager's environment."""
         self._seek_orphans = False
         store = self.member.store
         try:
-            served = [home for node in await self.member.look() for home in node.details.get("homes", ())]
-            for old_home, digest in await store.read(control.orphans, [*served, *self.homes]):
+            await self.member.look()
+            for old_home, digest in await store.read(_orphans, list(self.homes)):
                 details = json.loads((await store.read(runs.program, digest)).details)
                 home = await self.home_for(Context.revived(details["context"]))
                 await store.write(control.move, old_home, digest, home.id)

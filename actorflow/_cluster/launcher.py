@@ -80,11 +80,17 @@ class Launcher:
         while True:
             manager = await self._find(deadline)
             try:
-                return Attachment(*await manager.ask(_attach, context, wait))
+                async with asyncio.timeout(_START_LIMIT):
+                    return Attachment(*await manager.ask(_attach, context, wait))
+            except TimeoutError:
+                raise self._no_answer() from None
             except NodeDiedError:
                 if not manager.link.closed or time.monotonic() > deadline or "runs actorflow" in manager._why:
                     raise
                 await asyncio.sleep(0.05)  # It was just leaving.
+
+    def _no_answer(self) -> Exception:
+        return NodeDiedError(f"no manager answers; see {log_path(self.access.url)}, or run `actorflow stop`")
 
     def is_connected(self) -> bool:
         return self._manager is not None and not self._manager.link.closed
@@ -100,7 +106,7 @@ class Launcher:
                         break
                 else:
                     if time.monotonic() > deadline:
-                        raise NodeDiedError(f"no manager answers; see {log_path(self.access.url)}, or `actorflow stop`")
+                        raise self._no_answer()
                     own = self.node.settings
                     settings = Settings(own.job, own.num_cpus, storage=own.storage, role="manager")
                     if not await asyncio.to_thread(start_manager, dataclasses.replace(settings, temp_dir=own.temp_dir)):

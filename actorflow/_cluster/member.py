@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import logging
+import math
 import os
 import socket
 import threading
@@ -23,7 +24,6 @@ from actorflow._version import __version__
 from actorflow._wire.naming import PYTHON
 from actorflow.exceptions import StoreError
 
-RENEWAL = nodes.LEASE / 5
 # A node whose loop has been stuck this long stops renewing its lease, so that others take over its runs.
 STUCK_LIMIT = 60.0
 log = logging.getLogger("actorflow")
@@ -47,7 +47,10 @@ class Member:
         self._lock: BinaryIO | None = None
         self._homes: dict[object, list[str]] = {}
         self._stopped = threading.Event()
-        self._trusted_from = 0.0  # Lapsed leases are believed only once this node has seen the store up for a lease.
+        self._told = self.row  # As the store has it.
+        self._dead: dict[str, bool] = {}
+        # When lapsed leases can be believed: once this node has seen the store up for a lease, and while it still does.
+        self._trusted = (0.0, math.inf)
 
     async def join(self) -> Store:
         if not self.joined:
@@ -58,21 +61,33 @@ class Member:
 
     async def _join(self) -> None:
         store = self.store = await self.access.open()
-        self._lock = self._lock or try_lock(str(nodes.lock_path(self.access.url, self.row.id, create=True)))
         store.node = self.row.id
-        await store.write(nodes.join, self.row)
+        await self._enter()
         self.joined = True
         if store.database.leases:
-            self._trusted_from = float("inf")
+            self._trusted = (0.0, 0.0)
             threading.Thread(target=self._keep_lease, name="actorflow-lease", daemon=True).start()
         self._watching = self.node.spawn(self._watch())
+        await self.describe()
+
+    async def _enter(self) -> None:
+        try:
+            lock = try_lock(str(nodes.lock_path(self.access.url, self.row.id, create=True)))
+        except OSError as error:
+            raise StoreError(f"cannot make a lock file for the store at {self.store.database.name}: {error}") from None
+        if lock and self._lock:  # Its file was removed when this node was taken for dead.
+            self._lock.close()
+        self._lock = lock or self._lock
+        await self.store.write(nodes.join, row := self.row)
+        self._told = row
 
     async def describe(self, **details: Any) -> None:
         """Say more about this node to the others."""
-        if self.row.details | details != self.row.details:
-            self.row = self.row._replace(details=self.row.details | details)
-            if self.joined:
-                await self.store.write(nodes.describe, self.row)
+        row = self.row = self.row._replace(details=self.row.details | details)
+        if self.joined and row != self._told:
+            self._told = row._replace(details={})  # Unknown until the write is answered.
+            await self.store.write(nodes.describe, row)
+            self._told = row if row == self.row else self._told
 
     async def serve(self, who: object, homes: list[str]) -> None:
         """Say which ownerless runs this node will carry on."""
@@ -82,17 +97,22 @@ class Member:
     async def look(self) -> list[NodeRow]:
         """The nodes that are alive now. What the dead ones owned is handed back."""
         live, dead = await self.bury_dead(self.store)
-        if self.row.id not in (*dead, *(node.id for node in live)):
+        changed, self.live, self._dead = (live, dead) != (self.live, self._dead), live, dead
+        if self.row.id not in self.known():
             await self._rejoin()
-        changed, self.live = live != self.live, live
         for listener in self.on_change if changed else ():
             listener()
         return live
 
+    def known(self) -> set[str]:
+        """The nodes that had not been taken for dead at the last look."""
+        return {*self._dead, *(node.id for node in self.live)}
+
     async def bury_dead(self, store: Store) -> tuple[list[NodeRow], dict[str, bool]]:
+        trusted = self._trusted[0] <= store.now() <= self._trusted[1]
         live, dead = await store.read(nodes.census)
         for node_id, certain in dead.items():
-            if node_id != self.row.id and (certain or time.monotonic() >= self._trusted_from):
+            if node_id != self.row.id and (certain or (trusted and store.now() <= self._trusted[1])):
                 await store.write(nodes.bury, node_id, certain, True)
                 nodes.lock_path(self.access.url, node_id).unlink(missing_ok=True)
         return live, dead
@@ -107,33 +127,33 @@ class Member:
             log.warning("this node was taken for dead, and its work has gone to others; it is joining again")
             for listener in self.on_replaced:
                 listener()
-            self._lock = try_lock(str(nodes.lock_path(self.access.url, self.row.id, create=True))) or self._lock
-            await self.store.write(nodes.join, self.row)
+            await self._enter()
 
     async def _watch(self) -> None:
         with closing(self.access.pulse(Topic.NODES)) as pulse:
             while True:
                 with suppress(StoreError):
                     await self.look()
+                    await self.describe()
                 await pulse.wait()
 
     def _keep_lease(self) -> None:
         """On its own thread and connection, so that neither a busy loop nor a long commit lets the lease lapse."""
-        database, renewed_at = self.store.database, None
+        database, first = self.store.database, True
+        lease, renewal = database.lease, database.lease / 5
         while not self._stopped.is_set():
             with suppress(database.errors), closing(database.connect()) as connection:
                 while not self._stopped.is_set():
-                    now = database.clock(connection) or 0
+                    now = database.clock(connection)
                     self.store.offset = now - time.time()
-                    if renewed_at is None:
-                        self._trusted_from = time.monotonic() + nodes.LEASE - database.uptime(connection)
-                    elif time.monotonic() - renewed_at > 2 * RENEWAL:
-                        self._trusted_from = time.monotonic() + nodes.LEASE
-                    renewed_at = time.monotonic()
+                    since, until = self._trusted
+                    if now > until:  # What kept this node from the store may have kept the others too.
+                        since = now + lease - (database.uptime(connection) if first else 0)
+                    self._trusted, first = (since, now + 3 * renewal), False
                     if self.node.watchdog.stuck_for() < STUCK_LIMIT:
                         nodes.renew(Tx(database, connection.cursor(), None, now), self.row.id)
-                    self._stopped.wait(RENEWAL)
-            self._trusted_from, renewed_at = float("inf"), 0.0
+                    self._stopped.wait(renewal)
+            self._trusted = (0.0, 0.0)
             self._stopped.wait(0.25)
 
     async def stop(self, grace: float) -> None:

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import os
 import threading
+import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +19,16 @@ from actorflow.exceptions import StoreError
 
 # The number of the newest migration. Each one records it, and the oldest format whose code can still use the store.
 FORMAT = 1
+LEASE_VARIABLE = "ACTORFLOW_LEASE"
+_PATIENCE = 60.0
+
+
+def _lease() -> float:
+    given = os.environ.get(LEASE_VARIABLE) or "10"
+    with suppress(ValueError):
+        if 1 <= float(given) <= 3600:
+            return float(given)
+    raise StoreError(f"{LEASE_VARIABLE} must be a number of seconds from 1 to 3600, not {given!r}")
 
 
 class Database:
@@ -29,6 +41,8 @@ class Database:
 
     def __init__(self, url: str) -> None:
         self.url, self.name = url, location.shown(url)
+        self.offset = 0.0  # Its clock minus this machine's, when it was opened.
+        self.lease = _lease()
 
     def prepare(self) -> None:
         """Make room for a new store."""
@@ -52,6 +66,9 @@ class Database:
         """Whether the same work may succeed later."""
         raise NotImplementedError
 
+    def is_locked(self, error: BaseException) -> bool:
+        return False
+
     def is_outage(self, error: BaseException) -> bool:
         """Whether an error from the user's own SQL is no fault of that SQL."""
         return self.is_passing(error)
@@ -59,9 +76,9 @@ class Database:
     def explain(self, error: BaseException) -> str:
         return " ".join(str(error).split())
 
-    def clock(self, connection: Any) -> float | None:
-        """The time by the database, if it has a clock of its own."""
-        return None
+    def clock(self, connection: Any) -> float:
+        """The time by a database that keeps leases."""
+        raise NotImplementedError
 
     def uptime(self, connection: Any) -> float:
         raise NotImplementedError
@@ -97,26 +114,33 @@ def database_at(url: str) -> Database:
     return Postgres(url)
 
 
-def open_database(url: str, create: bool) -> Database | None:
-    """The database, migrated if need be. None if there is no store there and `create` is false."""
+def open_database(url: str, create: bool, patient: bool = False) -> Database | None:
+    """The database, migrated if need be. None if there is no store there and `create` is false.
+
+    A lock is waited for. An outage is too if `patient`; otherwise it is more likely a mistake in the URL.
+    """
     if not create and not location.may_exist(url):
         return None
-    database = database_at(url)
-    try:
-        if create:
-            database.prepare()
-        found = _format_of(database)
-        if found == 0 and not create:
-            return None
-        if found < FORMAT:
-            _migrate(database)
-    except (database.errors, OSError) as error:
-        raise StoreError(f"cannot use the store at {database.name}: {database.explain(error)}") from None
-    return database
+    database, deadline = database_at(url), time.monotonic() + _PATIENCE
+    while True:
+        try:
+            if create:
+                database.prepare()
+            found = _format_of(database)
+            if found == 0 and not create:
+                return None
+            if found < FORMAT:
+                _migrate(database)
+            return database
+        except (database.errors, OSError) as error:
+            if time.monotonic() > deadline or not (database.is_passing if patient else database.is_locked)(error):
+                raise StoreError(f"cannot use the store at {database.name}: {database.explain(error)}") from None
+            time.sleep(0.1)
 
 
 def _format_of(database: Database) -> int:
     with closing(database.connect()) as connection:
+        database.offset = database.clock(connection) - time.time() if database.leases else 0.0
         if not database.has_tables(tx := Tx(database, connection.cursor(), None, 0)):
             return 0
         settings = read_settings(tx)

@@ -7,6 +7,7 @@ import os
 import re
 import socket
 from pathlib import Path
+from urllib.parse import quote, unquote
 
 from actorflow.exceptions import StoreError
 
@@ -14,6 +15,14 @@ VARIABLE = "ACTORFLOW_STORAGE"
 FILE_NAME = "actorflow.db"
 _SQLITE = "sqlite:///"
 _URL = re.compile(r"([a-z][a-z0-9]*)(?:\+\w+)?://(.*)", re.IGNORECASE | re.DOTALL)
+_KEYWORDS = re.compile(r"(host|hostaddr|port|dbname|user|password|service)\s*=\S*\s+\w+\s*=")
+# Up to the last @, unless what follows the colon is a port and that @ lies in the options.
+_CREDENTIALS = re.compile(r"^([^:/?]*):(?!\d+(?:/[^@]*)?\?.*=)([^?]*@|.*?@)")
+
+
+def _escape_password(match: re.Match[str]) -> str:
+    """libpq would take the rest of a password with a bare @ or / for the host, and print it in its errors."""
+    return ":".join(quote(unquote(part), safe="") for part in (match[1], match[2][:-1])) + "@"
 
 
 def locate(storage: str | os.PathLike[str] | None) -> str:
@@ -21,10 +30,12 @@ def locate(storage: str | os.PathLike[str] | None) -> str:
     given = os.fspath(storage or os.environ.get(VARIABLE) or ".actorflow").strip()
     if len(given) > 1 and given[0] == given[-1] and given[0] in "'\"":
         given = given[1:-1]
-    if match := _URL.fullmatch(given):
+    if _KEYWORDS.match(given):
+        raise StoreError("storage is a list of libpq keywords; write it as postgresql://USER:PASSWORD@HOST/DATABASE")
+    if match := _URL.fullmatch(given.removeprefix("jdbc:")):
         scheme, rest = match[1].lower(), match[2]
         if scheme in ("postgres", "postgresql"):
-            return f"postgresql://{rest}"
+            return f"postgresql://{_CREDENTIALS.sub(_escape_password, rest)}"
         if scheme == "sqlite" and rest.startswith("/") and rest[1:] and ":memory:" not in rest:
             return _SQLITE + os.path.realpath(os.path.expanduser(rest[1:].partition("?")[0]))
         if scheme != "file":
@@ -40,8 +51,12 @@ def file_of(url: str) -> str | None:
 
 
 def may_exist(url: str) -> bool:
-    path = file_of(url)
-    return path is None or os.path.exists(path)
+    """A folder that we may not look into is not taken for an empty one."""
+    try:
+        os.stat(file_of(url) or os.sep)
+    except OSError as error:
+        return isinstance(error, PermissionError)
+    return True
 
 
 def digest(url: str) -> str:

@@ -14,8 +14,6 @@ from actorflow._store.records import NodeRow, Topic
 from actorflow._store.schema import actors, log, names, nodes, runs
 from actorflow._store.sql import Float, Insert, Int, Statement, Str, Tx
 
-LEASE = 10.0
-
 
 def lock_path(url: str, node_id: str, create: bool = False) -> Path:
     return location.side_folder(url, "nodes", create=create) / f"{node_id}.lock"
@@ -42,7 +40,7 @@ def _join(
 
 
 def join(tx: Tx, node: NodeRow) -> None:
-    tx.run(_join, *node[:-1], json.dumps(node.details), tx.now + LEASE)
+    tx.run(_join, *node[:-1], json.dumps(node.details), tx.now + tx.database.lease)
     tx.topics |= Topic.NODES
 
 
@@ -63,7 +61,7 @@ def _renew(id: Str, lease: Float) -> Any:
 
 def renew(tx: Tx, node_id: str) -> bool:
     """False if the node has been taken for dead."""
-    return tx.run(_renew, node_id, tx.now + LEASE) == 1
+    return tx.run(_renew, node_id, tx.now + tx.database.lease) == 1
 
 
 @Statement

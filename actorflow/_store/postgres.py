@@ -29,12 +29,13 @@ _CHANNEL = "actorflow"
 
 class Postgres(Database):
     dialect, style, errors, leases = "postgresql", "numeric_dollar", psycopg.Error, True
-    # A node that freezes inside a transaction lets go of its locks before its lease runs out.
-    begin_write = "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL idle_in_transaction_session_timeout = 7000"
     begin_read = None
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
+        # A node that freezes inside a transaction lets go of its locks before its lease runs out.
+        limit = f"idle_in_transaction_session_timeout = {round(self.lease * 700)}"
+        self.begin_write = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL {limit}"
         try:
             self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
         except psycopg.Error:  # Its message would quote the password.

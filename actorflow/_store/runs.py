@@ -25,6 +25,7 @@ from actorflow._store.records import (
 )
 from actorflow._store.schema import code, runs
 from actorflow._store.sql import Bytes, Float, Insert, Int, Ints, Statement, Str, Strs, Tx, batched
+from actorflow.exceptions import StoreError
 
 COLUMNS = [runs.c[name] for name in RunRow._fields]
 # What changes whenever a run loses its owner.
@@ -61,8 +62,9 @@ def save_program(tx: Tx, program: Program) -> None:
     tx.run(_save_program, *program, tx.now)
 
 
-def program(tx: Tx, digest: bytes) -> Program:
-    return Program._make(tx.one(_program, digest))
+def program(tx: Tx, digest: bytes) -> Program | Exception:
+    row = tx.one(_program, digest)
+    return Program._make(row) if row else StoreError("the run's code is missing from the store")
 
 
 @Statement
@@ -173,9 +175,15 @@ def _claiming(candidates: Any, node: Str, now: Float) -> Any:
 
 
 @Statement
-def _claim(node: Str, homes: Strs, now: Float, least: Int, most: Int, count: Int) -> Any:
-    found = (_is_due(homes, now), runs.c.owner.is_(None), runs.c.deaths.between(least, most))
+def _claim(node: Str, homes: Strs, now: Float, count: Int) -> Any:
+    found = (_is_due(homes, now), runs.c.owner.is_(None), runs.c.deaths < SUSPECT)
     return _claiming(select(runs.c.key).where(*found).limit(count), node, now)
+
+
+@Statement
+def _claim_suspect(node: Str, homes: Strs, now: Float) -> Any:
+    found = (_is_due(homes, now), runs.c.owner.is_(None), runs.c.deaths >= SUSPECT)
+    return _claiming(select(runs.c.key).where(*found).order_by(runs.c.deaths.desc()).limit(1), node, now)
 
 
 def _claimed(tx: Tx, rows: list[tuple[Any, ...]]) -> list[tuple[RunRow, bool]]:
@@ -183,9 +191,13 @@ def _claimed(tx: Tx, rows: list[tuple[Any, ...]]) -> list[tuple[RunRow, bool]]:
     return [(row, row.started_at == tx.now) for row in sorted(map(RunRow._make, rows))]
 
 
-def claim(tx: Tx, node: str, homes: list[str], suspects: bool, count: int) -> list[tuple[RunRow, bool]]:
-    deaths = (SUSPECT, 1 << 30) if suspects else (0, SUSPECT - 1)
-    return _claimed(tx, tx.all(_claim, node, homes, tx.now, *deaths, count))
+def claim(tx: Tx, node: str, homes: list[str], count: int) -> list[tuple[RunRow, bool]]:
+    return _claimed(tx, tx.all(_claim, node, homes, tx.now, count))
+
+
+def claim_suspect(tx: Tx, node: str, homes: list[str]) -> list[tuple[RunRow, bool]]:
+    """The one nearest to being blocked, so that it is tried before any other could be the death of it."""
+    return _claimed(tx, tx.all(_claim_suspect, node, homes, tx.now))
 
 
 def _is_untried(node: Str, homes: Strs) -> Any:

@@ -69,7 +69,7 @@ class SQLite(Database):
         uri = f"{self.path.as_uri()}?mode=rw"  # A store that was removed must not come back empty.
         connection = sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, cached_statements=256)
         try:
-            _patiently(connection, _PRAGMAS)
+            connection.executescript(_PRAGMAS)
         except BaseException:
             connection.close()
             raise
@@ -85,7 +85,8 @@ class SQLite(Database):
         with open(location.side_folder(self.url) / "migration.lock", "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).begin() as connection:
-                _patiently(connection.connection.driver_connection, "PRAGMA journal_mode=WAL; BEGIN IMMEDIATE")
+                connection.exec_driver_sql("PRAGMA journal_mode=WAL").all()
+                connection.exec_driver_sql(self.begin_write)
                 yield connection
 
     def async_engine(self) -> Any:
@@ -105,6 +106,9 @@ class SQLite(Database):
 
     def is_passing(self, error: BaseException) -> bool:
         return _code(error) in _PASSING
+
+    def is_locked(self, error: BaseException) -> bool:
+        return _code(error) == sqlite3.SQLITE_BUSY
 
     def explain(self, error: BaseException) -> str:
         advice = {
@@ -132,20 +136,6 @@ class SQLite(Database):
                         second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
                 finally:
                     connection.execute("ROLLBACK")
-
-
-def _patiently(connection: Any, script: str) -> None:
-    """Opening and converting a file take locks that SQLite does not wait for by itself."""
-    deadline = time.monotonic() + 60
-    while True:
-        try:
-            for statement in filter(str.strip, script.split(";")):
-                connection.execute(statement).fetchall()
-            return
-        except sqlite3.OperationalError as error:
-            if _code(error) != sqlite3.SQLITE_BUSY or time.monotonic() > deadline:
-                raise
-            time.sleep(0.02)
 
 
 def _refuse_network_folder(folder: Path) -> None:

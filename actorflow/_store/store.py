@@ -25,18 +25,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 READERS = 2
 MAX_BATCH = 2000
+_CLOSED = "the node has stopped, and its store is closed"
 log = logging.getLogger("actorflow")
 
 Operation = Batched | Callable[..., Any]
 
 
 class Job:
-    __slots__ = ("arguments", "done", "operation", "result", "withdrawn")
+    __slots__ = ("arguments", "awaited", "done", "operation", "result", "withdrawn")
 
     def __init__(self, operation: Operation, arguments: Any, done: Callable[[Any], object] | None) -> None:
         self.operation, self.arguments, self.done = operation, arguments, done
         self.result: Any = None
-        self.withdrawn = False
+        self.awaited = self.withdrawn = False
 
 
 def _perform(tx: Tx, jobs: list[Job]) -> None:
@@ -69,7 +70,7 @@ class Store:
 
     def __init__(self, database: Database, timeout: float) -> None:
         self.database, self.timeout = database, timeout
-        self.offset = 0.0  # The store's clock minus this machine's.
+        self.offset = database.offset  # The store's clock minus this machine's.
         self.node: str | None = None
         self.trouble: str | None = None  # Why the database is not answering.
         self.on_commit: Callable[[Topic, list[int]], None] = lambda topics, poked: None
@@ -121,7 +122,7 @@ class Store:
 
     async def _wait(self, job: Job) -> Any:
         if self._closing.is_set():
-            raise StoreError("the node has stopped, and its store is closed")
+            raise StoreError(_CLOSED)
         future: asyncio.Future[Any] = self._loop.create_future()
 
         then = job.done
@@ -137,7 +138,7 @@ class Store:
             why = self.trouble or "it is too slow or too busy"
             done(StoreError(f"the store at {self.database.name} did not answer within {self.timeout:g} s: {why}"))
 
-        job.done = done
+        job.done, job.awaited = done, True
         if patient.get():
             return await future
         timer = self._loop.call_later(self.timeout, give_up, context=self._context)
@@ -193,7 +194,11 @@ class Store:
         self._closing.set()
         for source in (self._writes, *[self._reads] * READERS):
             source.put(None)
+        unsent, self._gathered = self._gathered, []
         await asyncio.wait(self._ended, timeout=2)
+        for job in unsent:
+            if job.awaited and job.done:
+                job.done(StoreError(_CLOSED))
 
 
 class _Session:
@@ -211,7 +216,11 @@ class _Session:
                 tx = self._attempt([job for job in jobs if not job.withdrawn])
             except Exception as error:
                 self._roll_back()
+                for job in jobs:  # A caller may give up before the next attempt, and must not hear of this one.
+                    job.result = None
                 if self.database.is_passing(error) and not store._closing.is_set():
+                    if self.database.leases:  # After a failover, only a new connection finds the new primary.
+                        self.disconnect()
                     store._note_trouble(self.database.explain(error))
                     store._closing.wait(pause)
                     pause = min(pause * 2, 0.5)

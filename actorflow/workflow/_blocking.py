@@ -180,7 +180,10 @@ def get_metadata(workflow_id: str, task_id: str | None = None) -> dict[str, Any]
     info: Any = _info("get_metadata", workflow_id)
     if task_id is not None:
         steps = blocking("get_metadata", "", "steps", workflow_id)
-        if not (info := next((step for step in steps if step.name == task_id), None)):
+        stem, _, number = task_id.rpartition("_")  # The second step of a name is `name_1`, and so on.
+        named = [step for step in steps if step.name == task_id]
+        later = [step for step in steps if step.name == stem][int(number) :] if number.isdecimal() else []
+        if not (info := next(iter(named + later), None)):
             raise ValueError(f"workflow {workflow_id!r} has recorded no step with the task_id {task_id!r}")
     times = {"start_time": info.started_at, "end_time": info.ended_at}
     stats = {name: time.timestamp() for name, time in times.items() if time}

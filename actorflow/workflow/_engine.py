@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -16,7 +17,18 @@ from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
 from actorflow._core.output import Printed
 from actorflow._store import control, queues, runs
-from actorflow._store.records import CONVICTED, Finish, Loaded, Program, RunRow, StepTag, Topic, patient, printable
+from actorflow._store.records import (
+    APP_HOME,
+    CONVICTED,
+    Finish,
+    Loaded,
+    Program,
+    RunRow,
+    StepTag,
+    Topic,
+    patient,
+    printable,
+)
 from actorflow._store.store import Store
 from actorflow._wire.errors import describe
 from actorflow.exceptions import StoreError
@@ -56,7 +68,7 @@ class Engine:
         self._idle: dict[Execution, float] = {}
         self._show_timer: asyncio.TimerHandle | None = None
         self._sweeping: asyncio.Task[None] | None = None
-        self._trial: tuple[int, float] = (0, 0.0)
+        self._trial: tuple[int, float] = (0, 0.0)  # A run, and until when it is the only suspect here.
         self._strays: set[tuple[int, int]] = set()
         self._audit_at = self._retry_blocked_at = 0.0
         self._loading = False
@@ -73,8 +85,13 @@ class Engine:
         if not self._sweeping:
             self._pulse = self.member.access.pulse(Topic.WORK | Topic.OWNERS)
             self._owners = self.member.access.pulse(Topic.OWNERS)
-            self.store.on_recovery.append(self._owners.ring)
+            self.store.on_recovery.append(self._recovered)
             self._sweeping = self.node.spawn(self._sweep())
+
+    def _recovered(self) -> None:
+        """A commit whose reply was lost may have taken a run from this node, or the sign that one has news."""
+        self._owners.ring()
+        self._poked(list(self.executions))
 
     def serves(self, home: str) -> bool:
         return self._sweeping is not None and home in self._homes
@@ -117,10 +134,10 @@ class Engine:
             return POLL
         if due.next_time is not None and due.next_time <= store.now():
             await store.write(queues.admit_due)
-        if due.claimable and not self.alone and await self._take(runs.claim, False, CLAIM_BATCH):
+        if due.claimable and not self.alone and await self._take(runs.claim, CLAIM_BATCH):
             return 0
-        if due.suspects and self._may_hold_trial(now) and (taken := await self._take(runs.claim, True, 1)):
-            self._trial = taken[0].key, now
+        if due.suspects and self._may_hold_trial(now) and (taken := await self._take(runs.claim_suspect)):
+            self._trial = taken[0].key, now + TRIAL_LENGTH if taken[0].deaths < CONVICTED - 1 else math.inf
         if self.adopts and now >= self._retry_blocked_at:
             if await store.read(runs.any_untried, me, self._homes):
                 await self._take(runs.claim_untried, CLAIM_BATCH)
@@ -131,11 +148,12 @@ class Engine:
 
     def _may_hold_trial(self, now: float) -> bool:
         """Under a manager a suspect gets a process of its own. An application's steps need the application's process,
-        so there the suspects take turns: the next is loaded once the last has made progress."""
+        so there the suspects take turns: the next is loaded once the last has made progress or, unless that was its
+        last chance, has had some seconds."""
         if self.alone:
             return not self._trial[0]
         accused = self.executions.get(self._trial[0])
-        on_trial = accused and not accused.progressed and accused.is_working() and now < self._trial[1] + TRIAL_LENGTH
+        on_trial = accused and not accused.progressed and accused.is_working() and now < self._trial[1]
         return (self.adopts or not self.node.settings.manager) and not on_trial
 
     async def _take(self, claim: Callable[..., list[tuple[RunRow, bool]]], *arguments: object) -> list[RunRow]:
@@ -143,13 +161,31 @@ class Engine:
         token = patient.set(True)
         try:
             claimed = await self.store.write(claim, self.node.node_id, self._homes, *arguments)
-            rows = [row for row, _ in claimed]
-            for loaded, (_, fresh) in zip(await self.store.read(runs.load, rows) if rows else (), claimed, strict=True):
-                await self._load(loaded, fresh)
-            return rows
+            await self._load_all(claimed)
+            return [row for row, _ in claimed]
         finally:
             patient.reset(token)
             self._loading = False
+
+    async def _load_all(self, claimed: list[tuple[RunRow, bool]]) -> None:
+        """An outage is waited out, so an error here is the fault of one run's rows, and must not hold up the others."""
+        try:
+            found = await self.store.read(runs.load, [row for row, _ in claimed]) if claimed else []
+        except StoreError as error:
+            if len(claimed) == 1:
+                return self._unloadable(claimed[0][0], error)
+            for one in claimed:
+                await self._load_all([one])
+            return None
+        for loaded, (row, fresh) in zip(found, claimed, strict=True):
+            try:
+                await self._load(loaded, fresh)
+            except StoreError as error:
+                self._unloadable(row, error)
+        return None
+
+    def _unloadable(self, row: RunRow, error: BaseException) -> None:
+        self.block(row, printable(f"its code or arguments cannot be loaded:\n{describe(error)}"), retry=True)
 
     async def _load(self, loaded: Loaded, fresh: bool) -> None:
         row = loaded.row
@@ -181,7 +217,7 @@ class Engine:
         try:
             execution = Execution(self, loaded, self.code_of(code) if isinstance(code, Program) else code, fresh)
         except (Exception, SystemExit) as error:
-            self.block(row, printable(f"its code or arguments cannot be loaded:\n{describe(error)}"), retry=True)
+            self._unloadable(row, error)
             return
         self.executions[row.key] = execution
         execution.advance_soon()
@@ -191,10 +227,10 @@ class Engine:
             execution.hand_back()
 
     def block(self, row: RunRow, why: str, retry: bool, undone: bool = False) -> None:
-        """With `retry`, each other node that has its workflow, now or later, tries it once."""
+        """With `retry`, each other node that has its workflow, now or later, tries it once. A script's run has none."""
         log.warning("workflow %r is blocked: %s", row.id, why)
         live = [node.id for node in self.member.live if node.id in (row.tried or "")]
-        tried = " ".join([*live, self.node.node_id]) if retry else None
+        tried = " ".join([*live, self.node.node_id]) if retry and row.home.startswith(APP_HOME) else None
         self.store.send(runs.block, (row.key, row.epoch, why, tried, control.UNDONE if undone and not retry else None))
 
     def left(self, execution: Execution, finish: Finish | None) -> None:

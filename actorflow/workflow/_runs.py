@@ -126,7 +126,7 @@ class Runs:
 
     def _entrust(self, key: int, epoch: int) -> None:
         self.entrusted.add(key)
-        self.waiters.follow(key, epoch << 32)
+        self.waiters.follow(key, (epoch << 32) - 1)
 
     async def start(self, request: Request, retry: bool = False) -> tuple[str, int]:
         """With `retry`, a failed or blocked run of this id goes on with the code just given."""

@@ -5,12 +5,13 @@ from __future__ import annotations
 import asyncio
 import logging
 import time
+from collections import Counter
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from actorflow._core.output import Printed
 from actorflow._store import queries, runs
-from actorflow._store.records import ENDED, MANAGER_HOME, Finish, RunRow, Topic
+from actorflow._store.records import ENDED, MANAGER_HOME, Finish, RunRow, Topic, patient
 from actorflow._store.sql import Tx
 from actorflow.exceptions import ActorflowError, GetTimeoutError, NodeDiedError, StoreError, WorkflowNotFoundError
 
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 # How long a run may be RESUMABLE before its waiters are told: a manager may be just about to take it up.
 ORPHAN_PATIENCE = 5.0
+REVIVALS = 3
 log = logging.getLogger("actorflow")
 
 
@@ -31,7 +33,8 @@ def _look(tx: Tx, keys: list[int]) -> tuple[dict[int, RunRow], dict[int, bytes]]
 class Waiters:
     def __init__(self, client: Runs) -> None:
         self._runs, self._node, self._access = client, client.node, client.access
-        self._futures: dict[int, list[asyncio.Future[Finish]]] = {}
+        self._futures: dict[int, dict[asyncio.Future[Finish], bool]] = {}  # With whether each outwaits the store.
+        self._revivals: Counter[int] = Counter()
         self._elsewhere: dict[int, str] = {}  # The awaited runs that are not loaded here, with their ids.
         self._ids: dict[int, str] = {}
         self._orphaned: dict[int, float] = {}
@@ -40,7 +43,8 @@ class Waiters:
         self._showing = asyncio.Lock()
 
     def expect(self, workflow_id: str, key: int) -> asyncio.Future[Finish]:
-        self._futures.setdefault(key, []).append(future := self._node.loop.create_future())
+        future: asyncio.Future[Finish] = self._node.loop.create_future()
+        self._futures.setdefault(key, {})[future] = patient.get()
         self._ids[key] = workflow_id
         return future
 
@@ -57,8 +61,8 @@ class Waiters:
             self.forget(key, future)
 
     def forget(self, key: int, future: asyncio.Future[Finish]) -> None:
-        if future in (futures := self._futures.get(key, [])):
-            futures.remove(future)
+        if future in (futures := self._futures.get(key, {})):
+            del futures[future]
             if not futures:
                 self._tell(key, None)
 
@@ -74,7 +78,7 @@ class Waiters:
             self._pulse.ring()
 
     def _tell(self, key: int, outcome: Finish | Exception | None) -> None:
-        for table in (self._elsewhere, self._ids, self._orphaned):
+        for table in (self._elsewhere, self._ids, self._orphaned, self._revivals):
             table.pop(key, None)
         for future in self._futures.pop(key, ()):
             if outcome and not future.done():
@@ -90,7 +94,9 @@ class Waiters:
                         await self._look_at(watched)
                 except StoreError as error:
                     for key in watched:
-                        self._tell(key, error)
+                        for future, outwaits in self._futures.get(key, {}).items():
+                            if not (outwaits or future.done()):
+                                future.set_exception(error)
                 if len(watched) > 20:  # Looking at many must leave most of the time to the work itself.
                     await asyncio.sleep(min(2 * (time.monotonic() - began), 1))
 
@@ -108,7 +114,9 @@ class Waiters:
                 self._orphaned.pop(key, None)
 
     async def _handle_orphan(self, row: RunRow) -> None:
-        if row.key in self._runs.entrusted:  # This script gave it to a manager that has died, and supplies another.
+        # This script gave it to a manager that has died, and supplies another; but the run may be what kills them.
+        if row.key in self._runs.entrusted and self._revivals[row.key] < REVIVALS:
+            self._revivals[row.key] += 1
             with suppress(ActorflowError):
                 return await self._runs.revive(row, False, None)
         since = self._orphaned.setdefault(row.key, time.monotonic())

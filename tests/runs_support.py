@@ -1,0 +1,73 @@
+"""Looking at a store's runs and nodes from a test's own process, which is cheaper than the command line."""
+
+import os
+import signal
+from contextlib import closing
+
+from support import until
+
+from actorflow._store import location, nodes, queries
+from actorflow._store.database import open_database
+from actorflow._store.sql import Tx
+
+# For scripts: a step notes that it ran, and waits for the test to let it go on.
+PRELUDE = """
+import asyncio, os, pathlib, signal, sys, time
+import actorflow as af
+from actorflow import workflow
+
+def note(text, file="effects"):
+    with open(file, "a") as effects:
+        effects.write(f"{text}\\n")
+
+def gate(name):
+    while not os.path.exists(name):
+        time.sleep(0.02)
+
+async def async_gate(name):
+    while not os.path.exists(name):
+        await asyncio.sleep(0.02)
+"""
+
+
+def read(operation, *arguments, url=None):
+    """What a store's operation gives, or None if there is no store yet."""
+    if not (database := open_database(location.locate(url), create=False)):
+        return None
+    with closing(database.connect()) as connection:
+        tx = Tx(database, connection.cursor(), None, database.clock(connection) if database.leases else 0)
+        return operation(tx, *arguments)
+
+
+def sql(statement, *values, url=None):
+    """Tables are written as {runs}, and values as ?."""
+
+    def run(tx):
+        text, prefix = statement, "actorflow." * tx.database.leases
+        for number in range(len(values) * tx.database.leases):
+            text = text.replace("?", f"${number + 1}", 1)
+        cursor = tx.raw(text.replace("{", f"{prefix}af_").replace("}", ""), values)
+        return cursor.fetchall() if cursor.description else None
+
+    return read(run, url=url)
+
+
+def row_of(workflow_id, url=None):
+    row = read(queries.look_up, workflow_id, url=url)
+    return None if isinstance(row, Exception) else row
+
+
+def reaches(workflow_id, status, timeout=60, url=None):
+    """Wait for a run to have this status, and give its row."""
+    return until(lambda: (row := row_of(workflow_id, url)) and row.status == status and row, timeout)
+
+
+def live(*roles, url=None):
+    return [node for node in (read(nodes.census, url=url) or [[]])[0] if node.role in roles]
+
+
+def kill_managers():
+    """Their nodes go with them."""
+    for node in live("manager", "server"):
+        os.kill(node.pid, signal.SIGKILL)
+    until(lambda: not live("manager", "server", "context"))
