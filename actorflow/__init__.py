@@ -15,7 +15,7 @@ from actorflow._start import Node, init, is_initialized, shutdown
 from actorflow._version import __version__
 
 if TYPE_CHECKING:
-    from actorflow import util, workflow
+    from actorflow import util, web, workflow
     from actorflow._durable.classes import durable
 else:
 
@@ -23,7 +23,7 @@ else:
         """These are loaded on first use, so that a program pays only for what it needs."""
         if name == "durable":
             return importlib.import_module("actorflow._durable.classes").durable
-        if name in ("util", "workflow"):
+        if name in ("util", "web", "workflow"):
             return importlib.import_module(f"actorflow.{name}")
         raise AttributeError(f"module 'actorflow' has no attribute {name!r}")
 
@@ -54,5 +54,6 @@ __all__ = [
     "shutdown",
     "util",
     "wait",
+    "web",
     "workflow",
 ]

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import json
 import os
-import re
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from datetime import date, datetime
+from datetime import datetime
 from typing import Annotated, Any, NoReturn
 
 import typer
 
 import actorflow as af
+from actorflow._display import duration as duration
+from actorflow._display import elapsed as elapsed
+from actorflow._display import to_json
 from actorflow._store.records import printable
 from actorflow.exceptions import ActorflowError
 
@@ -26,9 +27,6 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 storage_before_command: str | None = None
 
 _STYLES = {"SUCCESSFUL": "green", "RUNNING": "cyan", "FAILED": "red", "BLOCKED": "bold red", "RESUMABLE": "yellow"}
-_UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
-_UNIT_NAMES = ["milliseconds", "seconds", "secs", "minutes", "mins", "hours", "hrs", "days", "weeks"]
-_AMOUNT = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*")
 
 
 def group(help: str | None = None) -> typer.Typer:
@@ -67,20 +65,6 @@ def ask(method: str | Callable[..., Any], *args: Any) -> Any:
     return blocking("", "", method, *args)
 
 
-def duration(text: str) -> float:
-    """Seconds, from the likes of `30d`, `1h30m` or `2 weeks`."""
-    lowered = text.lower()
-    parts = list(_AMOUNT.finditer(lowered))
-    if not parts or "".join(part[0] for part in parts) != lowered:
-        raise ValueError(f"{text!r} is not a duration; give a number and a unit, such as 30d, 12h or 90s")
-    total = 0.0
-    for part in parts:
-        if part[2] not in _UNITS and part[2].removesuffix("s") + "s" not in _UNIT_NAMES:
-            raise ValueError(f"{text!r} has the unit {part[2]!r}; use one of {', '.join(_UNITS)}")
-        total += float(part[1]) * _UNITS["ms" if part[2].startswith(("ms", "mil")) else part[2][0]]
-    return total
-
-
 def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
@@ -90,23 +74,8 @@ def parse_json(text: str) -> Any:
         ) from None
 
 
-def _plain(value: Any) -> Any:
-    """The nearest JSON to what is not JSON."""
-    if isinstance(value, date):
-        return value.isoformat()
-    if dataclasses.is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if convert := getattr(value, "model_dump", None) or getattr(value, "tolist", None):
-        return convert()
-    return list(value) if isinstance(value, set | frozenset) else repr(value)
-
-
 def print_json(value: Any) -> None:
-    try:
-        text = json.dumps(value, default=_plain, indent=2, allow_nan=False)
-    except (TypeError, ValueError):  # A key that JSON cannot have, a cycle, or a NaN.
-        text = json.dumps(repr(value))
-    print(text)
+    print(to_json(value, indent=2))
 
 
 def cell(value: Any) -> str:
@@ -128,14 +97,3 @@ def print_table(headings: Sequence[str], rows: Iterable[Sequence[Any]]) -> None:
     with console.capture() as capture:
         console.print(table)
     print("\n".join(line.rstrip() for line in capture.get().splitlines()))
-
-
-def elapsed(start: datetime | None, end: datetime | None) -> str | None:
-    if not start:
-        return None
-    seconds = max(((end or datetime.now().astimezone()) - start).total_seconds(), 0)
-    size, unit = next(
-        ((size, unit) for unit, size in (("d", 86400), ("h", 3600), ("min", 60), ("s", 1)) if seconds >= size),
-        (0.001, "ms"),
-    )
-    return f"{seconds / size:.1f} {unit}"

@@ -6,7 +6,6 @@ import dataclasses
 import importlib
 import os
 import sys
-from datetime import datetime
 from typing import Annotated, Any
 
 import typer
@@ -15,6 +14,7 @@ import actorflow as af
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage, ask, fail
 from actorflow._core import options as opts
+from actorflow._display import gist, parse_since
 from actorflow._store.records import ENDED, Topic, printable
 from actorflow._wire.errors import describe
 from actorflow.exceptions import WorkflowError
@@ -24,17 +24,6 @@ app = common.group("List, inspect and steer the runs of workflows.")
 command = app.command(context_settings={"ignore_unknown_options": True})
 Id = Annotated[str, typer.Argument(metavar="ID")]
 Detach = Annotated[bool, typer.Option("--detach", help="Do not wait for the result.")]
-
-
-def _since(text: str) -> datetime | float:
-    try:
-        return datetime.fromisoformat(text.strip())
-    except ValueError:
-        if sum(text.count(mark) for mark in "-/.") > 1:
-            raise ValueError(
-                f"--since {text!r} is not a date that reads one way only; write it as 2027-01-31"
-            ) from None
-        return common.duration(text)
 
 
 @app.command("list")
@@ -51,7 +40,7 @@ def list_runs(
 
     with common.node(storage):
         wanted = [part for given in status or () for part in given.split(",")]
-        found = ask("find", search_for(status=wanted, name=name, since=since and _since(since), limit=limit + 1))
+        found = ask("find", search_for(status=wanted, name=name, since=since and parse_since(since), limit=limit + 1))
         runs = found[:limit]
         if as_json:
             common.print_json(runs)
@@ -87,7 +76,7 @@ def show(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> Non
                     s.attempts,
                     s.started_at,
                     common.elapsed(s.started_at, s.ended_at),
-                    _gist(s.error),
+                    gist(s.error),
                 )
                 for s in steps
             ]
@@ -99,10 +88,6 @@ def show(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> Non
 
 def _id(text: str) -> str:
     return opts.text("the id", text)
-
-
-def _gist(error: str | None) -> str | None:
-    return error and error.strip().splitlines()[-1][:200]
 
 
 def _wait(ids: list[str]) -> list[Any]:

@@ -15,7 +15,7 @@ from actorflow.exceptions import WorkflowConflictError, WorkflowStillActiveError
 
 table = schema.runs
 UNDONE = '"undone"'  # In place of the facts to blame: undo steps have run, so there is no going on.
-_EFFECTS = ("<publish>", "<emit>")
+EFFECTS = ("<publish>", "<emit>")
 _UNUSED_CODE_LIFE = 3600
 
 
@@ -127,7 +127,7 @@ def _renumber_messages(key: Int) -> Any:
 
 def steps_among(facts: Sequence[Fact]) -> list[Fact]:
     """Publishing and emitting are recorded like steps, under names in angle brackets, but are not shown as steps."""
-    return [fact for fact in facts if fact.position > 0 and fact.kind <= Kind.ERROR and fact.name not in _EFFECTS]
+    return [fact for fact in facts if fact.position > 0 and fact.kind <= Kind.ERROR and fact.name not in EFFECTS]
 
 
 def fork(tx: Tx, row: RunRow, key: int, new_id: str, home: str, from_step: int) -> Exception | None:
@@ -145,7 +145,7 @@ def fork(tx: Tx, row: RunRow, key: int, new_id: str, home: str, from_step: int) 
     tx.run(_set_input, key, given, row.seed)
     tx.run(_inherit, key, row.seed, row.started_at, tx.now)
     before = facts[: steps[from_step].position - 1] if from_step < len(steps) else facts
-    spares = [fact for fact in _reusable(before, (), False) if fact.name not in _EFFECTS]  # It does those anew.
+    spares = [fact for fact in _reusable(before, (), False) if fact.name not in EFFECTS]  # It does those anew.
     journal.keep_as_spares(tx, (row.key, row.generation), (key, 0), spares)
     tx.run(_renumber_messages, key)  # They were never in the new run's inbox.
     return None

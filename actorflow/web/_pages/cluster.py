@@ -1,0 +1,44 @@
+"""The pages of nodes, actors, queues and schedules."""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from aiohttp import web
+
+from actorflow._cluster import survey
+from actorflow._store import overview
+from actorflow.web._render import page, read
+from actorflow.workflow._bridge import on_node
+from actorflow.workflow._schedule import Schedule
+
+MOST_ACTORS = 500
+MOST_TICKETS = 10_000
+
+
+@page("nodes", "nodes.html", nav="Nodes", place=90)
+async def nodes(request: web.Request) -> dict[str, Any]:
+    live = await on_node(survey.live_nodes)
+    loaded: dict[str, int] = await read({}, overview.loaded_runs, [node.id for node in live])
+    return {"nodes": live, "loaded": loaded}
+
+
+@page("actors", "actors.html", nav="Actors", place=20)
+async def actors(request: web.Request) -> dict[str, Any]:
+    found, durable = await on_node(survey.actors), await on_node(survey.durable_classes)
+    return {"actors": found[:MOST_ACTORS], "total": len(found), "durable": durable}
+
+
+@page("queues", "queues.html", nav="Queues", place=30)
+async def queues(request: web.Request) -> dict[str, Any]:
+    return {"queues": await read([], overview.queue_loads, MOST_TICKETS), "most": MOST_TICKETS}
+
+
+@page("schedules", "schedules.html", nav="Schedules", place=40)
+async def schedules(request: web.Request) -> dict[str, Any]:
+    rows = []
+    for name, cron, zone, done_until, last in await read([], overview.schedules):
+        due = Schedule(cron, zone).next_after(done_until)
+        rows.append((name, cron, zone, due if math.isfinite(due) else None, last))
+    return {"schedules": rows}

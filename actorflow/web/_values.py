@@ -1,0 +1,112 @@
+"""Reading stored values in a process that may not have the user's code, without importing any of it."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import pprint
+import sys
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from actorflow._core.objects import substitutes
+from actorflow._wire.naming import Address, find_here
+from actorflow.exceptions import SerializationError
+
+_LONGEST = 20_000
+
+
+class _Absent(type):
+    def __getattr__(cls, name: str) -> Any:
+        """Some versions of Python pickle a member of an enum as an attribute of its class."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+        return cls(name)
+
+
+class StandIn(metaclass=_Absent):
+    """An instance of a class that this process has not imported: what it was made from, and what it held."""
+
+    _arguments: tuple[Any, ...]
+    _state: Any
+    _items: list[Any]
+    _entries: dict[Any, Any]
+
+    def __new__(cls, *arguments: Any, **named: Any) -> Self:
+        made = object.__new__(cls)
+        made._arguments, made._state, made._items, made._entries = arguments, named, [], {}
+        return made
+
+    def __setstate__(self, state: Any) -> None:
+        if isinstance(state, tuple) and len(state) == 2 and isinstance(state[1], dict):  # The class has slots.
+            state = (state[0] or {}) | state[1]
+        self._state = state.get("__dict__", state) if isinstance(state, dict) else state  # As pydantic nests it.
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        self._entries[key] = value
+
+    def extend(self, items: Sequence[Any]) -> None:
+        self._items += items
+
+    def model_dump(self) -> Any:
+        arguments: Any = self._arguments[0] if len(self._arguments) == 1 else self._arguments or {}
+        return self._items or self._entries or self._state or arguments
+
+    def __repr__(self) -> str:
+        fields = self._state if isinstance(self._state, dict) else {"state": self._state}
+        parts = [*map(repr, (*self._arguments, *filter(None, (self._items, self._entries))))]
+        return f"{type(self).__name__}({', '.join(parts + [f'{name}={value!r}' for name, value in fields.items()])})"
+
+
+def _stand_in(name: str) -> type:
+    return _Absent(name.rpartition(".")[2], (StandIn,), {})
+
+
+def _copied(address: Address | None, python: str, data: bytes) -> Any:
+    """A class from a script, whose code came with the value."""
+    return (address and find_here(address)) or _stand_in(address[1] if address else "object")
+
+
+def _thaw(data: bytes, buffers: Sequence[bytes], values: dict[int, bytes]) -> Any:
+    token = substitutes.set({number: load(value) for number, value in values.items()})
+    try:
+        return _Reader(io.BytesIO(data), buffers=buffers).load()
+    finally:
+        substitutes.reset(token)
+
+
+_OWN = {("actorflow._wire.values", "_load_copy"): _copied, ("actorflow.workflow._stored", "thaw"): _thaw}
+
+
+class _Reader(pickle.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        package = module.partition(".")[0]
+        is_at_hand = module in sys.modules or package in sys.stdlib_module_names or package == "numpy"
+        if is_at_hand and package != "cloudpickle":
+            with suppress(ImportError, AttributeError):
+                return _OWN.get((module, name)) or super().find_class(module, name)
+        return _stand_in(name)
+
+
+def load(data: bytes) -> Any:
+    try:
+        return _Reader(io.BytesIO(data)).load()
+    except Exception as error:
+        raise SerializationError(f"the value cannot be read here: {type(error).__name__}: {error}") from error
+
+
+def preview(data: bytes | int, is_call: bool = False) -> str:
+    """A stored value, or the size of a large one, as text. With `is_call` it holds the arguments of a call."""
+    if isinstance(data, int):
+        return f"({data:,} bytes, too large to show)"
+    try:
+        value = load(data)
+        match value:
+            case (tuple(args), dict(kwargs)) if is_call:
+                text = ", ".join([*map(repr, args), *(f"{name}={item!r}" for name, item in kwargs.items())])
+            case _:
+                text = "" if is_call else pprint.pformat(value, width=110, sort_dicts=False, compact=True)
+    except Exception as error:
+        return f"({error})"
+    return text if len(text) <= _LONGEST else f"{text[:_LONGEST]}… ({len(text) - _LONGEST:,} more characters)"
