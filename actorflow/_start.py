@@ -26,6 +26,8 @@ Storage = str | os.PathLike[str]
 _ALREADY_SO = {"configure_logging": False, "include_dashboard": False, "local_mode": False}
 _lock = threading.RLock()
 _background: _Background | None = None
+# A test's node, which stands in for any that the code under test opens.
+stand_in: LocalNode | None = None
 
 
 def settings_from(
@@ -200,7 +202,7 @@ def init(
     global _background
     with _lock:
         if runtime.active:
-            if ignore_reinit_error or not isinstance(runtime.active, LocalNode):
+            if ignore_reinit_error or stand_in or not isinstance(runtime.active, LocalNode):
                 return Context()
             raise RuntimeError("this process already has a node; call af.shutdown() or give ignore_reinit_error=True")
         if joined := address not in (None, "local"):
@@ -262,6 +264,8 @@ class Node:
         self._node: LocalNode | None = None
 
     async def start(self) -> Self:
+        if stand_in:
+            return self
         if runtime.active:
             raise RuntimeError(
                 "this process already has a node; stop it, or call af.shutdown(), before opening another"

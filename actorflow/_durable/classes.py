@@ -12,7 +12,7 @@ from typing import Any, Generic, NamedTuple, TypeVar, overload
 
 from actorflow._core import options as opts
 from actorflow._core import runtime, waiting
-from actorflow._core.calls import TASK, Code, Plan
+from actorflow._core.calls import TASK, Call, Code, Plan
 from actorflow._core.functions import Checker, submit
 from actorflow._core.graph import Bound
 from actorflow._core.handles import methods_of
@@ -179,6 +179,10 @@ class DurableMethod:
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self._name} is a method of an actor: write handle.{self._name}.remote(...) to call it")
+
+
+def is_durable_call(call: Call) -> bool:
+    return getattr(call.plan.code and call.plan.code._target, "func", None) is _call
 
 
 async def _call(cls: DurableClass[Any], method: str, envelope: Envelope, /, *args: Any, **kwargs: Any) -> Any:

@@ -173,10 +173,15 @@ class Keeper:
                 self.sweeps += 1
                 await pulse.wait(POLL if self.next_due is None else self.next_due - self.store.now())
 
-    async def _take_due(self) -> None:
+    def known(self) -> dict[str, DurableClass[Any]]:
         settings = self.node.settings
-        known = {} if settings.client else {**(classes.defined if settings.adopt else {}), **self._classes}
-        if known:
+        return {} if settings.client else {**(classes.defined if settings.adopt else {}), **self._classes}
+
+    def work(self) -> list[tuple[object, str]]:
+        return [(item.task, f"{kind}({key!r})") for (kind, key), item in self.residents.items() if item.task]
+
+    async def _take_due(self) -> None:
+        if known := self.known():
             waiting, self.next_due = await self.store.read(actors.due, list(known), self.node.node_id)
             for found in waiting:
                 self._resident(known[found.kind], found.key).take(Visit.of(found))

@@ -1,0 +1,137 @@
+"""Moving a node's clock from one due time to the next, and knowing when the node has nothing left to do."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Iterator
+
+from actorflow._cluster.member import Member
+from actorflow._core.calls import Call
+from actorflow._core.node import LocalNode
+from actorflow._durable.classes import is_durable_call
+from actorflow._durable.keeper import Keeper
+from actorflow._store import nodes, runs, timetable
+from actorflow._store.records import Topic
+from actorflow._store.sql import Tx
+from actorflow._store.store import Store
+from actorflow.workflow import _programs
+from actorflow.workflow._execution import Execution
+from actorflow.workflow._runs import Runs
+from actorflow.workflow._upkeep import Upkeep
+
+PATIENCE = 30.0  # Real seconds for which one piece of work may keep the clock waiting.
+
+
+def _look(tx: Tx, node: str, homes: list[str], kinds: list[str]) -> tuple[list[float], dict[int, int]]:
+    return timetable.times(tx, homes, kinds), runs.owned_by(tx, node)
+
+
+def _awaits_retry(call: Call) -> bool:
+    return call.timer is not None and call.host is None
+
+
+def is_running(call: Call) -> bool:
+    """False for a call that waits only for the clock, or for work that is counted by itself."""
+    awaits_child = any(child.ref._waiters for child in call.children or ())
+    waits = _awaits_retry(call) or call.unready or awaits_child or is_durable_call(call) or call.plan.name == "Run.get"
+    return not waits
+
+
+def _is_working(execution: Execution) -> bool:
+    actions = execution.actions
+    if execution.closed or execution.in_flight or execution._reading or any(actions.working.values()):
+        return True
+    # Its steps are among the node's calls, and the children that it waits for are among the runs.
+    return execution.is_working() and not (actions.working or actions.stopping_children)
+
+
+class Clock:
+    store: Store
+
+    def __init__(self, node: LocalNode) -> None:
+        self.node, self.member, self.engine = node, node.part(Member), node.part(Runs).engine
+        self._keeper, self._upkeep = node.part(Keeper), node.part(Upkeep)
+        self._moving = asyncio.Lock()
+        self._ahead: float | None = None
+
+    async def ready(self) -> None:
+        await self.engine.serve(None)
+        store = self.store = await self._keeper.ready()
+        if self._ahead is None:
+            self._ahead = store.offset
+            store.now = lambda: time.time() + (self._ahead or 0)  # type: ignore[method-assign]
+            store.database.clock = lambda connection: store.now()  # type: ignore[method-assign]
+
+    async def advance(self, seconds: float) -> None:
+        async with self._moving:
+            due = await self.settle()
+            while seconds > 0:
+                # The real time that passes is not counted, so that a chain of timers takes no longer than their sum.
+                schedules = [flow._schedule for flow in list(_programs.defined.values()) if flow._schedule]
+                now = self.store.now()
+                gap = max(min([seconds, due - now, *(item.next_after(now) - now for item in schedules)]), 0)
+                await self.jump(gap)
+                seconds -= gap
+                due = await self.settle()
+
+    async def jump(self, seconds: float) -> None:
+        self._ahead = (self._ahead or 0) + seconds
+        loop = self.node.loop
+        for call in filter(_awaits_retry, self.node.calls.live):
+            left = self._time_left(call) - seconds
+            call.stop_timer()
+            call.timer = loop.call_later(max(left, 0.001), self.node.calls._ready, call, context=self.engine.context)
+        for execution in self.engine.executions.values():
+            loop.call_soon(execution.check_time, context=self.engine.context)
+        if self.store.database.leases:
+            await self.store.write(nodes.renew, self.node.node_id)
+
+    def _time_left(self, call: Call) -> float:
+        assert call.timer
+        return call.timer.when() - self.node.loop.time()
+
+    async def settle(self, schedules: bool = True) -> float:
+        """Wait until only time or a message can move anything. Gives the next due time, leaving out cron's."""
+        calm, due = 0, float("inf")
+        waited_for: dict[tuple[object, str], float] = {}
+        while calm < 2:  # Work passes between memory and the store, so one look at each may miss it.
+            if schedules:
+                self._upkeep.next_due.clear()
+                await self._upkeep.fire_due()
+            was_busy = any(self._work())
+            looking = (self.node.node_id, _programs.app_homes(), list(self._keeper.known()))
+            times, owned = await self.store.write(_look, *looking)
+            due, now = min([*times, *self._times(), float("inf")]), time.monotonic()
+            work = list(self._work())
+            if due <= self.store.now() + 0.002 or owned.keys() - self.engine.executions.keys():
+                work.append(((due, *owned), "work that is due"))
+                self.member.access.hear(Topic.WORK | Topic.CALLS)
+            calm = 0 if work or was_busy else calm + 1
+            waited_for = {item: waited_for.get(item, now) for item in work}
+            for (_, what), since in waited_for.items():
+                if now - since > PATIENCE:
+                    raise TimeoutError(
+                        f"the clock cannot move on: {what} has not finished after {PATIENCE:g} s. Steps run in real "
+                        "time, so stub one that waits"
+                    )
+            await asyncio.sleep(min((now - min(waited_for.values())) / 4 + 0.001, 0.05) if work else 0)
+        return due
+
+    def _work(self) -> Iterator[tuple[object, str]]:
+        yield from ((call, call.plan.label) for call in self.node.calls.live if is_running(call))
+        yield from self._keeper.work()
+        for execution in filter(_is_working, self.engine.executions.values()):
+            yield (execution, execution.body.position), f"workflow {execution.row.id!r}"
+
+    def _times(self) -> Iterator[float]:
+        yield from (self.store.now() + self._time_left(call) for call in self.node.calls.live if _awaits_retry(call))
+        yield from filter(None, (execution.body.next_deadline() for execution in self.engine.executions.values()))
+
+    async def stop(self, grace: float) -> None:
+        """It holds nothing."""
+
+
+async def clock_of(node: LocalNode) -> Clock:
+    await (clock := node.part(Clock)).ready()
+    return clock

@@ -1,0 +1,140 @@
+"""The node that a test gets."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import inspect
+import tempfile
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+from actorflow import _adoption, _start
+from actorflow._core import options as opts
+from actorflow._core import runtime
+from actorflow._core.calls import Call, Code, Plan
+from actorflow._core.functions import RemoteFunction
+from actorflow._core.node import LocalNode
+
+if TYPE_CHECKING:
+    from unittest.mock import Mock
+
+    from actorflow.workflow._definition import Workflow
+
+R = TypeVar("R")
+# What would keep a stub from running in the test's own process.
+_UNPLACED = ("num_cpus", "num_gpus", "memory", "resources", "runtime_env", "scheduling_strategy", "max_calls")
+
+
+class TestNode:
+    """What `actorflow_node` gives. Without pytest, open one with `with` or `async with`, and `af.Node`'s options."""
+
+    __test__ = False
+    _node: LocalNode
+
+    def __init__(self, *, storage: _start.Storage, **options: Any) -> None:
+        self._settings = _start.settings_from(storage=storage, role={"adopt": True}, **options)
+        self.storage = self._settings.storage
+        """The URL of the store's database."""
+        self._stubs: dict[str, dict[Any, Code]] = {}
+
+    async def __aenter__(self) -> Self:
+        _require_no_node()
+        await self._take_charge(_start.open_node(self._settings))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        _start.stand_in = None
+        await _start.close_node(self._node, 0)
+
+    def __enter__(self) -> Self:
+        _require_no_node()
+        self._thread = _start._Background(self._settings)
+        try:
+            asyncio.run_coroutine_threadsafe(self._take_charge(self._thread.node), self._thread.loop).result()
+        except BaseException:
+            self.__exit__()
+            raise
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _start.stand_in = None
+        self._thread.stop()
+
+    async def _take_charge(self, node: LocalNode) -> None:
+        self._node = node
+        await _start._or_close(node, _adoption.take_up_work(node))
+        _start.stand_in = node
+
+    def stub(self, step: RemoteFunction[..., Any], function: Any = None) -> Mock:
+        """Run `function` in place of a task or step, in this process, and give the mock that records its calls.
+
+        The step keeps its retries, timeout and queue. `function` is the mock's `side_effect`, so it may also be an
+        exception or a list of outcomes. Without one the step gives the mock's `return_value`, at first None.
+        """
+        from unittest.mock import AsyncMock, Mock
+
+        if not isinstance(step, RemoteFunction):
+            raise TypeError(f"stub takes a function under @af.remote or @workflow.transaction, not {step!r}")
+        awaited = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(step.__wrapped__)
+        mock = (AsyncMock if awaited else Mock)(name=step.__name__, side_effect=function, return_value=None)
+        if not self._stubs:
+            self._node.place = functools.partial(self._place, self._node.place)
+        self._stubs.setdefault(step.__name__, {})[step.__wrapped__] = Code(mock)
+        return mock
+
+    def _place(self, place: Any, call: Call) -> None:
+        plan = call.plan
+        if plan.code and plan.name in self._stubs and (stub := self._stubs[plan.name].get(plan.code.load())):
+            on_loop = plan.options.is_async or inspect.iscoroutinefunction(stub.load())
+            plain = {name: getattr(opts.Options, name) for name in _UNPLACED}
+            options = plan.changed(mode="loop" if on_loop else "thread", is_async=on_loop, **plain).options
+            call.plan = Plan(plan.kind, stub, plan.name, options)
+        place(call)
+
+    async def advance(self, duration: opts.Duration = 0) -> None:
+        """Move the clock, and return when nothing is left to do but wait.
+
+        It stops at each timer, delay, cron time, rate limit and retry on the way, and lets what follows finish.
+        """
+        from actorflow.workflow._bridge import on_node
+
+        if runtime.active is not self._node:
+            raise RuntimeError("this test node has been closed")
+        await on_node(_advance, opts.seconds("duration", duration))
+
+
+def _require_no_node() -> None:
+    if runtime.active:
+        raise RuntimeError(
+            "this process already has a node, so a test cannot have its own. Ask for actorflow_node before any fixture "
+            "that opens af.Node, and call af.shutdown() after a test that used actorflow without it"
+        )
+
+
+async def _advance(node: LocalNode, seconds: float) -> None:
+    from actorflow.testing._clock import clock_of
+
+    await (await clock_of(node)).advance(seconds)
+
+
+async def crash_at_every_step(
+    workflow: Workflow[..., R], /, *args: Any, messages: Mapping[str, Any] | None = None, **kwargs: Any
+) -> R:
+    """Run a workflow, unloading it after each commit and replaying it from the store, and give its result.
+
+    Raises `AssertionError` if it does not replay. `messages` are sent to it by topic, and the clock jumps over its
+    waits. It uses `actorflow_node` with its stubs or, without that fixture, a node of its own.
+    """
+    from actorflow.testing._crashes import crash_throughout
+    from actorflow.workflow._bridge import on_node
+    from actorflow.workflow._definition import Workflow
+
+    if not isinstance(workflow, Workflow):
+        raise TypeError(f"crash_at_every_step takes a function under @workflow.define, not {workflow!r}")
+    request = (crash_throughout, workflow, args, kwargs, dict(messages or {}))
+    if _start.stand_in:
+        return await on_node(*request)  # type: ignore[no-any-return]
+    with tempfile.TemporaryDirectory(prefix="actorflow-") as folder:
+        async with TestNode(storage=folder):
+            return await on_node(*request)  # type: ignore[no-any-return]
