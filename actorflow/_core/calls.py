@@ -114,6 +114,7 @@ class Call(runtime.Scope):
     deps: Sequence[tuple[int | str, ObjectRef[Any]]] = ()  # Refs given as arguments, and their places.
     parent: Call | None = None
     tag: Any = None  # The workflow step that this call is, or descends from.
+    trace: dict[str, str] | None = None  # Its own span once it has one, and until then its caller's.
     on_stopped: Callable[[], object] | None = None
 
     # Kept by the node.

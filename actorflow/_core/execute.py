@@ -17,7 +17,7 @@ from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import closing, suppress
 from typing import Any, NoReturn, TypeVar
 
-from actorflow._core import runtime, streams
+from actorflow._core import observing, runtime, streams
 from actorflow._core.calls import CREATE, Call
 from actorflow._core.objects import NONE, Failure, Outcome, Payload, pack, unpack, value_of
 from actorflow._wire.errors import describe
@@ -81,6 +81,8 @@ class Occupant:
                 holder: Any = args if isinstance(place, int) else kwargs
                 holder[place] = value_of(ref._outcome)
         sink = kwargs.pop(streams.SINK)[0] if plan.streams else None
+        if call.trace:
+            observing.enter(call.trace)
         return function(*args, **kwargs), sink
 
     def _result(self, call: Call, value: Any) -> Result:

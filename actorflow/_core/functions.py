@@ -6,8 +6,8 @@ import inspect
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
+from actorflow._core import observing, runtime, streams
 from actorflow._core import options as opts
-from actorflow._core import runtime, streams
 from actorflow._core.calls import TASK, Call, Code, Plan, new_call
 from actorflow._core.graph import Bound
 from actorflow._core.objects import ObjectRef
@@ -63,6 +63,8 @@ def submit(plan: Plan, about: ObjectRef[Any] | None, args: tuple[Any, ...], kwar
         call.about = about
     if isinstance(within := runtime.scope.get(), Call):
         call.parent = within
+    if observing.is_tracing:
+        call.trace = observing.current_trace()
     ref = call.ref
     (runtime.active or runtime.current()).submit(call)
     if plan.returns == 1:

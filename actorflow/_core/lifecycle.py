@@ -11,6 +11,7 @@ from actorflow._core.actors import Actor, Detour
 from actorflow._core.calls import CREATE, METHOD, SERVICE, TASK, Call
 from actorflow._core.execute import Result
 from actorflow._core.objects import Failure, ObjectRef, pack, unpack
+from actorflow._core.observing import observers
 from actorflow.exceptions import ActorDiedError, TaskCancelledError, TaskTimeoutError
 
 if TYPE_CHECKING:
@@ -49,7 +50,7 @@ class Lifecycle:
     def _inherit(self, call: Call, parent: Call) -> None:
         plan, env = call.plan, parent.actor.runtime_env if parent.actor else parent.plan.options.runtime_env
         call.depth, call.caller = parent.depth + 1, parent.actor or parent
-        call.tag = call.tag or parent.tag
+        call.tag, call.trace = call.tag or parent.tag, call.trace or parent.trace
         if env and plan.shape.in_worker and plan.kind != METHOD and plan.options.runtime_env != env:
             own = plan.options.runtime_env
             # The parent's already holds the job's, and may have overridden it.
@@ -63,6 +64,9 @@ class Lifecycle:
         """Take charge of a call, and pass it on once the refs among its arguments have values."""
         self.live.add(call)
         call.ref._state = call
+        if observers:
+            for observer in observers:
+                observer.call_began(call)
         if not call.deps and not call.extra_refs:
             return self._ready(call)
         for ref in call.extra_refs:
@@ -127,6 +131,8 @@ class Lifecycle:
             result, call.verdict = call.verdict, None
         if type(result) is Failure and not call.settled and (delay := self._retry_delay(call, result)) is not None:
             result.seen()
+            for observer in observers:
+                observer.call_retried(call, result)
             call.attempt += 1
             if delay:
                 call.timer = self.node.loop.call_later(delay, self._ready, call)
@@ -158,6 +164,9 @@ class Lifecycle:
         elif type(result) is Failure and result is not call.ref._outcome:
             result.seen()
         self.live.discard(call)
+        if observers:
+            for observer in observers:
+                observer.call_ended(call)
         if call.parent:
             if call.parent.children:
                 call.parent.children.discard(call)

@@ -8,8 +8,8 @@ import json
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
+from actorflow._core import observing, runtime
 from actorflow._core import options as opts
-from actorflow._core import runtime
 from actorflow._core.functions import Checker, signature_of
 from actorflow._core.graph import Bound
 from actorflow._core.objects import Payload, pack
@@ -101,6 +101,8 @@ def travels() -> bool:
 def request_of(name: str, source: _programs.Source, given: Any, identity: Any, options: dict[str, Any]) -> Request:
     if not options.get("queue") and (stray := [key for key in ("key", "priority") if options.get(key)]):
         raise ValueError(f"{stray[0]} orders the runs of a queue, so it needs queue= as well")
+    if observing.is_tracing and (trace := observing.current_trace()):  # Stored, so that it outlives this process.
+        options = options | {"metadata": metadata_text(trace | json.loads(options.get("metadata") or "{}"))}
     payload = pack(given, f"an argument of {name}")
     within = runtime.scope.get()
     if isinstance(within, Body) and within.unfinished:

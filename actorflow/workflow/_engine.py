@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING
 from actorflow._cluster.access import POLL
 from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
+from actorflow._core.observing import observers
 from actorflow._core.output import Printed
 from actorflow._store import control, queues, runs
 from actorflow._store.records import (
@@ -220,6 +221,8 @@ class Engine:
             self._unloadable(row, error)
             return
         self.executions[row.key] = execution
+        for observer in observers:
+            observer.run_loaded(execution.body)
         execution.advance_soon()
         if row.epoch:
             execution.read_news()  # Something may have come between its loading and now.
@@ -238,6 +241,8 @@ class Engine:
         key = execution.row.key
         if self.executions.get(key) is execution:
             del self.executions[key]
+        for observer in observers:
+            observer.run_left(execution.body, finish)
         self._touched.discard(execution)
         self._idle.pop(execution, None)
         self.runs.waiters.left(key, finish)
