@@ -225,6 +225,13 @@ class Actor:
         if self._mailbox and not self._due:
             self._wake()
 
+    def can_spare(self, worker: Worker) -> bool:
+        return worker is self.host and not self.pending
+
+    def call_joined(self, worker: Worker, call: Call) -> None:
+        self.pending += 1
+        call.actor, call.depth, self.running[call] = self, self.depth, None
+
     def worker_died(self, worker: Worker, how: str, interrupted: list[Call]) -> None:
         if worker is self.host:
             self.crash(f"died: its process {how}", 0)

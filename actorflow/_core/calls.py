@@ -41,7 +41,7 @@ class Code:
     def payload(self) -> Payload:
         if self._payload is None:
             name = getattr(self._target, "__name__", "the code")
-            self._payload = pack(self._target, name, lambda: [(name, self._target)])
+            self._payload = pack(self._target, name, lambda target: [(name, target)])
         return self._payload
 
     def digest(self) -> bytes:
@@ -58,6 +58,7 @@ class Plan:
     def __init__(self, kind: int, code: Code | None, name: str, options: Options, method: str | None = None) -> None:
         self.kind, self.code, self.name, self.options, self.method = kind, code, name, options, method
         self.label = (kind != CREATE and options.name) or name
+        self.an_argument, self.the_result = f"an argument of {name}", f"the result of {self.label}"
         self.timeout, self.returns, self.streams = options.timeout, options.num_returns, options.is_generator
         other = (*options.resources, ("memory", options.memory))
         self.shape = Shape(
@@ -88,6 +89,13 @@ class Plan:
         plan.key = key
         return plan
 
+    def label_arguments(self, given: tuple[tuple[Any, ...], dict[str, Any]]) -> list[tuple[str, object]]:
+        names: Sequence[str] = ()
+        if self.code and hasattr(function := self.code.load(), "__code__"):
+            names = function.__code__.co_varnames[: function.__code__.co_argcount]
+        positional = [(names[i] if i < len(names) else f"argument {i + 1}", value) for i, value in enumerate(given[0])]
+        return [*positional, *given[1].items()]
+
     def changed(self, **options: Any) -> Plan:
         return Plan(self.kind, self.code, self.name, dataclasses.replace(self.options, **options), self.method)
 
@@ -106,7 +114,7 @@ class Host(Protocol):
 
 
 class Call(runtime.Scope):
-    """The defaults are on the class, so that the common call costs three assignments."""
+    """The defaults are on the class, so that a call is cheap to make."""
 
     # Set by the caller.
     about: ObjectRef[Any] | None = None  # The actor, or the ref whose home should run a service.
@@ -137,7 +145,13 @@ class Call(runtime.Scope):
     grant: Grant | None = None
 
     def __init__(self, plan: Plan, args: Payload, ref: ObjectRef[Any]) -> None:
-        self.plan, self.args, self.ref = plan, args, ref
+        self.plan = plan
+        self.args = args
+        self.ref = ref
+        # Those that every call reads, since Python finds them much sooner here than on the class.
+        self.about = self.parent = self.tag = self.on_stopped = self.actor = self.verdict = self.timer = None
+        self.deps = self.extra_refs = ()
+        self.settled = False
 
     def stop_timer(self) -> None:
         if self.timer:
@@ -166,23 +180,12 @@ def new_call(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Call:
             args = tuple([None if type(value) is ObjectRef else value for value in args])
             kwargs = {name: None if type(value) is ObjectRef else value for name, value in kwargs.items()}
             break
-    call = Call(plan, pack_arguments(plan, args, kwargs), ObjectRef())
+    call = Call(plan, pack((args, kwargs), plan.an_argument, plan.label_arguments), ObjectRef())
     if deps:
         call.deps = deps
     if plan.returns > 1:
         call.extra_refs = [ObjectRef() for _ in range(plan.returns - 1)]
     return call
-
-
-def pack_arguments(plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Payload:
-    def parts() -> list[tuple[str, object]]:
-        names: Sequence[str] = ()
-        if plan.code and hasattr(function := plan.code.load(), "__code__"):
-            names = function.__code__.co_varnames[: function.__code__.co_argcount]
-        positional = [(names[i] if i < len(names) else f"argument {i + 1}", value) for i, value in enumerate(args)]
-        return [*positional, *kwargs.items()]
-
-    return pack((args, kwargs), f"an argument of {plan.name}", parts)
 
 
 @functools.cache
@@ -205,4 +208,4 @@ def ask(about: ObjectRef[Any] | None, service: Callable[..., Any], *args: Any) -
 
 def service_call(service: Callable[..., Any], *args: Any) -> Call:
     plan = service_plan(service)
-    return Call(plan, pack_arguments(plan, args, {}), ObjectRef())
+    return Call(plan, pack((args, {}), plan.an_argument, plan.label_arguments), ObjectRef())

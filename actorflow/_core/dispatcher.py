@@ -144,6 +144,13 @@ class Dispatcher:
             self._rest(worker)
         return None
 
+    def can_spare(self, worker: Worker) -> bool:
+        scheduler = self.scheduler
+        return not (scheduler.lanes or scheduler.resuming or worker.served) and self.node.place == self.enqueue
+
+    def call_joined(self, worker: Worker, call: Call) -> None:
+        call.grant = worker.grant
+
     def _rest(self, worker: Worker) -> None:
         if worker.retired:
             worker.close(1)

@@ -94,10 +94,10 @@ class Occupant:
             return NONE
         try:
             if plan.returns < 2:
-                return pack(value, f"the result of {plan.label}")
+                return pack(value, plan.the_result)
             if len(values := list(value)) != plan.returns:
                 raise ValueError(f"{plan.label} returned {len(values)} values, but num_returns is {plan.returns}")
-            return [pack(item, f"the result of {plan.label}") for item in values]
+            return [pack(item, plan.the_result) for item in values]
         except BaseException as error:  # The work is done, and doing it again would end the same way.
             return Failure.of(error, Failure.FINAL, plan.label)
 

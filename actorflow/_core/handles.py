@@ -229,7 +229,16 @@ class ActorHandle(Generic[T]):
         methods = self._interface.methods
         if (name.startswith("_") if methods is None else name not in methods) and name not in _BUILT_IN:
             raise AttributeError(f"the actor {self._interface.name} has no method {name!r}")
-        return ActorMethod(self, name, None)
+        # Kept for next time. It has a copy of the handle, since a cycle would keep the actor alive past its last use.
+        twin = object.__new__(ActorHandle)
+        twin._ref, twin._interface, twin._name, twin._namespace = (
+            self._ref,
+            self._interface,
+            self._name,
+            self._namespace,
+        )
+        method = vars(self)[name] = ActorMethod(twin, name, None)
+        return method
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ActorHandle, (self._ref, self._interface.data, self._name, self._namespace)
@@ -251,15 +260,19 @@ class ActorHandle(Generic[T]):
 
 
 class ActorMethod:
-    __slots__ = ("_given", "_handle", "_name")
+    __slots__ = ("_given", "_handle", "_name", "_planned")
 
     def __init__(self, handle: ActorHandle[Any], name: str, given: dict[str, Any] | None) -> None:
         self._handle, self._name, self._given = handle, name, given
+        self._planned = handle._interface.plan(name, given)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ActorMethod, (self._handle, self._name, self._given)
 
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Call the method. In a workflow's body, this is a recorded step."""
         handle = self._handle
-        plan, checker = handle._interface.plan(self._name, self._given)
+        plan, checker = self._planned
         checker.check(args, kwargs)
         within = runtime.scope.get()
         if within is not None and within.is_body:

@@ -20,6 +20,7 @@ from actorflow._core.dispatcher import Dispatcher
 from actorflow._core.execute import scope_of
 from actorflow._core.janitor import Janitor
 from actorflow._core.lifecycle import Lifecycle
+from actorflow._core.line import Line
 from actorflow._core.names import Directory, Names
 from actorflow._core.objects import Failure, ObjectRef, Payload, pinned
 from actorflow._core.scheduler import UNIT, Grant, Scheduler
@@ -72,6 +73,7 @@ class _Turn:
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
         self._loop = loop
         self.is_open = False
+        self.line: Line | None = None
         self._actions: deque[Callable[[], object]] = deque()
         self._context = contextvars.Context()
 
@@ -82,9 +84,11 @@ class _Turn:
 
     def __enter__(self) -> None:
         self.is_open = True
+        if self.line:
+            self.line.close()
 
     def __exit__(self, *_: object) -> None:
-        self.is_open = True
+        self.__enter__()
         try:
             while self._actions:
                 try:
@@ -150,7 +154,10 @@ class LocalNode(runtime.Runtime):
                 self._woken = False
                 raise
 
-    submit = post
+    def submit(self, call: Call, /) -> None:
+        line = self.turn.line
+        if not line or self._inbox or threading.get_ident() == self.thread_id or not line.send(call):
+            self.post(call)
 
     def catch_up(self) -> None:
         if self.on_own_loop() and not self.turn.is_open:

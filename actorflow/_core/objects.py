@@ -43,6 +43,7 @@ class Parcel:
 
 
 Payload = bytes | Parcel
+_SCALARS = frozenset({int, float, bool, str, bytes})
 NONE: bytes = pickle.dumps(None, 5)
 
 
@@ -92,12 +93,12 @@ def _log_unfetched(payload: Payload, label: str, owner: int) -> None:
 Outcome = Payload | Failure
 
 
-def pack(value: object, what: str, parts: Callable[[], Sequence[tuple[str, object]]] | None = None) -> Payload:
+def pack(value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, object]]] | None = None) -> Payload:
     """Copy a value. If that fails, the error names it as `what` and says which of its `parts` is at fault."""
     try:
-        pickled = dumps(value)
+        pickled = pickle.dumps(value, 5) if type(value) in _SCALARS else dumps(value)
     except Exception as error:
-        reason = explain(error, parts() if parts else [(type(value).__name__, value)])
+        reason = explain(error, parts(value) if parts else [(type(value).__name__, value)])
         raise SerializationError(f"{what} cannot be pickled: {reason}") from None
     if isinstance(pickled, bytes):
         if len(pickled) < 4 * LARGE:
@@ -173,6 +174,13 @@ class ObjectRef(Shared, Generic[T_co]):
         self._outcome = outcome
         if self._waiters is not None:
             self._wake()
+
+    def _settle_unwatched(self, outcome: Outcome) -> bool:
+        """For a thread other than the node's, on which no waiter may run."""
+        with _lock:
+            if self._waiters is None:
+                self._outcome = outcome
+            return self._waiters is None
 
     def _wake(self) -> None:
         with _lock:

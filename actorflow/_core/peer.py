@@ -21,6 +21,9 @@ from actorflow._wire.link import Message
 DEFINE, FORGET, SUBMIT, PUT, WATCH, VALUE, RELEASE, RUN, CANCEL, READY, RESULT, OUTPUT = range(12)
 # The variable that tells a new worker about its node. Other users could read its command line.
 WELCOME = "ACTORFLOW_WELCOME"
+# How a call comes to a worker: as its only one, sent ahead with a ticket, or over a direct line.
+ALONE, TICKETED, DIRECT = range(3)
+SMALL = 2000  # A message with a payload of this size crosses a socket in one piece, on macOS too.
 _MAX_CODES = 1000
 
 Post = Callable[[Callable[[], None]], None]
@@ -100,6 +103,9 @@ class Peer:
         data, numbers, path, parts = wire
         refs = [self._borrow(number) for number in numbers]
         return Parcel(data, refs, parts and (self.segments.adopt(path, parts) if path else self.segments.write(parts)))
+
+    def has_sent(self, plan: Plan) -> bool:
+        return plan.key[1] in self._defined
 
     def key(self, plan: Plan) -> PlanKey:
         """The plan's key, after sending its code if the other side lacks it."""

@@ -31,6 +31,7 @@ class Runtime:
     node_id: str
     job: Job
     segments: Segments
+    awaited: ObjectRef[Any] | None = None  # The one ref that a thread outside any call is blocked on.
     # In a worker, the call that threads started by user code belong to. They inherit no scope.
     resident: Call | None = None
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING, Any
 from actorflow._core import runtime
 from actorflow._core.calls import Call, ask
 from actorflow._core.cycles import Wait, note_wait
+from actorflow._core.line import Line
 from actorflow._core.objects import Failure, ObjectRef, value_of
 
 if TYPE_CHECKING:
@@ -18,13 +19,16 @@ if TYPE_CHECKING:
 
 # Most waits are over by then, and so cost no message about cycles.
 _FIRST_LOOK, _LAST_LOOK = 0.25, 8.0
+_MANY = 200
 _MOST_REFS = 1000  # In a message to the node.
 
 
 def block(refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, *, until_failure: bool = False) -> None:
     """Return when `count` of these pending refs are done or the time is up; or, if asked, when one has failed."""
-    own = runtime.scope.get()
-    within = own or (runtime.active and runtime.active.resident)
+    own, node = runtime.scope.get(), runtime.active
+    within = own or (node and node.resident)
+    if node and not within and len(refs) == 1 and timeout != 0:
+        return _block_on_one(node, refs[0], timeout)
     for_ever = timeout is None and isinstance(own, Call)
     if not (within and within.lends) or timeout == 0:
         return park(refs, count, timeout, until_failure, for_ever)
@@ -35,9 +39,21 @@ def block(refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, *, 
         park([ask(None, _reclaim)], 1, None, False)
 
 
+def _block_on_one(node: runtime.Runtime, ref: ObjectRef[Any], timeout: float | None) -> None:
+    line: object = ref._home
+    if type(line) is not Line or not line.collect(ref):
+        node.awaited = ref
+        try:
+            park((ref,), 1, timeout, False)
+        finally:
+            node.awaited = None
+
+
 def park(
     refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, until_failure: bool, mind_cycles: bool = False
 ) -> None:
+    if count == len(refs) > _MANY and timeout is None and not mind_cycles:
+        return _park_for_many(refs, until_failure)
     gate = threading.Lock()
     gate.acquire()
     if len(refs) == 1:
@@ -65,6 +81,19 @@ def park(
         for ref, waiter in zip(refs, waiters, strict=True):
             if ref._waiters:
                 ref._forget(waiter)
+    return None
+
+
+def _park_for_many(refs: Sequence[ObjectRef[Any]], until_failure: bool) -> None:
+    """Wait for the last that is pending, and look over the others now and then: cheaper than hearing from each."""
+    for ref in refs:
+        if ref._home:
+            ref._home.watch(ref)
+    while refs:
+        park(refs[-1:], 1, 0.02 + len(refs) / 1e6, False)
+        if until_failure and Failure in {type(ref._outcome) for ref in refs}:
+            return
+        refs = [ref for ref in refs if ref._outcome is None]
 
 
 def _wait_unless_in_a_cycle(gate: threading.Lock, wait: Wait) -> None:

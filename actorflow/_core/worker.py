@@ -19,12 +19,13 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
 from actorflow._core import janitor
-from actorflow._core.calls import Call
+from actorflow._core.calls import Call, Plan
 from actorflow._core.execute import Result
+from actorflow._core.line import Line
 from actorflow._core.objects import Failure
 from actorflow._core.options import RuntimeEnv
 from actorflow._core.output import Printed
-from actorflow._core.peer import CANCEL, OUTPUT, READY, RESULT, RUN, WELCOME, Peer
+from actorflow._core.peer import ALONE, CANCEL, OUTPUT, READY, RESULT, RUN, SMALL, TICKETED, WELCOME, Peer
 from actorflow._core.scheduler import UNIT, Grant
 from actorflow._wire.link import Link, Message
 from actorflow.exceptions import WorkerCrashedError
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
 
 # Their tickets fill 4,096 bytes, the most that Linux writes to a pipe in one piece.
 MAX_PIPELINE = 512 if sys.platform == "linux" else 64
+_DEEP = 120
 CANCEL_GRACE = 3.0
 _THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
 
@@ -59,6 +61,12 @@ class Employer(Protocol):
 
     def worker_progressed(self, worker: Worker, results: int) -> None: ...
 
+    def can_spare(self, worker: Worker) -> bool:
+        """Whether nothing waits for this idle worker, so that it can be put on a direct line."""
+
+    def call_joined(self, worker: Worker, call: Call) -> None:
+        """This call was started over the line, and is still running."""
+
     def worker_died(self, worker: Worker, how: str, interrupted: list[Call]) -> None: ...
 
 
@@ -69,6 +77,7 @@ class Worker:
     ready = False
     retired = False  # It takes no more calls.
     window = 1
+    _quiet = False  # It has sent nothing but small results since it was last given calls.
     progressed_at = 0.0
 
     def __init__(self, node: LocalNode, setup: Setup, employer: Employer) -> None:
@@ -122,6 +131,8 @@ class Worker:
         node.janitor.adopt(self.process, lambda code: node.post(functools.partial(self._process_exited, code)))
         # Two sockets, so that a failed write to a dead worker does not throw away the results it had sent.
         self._calls_link, self._control = Link(self._receive, lambda: None), Link(self._receive, self._control_closed)
+        self._calls_socket = calls.dup()
+        self._calls_socket.setblocking(False)
         self._calls_link.attach(calls)
         self._control.attach(control)
         self._pipes = {1: out, 2: err}
@@ -138,10 +149,11 @@ class Worker:
     def start(self, calls: Sequence[Call]) -> None:
         peer, tickets = self._peer, array.array("Q")
         outbox = self._outbox = []
+        self._quiet = True
         for call in calls:
             number = call.number = self._sent = self._sent + 1
             call.host = self
-            if ticketed := self.serial and bool(self.calls):
+            if ticketed := TICKETED if self.serial and self.calls else ALONE:
                 tickets.append(number)
             self.calls[number] = call
             args = call.args if type(call.args) is bytes else peer.encode(call.args)
@@ -182,8 +194,9 @@ class Worker:
         return None
 
     def _receive(self, messages: list[Message]) -> None:
-        results, calls, ended = 0, self.calls, self.employer.call_ended
-        with self.node.turn:
+        results, calls, ended, node = 0, self.calls, self.employer.call_ended, self.node
+        with node.turn:
+            awaited = len(calls) == 1 and next(iter(calls.values())).ref is node.awaited
             for message in messages:
                 kind = message[0]
                 if kind == RESULT:
@@ -196,10 +209,46 @@ class Worker:
                     self.ready = True
                 else:
                     self._peer.receive(message)
+                self._quiet = self._quiet and kind == RESULT and type(result) is bytes and len(result) <= SMALL
             if calls and (head := next(iter(calls.values()))).plan.timeout is not None:
                 self.node.calls.started(head)
-            if results:
+            if results and not awaited:
                 self.employer.worker_progressed(self, results)
+        if len(calls) > _DEEP and results and self.serial and self._quiet:
+            # Waking us for each result would cost the worker more than the calls do, and it has plenty to go on with.
+            self._control.listen(False)
+            node.loop.call_later(0.001, self._control.listen, True)
+        if results and awaited and not self._open_line():
+            with node.turn:
+                self.employer.worker_progressed(self, results)
+
+    def _open_line(self) -> bool:
+        if self.calls or self.retired or not (self.serial and self._quiet and self.employer.can_spare(self)):
+            return False
+        self._calls_link.listen(False)
+        self.node.turn.line = Line(self.node, self, self._calls_socket)
+        return True
+
+    def line_closed(self, call: Call | None) -> None:
+        self.node.turn.line = None
+        self._calls_link.listen(True)
+        if call:
+            self.calls[call.number], call.host, call.ref._state = call, self, call
+            self.node.calls.live.add(call)
+            self.employer.call_joined(self, call)
+        else:
+            self.employer.worker_progressed(self, 0)
+
+    def next_number(self) -> int:
+        self._sent += 1
+        return self._sent
+
+    def knows(self, plan: Plan) -> bool:
+        return self._peer.has_sent(plan)
+
+    def _close_line(self) -> None:
+        if line := self.node.turn.line:
+            line.close()
 
     def _submitted(self, call: Call, parent: int) -> None:
         call.parent, call.caller = self.calls.get(parent), self.actor or self
@@ -228,11 +277,13 @@ class Worker:
 
     def close(self, grace: float, done: Callable[[], object] | None = None) -> None:
         """Ask it to leave, and kill it after `grace` seconds."""
+        self._close_line()
         self.retired = True
         if done:
             self.exited.add_done_callback(lambda _: done())
         if self._code is None:
             self.take_back()
+            self._calls_socket.close()
             self._calls_link.close()
             self._kill_in(grace)
 
@@ -251,6 +302,7 @@ class Worker:
 
     def _control_closed(self) -> None:
         self.retired = True
+        self._close_line()
         if self._code is None:
             self._kill_in(1)  # Most likely it is exiting, and its own exit code says more than our SIGKILL.
         else:
@@ -277,6 +329,7 @@ class Worker:
         self.take_back()
         os.close(self._tickets_in)
         os.close(self._tickets_out)
+        self._calls_socket.close()
         self._calls_link.abort()
         self.node.workers.discard(self)
         self.node.segments.drop_unsent(self.process.pid)

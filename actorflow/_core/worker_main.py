@@ -6,10 +6,12 @@ import asyncio
 import os
 import pickle
 import queue
+import select
 import signal
 import socket
 import sys
 import threading
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
@@ -18,13 +20,14 @@ from actorflow._core import imports, output, runtime
 from actorflow._core.calls import CREATE, Call
 from actorflow._core.execute import LoopHost, Occupant, Result, ThreadHost, cancel_leftovers, run_blocking, run_until
 from actorflow._core.objects import Failure, ObjectRef, Payload
-from actorflow._core.peer import CANCEL, OUTPUT, READY, RESULT, RUN, WELCOME, Peer
+from actorflow._core.peer import CANCEL, DIRECT, OUTPUT, READY, RESULT, RUN, SMALL, TICKETED, WELCOME, Peer
 from actorflow._core.segments import Segments
 from actorflow._core.surroundings import Surroundings
 from actorflow._wire.link import Frames, Message, frame
 
 _UNUSED: ObjectRef[Any] = ObjectRef()
 _CHUNK = 1 << 16
+_STAY_AWAKE = 0.0002
 
 
 class Client(runtime.Runtime):
@@ -34,6 +37,7 @@ class Client(runtime.Runtime):
         self.node_id, self.job, folder, self.gpus = pickle.loads(welcome)
         self.segments = Segments(folder, prepare=lambda: None)
         self.lock = threading.RLock()
+        self.quiet = False  # A call came over a direct line, and nothing has been sent since.
         self.peer = Peer(self.send, self._run, self.post, self.segments)
         self._control = control
         self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -42,6 +46,7 @@ class Client(runtime.Runtime):
 
     def send(self, message: Message) -> None:
         with self.lock:
+            self.quiet = False
             self._control.sendall(frame([message]))
 
     def _run(self, action: Callable[[], object]) -> None:
@@ -94,7 +99,9 @@ class Main:
         self.actor: Call | None = None
         self.concurrent: dict[int, Call] = {}
         self.host: LoopHost | ThreadHost | None = None
-        self.exiting = False
+        self.exiting = self.in_a_hurry = False
+        self.poller = select.poll()
+        self.poller.register(calls, select.POLLIN)
         self.capture()
         signal.signal(signal.SIGINT, self.interrupt)
         self.surroundings = Surroundings()
@@ -118,14 +125,23 @@ class Main:
 
     def serve(self) -> None:
         self.client.send((READY,))
-        while not isinstance(self.host, LoopHost) and self.read():
+        while not isinstance(self.host, LoopHost) and self.handle(self.wait_for_calls()):
             pass
         if isinstance(self.host, LoopHost):
             self.serve_on_loop(self.host)
         self.occupant.instance = None
 
-    def read(self) -> bool:
+    def wait_for_calls(self) -> bytes:
+        """Waking a sleeping CPU takes longer than a short call, so while calls come that quickly we stay awake."""
+        began = time.perf_counter()
+        if self.in_a_hurry:
+            while not self.poller.poll(0) and time.perf_counter() - began < _STAY_AWAKE:
+                os.sched_yield()
         chunk = self.socket.recv(_CHUNK)
+        self.in_a_hurry = not self.host and time.perf_counter() - began < _STAY_AWAKE
+        return chunk
+
+    def handle(self, chunk: bytes) -> bool:
         for message in self.frames.feed(chunk):
             if message[0] == RUN:
                 self.take(*message[1:])
@@ -136,14 +152,14 @@ class Main:
                 self.host.interrupt(call, False)
         return bool(chunk)
 
-    def take(self, number: int, ticketed: bool, key: Any, args: Any, values: Any, attempt: int, tag: Any) -> None:
+    def take(self, number: int, manner: int, key: Any, args: Any, values: Any, attempt: int, tag: Any) -> None:
         if self.exiting:
             return
         peer = self.client.peer
         if type(args) is not bytes or values:
             with self.client.lock:  # Even for a call that was taken back, so that its loans are returned.
                 args, values = peer.decode(args), [(place, ObjectRef(peer.decode(wire))) for place, wire in values]
-        if ticketed:
+        if manner == TICKETED:
             if self.ticket < number:
                 try:
                     self.ticket = int.from_bytes(os.read(self.tickets, 8), sys.byteorder)
@@ -165,7 +181,7 @@ class Main:
             self.host.start([call])
             return
         self.running = self.client.resident = call
-        self.latest = number
+        self.latest, self.client.quiet = number, manner == DIRECT
         result = run_blocking(self.occupant, call, self.runner)
         self.running, self.client.resident = None, self.actor
         self.answer(call, result)
@@ -186,9 +202,12 @@ class Main:
             if not self.actor:
                 self.capture()
         with self.client.lock:
-            self.client.send(
-                (RESULT, call.number, result if type(result) is bytes else self.client.peer.encode(result))
-            )
+            if type(result) is not bytes:
+                self.client.send((RESULT, call.number, self.client.peer.encode(result)))
+            elif self.client.quiet and len(result) <= SMALL:
+                self.socket.sendall(frame([(RESULT, call.number, result)]))
+            else:
+                self.client.send((RESULT, call.number, result))
 
     async def make_loop_host(self) -> LoopHost:
         return LoopHost(self.answer)
@@ -198,7 +217,7 @@ class Main:
         ended, left = loop.create_future(), loop.create_future()  # Not tasks, which the actor could cancel.
 
         def read() -> None:
-            if not self.read():
+            if not self.handle(self.socket.recv(_CHUNK)):
                 loop.remove_reader(self.socket)
                 ended.set_result(None)
 

@@ -89,6 +89,11 @@ class Link(asyncio.Protocol):
             if not self._transport.is_closing():
                 self._transport.write(frame(messages))
 
+    def listen(self, wanted: bool) -> None:
+        """While it does not, somebody else may read the socket."""
+        if self._transport and not self._transport.is_closing():
+            self._transport.resume_reading() if wanted else self._transport.pause_reading()
+
     def close(self) -> None:
         """Close once what was sent has gone out."""
         self.flush()
