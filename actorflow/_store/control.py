@@ -114,6 +114,21 @@ def resume(tx: Tx, revival: Revival) -> Exception | None:
     return None
 
 
+def start_over(tx: Tx, revival: Revival) -> Exception | None:
+    """Empty the history and go on with the revival's input. Of two callers who saw the same run, one is refused."""
+    row = runs.by_id(tx, revival.row.id, lock=True)
+    if row is None or row.key != revival.row.key:
+        return mail.not_found(revival.row.id)
+    if row.generation != revival.row.generation:
+        repeated = journal.get(tx, row.key, journal.INPUT, tx.one(_rest, row.key)[-1]) == revival.input
+        return None if repeated else WorkflowStillActiveError(row.id, "has just been started again by someone else")
+    if row.status not in ENDED:
+        runs.stop(tx, row.key, row.epoch, "it was started again")
+    for part in (schema.log, schema.payloads):
+        tx.run(_CLEAR[part], [row.key])
+    return resume(tx, revival._replace(row=runs.by_id(tx, row.id) or row))
+
+
 @Statement
 def _inherit(key: Int, seed: Int, started_at: Float, now: Float) -> Any:
     return update(table).where(table.c.key == key).values(seed=seed, started_at=started_at, resumed_at=now)

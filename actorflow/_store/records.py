@@ -38,6 +38,8 @@ ACTIVE = ("PENDING", "RUNNING")
 
 # A run's home says who may take it up: any node that has its workflow, or one code context of one manager.
 APP_HOME, MANAGER_HOME = "app:", "manager:"
+# The home of runs that only the node that started them may ever carry on.
+PINNED_HOME = "pinned:"
 # After this many deaths of its owner with no progress, a run is tried alone; after the second number, it is blocked.
 SUSPECT, CONVICTED = 2, 5
 

@@ -52,13 +52,17 @@ def _shorten(text: str) -> str:
 
 def describe(error: BaseException) -> str:
     """The error as Python would print it, without actorflow's frames and at a length fit to store and show."""
+    return _shorten(describe_in_full(error))
+
+
+def describe_in_full(error: BaseException) -> str:
     report = traceback.TracebackException.from_exception(error)
     pending = [report]
     while pending:
         part = pending.pop()
         part.stack[:] = [frame for frame in part.stack if _is_users(frame.filename)]
         pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-    return _shorten("".join(report.format()))
+    return "".join(report.format())
 
 
 def printable(text: str) -> str:

@@ -64,6 +64,7 @@ class Engine:
         self.adopts = self.alone = self.draining = False
         self.sweeps = 0
         self._homes: list[str] = []
+        self._pinned: str | None = None
         self._code: OrderedDict[bytes, _programs.Code] = OrderedDict()
         self._touched: set[Execution] = set()
         self._idle: dict[Execution, float] = {}
@@ -81,6 +82,14 @@ class Engine:
     async def serve(self, home: str | None, alone: bool = False) -> None:
         """Take up the runs of a home or, given None, those of the workflows that this process defines."""
         self.home, self.adopts, self.alone = home or self.home, self.adopts or home is None, alone
+        await self._open()
+
+    async def pin(self, home: str) -> None:
+        """Also take up the runs of a home that no other node will ever serve."""
+        self._pinned = home
+        await self._open()
+
+    async def _open(self) -> None:
         await self.announce()
         self.store = await self.member.join()
         if not self._sweeping:
@@ -99,7 +108,7 @@ class Engine:
 
     async def announce(self) -> None:
         apps = sorted(_programs.app_homes()) if self.adopts else []
-        if (homes := [*filter(None, [self.home]), *apps]) != self._homes:
+        if (homes := [*filter(None, [self.home, self._pinned]), *apps]) != self._homes:
             self._homes = homes
             # A manager vouches for its own homes, since it starts their nodes again.
             await self.member.serve(self, apps if self.node.settings.manager else homes)

@@ -13,9 +13,10 @@ from actorflow._cluster.launcher import Launcher
 from actorflow._core.node import LocalNode
 from actorflow._core.objects import unpack
 from actorflow._store import queries, runs
-from actorflow._store.records import APP_HOME, MANAGER_HOME, Program, RunRow
+from actorflow._store.records import APP_HOME, MANAGER_HOME, PINNED_HOME, Program, RunRow
 from actorflow._wire.fingerprint import fingerprint
 from actorflow._wire.naming import PYTHON
+from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow import _programs
 from actorflow.workflow._definition import Request
 from actorflow.workflow._engine import Engine
@@ -54,7 +55,8 @@ class Placement:
             self._engine.remember(program.digest, code)
         if not isinstance(check := request.fingerprint, bytes):
             check = fingerprint(unpack(await frozen(check, what)))
-        return Placed(await self._home(source, program), program, code, given, check)
+        home = await (self._pinned_home() if request.options.get("pinned") else self._home(source, program))
+        return Placed(home, program, code, given, check)
 
     async def _program(self, source: _programs.Source, save: bool) -> Program:
         known = self._programs.get(key := (source.copy, source.app_home, *map(id, source.definitions)))
@@ -91,11 +93,17 @@ class Placement:
             await self._engine.serve(home)
         return home
 
+    async def _pinned_home(self) -> str:
+        await self._engine.pin(home := f"{PINNED_HOME}{self._node.node_id}")
+        return home
+
     async def _under_manager(self, context: Context) -> str:
         return (await self._node.part(Launcher).attach(context)).home
 
     async def place_again(self, row: RunRow) -> tuple[str, bytes]:
         """The home and code with which a stored run should go on: the newest code that is to be had."""
+        if row.home.startswith(PINNED_HOME):
+            raise WorkflowConflictError(row.id, "runs only in the program that started it; restore it from there")
         store, settings = await self._node.part(Access).open(), self._settings
         details = json.loads((await store.read(runs.program, row.code)).details)
         if row.home.startswith(APP_HOME) and (settings.client or row.home in (await store.read(queries.Cover)).homes):

@@ -17,6 +17,7 @@ from actorflow._store.records import (
     ACTIVE,
     ENDED,
     MANAGER_HOME,
+    PINNED_HOME,
     Finish,
     Limits,
     Loaded,
@@ -179,6 +180,14 @@ class Runs:
         if revival.home.startswith(MANAGER_HOME) and not self.engine.serves(revival.home):
             self._entrust(row.key, row.epoch)
 
+    async def start_over(self, row: RunRow, request: Request) -> None:
+        """Run again, with these arguments and no history, what nobody carries on. Its streams and values stay."""
+        placed = await self.placement.place(request, True)
+        revival = control.Revival(row, placed.home, placed.program.digest, placed.input)
+        await (await self.access.open()).write(control.start_over, revival)
+        if placed.home.startswith(MANAGER_HOME) and not self.engine.serves(placed.home):
+            self._entrust(row.key, row.epoch + 1)
+
     async def fork(self, workflow_id: str, from_step: int, fork_id: str | None) -> str:
         row = await self.row(workflow_id)
         home, code = await self.placement.place_again(row)
@@ -197,6 +206,8 @@ class Runs:
         row = await self.row(workflow_id)
         if row.status == "RESUMABLE" and row.home.startswith(MANAGER_HOME):
             await self.revive(row, False, None)  # Nobody else would ever run its clean-up.
+        elif row.status == "RESUMABLE" and row.home.startswith(PINNED_HOME):
+            await self.cancel(workflow_id, True)
 
     async def cancel_and_wait(self, workflow_id: str, kill: bool, patience: float) -> RunInfo:
         await self.cancel(workflow_id, kill)

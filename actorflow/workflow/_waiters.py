@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from actorflow._core.output import Printed
 from actorflow._store import queries, runs
-from actorflow._store.records import ENDED, MANAGER_HOME, Finish, RunRow, Topic, patient
+from actorflow._store.records import ENDED, MANAGER_HOME, PINNED_HOME, Finish, RunRow, Topic, patient
 from actorflow._store.sql import Tx
 from actorflow.exceptions import ActorflowError, GetTimeoutError, NodeDiedError, StoreError, WorkflowNotFoundError
 
@@ -125,6 +125,8 @@ class Waiters:
             if row.home.startswith(MANAGER_HOME):
                 why = "its manager is gone; `actorflow workflow resume` or workflow.resume() carries it on"
                 self._tell(row.key, Finish(row.id, row.status, why, b""))
+            elif row.home.startswith(PINNED_HOME):
+                self._tell(row.key, Finish(row.id, row.status, "the program that ran it is gone", b""))
             else:
                 log.warning("workflow %r waits for a node that has the workflow %s; none is running", row.id, row.name)
         return None
