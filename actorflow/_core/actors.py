@@ -5,6 +5,7 @@ Handles share one ref, the token. The actor ends when that is collected; each wa
 
 from __future__ import annotations
 
+import bisect
 import functools
 import weakref
 from collections import deque
@@ -61,6 +62,7 @@ class Actor:
     pending = 0
     _streak = 0  # Restarts since it last answered a call.
     _due = False
+    _ranked = False  # A call has come with a priority.
     _offspring: weakref.WeakSet[Actor] | None = None
     on_death: Callable[[], object] | None = None
 
@@ -145,14 +147,23 @@ class Actor:
         if self._held and call.caller in self._held and call.attempt == 1:
             self._release_held(call.caller)
         else:
-            self._mailbox.append(call)
+            self._deliver(call)
         if not self._due:
             self._wake()
+
+    def _deliver(self, call: Call) -> None:
+        """By priority, and then in the order sent."""
+        self._ranked = self._ranked or bool(call.plan.options.priority)
+        if not self._ranked:
+            return self._mailbox.append(call)
+        if isinstance(self.host, Worker) and not self.host.exited.done():
+            self.host.take_back()
+        return bisect.insort(self._mailbox, call, key=lambda call: -call.plan.options.priority)
 
     def _release_held(self, caller: object) -> None:
         held = self._held[caller]
         while held and (held[0].settled or not held[0].unready):
-            self._mailbox.append(held.popleft())
+            self._deliver(held.popleft())
         if not held:
             del self._held[caller]
 

@@ -18,6 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._core.calls import METHOD, TASK, Call
 from actorflow._core.objects import ObjectRef
+from actorflow._core.observing import observers
 from actorflow._core.peer import DIRECT, RUN, SMALL
 from actorflow._wire.link import Frames, frame
 
@@ -43,7 +44,7 @@ class Line:
         plan, worker = call.plan, self._worker
         if call.deps or call.parent or call.tag or type(call.args) is not bytes or len(call.args) > SMALL:
             return False
-        if plan.timeout is not None or plan.returns != 1:
+        if plan.timeout is not None or plan.returns != 1 or call.trace or observers:
             return False
         if worker.actor:
             return plan.kind == METHOD and call.about is not None and call.about._state is worker.actor

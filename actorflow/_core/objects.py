@@ -238,7 +238,7 @@ class ObjectRef(Shared, Generic[T_co]):
 
     def future(self) -> concurrent.futures.Future[T_co]:
         """A `concurrent.futures.Future` of the value."""
-        future: concurrent.futures.Future[T_co] = concurrent.futures.Future()
+        future: concurrent.futures.Future[T_co] = _FutureOf(self)
 
         def fill() -> None:
             if future.set_running_or_notify_cancel():
@@ -275,6 +275,22 @@ class ObjectRef(Shared, Generic[T_co]):
 
     def __deepcopy__(self, memo: object) -> ObjectRef[T_co]:
         return self
+
+
+class _FutureOf(concurrent.futures.Future[Any]):
+    """Waiting for its result is waiting for the ref: a task lends its CPU meanwhile, and the node's loop refuses."""
+
+    def __init__(self, ref: ObjectRef[Any]) -> None:
+        super().__init__()
+        self._ref = ref
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self._ref._outcome is None and not self.done():
+            from actorflow._core.waiting import block
+
+            runtime.refuse_on_loop("ref.future().result()", "await ref")
+            block([self._ref], 1, timeout)
+        return super().result(0 if self._ref._outcome is None else None)
 
 
 def known(number: int) -> ObjectRef[Any] | None:

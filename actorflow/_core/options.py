@@ -226,7 +226,8 @@ def refuse_unknown(given: Collection[str], known: Collection[str], what: str) ->
 
 
 def checked(given: Mapping[str, Any], checks: Mapping[str, Check], what: str) -> dict[str, Any]:
-    """The given options in their normal form. None stands for the default."""
+    """The given options in their normal form. None stands for the default. One of Ray's asks for what holds."""
+    given = {name: value for name, value in given.items() if (name, value) != ("enable_task_events", False)}
     refuse_unknown(given, checks, what)
     return {name: None if value is None else checks[name](name, value) for name, value in given.items()}
 

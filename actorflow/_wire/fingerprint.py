@@ -8,6 +8,7 @@ from __future__ import annotations
 import copyreg
 import marshal
 import pickle
+import sys
 from collections import OrderedDict
 from hashlib import blake2b
 from types import CodeType, FunctionType, ModuleType
@@ -16,6 +17,7 @@ from typing import Any
 from actorflow._wire.naming import Definition
 
 _SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
+_STANDARD = sys.stdlib_module_names - {"__main__"}
 _SORTABLE = ({str}, {int})
 # Version 2 of marshal's format has no back-references, so equal values give equal bytes.
 _FORMAT = 2
@@ -56,13 +58,19 @@ def _brief(spelling: bytes | memoryview) -> bytes:
     return bytes(spelling) if len(spelling) < 128 else b"#" + blake2b(spelling, digest_size=32).digest()
 
 
+def _named(value: Any, name: str) -> tuple[str, ...]:
+    """A module that could be a script is left out: one file is `__main__` when run and `app` when imported."""
+    module = getattr(value, "__module__", None) or ""
+    package = module.partition(".")[0]
+    return ("named", package.lstrip("_"), name) if "." in module or module in _STANDARD else ("named", name)
+
+
 def _state_of(value: Any) -> tuple[Any, ...]:
-    # Modules are left out of names: one file is `__main__` when run and `app` when imported.
     if isinstance(value, type | Definition):
-        return "named", value.__qualname__
+        return _named(value, value.__qualname__)
     if isinstance(value, FunctionType):
         if "<" not in value.__qualname__:
-            return "named", value.__qualname__
+            return _named(value, value.__qualname__)
         cells = [cell.cell_contents for cell in value.__closure__ or ()]
         return value.__qualname__, value.__code__, value.__defaults__, value.__kwdefaults__, cells
     if isinstance(value, CodeType):
@@ -78,7 +86,7 @@ def _state_of(value: Any) -> tuple[Any, ...]:
     reducer = copyreg.dispatch_table.get(type(value)) or _cloud_reducer(type(value))
     reduced = reducer(value) if reducer else value.__reduce_ex__(5)
     if isinstance(reduced, str):
-        return "named", reduced
+        return _named(value, reduced)
     make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     entries = pairs and (list(pairs) if isinstance(value, OrderedDict) else dict(pairs))
     return getattr(make, "__qualname__", make), arguments, state, items and list(items), entries
