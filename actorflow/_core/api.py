@@ -179,7 +179,7 @@ def cancel(
     _do(ref if isinstance(ref, ObjectRef) else ref.completed(), _cancel, force, recursive)
 
 
-def _do(about: ObjectRef[Any], service: Callable[..., Any], *args: Any) -> None:
+def _do(about: ObjectRef[Any] | None, service: Callable[..., Any], *args: Any) -> None:
     """Make a request, and unless that would block the node's loop, see it carried out."""
     request = ask(about, service, *args)
     if not runtime.current().on_own_loop():

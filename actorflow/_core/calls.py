@@ -60,6 +60,7 @@ class Plan:
         self.label = (kind != CREATE and options.name) or name
         self.an_argument, self.the_result = f"an argument of {name}", f"the result of {self.label}"
         self.timeout, self.returns, self.streams = options.timeout, options.num_returns, options.is_generator
+        self.strategy: Any = None if options.scheduling_strategy == "DEFAULT" else options.scheduling_strategy
         other = (*options.resources, ("memory", options.memory))
         self.shape = Shape(
             _units(options.num_cpus),

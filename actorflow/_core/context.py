@@ -32,7 +32,7 @@ def inquire(service: Callable[..., Any]) -> Any:
 def describe_node(node: LocalNode) -> dict[str, Any]:
     scheduler = node.dispatcher.scheduler
     return {
-        "NodeID": node.node_id,
+        "NodeID": node.site_id,
         "Alive": True,
         "NodeManagerHostname": socket.gethostname(),
         "NodeManagerAddress": "127.0.0.1",
@@ -88,7 +88,7 @@ class RuntimeContext:
     """The ids of the calling code's node, job, task and actor, as text. Those that do not apply are None."""
 
     def get_node_id(self) -> str:
-        return runtime.current().node_id
+        return runtime.current().site_id
 
     def get_job_id(self) -> str:
         return runtime.current().job.id

@@ -13,7 +13,7 @@ from actorflow._core.execute import LoopHost, Result, ThreadHost
 from actorflow._core.objects import Failure, ObjectRef
 from actorflow._core.scheduler import UNIT, Grant, Scheduler
 from actorflow._core.worker import MAX_PIPELINE, Setup, Worker
-from actorflow.exceptions import UnschedulableError, WorkerCrashedError
+from actorflow.exceptions import WorkerCrashedError
 
 if TYPE_CHECKING:
     from actorflow._core.node import LocalNode
@@ -32,6 +32,7 @@ def spell(amounts: dict[str, float]) -> str:
 class Dispatcher:
     def __init__(self, node: LocalNode, scheduler: Scheduler) -> None:
         self.node, self.scheduler = node, scheduler
+        self.schedulers = [scheduler]  # The node's own, and one for each bundle of a placement group here.
         self.call_ended = node.calls.ended
         self.loop_host = LoopHost(self._ended_here)
         self.thread_host = ThreadHost(self._ended_here, node.post)
@@ -44,13 +45,17 @@ class Dispatcher:
 
     def enqueue(self, call: Call) -> None:
         plan = call.plan
+        if plan.strategy:
+            return self.node.placer.place(call)
         if not plan.reserves:
-            return self._start(call, None)
+            return self.start(call, None)
         if not self.scheduler.could_ever_fit(plan.shape):
-            asked, exists = spell(plan.shape.amounts()), spell(self.scheduler.totals())
-            error = UnschedulableError(f"{plan.label} asks for {asked}, but this node has {exists}")
-            return self.node.calls.finish(call, Failure.of(error, label=plan.label))
+            return self.node.placer.place(call)
         self.scheduler.add(call, plan.shape, plan.options.priority)
+        return None if self._due else self.wake()
+
+    def queue(self, call: Call, scheduler: Scheduler) -> None:
+        scheduler.add(call, call.plan.shape, call.plan.options.priority)
         return None if self._due else self.wake()
 
     def wake(self) -> None:
@@ -60,19 +65,28 @@ class Dispatcher:
 
     def _pump(self) -> None:
         self._due = False
-        scheduler = self.scheduler
-        if scheduler.resuming:
-            scheduler.resume()
-        for worker in list(self._pipelined) if self._pipelined else ():
-            grant = worker.grant
-            if grant and (grant.shape, grant.depth) not in scheduler.lanes and scheduler.fits(grant.shape, grant.depth):
-                worker.take_back()  # They would wait there while a CPU is idle.
-        while scheduler.lanes and (picked := scheduler.pick()):
-            self._start(*picked)
-        if (scheduler.lanes or self._pipelined) and not self._ticker:
+        placer, watchful = self.node.placer, bool(self._pipelined)
+        if placer.engaged:
+            placer.before_picks()
+        for scheduler in self.schedulers:
+            if scheduler.resuming:
+                scheduler.resume()
+            for worker in list(self._pipelined) if self._pipelined else ():
+                if (grant := worker.grant) and grant.scheduler is scheduler:
+                    lane = grant.shape, grant.depth
+                    if lane not in scheduler.lanes and scheduler.fits(*lane):
+                        worker.take_back()  # They would wait there while a CPU is idle.
+            while scheduler.lanes and (picked := scheduler.pick()):
+                self.start(*picked)
+            # Calls that wait in the placer, or on another node, may need what blocked tasks lend.
+            if scheduler.lanes or (placer.engaged and any(grant.counted for grant in scheduler.lenders)):
+                watchful = True
+        if placer.engaged:
+            placer.after_picks()
+        if watchful and not self._ticker:
             self._ticker = self.node.loop.call_later(TICK, self._tick)
 
-    def _start(self, call: Call, grant: Grant | None) -> None:
+    def start(self, call: Call, grant: Grant | None) -> None:
         plan, call.grant = call.plan, grant
         if plan.kind == CREATE:
             assert call.actor
@@ -120,19 +134,20 @@ class Dispatcher:
             if call.verdict:
                 self.call_ended(call, call.verdict)
             else:
-                self.enqueue(call)
+                self.node.place(call)
 
     def worker_progressed(self, worker: Worker, results: int) -> None:
         grant, now = worker.grant, time.monotonic()
         if grant is None:
             return None
-        if results and self.scheduler.lanes:
+        scheduler = grant.scheduler
+        if results and scheduler.lanes:
             short = now - worker.progressed_at < SHORT_TASK * results and not worker.served
             worker.window = min(worker.window * 4, MAX_PIPELINE) if short else 1
         worker.progressed_at = now
         waiting = len(worker.calls)
-        hungry = self.scheduler.lanes and waiting <= worker.window // 2 and not worker.retired
-        if hungry and (calls := self.scheduler.more(grant, worker.window - waiting)):
+        hungry = scheduler.lanes and waiting <= worker.window // 2 and not worker.retired
+        if hungry and (calls := scheduler.more(grant, worker.window - waiting)):
             for call in calls:
                 call.grant = grant
             self._hand(worker, calls)
@@ -192,14 +207,15 @@ class Dispatcher:
             if now - worker.progressed_at > TICK:
                 worker.window = 1
                 worker.take_back()
-        self.scheduler.tick(now)
-        self._warn_if_stalled(now)
+        idle = not any(scheduler.running for scheduler in self.schedulers)
+        for scheduler in self.schedulers:
+            scheduler.tick(now)
+        if idle and (waiting := next((scheduler for scheduler in self.schedulers if scheduler.lanes), None)):
+            self._warn_if_stalled(waiting, now)
         self.wake()
 
-    def _warn_if_stalled(self, now: float) -> None:
-        scheduler = self.scheduler
-        stalled = scheduler.lanes and not scheduler.running and scheduler.quiet_for(now) > STALL_WARNING
-        if stalled and self._warned_at != scheduler.events:
+    def _warn_if_stalled(self, scheduler: Scheduler, now: float) -> None:
+        if scheduler.quiet_for(now) > STALL_WARNING and self._warned_at != scheduler.events:
             self._warned_at = scheduler.events
             lane = next(iter(scheduler.lanes.values()))
             why = (

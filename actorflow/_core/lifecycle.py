@@ -12,6 +12,7 @@ from actorflow._core.calls import CREATE, METHOD, SERVICE, TASK, Call
 from actorflow._core.execute import Result
 from actorflow._core.objects import Failure, ObjectRef, pack, unpack
 from actorflow._core.observing import observers
+from actorflow._core.strategies import InGroup
 from actorflow.exceptions import ActorDiedError, TaskCancelledError, TaskTimeoutError
 
 if TYPE_CHECKING:
@@ -55,6 +56,9 @@ class Lifecycle:
             own = plan.options.runtime_env
             # The parent's already holds the job's, and may have overridden it.
             call.plan = plan.changed(runtime_env=own.over(env) if own and own != self.node.job.runtime_env else env)
+        within = (parent.actor or parent).plan.options.scheduling_strategy
+        if type(within) is InGroup and within.capture and plan.reserves and not plan.options.scheduling_strategy:
+            call.plan = call.plan.changed(scheduling_strategy=within._replace(bundle=-1))
         if plan.kind in (TASK, METHOD):
             if parent.children is None:
                 parent.children = set()

@@ -23,6 +23,7 @@ from actorflow._core.lifecycle import Lifecycle
 from actorflow._core.line import Line
 from actorflow._core.names import Directory, Names
 from actorflow._core.objects import Failure, ObjectRef, Payload, pinned
+from actorflow._core.placer import Placer
 from actorflow._core.scheduler import UNIT, Grant, Scheduler
 from actorflow._core.segments import Segments
 from actorflow._core.watchdog import Watchdog
@@ -107,6 +108,7 @@ class LocalNode(runtime.Runtime):
     def __init__(self, settings: Settings, node_id: str | None = None) -> None:
         self.settings, self.job = settings, settings.job
         self.node_id = node_id or os.urandom(8).hex()
+        self.site_id = (settings.joined and settings.manager) or self.node_id
         self.loop, self.thread_id = asyncio.get_running_loop(), threading.get_ident()
         self.turn = _Turn(self.loop)
         self.later = self.turn.later
@@ -121,8 +123,10 @@ class LocalNode(runtime.Runtime):
         self.segments = Segments(self.janitor.scratch, self.janitor.start, lambda: self.post(self._keep_spares_briefly))
         self.calls = Lifecycle(self)
         self.names = Names(self)
-        self.dispatcher = Dispatcher(self, scheduler := _scheduler_for(settings))
+        self._claims = resources.FileClaims(settings.manager)
+        self.dispatcher = Dispatcher(self, scheduler := _scheduler_for(settings, self._claims))
         self.place: Callable[[Call], None] = self.dispatcher.enqueue
+        self.placer = Placer(self)
         self.has_gpus = bool(scheduler.free_gpus)
         self._inbox: deque[Call | Callable[[], object]] = deque()
         self._woken = self._closed = False
@@ -289,12 +293,14 @@ class LocalNode(runtime.Runtime):
         self._drain_closed()
         pinned.clear()
         self.dispatcher.stop()
+        self.placer.stop()
+        self._claims.close()
         self.watchdog.stop()
         self.janitor.close()
         await asyncio.sleep(0)  # Transports close on the next turn.
 
 
-def _scheduler_for(settings: Settings) -> Scheduler:
+def _scheduler_for(settings: Settings, claims: resources.FileClaims) -> Scheduler:
     cpus = resources.count_cpus() if settings.num_cpus is None else settings.num_cpus
     other = {"memory": resources.count_memory(), **dict(settings.resources)}
     return Scheduler(
@@ -302,5 +308,5 @@ def _scheduler_for(settings: Settings) -> Scheduler:
         resources.find_gpus(settings.num_gpus),
         {name: round(amount * UNIT) for name, amount in other.items()},
         settings.max_workers or max(64, int(4 * cpus)),
-        resources.FileClaims(settings.manager),
+        claims,
     )

@@ -151,6 +151,14 @@ def queue(name: str, value: Any) -> Any:
     return value
 
 
+def _strategy(name: str, value: Any) -> Any:
+    if hasattr(value, "_strategy"):
+        return value._strategy()
+    if value not in ("DEFAULT", "SPREAD"):
+        raise ValueError(f"{name} must be 'DEFAULT', 'SPREAD' or one of util.scheduling_strategies, not {value!r}")
+    return value
+
+
 def _retry_exceptions(name: str, value: Any) -> Any:
     classes = tuple(value) if isinstance(value, list | tuple | set) else (value,)
     if all(isinstance(item, type) and issubclass(item, BaseException) for item in classes):
@@ -190,7 +198,7 @@ _PLACEMENT: dict[str, Check] = {
     "num_gpus": _gpus,
     "memory": amount,
     "resources": custom_resources,
-    "scheduling_strategy": one_of("DEFAULT", "SPREAD"),
+    "scheduling_strategy": _strategy,
     "runtime_env": runtime_env,
 }
 _CALL: dict[str, Check] = {

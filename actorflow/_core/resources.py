@@ -68,3 +68,7 @@ class FileClaims:
     def drop(self, name: str) -> None:
         if file := self._held.pop(name, None):
             file.close()
+
+    def close(self) -> None:
+        for name in list(self._held):
+            self.drop(name)

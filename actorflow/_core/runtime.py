@@ -25,10 +25,12 @@ class Job:
     namespace: str | None = None
     max_retries: int = 3
     runtime_env: RuntimeEnv | None = None
+    placement_timeout: float = 30.0
 
 
 class Runtime:
     node_id: str
+    site_id: str  # The node as users know it: in a cluster, the one that `actorflow start` started.
     job: Job
     segments: Segments
     awaited: ObjectRef[Any] | None = None  # The one ref that a thread outside any call is blocked on.

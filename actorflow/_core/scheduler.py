@@ -23,6 +23,8 @@ PATIENCE = 0.1
 # While other jobs run they may be about to unblock the waiters, so more processes are started more reluctantly.
 PATIENCE_WHILE_BUSY = 2.0
 _PRIORITY_SHIFT = 48
+# Plain data, as it goes to other nodes often. `Room` reads it.
+Load = tuple[Any, ...]
 
 
 class Shape(NamedTuple):
@@ -35,6 +37,11 @@ class Shape(NamedTuple):
 
     def amounts(self) -> dict[str, float]:
         return {name: units / UNIT for name, units in (("CPU", self.cpu), ("GPU", self.gpu), *self.other) if units}
+
+    def within(self, size: Shape) -> bool:
+        if self.cpu > size.cpu or self.gpu > size.gpu:
+            return False
+        return not self.other or all(units <= dict(size.other).get(name, 0) for name, units in self.other)
 
 
 class Job(Protocol):
@@ -90,7 +97,7 @@ class Scheduler:
         self.max_workers, self.claims = max_workers, claims
         self.free_gpus = dict.fromkeys(gpus, UNIT)
         self.other, self.free_other = dict(other), dict(other)
-        self.used = self.used_for_life = self.running = 0
+        self.used = self.used_for_life = self.running = self.grants = 0
         self.lanes: dict[tuple[Shape, int], Lane] = {}
         self.lenders: set[Grant] = set()
         self.events = 0  # Rises whenever anything starts, ends or blocks.
@@ -100,8 +107,25 @@ class Scheduler:
         self._arrivals = itertools.count(1)
         self._quiet = (0, 0.0)
 
+    def size(self) -> Shape:
+        return Shape(self.cpus, len(self.free_gpus) * UNIT, tuple(self.other.items()))
+
     def totals(self) -> dict[str, float]:
-        return Shape(self.cpus, len(self.free_gpus) * UNIT, tuple(self.other.items())).amounts()
+        return self.size().amounts()
+
+    def load(self) -> Load:
+        limit = self.cpus if self.used == self.used_for_life else self.share
+        return (
+            (self.cpus, len(self.free_gpus) * UNIT, tuple(self.other.items())),
+            0 if self.resuming else limit - self.used,
+            sum([grant.cpu for grant in self.lenders]),
+            dict(self._cpu_at),
+            self.max_workers,
+            dict(self._workers_at),
+            list(self.free_gpus.values()),
+            dict(self.free_other),
+            self.running,
+        )
 
     def available(self) -> dict[str, float]:
         return Shape(self.cpus - self.used, sum(self.free_gpus.values()), tuple(self.free_other.items())).amounts()
@@ -135,15 +159,19 @@ class Scheduler:
         if job.depth < depth:
             lane, job.depth = job.lane, depth
             if lane:
-                self.remove(job)
-                self.add(job, lane.shape)
+                lane.scheduler.remove(job)
+                lane.scheduler.add(job, lane.shape)
 
     def pick(self) -> tuple[Any, Grant] | None:
         """The next job to start, with its resources."""
         for lane in sorted(self.lanes.values(), key=Lane.order) if len(self.lanes) > 1 else self.lanes.values():
             if self.fits(lane.shape, lane.depth) and (grant := self._grant(lane.shape, lane.depth)):
-                return self._take(lane, 1)[0], grant
+                return self.take(lane, 1)[0], grant
         return None
+
+    def try_grant(self, shape: Shape, depth: int) -> Grant | None:
+        """Resources for something that waits elsewhere."""
+        return self._grant(shape, depth) if self.fits(shape, depth) else None
 
     def more(self, grant: Grant, most: int) -> list[Any]:
         """Further jobs to run on a grant, unless its resources would serve better elsewhere."""
@@ -156,9 +184,9 @@ class Scheduler:
                 if other.order() < order and other.shape.cpu <= self.share - self.used_for_life:
                     return []
         self.events += 1
-        return self._take(lane, min(most, (lane.size + 1) // 2))  # Half is left for the other workers.
+        return self.take(lane, min(most, (lane.size + 1) // 2))  # Half is left for the other workers.
 
-    def _take(self, lane: Lane, count: int) -> list[Any]:
+    def take(self, lane: Lane, count: int) -> list[Any]:
         jobs: list[Any] = []
         heap = lane.heap
         while len(jobs) < count:
@@ -192,6 +220,7 @@ class Scheduler:
         grant = Grant(self, shape, depth)
         if (shape.gpu or shape.other) and not self._take_devices(grant):
             return None
+        self.grants += 1
         self._cpu_at[depth] += shape.cpu
         self._workers_at[depth] += shape.in_worker and not shape.for_life
         self._run(grant, 1)
@@ -233,6 +262,7 @@ class Scheduler:
 
     def release(self, grant: Grant) -> None:
         shape, grant.released = grant.shape, True
+        self.grants -= 1
         if grant.lent:
             self.lenders.discard(grant)
         else:

@@ -108,7 +108,7 @@ class Worker:
         os.set_blocking(self._tickets_out, False)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         theirs = (their_calls.fileno(), their_control.fileno(), self._tickets_out)
-        welcome = pickle.dumps((node.node_id, node.job, node.segments.folder, gpus))
+        welcome = pickle.dumps((node.node_id, node.site_id, node.job, node.segments.folder, gpus))
         try:
             self.process = janitor.start_python(
                 "actorflow._core.worker_main",

@@ -34,7 +34,7 @@ class Client(runtime.Runtime):
     """A worker's way to its node. All it sends goes through one socket, and so arrives in order."""
 
     def __init__(self, control: socket.socket, welcome: bytes) -> None:
-        self.node_id, self.job, folder, self.gpus = pickle.loads(welcome)
+        self.node_id, self.site_id, self.job, folder, self.gpus = pickle.loads(welcome)
         self.segments = Segments(folder, prepare=lambda: None)
         self.lock = threading.RLock()
         self.quiet = False  # A call came over a direct line, and nothing has been sent since.

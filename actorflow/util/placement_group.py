@@ -1,0 +1,130 @@
+"""Bundles of resources that are set aside all together or not at all."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
+
+from actorflow._core import api, runtime
+from actorflow._core import options as opts
+from actorflow._core.calls import CREATE, Call, Plan, ask
+from actorflow._core.context import inquire
+from actorflow._core.objects import ObjectRef
+from actorflow._core.scheduler import Shape
+from actorflow._core.strategies import GroupSpec, InGroup
+from actorflow.exceptions import GetTimeoutError
+
+if TYPE_CHECKING:
+    from actorflow._core.node import LocalNode
+
+__all__ = ["PlacementGroup", "get_current_placement_group", "placement_group", "remove_placement_group"]
+
+
+class PlacementGroup:
+    """What `placement_group` gives. It can be passed to tasks and actors."""
+
+    def __init__(self, spec: GroupSpec) -> None:
+        self._spec, self.id, self.bundle_count = spec, spec.id, len(spec.bundles)
+
+    @property
+    def bundle_specs(self) -> list[dict[str, float]]:
+        return [shape.amounts() for shape in self._spec.bundles]
+
+    def ready(self) -> ObjectRef[PlacementGroup]:
+        """A ref that is done once every bundle is set aside. It raises `UnschedulableError` if that can never be."""
+        return ask(None, _ready, self)
+
+    def wait(self, timeout_seconds: opts.Duration = 30) -> bool:
+        """Whether the group is ready within this time."""
+        runtime.refuse_on_loop("PlacementGroup.wait()", "await group.ready()")
+        ready = self.ready()
+        inquire(_nothing)  # So that a group that is ready counts as such, however short the time.
+        try:
+            api.get(ready, timeout=timeout_seconds)
+        except GetTimeoutError:
+            return False
+        return True
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, PlacementGroup) and other.id == self.id
+
+    def __hash__(self) -> int:
+        return hash(self.id)
+
+    def __repr__(self) -> str:
+        return f"PlacementGroup({self._spec.name or self.id}, {self.bundle_specs})"
+
+
+def _nothing(node: LocalNode, request: Call) -> None:
+    return None
+
+
+def _ready(node: LocalNode, request: Call, group: PlacementGroup) -> object:
+    async def wait() -> PlacementGroup:
+        await node.placer.groups.ready(group._spec)
+        return group
+
+    return group if node.placer.groups.state(group.id) else wait()
+
+
+def _create(node: LocalNode, request: Call, spec: GroupSpec) -> None:
+    node.placer.groups.create(spec, request.depth)
+
+
+def _remove(node: LocalNode, request: Call, group: str) -> None:
+    node.placer.groups.remove(group)
+
+
+def _shape_of(bundle: Mapping[str, float]) -> Shape:
+    if not isinstance(bundle, Mapping):
+        raise TypeError(f"a bundle must be a dict such as {{'CPU': 1}}, not {bundle!r}")
+    custom = dict(bundle)
+    given = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0), "memory": custom.pop("memory", 0)}
+    options = opts.Options(mode="loop", **opts.checked({**given, "resources": custom}, opts.ACTOR, "a bundle"))
+    if not (shape := Plan(CREATE, None, "", options).shape._replace(group=None)).amounts():
+        raise ValueError(f"a bundle must ask for something, which {bundle!r} does not")
+    return shape
+
+
+def _refuse_in_body(what: str) -> None:
+    if (within := runtime.scope.get()) and within.is_body:
+        raise within.refuse(f"it calls {what}, which a replay would do again; move that into a step")
+
+
+def placement_group(
+    bundles: Sequence[Mapping[str, float]], strategy: str = "PACK", name: str = "", lifetime: str | None = None
+) -> PlacementGroup:
+    """Ask for bundles such as `[{"CPU": 2}, {"CPU": 1, "GPU": 1}]`. It returns at once; see `ready` and `wait`.
+
+    `PACK` and `SPREAD` use as few or as many nodes as they can, `STRICT_PACK` one node, and `STRICT_SPREAD` one for
+    each bundle. The group lasts until `remove_placement_group`, or until the node that made it stops.
+    """
+    _refuse_in_body("placement_group")
+    opts.one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")("strategy", strategy)
+    opts.one_of(None, "non_detached")("a placement group's lifetime", lifetime)
+    if not isinstance(bundles, list | tuple) or not bundles:
+        raise ValueError(f"bundles must be a list of one or more dicts, not {bundles!r}")
+    spec = GroupSpec(os.urandom(8).hex(), tuple(map(_shape_of, bundles)), strategy, name and opts.text("name", name))
+    api._do(None, _create, spec)
+    return PlacementGroup(spec)
+
+
+def remove_placement_group(placement_group: PlacementGroup) -> None:
+    """Give a group's resources back. Its actors and tasks are killed."""
+    _refuse_in_body("remove_placement_group")
+    if not isinstance(placement_group, PlacementGroup):
+        raise TypeError(f"remove_placement_group takes a PlacementGroup, not {type(placement_group).__name__}")
+    api._do(None, _remove, placement_group.id)
+
+
+def _current(node: LocalNode, request: Call) -> PlacementGroup | None:
+    caller = request.parent and (request.parent.actor or request.parent)
+    strategy = caller and caller.plan.options.scheduling_strategy
+    return PlacementGroup(strategy.group) if isinstance(strategy, InGroup) else None
+
+
+def get_current_placement_group() -> PlacementGroup | None:
+    """The group that the calling task or actor runs in."""
+    group: PlacementGroup | None = inquire(_current)
+    return group
