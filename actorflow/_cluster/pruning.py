@@ -17,11 +17,13 @@ async def prune(node: LocalNode, older_than: float) -> int:
     """In small transactions, so that other work goes on. Gives the number of runs deleted."""
     if not (store := await node.part(Access).existing()):
         return 0
-    from actorflow._store import control
+    from actorflow._store import actors, control
 
     count, after, before = 0, 0, store.now() - older_than
     while keys := await store.write(control.prune, before, after, _BATCH):
         count, after = count + len(keys), keys[-1]
+    if count:
+        await store.write(actors.prune)
     return count
 
 

@@ -7,68 +7,46 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
-from typing import Any, Generic, NamedTuple, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from actorflow._core import options as opts
 from actorflow._core import runtime, waiting
-from actorflow._core.calls import TASK, Call, Code, Plan
+from actorflow._core.calls import TASK, Call, Code, Plan, new_call
 from actorflow._core.functions import Checker, submit
 from actorflow._core.graph import Bound
-from actorflow._core.handles import methods_of
+from actorflow._core.handles import MethodInfo, methods_of
 from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE, ObjectRef
+from actorflow._core.objects import NONE, ObjectRef, value_of
+from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, key_within, serving
+from actorflow._store.records import GIVEN_KEY
 from actorflow._wire.fingerprint import fingerprint
 from actorflow._wire.naming import Definition
-from actorflow.exceptions import CallCycleError
-from actorflow.workflow._bridge import in_transaction, load_part
+from actorflow.workflow._bridge import in_transaction
 
 T = TypeVar("T")
-TIMEOUT = 60.0
-DELETE = "delete"
+if TYPE_CHECKING:
+    from actorflow._core.handles import ActorHandle as _Handle  # So that `af.actor.typed` takes these too.
+else:
+    _Handle = Generic
+
 _OPTIONS: dict[str, opts.Check] = {"key": opts.text, "delay": opts.seconds, "timeout": opts.seconds}
 # The durable classes that this process defines, by the name under which their state is stored.
 defined: weakref.WeakValueDictionary[str, DurableClass[Any]] = weakref.WeakValueDictionary()
-
-
-class Serving:
-    """The durable call that the running code is part of."""
-
-    def __init__(self, chain: tuple[tuple[str, str], ...], call_key: str | None) -> None:
-        self.chain, self.call_key = chain, call_key
-        self.calls = 0
-        self.delayed: list[ObjectRef[Any]] = []  # Done when each delayed call that it made is on disk.
-
-
-serving: ContextVar[Serving | None] = ContextVar("actorflow_serving", default=None)
-
-
-class Envelope(NamedTuple):
-    key: str
-    call_key: str | None
-    delay: float
-    timeout: float
-    chain: tuple[tuple[str, str], ...]  # The actors that wait for this call, if it is awaited.
-    stored: ObjectRef[Any] | None = None
-
-    def _fingerprint(self) -> object:
-        return self.key, self.call_key
 
 
 class DurableClass(Definition, Generic[T]):
     """A class whose instances are found by key: `Class.get(key).method.remote(...)`."""
 
     _caches = (*Definition._caches, "_plans")
-    _plans: dict[str, tuple[Plan, Checker]] | None = None
+    _plans: dict[str, tuple[Plan, Checker, Terms]] | None = None
 
     def __init__(self, cls: type[T], name: str | None) -> None:
         if not inspect.isclass(cls):
-            raise TypeError(f"@af.durable goes on a class, not on {cls!r}")
+            raise TypeError(f"@af.durable goes on a plain class, not on {cls!r}")
         super().__init__(cls)
         self.name = cls.__name__ if name is None else opts.text("name", name)
         self._methods = {name: info for name, info in methods_of(cls).items() if not name.startswith("_")}
-        parameters = inspect.signature(cls).parameters
-        self._takes_key = "key" in parameters
+        self._takes_key = "key" in inspect.signature(cls).parameters
         try:
             inspect.signature(cls).bind(**{"key": ""} if self._takes_key else {})
         except TypeError as error:
@@ -76,6 +54,7 @@ class DurableClass(Definition, Generic[T]):
                 f"{cls.__name__} is made on first use, so it can need no argument but `key`: {error}"
             ) from None
         for method, info in self._methods.items():
+            opts.refuse_unknown(info.given, ("timeout",), f"{cls.__name__}.{method}, a method of a durable actor")
             if method == DELETE or info.facts["is_generator"]:
                 why = "is taken by the handle's own delete()" if method == DELETE else "is a generator"
                 raise TypeError(f"{cls.__name__}.{method} cannot be a method of a durable actor: it {why}")
@@ -85,34 +64,46 @@ class DurableClass(Definition, Generic[T]):
         """The handle of the actor with this key. It is loaded, or made, by its first call."""
         return DurableHandle(self, opts.text("key", str(key) if type(key) is int else key))
 
-    def _plan(self, method: str) -> tuple[Plan, Checker]:
+    def _plan(self, method: str) -> tuple[Plan, Checker, Terms]:
         plans = self._plans = self._plans or {}
         if method not in plans:
-            label, info = f"{self.name}.{method}", self._methods.get(method)
+            label, info = f"{self.name}.{method}", self._methods.get(method, MethodInfo())
             options = opts.Options(mode="loop", is_async=True, max_retries=1)
-            code = Code(functools.partial(_call, self, method))
-            plans[method] = Plan(TASK, code, label, options), Checker(label, info.signature if info else None)
+            plan = Plan(TASK, Code(functools.partial(_relay, self, method)), label, options)
+            terms = Terms(timeout=info.given.get("timeout") or Terms().timeout)
+            plans[method] = plan, Checker(label, info.signature), terms
         return plans[method]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self.__name__} is a durable class: write {self.__name__}.get(key) to reach an instance")
 
+    def __getattr__(self, name: str) -> Any:
+        """The class's constants and static methods, which its own code reaches through the decorated name."""
+        if name.startswith("__") or not hasattr(self.__wrapped__, name):
+            raise AttributeError(f"the durable class has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
+        raise TypeError(f"{self.__name__} is a durable class; inherit from {self.__name__}.__wrapped__, the plain one")
+
     def __repr__(self) -> str:
         return f"<durable class {self.name}>"
 
 
-class DurableHandle(Generic[T]):
+class DurableHandle(_Handle[T]):
+    """The way to call a durable actor. It can be passed to any call, and kept in an actor's state."""
+
     def __init__(self, cls: DurableClass[T], key: str) -> None:
         self._class, self._key = cls, key
 
-    def __getattr__(self, name: str) -> DurableMethod:
+    def __getattr__(self, name: str) -> DurableMethod:  # type: ignore[override]
         if name.startswith("_") or name not in self._class._methods:
             raise AttributeError(name if name.startswith("_") else f"{self._class.name} has no method {name!r}")
-        return DurableMethod(self, name, {})
+        return DurableMethod(self, name, None)
 
     def delete(self) -> ObjectRef[None]:
         """Remove the actor's state, after the calls made before this one. A later call starts it afresh."""
-        return DurableMethod(self, DELETE, {}).remote()
+        return DurableMethod(self, DELETE, None).remote()
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, DurableHandle) and self._fingerprint() == other._fingerprint()
@@ -128,47 +119,59 @@ class DurableHandle(Generic[T]):
 
 
 class DurableMethod:
-    __slots__ = ("_given", "_handle", "_name")
+    __slots__ = ("_handle", "_name", "_terms")
 
-    def __init__(self, handle: DurableHandle[Any], name: str, given: dict[str, Any]) -> None:
-        self._handle, self._name, self._given = handle, name, given
+    def __init__(self, handle: DurableHandle[Any], name: str, terms: Terms | None) -> None:
+        self._handle, self._name, self._terms = handle, name, terms
 
-    def options(self, **options: Any) -> DurableMethod:
+    def options(
+        self,
+        *,
+        key: str | None = None,
+        delay: opts.Duration | None = None,
+        timeout: opts.Duration | None = None,
+        **others: None,
+    ) -> DurableMethod:
         """With a `key`, the call takes effect once however often it is made. With a `delay`, it is stored and made
         later, even if this process is gone by then. `timeout` is 60 s by default."""
-        given = opts.checked(options, _OPTIONS, "a call to a durable actor")
-        return DurableMethod(self._handle, self._name, self._given | given)
+        named = {"key": key, "delay": delay, "timeout": timeout}
+        given = {name: value for name, value in named.items() if value is not None} | others
+        given = opts.checked(given, _OPTIONS, "a call to a durable actor")
+        if key is not None:
+            given["call_key"] = GIVEN_KEY + str(given.pop("key"))
+        terms = self._terms or self._handle._class._plan(self._name)[2]
+        return DurableMethod(self._handle, self._name, terms._replace(**given))  # type: ignore[arg-type]
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
         """Call the method. Its result comes once the actor's state is on disk. In a workflow, this is a step."""
-        plan, checker = self._handle._class._plan(self._name)
+        cls, key = self._handle._class, self._handle._key
+        plan, checker, terms = cls._plan(self._name)
         checker.check(args, kwargs)
         if in_transaction.get():
             raise RuntimeError(
                 "a transactional step cannot make a durable call, which would wait for its own transaction"
             )
-        given, within, outer = self._given, runtime.scope.get(), serving.get()
-        call_key, delay = given.get("key") and f"k:{given['key']}", given.get("delay") or 0.0
-        envelope = Envelope(self._handle._key, call_key, delay, given.get("timeout") or TIMEOUT, ())
+        terms, within = self._terms or terms, runtime.scope.get()
         if within is not None and within.is_body:
-            return within.step(plan, (envelope._replace(call_key=call_key or "s:"), *args), kwargs)  # type: ignore[no-any-return]
-        if outer:
-            outer.calls += 1
-            if outer.call_key and not call_key:  # If the outer call is made again, this one still counts once.
-                call_key = f"s:{fingerprint((outer.chain[-1], outer.call_key, outer.calls, plan.name)).hex()}"
-            envelope = envelope._replace(call_key=call_key, chain=() if delay else outer.chain)
-        node = runtime.current()
-        if not (delay and isinstance(node, LocalNode)):
-            return submit(plan, None, (envelope, *args), kwargs)  # type: ignore[no-any-return]
-        stored: ObjectRef[Any] = ObjectRef()
-        ref = submit(plan, None, (envelope._replace(stored=stored), *args), kwargs)
-        ref._when_done(lambda: stored._settle(NONE))
-        node.finish_first(stored)
-        if outer:
-            outer.delayed.append(stored)
-        elif not node.on_own_loop():
-            waiting.answer(stored)
-        return ref  # type: ignore[no-any-return]
+            return within.step(plan, (key, terms._replace(is_step=True), None, *args), kwargs)  # type: ignore[no-any-return]
+        node, call = runtime.active or runtime.current(), new_call(plan, args, kwargs)
+        if not isinstance(node, LocalNode):
+            return _from_worker(plan, key, terms, call)
+        visit = Visit(cls, key, self._name, terms, call)
+        if (outer := serving.get()) and outer.running and _joins(outer, visit):
+            return call.ref
+        if terms.delay is not None:
+            node.finish_first(stored := ObjectRef[Any]())
+            visit.stored = stored
+        if node.on_own_loop():
+            node.part(Desk).take(visit, outer or within)
+            return call.ref
+        node.post(lambda: node.part(Desk).take(visit, outer or within))
+        if node.refusal:
+            raise node.refusal.error()
+        if visit.stored:
+            waiting.answer(visit.stored)
+        return call.ref
 
     def bind(self, *args: Any, **kwargs: Any) -> Bound[Any]:
         """A node of a graph: this call, not yet made."""
@@ -181,22 +184,54 @@ class DurableMethod:
         raise TypeError(f"{self._name} is a method of an actor: write handle.{self._name}.remote(...) to call it")
 
 
+def _joins(outer: Visit, visit: Visit) -> bool:
+    """Tie a call to the durable call that makes it. True if it waits to be stored with that one's state."""
+    visit.outer = outer
+    if visit.terms.delay is not None:
+        outer.later = outer.later or []
+        outer.later.append(visit)
+        assert outer.call.host
+        outer.call.host.mind(visit)  # type: ignore[attr-defined]
+        return True
+    if (outer_key := outer.terms.call_key) and not visit.terms.call_key:
+        outer.calls += 1  # If the outer call is made again, this one still counts once.
+        digest = fingerprint((outer.cls.name, outer.key, outer_key, outer.calls, visit.method)).hex()
+        visit.terms = visit.terms._replace(call_key=key_within(outer_key, digest))
+    return False
+
+
+def _from_worker(plan: Plan, key: str, terms: Terms, call: Call) -> ObjectRef[Any]:
+    """Its refs go nested, so that the node passes it on without waiting for them, in the order sent."""
+    args, kwargs = value_of(call.args)
+    return submit(plan, None, (key, terms, call.deps, *args), kwargs)  # type: ignore[no-any-return]
+
+
 def is_durable_call(call: Call) -> bool:
-    return getattr(call.plan.code and call.plan.code._target, "func", None) is _call
+    return getattr(call.plan.code and call.plan.code._target, "func", None) is _relay
 
 
-async def _call(cls: DurableClass[Any], method: str, envelope: Envelope, /, *args: Any, **kwargs: Any) -> Any:
-    call: Any = runtime.scope.get()
-    if envelope.call_key == "s:":
-        envelope = envelope._replace(call_key=f"s:{call.tag.step_key}")
-    if (cls.name, envelope.key) in envelope.chain:
-        await asyncio.sleep(0.005)
-        if call.ref._waiters:  # A call that is not awaited closes no circle.
-            circle = " -> ".join(f"{kind}({key!r})" for kind, key in (*envelope.chain, (cls.name, envelope.key)))
-            raise CallCycleError(f"these durable actors would wait for one another for ever: {circle}")
-        envelope = envelope._replace(chain=())
-    keeper = await load_part(runtime.current(), "actorflow._durable.keeper", "Keeper")
-    return await keeper.call(cls, method, envelope, args, kwargs, call.tag is not None)
+async def _relay(
+    cls: DurableClass[Any], method: str, key: str, terms: Terms, deps: Any, /, *args: Any, **kwargs: Any
+) -> Any:
+    """Make a call on the node's loop for a step or a worker."""
+    node: Any = runtime.current()
+    task: Any = runtime.scope.get()
+    if terms.is_step and not terms.call_key:
+        terms = terms._replace(call_key=key_of_step(task.tag.run, task.tag.step_key))
+    call = new_call(task.plan, args, kwargs)
+    call.deps = deps or call.deps
+    visit = Visit(cls, key, method, terms, call)
+    if terms.delay is not None and not terms.is_step:
+        node.finish_first(stored := ObjectRef[Any]())
+        visit.stored = stored
+    node.part(Desk).take(visit, task.tag.run if terms.is_step else task.caller)
+    try:
+        await call.ref._done()
+    except asyncio.CancelledError:
+        if terms.delay is None:  # A delayed call outlives the task or the copy of a run that made it.
+            node.calls.cancel(call, False)
+        raise
+    return value_of(call.ref._outcome or NONE)
 
 
 @overload

@@ -1,28 +1,26 @@
-"""A node's durable actors: serving those that it has, and calling the others through the store."""
+"""A node's durable actors: loading them for calls made here or found in the inbox, and dropping the idle ones."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
-import os
 import time
+from collections.abc import Iterator
 from contextlib import closing, suppress
 from typing import Any
 
 from actorflow._cluster.access import POLL
 from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE, unpack
 from actorflow._durable import classes
-from actorflow._durable.classes import DurableClass, Envelope
-from actorflow._durable.resident import Resident, Visit, failure
+from actorflow._durable.classes import DurableClass
+from actorflow._durable.inbox import Inbox, visit_of
+from actorflow._durable.resident import Resident
+from actorflow._durable.visits import Desk, Visit
 from actorflow._store import actors
-from actorflow._store.actors import Reply
-from actorflow._store.records import Topic
+from actorflow._store.records import Topic, patient
 from actorflow._store.store import Store
 from actorflow._wire.naming import is_script
-from actorflow.exceptions import NodeDiedError, StoreError, TaskTimeoutError
-from actorflow.workflow._stored import encode
+from actorflow.exceptions import StoreError
 
 IDLE_LIFE = 10.0
 MAX_IDLE = 5000
@@ -31,170 +29,114 @@ _TIDY_PERIOD = 600.0
 
 class Keeper:
     store: Store
+    inbox: Inbox
 
     def __init__(self, node: LocalNode) -> None:
-        self.node, self._member = node, node.part(Member)
+        # The desk comes first and so stops last, when it is known which calls were stored.
+        self.node, self.desk, self._member = node, node.part(Desk), node.part(Member)
         self.stopping = False
-        self.sweeps = 0
         self.next_due: float | None = None
         self.residents: dict[tuple[str, str], Resident] = {}
-        self._resting: dict[Resident, None] = {}  # Longest first.
+        self.in_hand: set[int] = set()  # The inbox's calls that have been given to a resident.
+        self.resting: dict[Resident, float] = {}  # Since when, longest first.
         self._classes: dict[str, DurableClass[Any]] = {}
-        self._awaited: dict[int, list[Visit]] = {}
-        self._tasks: list[asyncio.Task[None]] = []
+        self._sweeping: asyncio.Task[None] | None = None
         self._member.on_replaced.append(self._disown)
 
     async def ready(self) -> Store:
-        self.store = await self._member.join()
-        if not self._tasks:
-            self._replies = self._member.access.pulse(Topic.REPLIES)
-            self._tasks = [self.node.spawn(self._sweep()), self.node.spawn(self._collect_replies())]
+        if not self._sweeping:
+            token = patient.set(True)  # Each call has its own timeout.
+            try:
+                self.store = await self._member.join()
+            finally:
+                patient.reset(token)
+        if not self._sweeping:
+            self.inbox = Inbox(self._member.access, self.store, self.desk)
+            self._sweeping, self.desk.keeper = self.node.spawn(self._sweep()), self
         return self.store
 
     def is_busy(self) -> bool:
-        return bool(self.residents or self.next_due)
+        return bool(self.residents or self.next_due or self.desk.deadlines)
 
-    async def call(
-        self, cls: DurableClass[Any], method: str, envelope: Envelope, args: Any, kwargs: Any, in_step: bool
-    ) -> Any:
-        if (known := self._classes.get(cls.name)) is not cls:
-            if (
-                known
-                and known._address != cls._address
-                and not any(map(is_script, (known._address[0], cls._address[0])))
-            ):
-                both = " and ".join(".".join(item._address) for item in (known, cls))
-                raise TypeError(f"{both} would share their state; give one of them @af.durable(name=...)")
-            self._classes[cls.name] = cls
-        visit = Visit(method, envelope, args, kwargs, future := self.node.loop.create_future())
-        if self.stopping:
-            raise NodeDiedError("the node is stopping")
-        if envelope.delay:
-            await self.ready()
-            self.post(cls, visit)
-        else:
-            self._resident(cls, envelope.key).take(visit)
-        # A step waits as long as it takes, so that its run never records a failure for a call that still takes effect.
-        timer = (
-            None
-            if in_step
-            else self.node.loop.call_later(envelope.delay + envelope.timeout + 0.05, self._time_out, cls, visit)
-        )
-        try:
-            reply = await future
-        finally:
-            if timer:
-                timer.cancel()
-        if reply.failed:
-            raise unpack(reply.payload)
-        return unpack(reply.payload)
-
-    def _time_out(self, cls: DurableClass[Any], visit: Visit) -> None:
-        label, trouble = (
-            f"{cls.name}({visit.envelope.key!r}).{visit.method}",
-            getattr(self._member.access.store, "trouble", None),
-        )
-        why = trouble or "it is busy, it is part of a circle of calls, or no node has its class"
-        late = f"{label} did not answer within {visit.envelope.timeout:g} s, and may still take effect: {why}"
-        visit.answer(failure(TaskTimeoutError(late)))
-
-    def _resident(self, cls: DurableClass[Any], key: str) -> Resident:
-        if not (resident := self.residents.get((cls.name, key))):
-            resident = self.residents[cls.name, key] = Resident(self, cls, key)
-        elif resident.cls is not cls and not resident.task:  # The class was defined again, as in a notebook.
-            resident.cls, resident.instance = cls, None
-        self._resting.pop(resident, None)
-        return resident
-
-    def rested(self, resident: Resident) -> None:
-        self._resting[resident] = None
-        if len(self._resting) > MAX_IDLE:
-            self._drop(next(iter(self._resting)))
-
-    def _drop(self, resident: Resident) -> None:
-        del self._resting[resident], self.residents[resident.cls.name, resident.key]
-        if resident.epoch is not None:
-            self.store.send(actors.release, (resident.cls.name, resident.key, resident.epoch))
-
-    def _disown(self) -> None:
-        for resident in list(self._resting):
-            self._drop(resident)
-
-    def post(self, cls: DurableClass[Any], visit: Visit) -> None:
-        """Put a call in the store's inbox, and wait there for its reply."""
-        envelope = visit.envelope
-        try:
-            contents = (visit.method, envelope._replace(stored=None), visit.args, visit.kwargs)
-            request = encode(contents, f"an argument of {cls.name}.{visit.method}")
-        except Exception as error:
-            return visit.answer(failure(error))
-        call_key = envelope.call_key or actors.MADE_UP + os.urandom(12).hex()
-        posting = (cls.name, envelope.key, call_key, request, envelope.delay)
-        self.store.send(actors.post, posting, functools.partial(self._posted, visit))
-        return None
-
-    def _posted(self, visit: Visit, outcome: int | Exception) -> None:
-        if isinstance(outcome, Exception):
-            return visit.answer(failure(outcome))
-        if visit.envelope.stored:
-            visit.envelope.stored._settle(NONE)
-        self._awaited.setdefault(outcome, []).append(visit)
-        return self._replies.ring()
-
-    async def _collect_replies(self) -> None:
-        with closing(self._replies) as pulse:
-            while True:
-                await pulse.wait()
-                began = time.monotonic()
-                self._awaited = {id: visits for id, visits in self._awaited.items() if _any_waits(visits)}
-                with suppress(StoreError):
-                    self._deliver(await self.store.read(actors.replies, list(self._awaited)) if self._awaited else {})
-                if len(self._awaited) > 200:
-                    await asyncio.sleep(min(2 * (time.monotonic() - began), 1))
-
-    def _deliver(self, replies: dict[int, Reply]) -> None:
-        for number, reply in replies.items():
-            for visit in self._awaited.pop(number, ()):
-                visit.answer(reply)
-        if replies:
-            self.store.send(actors.drop_replies, (list(replies),))
-
-    async def _sweep(self) -> None:
-        tidy_at = time.monotonic() + _TIDY_PERIOD
-        with closing(self._member.access.pulse(Topic.CALLS)) as pulse:
-            while True:
-                while self._resting and time.monotonic() - (oldest := next(iter(self._resting))).used_at > IDLE_LIFE:
-                    self._drop(oldest)
-                if time.monotonic() > tidy_at:
-                    tidy_at += _TIDY_PERIOD
-                    self.store.send(actors.drop_unread_replies, ())
-                with suppress(StoreError):
-                    await self._take_due()
-                self.sweeps += 1
-                await pulse.wait(POLL if self.next_due is None else self.next_due - self.store.now())
+    def work(self) -> Iterator[tuple[object, str]]:
+        """The calls that do not merely wait for their time."""
+        visits = [line[0] for line in self.desk.lines.values()]
+        visits += filter(None, (resident.next_up() for resident in self.residents.values()))
+        return ((visit, str(visit)) for visit in (*visits, *self.inbox.work()))
 
     def known(self) -> dict[str, DurableClass[Any]]:
         settings = self.node.settings
         return {} if settings.client else {**(classes.defined if settings.adopt else {}), **self._classes}
 
-    def work(self) -> list[tuple[object, str]]:
-        return [(item.task, f"{kind}({key!r})") for (kind, key), item in self.residents.items() if item.task]
+    def take(self, visit: Visit) -> None:
+        cls = visit.cls
+        if (known := self._classes.get(cls.name)) is not cls:
+            scripted = known and (is_script(known._address[0]) or is_script(cls._address[0]))
+            if known and known._address != cls._address and not scripted:
+                both = " and ".join(".".join(item._address) for item in (known, cls))
+                clash = TypeError(f"{both} would share their state; give one of them @af.durable(name=...)")
+                return self.desk.fail(visit, clash)
+            self._classes[cls.name] = cls
+        if visit.terms.delay is None:
+            return self._resident(cls.name, visit.key).take(visit)
+        return None if visit.call.settled else self.inbox.post(visit)
 
-    async def _take_due(self) -> None:
-        if known := self.known():
-            waiting, self.next_due = await self.store.read(actors.due, list(known), self.node.node_id)
-            for found in waiting:
-                self._resident(known[found.kind], found.key).take(Visit.of(found))
+    def _resident(self, kind: str, key: str) -> Resident:
+        if resident := self.residents.get((kind, key)):
+            self.resting.pop(resident, None)
+        else:
+            resident = self.residents[kind, key] = Resident(self, kind, key)
+        return resident
+
+    def rested(self, resident: Resident) -> None:
+        self.resting[resident] = time.monotonic()
+        if len(self.resting) > MAX_IDLE:
+            self._drop(next(iter(self.resting)))
+
+    def _drop(self, resident: Resident) -> None:
+        del self.resting[resident], self.residents[resident.kind, resident.key]
+        resident.close()
+        if resident.epoch is not None:
+            self.store.send(actors.release, (resident.kind, resident.key, resident.epoch))
+
+    def _disown(self) -> None:
+        for resident in list(self.resting):
+            self._drop(resident)
+
+    async def _sweep(self) -> None:
+        tidy_at = 0.0
+        with closing(self._member.access.pulse(Topic.CALLS)) as pulse:
+            while True:
+                now = time.monotonic()
+                while self.resting and now - self.resting[oldest := next(iter(self.resting))] > IDLE_LIFE:
+                    self._drop(oldest)
+                if now > tidy_at:
+                    tidy_at = now + _TIDY_PERIOD
+                    self.store.send(actors.drop_expired, ())
+                with suppress(StoreError):
+                    if await self._take_due() == actors.DUE_AT_ONCE and len(self.in_hand) < MAX_IDLE:
+                        pulse.ring()
+                await pulse.wait(POLL if self.next_due is None else self.next_due - self.store.now())
+
+    async def _take_due(self) -> int:
+        if not (known := self.known()):
+            return 0
+        waiting, self.next_due = await self.store.read(actors.due, list(known), self.node.node_id, list(self.in_hand))
+        for found in waiting:
+            if found.id not in self.in_hand:
+                self.in_hand.add(found.id)
+                self._resident(found.kind, found.key).take(visit_of(known[found.kind], found))
+        return len(waiting)
 
     async def stop(self, grace: float) -> None:
         """Let the calls in hand finish. The actors are handed back when the node leaves the store."""
-        deadline = time.monotonic() + max(grace, 1)
-        while any(resident.task for resident in self.residents.values()) and time.monotonic() < deadline:
+        if not self._sweeping:
+            return
+        self.stopping, deadline = True, time.monotonic() + max(grace, 1)
+        self._sweeping.cancel()
+        while (self.desk.lines or len(self.residents) > len(self.resting)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        self.stopping = True
-        for task in (*self._tasks, *(resident.task for resident in self.residents.values() if resident.task)):
-            task.cancel()
-
-
-def _any_waits(visits: list[Visit]) -> bool:
-    return any(visit.future and not visit.future.done() for visit in visits)
+        self.desk.keeper = None
+        self.inbox.stop()
+        for resident in self.residents.values():
+            resident.close()

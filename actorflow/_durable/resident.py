@@ -3,194 +3,255 @@
 from __future__ import annotations
 
 import asyncio
-import inspect
+import functools
+import logging
 import time
 from collections import deque
+from collections.abc import Sequence
+from types import CoroutineType
 from typing import TYPE_CHECKING, Any
 
-from actorflow._core.objects import NONE, Failure, unpack
-from actorflow._durable.classes import DELETE, DurableClass, Envelope, Serving, serving
+from actorflow._core.calls import Call
+from actorflow._core.objects import NONE, Failure, Outcome, pack, unpack
+from actorflow._durable import state
+from actorflow._durable.inbox import reply_of, visit_of
+from actorflow._durable.visits import DELETE, Visit, serving
 from actorflow._store import actors
-from actorflow._store.actors import Commit, Reply, Waiting
+from actorflow._store.actors import Commit, Posted
 from actorflow._store.records import patient
-from actorflow.exceptions import ActorDiedError, StoreError, TaskTimeoutError
-from actorflow.workflow._stored import encode, stored_error
+from actorflow._wire.errors import describe, printable
+from actorflow.exceptions import ActorDiedError, CallCycleError, NodeDiedError, StoreError, TaskCancelledError
+from actorflow.workflow._stored import await_values, freeze
 
 if TYPE_CHECKING:
     from actorflow._durable.keeper import Keeper
 
 MAX_TRIES = 5
-
-
-class Visit:
-    """A call, made here or found in the inbox."""
-
-    __slots__ = ("args", "envelope", "found", "future", "kwargs", "method")
-
-    def __init__(
-        self, method: str, envelope: Envelope, args: Any, kwargs: Any, future: asyncio.Future[Reply] | None
-    ) -> None:
-        self.method, self.envelope, self.args, self.kwargs, self.future = method, envelope, args, kwargs, future
-        self.found: Waiting | None = None
-
-    @classmethod
-    def of(cls, found: Waiting) -> Visit:
-        visit = cls("", Envelope(found.key, found.call_key, 0, 0, ()), (), {}, None)
-        visit.found = found
-        return visit
-
-    def answer(self, reply: Reply) -> None:
-        if self.future and not self.future.done():
-            self.future.set_result(reply)
-
-
-def failure(error: BaseException) -> Reply:
-    return Reply(1, stored_error(Failure.of(error))[1])
+_FIRST_LOOK = 0.005  # By then a caller that means to await its call is doing so.
+log = logging.getLogger("actorflow")
 
 
 class Resident:
     epoch: int | None = None  # While this node has the actor.
-    state: bytes | None = None  # As committed.
-    instance: Any = None
-    task: asyncio.Task[None] | None = None
-    elsewhere_until = 0.0
-    used_at = 0.0
+    _state: bytes | None = None  # As committed.
+    _instance: Any = None
+    _class: object = None  # The instance's, which a notebook or a script's later run may define again.
+    _current: Visit | None = None  # From its beginning until its commit.
+    _task: asyncio.Task[None] | None = None
+    _wake: asyncio.Future[None] | None = None
+    _elsewhere_until = 0.0
+    _closed = False
 
-    def __init__(self, keeper: Keeper, cls: DurableClass[Any], key: str) -> None:
-        self.keeper, self.cls, self.key = keeper, cls, key
-        self.visits: deque[Visit] = deque()
-        self.in_hand: set[int] = set()  # The inbox's calls among them.
+    def __init__(self, keeper: Keeper, kind: str, key: str) -> None:
+        self.keeper, self.kind, self.key = keeper, kind, key
+        self._desk, self._store, self._loop = keeper.desk, keeper.store, keeper.node.loop
+        self._visits: deque[Visit] = deque()
+
+    def next_up(self) -> Visit | None:
+        return self._current or next(iter(self._visits), None)
 
     def take(self, visit: Visit) -> None:
+        self._visits.append(visit)
         if visit.found:
-            if visit.found.id in self.in_hand:
-                return
-            self.in_hand.add(visit.found.id)
-            self.elsewhere_until = 0
-        self.visits.append(visit)
-        if not self.task:
-            self.task = self.keeper.node.spawn(self._serve())
+            self._elsewhere_until = 0
+        if not self._current:
+            self._go_on()
+        elif visit.outer or visit.chain:
+            self.mind(visit)
 
-    async def _serve(self) -> None:
+    def _go_on(self) -> None:
+        if self._wake:
+            wake, self._wake = self._wake, None
+            if not wake.done():
+                wake.set_result(None)
+        elif not self._task and not self._closed:
+            self._task = self.keeper.node.spawn(self._live())
+
+    def close(self) -> None:
+        self._closed = True
+        if self._task:
+            self._task.cancel()
+
+    async def _live(self) -> None:
+        """One task serves all its calls, since making one costs as much as the rest of a call."""
         patient.set(True)
         try:
-            while self.visits and not self.keeper.stopping:
-                if self.epoch is None and not await self._claim():
-                    self._pass_on()
-                    continue
-                visit = self.visits.popleft()
-                try:
+            while not self._closed:
+                if self._current or not self._visits:
+                    self._wake = self._loop.create_future()
+                    await self._wake
+                elif self.epoch is None:
+                    await self._claim()
+                else:
+                    visit = self._current = self._visits.popleft()
                     await self._receive(visit)
-                except StoreError as error:
-                    self.epoch = self.instance = None
-                    visit.answer(failure(error))
-                if visit.found:
-                    self.in_hand.discard(visit.found.id)
-        except StoreError as error:
-            self.turn_away(error)
         finally:
-            self.task, self.used_at = None, time.monotonic()
+            self._task = self._wake = None
+
+    def _finish(self, visit: Visit, outcome: Outcome) -> None:
+        self._current = None
+        if visit.found:
+            self.keeper.in_hand.discard(visit.row)
+        self._desk.answer(visit, outcome)
+        if self._visits:
+            self._go_on()
+        elif not self._closed:
             self.keeper.rested(self)
 
-    def turn_away(self, error: Exception) -> None:
-        while self.visits:
-            self.visits.popleft().answer(failure(error))
-        self.in_hand.clear()
-
-    async def _claim(self) -> bool:
-        store = await self.keeper.ready()
-        if self.keeper.node.settings.client or time.monotonic() < self.elsewhere_until:
-            return False
-        if not (claimed := await store.write(actors.claim, self.cls.name, self.key, self.keeper.node.node_id)):
-            self.elsewhere_until = time.monotonic() + 1
-            return False
-        self.epoch, self.state, waiting = claimed
-        self.instance, self.in_hand = None, {found.id for found in waiting}
-        self.visits = deque([*map(Visit.of, waiting), *(visit for visit in self.visits if not visit.found)])
-        return bool(self.visits)
-
-    def _pass_on(self) -> None:
-        """Another node has the actor, and gets these calls through the store."""
-        while self.visits:
-            if not (visit := self.visits.popleft()).found:
-                self.keeper.post(self.cls, visit)
-        self.in_hand.clear()
+    async def _claim(self) -> None:
+        keeper, claimed, refusal = self.keeper, None, None
+        if not (keeper.node.settings.client or time.monotonic() < self._elsewhere_until):
+            try:
+                claimed = await self._store.write(
+                    actors.claim, self.kind, self.key, keeper.node.node_id, keeper.inbox.now()
+                )
+            except StoreError as error:
+                refusal = error
+            self._elsewhere_until = 0 if claimed else time.monotonic() + 1
+        if not claimed and any(visit.outer for visit in self._visits):
+            await asyncio.sleep(_FIRST_LOOK / 5)  # The other node must know who waits for them.
+        cls, own = self._visits[-1].cls, [visit for visit in self._visits if not visit.found]
+        keeper.in_hand.difference_update(visit.row for visit in self._visits if visit.found)
+        self._visits.clear()
+        if claimed:  # What is in the inbox was sent before the calls that wait here.
+            (self.epoch, self._state, waiting), self._instance = claimed, None
+            keeper.in_hand.update(found.id for found in waiting)
+            self._visits.extend([*(visit_of(cls, found) for found in waiting), *own])
+        for visit in () if claimed else own:
+            if refusal or visit.call.settled:
+                self._desk.answer(visit, Failure.of(refusal or TaskCancelledError(), label=str(visit)))
+            else:
+                keeper.inbox.post(visit)
+        if not self._visits:
+            keeper.rested(self)
 
     async def _receive(self, visit: Visit) -> None:
-        store, kind, call_key = self.keeper.store, self.cls.name, visit.envelope.call_key
-        if visit.future and visit.future.done():
-            return None  # Its caller has given up, and it has not begun.
-        if call_key:
-            known, reply = await store.read(actors.look_up, kind, self.key, call_key)
-            if visit.found and (reply or not known):
-                return None
+        if call_key := visit.terms.call_key:
+            try:
+                known, reply = await self._store.read(actors.look_up, self.kind, self.key, call_key)
+            except StoreError as error:
+                return self._finish(visit, Failure.of(error))
+            if visit.found and (reply or not known or self.keeper.stopping):
+                return self._finish(visit, NONE)
             if reply and not reply.failed:
-                return visit.answer(reply)
-        state, reply = await self._run(visit)
-        assert self.epoch is not None
-        # On SQLite nobody can take an actor from a live node, so a call that changed nothing has nothing to write.
-        must_write = state != self.state or call_key or store.database.leases or visit.method == DELETE
-        commit = Commit(kind, self.key, self.epoch, state, call_key, reply)
-        if must_write and not await store.write_one(actors.commit, commit):
-            self.epoch = self.instance = None
-            if call_key:
-                return self.visits.appendleft(visit)
-            lost = f"{kind}({self.key!r}) went to another node during this call, which may not have taken effect"
-            reply = failure(ActorDiedError(lost))
-        self.state = state
-        return visit.answer(reply)
-
-    async def _run(self, visit: Visit) -> tuple[bytes | None, Reply]:
-        """The state after a call, and its reply."""
-        label = f"{self.cls.name}({self.key!r})"
+                return self._finish(visit, reply.payload)
+        if visit.call.settled:  # Its caller has given up.
+            return self._finish(visit, NONE)
         try:
-            if found := visit.found:
-                if found.tries >= MAX_TRIES:
-                    raise ActorDiedError(f"the process of {label} died {found.tries} times during this call")
-                visit.method, envelope, visit.args, visit.kwargs = unpack(found.request)
-                visit.envelope = envelope._replace(call_key=found.call_key)
-            if visit.method == DELETE:
-                self.instance = None
-                return None, Reply(0, NONE)
-            value = await self._call(visit, label)
-            reply = Reply(0, encode(value, f"the result of {self.cls.name}.{visit.method}"))
-            return encode(self.instance.__getstate__(), f"the state of {label}"), reply
+            saved, outcome = await self._run(visit)
         except BaseException as error:
-            self.instance = None  # It is made again from what was committed.
-            if isinstance(error, GeneratorExit) or (self.task and self.task.cancelling()):
+            self._instance = None  # It is made again from what was committed.
+            if self._closed or (self._task and self._task.cancelling() and not visit.call.settled):
+                self._finish(visit, Failure.of(NodeDiedError(f"the node stopped during {visit}, which had no effect")))
                 raise
-            return self.state, failure(error)
+            saved, outcome = self._state, self._undo(visit, error)
+            call_key = call_key if visit.found else None  # Only a caller behind the inbox needs its error stored.
+        later = visit.later or ()
+        # On SQLite nobody can take an actor from a live node, so a call that changed nothing has nothing to write.
+        if not (saved != self._state or call_key or later or self._store.database.leases or visit.method == DELETE):
+            return self._finish(visit, outcome)
+        assert self.epoch is not None
+        postings = [self.keeper.inbox.posting(item) for item in later] if later else ()
+        reply = reply_of(outcome) if call_key else None
+        commit = Commit(self.kind, self.key, self.epoch, saved, call_key, reply, postings, visit.method == DELETE)
+        visit.sent = True
+        self._store.send(actors.commit, commit, functools.partial(self._committed, visit, saved, outcome))
+        return None
 
-    async def _call(self, visit: Visit, label: str) -> Any:
-        envelope = visit.envelope
-        within = Serving((*envelope.chain, (self.cls.name, self.key)), envelope.call_key)
-        token, limit = serving.set(within), asyncio.timeout(envelope.timeout)
+    async def _run(self, visit: Visit) -> tuple[bytes | None, Outcome]:
+        """The state after a call, and its result."""
+        call = visit.call
+        if visit.tries > MAX_TRIES:
+            raise ActorDiedError(f"{visit} was begun {MAX_TRIES} times, and each time its process died or stopped")
+        if visit.method == DELETE:
+            self._instance = None
+            return None, NONE
+        if visit.found or visit.terms.is_step:
+            self._desk.watch(visit, visit.terms.timeout)
+        token, visit.running, call.host = serving.set(visit), True, self  # type: ignore[assignment]
         try:
-            if self.instance is None:
-                self.instance = self._make()
-            value = getattr(self.instance, visit.method)(*visit.args, **visit.kwargs)
-            if inspect.iscoroutine(value):
-                async with limit:
-                    value = await value
-        except TimeoutError:
-            if limit.expired():
-                late = f"{label}.{visit.method} did not finish within its timeout of {envelope.timeout:g} s"
-                raise TaskTimeoutError(late) from None
-            raise
+            if self._instance is None or self._class is not visit.cls:
+                self._instance, self._class = state.restore(visit.cls, self.key, self._state), visit.cls
+            args, kwargs = unpack(visit.args)
+            value = getattr(self._instance, visit.method)(*args, **kwargs)
+            if type(value) is CoroutineType:
+                value = await value
+            result = NONE if value is None else pack(value, f"the result of {call.plan.name}")
+            if type(result) is not bytes:
+                await await_values(getattr(result, "refs", ()))
+                result = freeze(result, f"the result of {visit}")
+            for item in visit.later or ():
+                await item.gather_arguments()
         finally:
+            visit.running, call.host = False, None
             serving.reset(token)
-        for stored in within.delayed:  # So that the state never counts on a later call that was lost.
-            await stored._done()
-        return value
+        if call.settled:  # It was told to stop, and went on.
+            raise asyncio.CancelledError
+        if visit.found or visit.terms.is_step:
+            self._desk.watch(visit, float("inf"))
+        if visit.later:
+            visit.later = [item for item in visit.later if not item.call.settled]
+        return state.save(self._instance, f"the state of {self.kind}"), result
 
-    def _make(self) -> Any:
-        """The constructor runs each time, so that attributes added to the class since get their first values."""
-        instance = self.cls.__wrapped__(**{"key": self.key} if self.cls._takes_key else {})
-        state = None if self.state is None else unpack(self.state)
-        if state is not None and hasattr(instance, "__setstate__"):
-            instance.__setstate__(state)
-        elif state is not None:
-            for attributes in filter(None, state if isinstance(state, tuple) else [state]):
-                for name, value in attributes.items():
-                    object.__setattr__(instance, name, value)
-        return instance
+    def _undo(self, visit: Visit, error: BaseException) -> Failure:
+        while self._task and self._task.cancelling():
+            self._task.uncancel()
+        if isinstance(error, asyncio.CancelledError):
+            error = TaskCancelledError(f"{visit} was cancelled")
+        self._drop_later(visit)
+        verdict = visit.call.ref._outcome
+        logged = not (visit.found or visit.call.settled)
+        failure = verdict if type(verdict) is Failure else Failure.of(error, label=str(visit) if logged else None)
+        if visit.terms.delay is not None:
+            log.error("the delayed call %s failed:\n%s", visit, printable(describe(failure.error())).rstrip())
+        return failure
+
+    def _drop_later(self, visit: Visit) -> None:
+        for item in visit.later or ():
+            self._desk.answer(item, Failure.of(TaskCancelledError(f"{item} was not stored, since {visit} failed")))
+        visit.later = None
+
+    def _committed(
+        self, visit: Visit, saved: bytes | None, outcome: Outcome, posted: Sequence[Posted] | Exception | None
+    ) -> None:
+        if posted is not None and not isinstance(posted, Exception):
+            self._state = saved
+            for item, place in zip(visit.later, posted, strict=True) if visit.later else ():
+                self.keeper.inbox.posted(item, place)
+            return self._finish(visit, outcome)
+        self.epoch = self._instance = None
+        self._drop_later(visit)
+        if type(outcome) is Failure:
+            outcome.seen()
+        if posted is None and visit.terms.call_key:  # Its key makes it safe to try again.
+            self._current, visit.calls = None, 0
+            self._visits.appendleft(visit)
+            return self._go_on()
+        lost = ActorDiedError(f"the actor went to another node during {visit}, which may not have taken effect")
+        return self._finish(visit, Failure.of(posted or lost, label=str(visit)))
+
+    def interrupt(self, call: Call, force: bool) -> None:
+        """As a call's host, it is told by `af.cancel` and by a timeout to stop the running method."""
+        if self._task:
+            self._task.cancel()
+
+    def mind(self, visit: Visit, pause: float = _FIRST_LOOK) -> None:
+        """See whether the running call comes to wait for one that cannot begin before it ends."""
+        assert self._current
+        look = functools.partial(self._loop.call_later, pause, self._look, visit, self._current, pause)
+        self.keeper.node.post(look)
+
+    def _look(self, visit: Visit, current: Visit, pause: float) -> None:
+        if not current.running or visit.call.settled:
+            return None
+        if current.link() not in (chain := visit.waiting()):
+            return None if visit.found else self.mind(visit, min(pause * 2, 1))
+        if visit in (current.later or ()):
+            error = CallCycleError(f"{current} cannot await {visit}: a delayed call is stored when its maker returns")
+            return self._desk.fail(visit, error)
+        links = (*chain[chain.index(current.link()) :], current.link())
+        circle = " -> ".join(f"{kind}({key!r})" for kind, key, _ in links)
+        failure = Failure.of(CallCycleError(f"these durable actors would wait for one another for ever: {circle}"))
+        if visit.found:
+            self._store.send(actors.answer, (self.kind, self.key, visit.terms.call_key, reply_of(failure)))
+        return self._desk.answer(visit, failure)

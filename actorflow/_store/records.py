@@ -43,6 +43,11 @@ PINNED_HOME = "pinned:"
 # After this many deaths of its owner with no progress, a run is tried alone; after the second number, it is blocked.
 SUSPECT, CONVICTED = 2, 5
 
+# What the key of a call to a durable actor begins with says how long its reply is kept. One that the user gave: until
+# the actor is deleted. A step's, which goes on with its run's key: as long as that run. One made up for a trip through
+# the inbox: until it is read. A passing one: for some days.
+GIVEN_KEY, STEP_KEY, MADE_UP_KEY, PASSING_KEY = "k:", "s:", "n:", "t:"
+RUN_DIGITS = 19
 
 # True for work that waits for the store however long it takes, as runs do. Other callers give up after a while.
 patient: ContextVar[bool] = ContextVar("actorflow_patient", default=False)

@@ -209,6 +209,7 @@ actor_calls = _table(
 )
 _index("actor_calls_key", actor_calls.c.kind, actor_calls.c.key, actor_calls.c.call_key, unique=True)
 _index("actor_calls_due", actor_calls.c.kind, actor_calls.c.due_at, where=actor_calls.c.due_at.is_not(None))
+_index("actor_calls_answered", actor_calls.c.answered_at, where=actor_calls.c.answered_at.is_not(None))
 
 # Every table that holds part of a run.
 OF_A_RUN = (log, payloads, inbox, watchers, published, items, commits, output, tickets)

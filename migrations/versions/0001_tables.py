@@ -25,6 +25,13 @@ def upgrade() -> None:
         sa.PrimaryKeyConstraint("id"),
     )
     op.create_index(
+        "af_actor_calls_answered",
+        "af_actor_calls",
+        ["answered_at"],
+        sqlite_where=sa.text("answered_at IS NOT NULL"),
+        postgresql_where=sa.text("answered_at IS NOT NULL"),
+    )
+    op.create_index(
         "af_actor_calls_due",
         "af_actor_calls",
         ["kind", "due_at"],
