@@ -1,0 +1,124 @@
+"""Group commit, and the rules that make a write safe to refuse or to repeat."""
+
+import asyncio
+import threading
+
+import pytest
+from runs_support import sql
+
+from actorflow._store import journal, location, mail, nodes, runs
+from actorflow._store.database import open_database
+from actorflow._store.records import Ending, Fact, Kind, NewRun, NodeRow, new_key
+from actorflow._store.store import Store
+from actorflow.exceptions import StoreError, WorkflowNotFoundError
+
+
+@pytest.fixture
+async def store(storage):
+    store = Store(open_database(location.locate(storage), create=True), timeout=30)
+    for name in ("first", "second"):
+        await store.write(nodes.join, NodeRow(name, "app", "here", 1, 0.0, {}))
+    yield store
+    await store.close()
+
+
+def new_run(name, given=b"input"):
+    return NewRun(new_key(), name, "job", "app:job", b"code", b"check", given, owner="first")
+
+
+def fact(position, payload=b"value"):
+    return Fact(position, Kind.RESULT, 1.0, position - 1, name="step", payload=payload)
+
+
+async def history(store, run):
+    return [fact.payload for fact in (await store.read(journal.facts_of, [run.key]))[run.key]]
+
+
+async def test_whatever_gathers_during_one_commit_shares_the_next(store):
+    begun, release = threading.Event(), threading.Event()
+    slow = asyncio.ensure_future(store.write(lambda tx: begun.set() or release.wait(30)))
+    await asyncio.to_thread(begun.wait, 30)
+    gathered = []
+    for _ in range(50):
+        gathered.append(asyncio.ensure_future(store.write(lambda tx: tx)))
+        await asyncio.sleep(0)
+    release.set()
+    assert await slow
+    assert len(set(await asyncio.gather(*gathered))) == 1
+
+
+async def test_nothing_that_a_replaced_owner_writes_is_kept(store):
+    await store.write_one(runs.start, run := new_run("a"))
+    assert await store.write_one(journal.append, ((run.key, 0, 0), fact(1, b"before")))
+    await store.write(nodes.bury, "first", True, True)
+    ((row, fresh),) = await store.write(runs.claim, "second", ["app:job"], 10)
+    assert not fresh
+    for payload in (b"stale", b"stale" * 5000):
+        assert await store.write_one(journal.append, ((run.key, 0, 0), fact(2, payload))) is False
+        assert await store.write_one(runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)) is False
+    await store.write_one(journal.emit, (run.key, 0, "stream", 0, None, 1, b"stale"))
+    await store.write_one(journal.keep_output, (run.key, 0, 0, 1.0, 1, "step", 1, "stale"))
+    await store.write_one(runs.show, (run.key, 0, "stale", None))
+    await store.write_one(runs.release, (run.key, 0, 0, None, None))
+    await store.write(runs.block, run.key, 0, "stale", None)
+    assert await store.read(runs.by_id, "a") == row
+    assert [sql(f"SELECT * FROM {{{table}}}") for table in ("items", "output", "payloads")] == [[], [], []]
+    assert await store.write_one(journal.append, ((run.key, row.epoch, 0), fact(2, b"after")))
+    assert await history(store, run) == [b"before", b"after"]
+
+
+async def test_a_refused_or_broken_write_does_not_fail_its_batch(store):
+    await store.write_one(runs.start, run := new_run("a"))
+    outcomes = await asyncio.gather(
+        store.write_one(journal.append, ((run.key, 0, 0), fact(1))),
+        store.write_one(journal.append, ((run.key, 9, 0), fact(2, b"stale"))),
+        store.write(mail.send, "nobody", "key", "topic", b""),
+        store.write(lambda tx: tx.raw("SELECT * FROM no_such_table", ())),
+        store.write_one(runs.start, new_run("a")),
+        store.write_one(runs.start, new_run("b")),
+        return_exceptions=True,
+    )
+    assert outcomes[:2] == [True, False]
+    assert list(map(type, outcomes[2:4])) == [WorkflowNotFoundError, StoreError]
+    assert outcomes[4].key == run.key
+    assert sql("SELECT id FROM {runs} ORDER BY id") == [("a",), ("b",)]
+    assert await history(store, run) == [b"value"]
+
+
+@pytest.mark.parametrize("payload", [b"small", b"large" * 5000], ids=["inline", "apart"])
+async def test_a_repeated_commit_changes_nothing_and_gets_the_same_answer(store, payload):
+    run = new_run("a", payload)
+    for write, *arguments in [
+        (store.write_one, runs.start, run),
+        (store.write_one, journal.append, ((run.key, 0, 0), fact(1, payload))),
+        (store.write, mail.send, "a", mail.MADE_UP + "1", "topic", payload),
+        (store.write_one, runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)),
+    ]:
+        seen = []
+        for _ in range(2):
+            answer = await write(*arguments)
+            seen.append([answer, *(sql(f"SELECT * FROM {{{name}}}") for name in ("runs", "log", "payloads", "inbox"))])
+        assert seen[0] == seen[1]
+        assert seen[0][0]
+    assert await history(store, run) == [payload]
+
+
+async def test_a_caller_who_gives_up_never_hears_of_an_attempt_that_was_rolled_back(store):
+    heard, out_of_reach = [], threading.Event()
+    store.database.is_passing = lambda error: isinstance(error, ConnectionError)
+
+    def fail(tx):
+        if not out_of_reach.is_set():
+            raise ConnectionError("the line is down")
+
+    store.timeout = 0.3
+    starting = asyncio.ensure_future(store.write_one(runs.start, new_run("a"), heard.append))
+    asyncio.get_running_loop().call_soon(store.send, fail, ())
+    with pytest.raises(StoreError, match="did not answer"):
+        await starting
+    store.timeout = 30
+    await asyncio.wait([flushed := asyncio.ensure_future(store.write(lambda tx: None))], timeout=1)
+    out_of_reach.set()
+    await flushed
+    assert sql("SELECT id FROM {runs}") == []
+    assert not [answer for answer in heard if isinstance(answer, float)]
