@@ -34,9 +34,8 @@ def _capture_output(node: LocalNode, links: Links) -> None:
         if os.getpid() != pid:
             os.write(descriptor, text.encode())
         elif not getattr(within, "replaying", False):
-            printed = output.Printed(
-                descriptor, text, getattr(within, "label", "node"), pid, getattr(within, "tag", None)
-            )
+            label = getattr(getattr(within, "plan", within), "label", "node")
+            printed = output.Printed(descriptor, text, label, pid, getattr(within, "tag", None))
             node.print(printed) if node.on_own_loop() else node.post(lambda: node.print(printed))
 
     def show(printed: output.Printed) -> None:

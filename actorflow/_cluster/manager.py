@@ -39,7 +39,7 @@ async def manage(settings: Settings, app: str | None, on_ready: Callable[[str], 
         node.loop.add_signal_handler(number, stop.set)
     try:
         member, links, homes = node.part(Member), node.part(Links), node.part(Homes)
-        await member.access.open()
+        store = await member.access.open()
         await links.listen()
         await member.describe(app=app)
         await member.join()
@@ -54,7 +54,7 @@ async def manage(settings: Settings, app: str | None, on_ready: Callable[[str], 
         while not stop.is_set() and time.monotonic() - busy_at < IDLE_LIFE:
             if settings.role == "server" or homes.homes or links.connections:
                 busy_at = time.monotonic()
-            if not location.may_exist(settings.storage):
+            if store.database.is_gone():
                 return log.warning("the store has been removed, so its manager is leaving")
             _cap(log_path(settings.storage))
             with suppress(TimeoutError):

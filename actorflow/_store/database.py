@@ -66,6 +66,16 @@ class Database:
         """Whether the same work may succeed later."""
         raise NotImplementedError
 
+    def is_gone(self) -> bool:
+        """Whether it has been removed or replaced since it was opened."""
+        return False
+
+    def require_present(self) -> None:
+        if self.is_gone():
+            raise StoreError(
+                "it was removed while this process used it; call af.shutdown(), or start the program again"
+            )
+
     def is_locked(self, error: BaseException) -> bool:
         return False
 

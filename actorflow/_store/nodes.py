@@ -77,6 +77,7 @@ def census(tx: Tx) -> tuple[list[NodeRow], dict[str, bool]]:
         node = NodeRow(*fields, json.loads(details))  # type: ignore[call-arg]
         locked = _holds_lock(tx.database.url, node.id)
         if locked is False or (locked is None and not tx.database.leases):
+            tx.database.require_present()  # Or else all the locks went with it.
             dead[node.id] = True
         elif tx.database.leases and lease < tx.now:
             dead[node.id] = False

@@ -233,8 +233,13 @@ def output(tx: Tx, workflow_id: str, after: int) -> tuple[RunRow, list[Any]] | E
     return row if isinstance(row, Exception) else (row, tx.all(_output, row.key, after))
 
 
-def new_output(tx: Tx, cursors: dict[int, int]) -> tuple[dict[int, list[Any]], set[int]]:
-    """The lines after each run's cursor, and the runs that may still print more."""
+@Statement
+def _children(keys: Ints, floor: Int) -> Any:
+    return select(table.c.key).where(table.c.parent.in_(keys), table.c.key.op("+")(0) >= floor)
+
+
+def new_output(tx: Tx, cursors: dict[int, int], floor: int) -> tuple[dict[int, list[Any]], set[int], list[int]]:
+    """The lines after each run's cursor, the runs that may still print more, and their children from a key on."""
     rows = tx.all(_last_output, list(cursors))
     lines = {key: tx.all(_output, key, cursors[key]) for key, last, _ in rows if (last or -1) > cursors[key]}
-    return lines, {key for key, _, status in rows if status not in ENDED}
+    return lines, {key for key, _, status in rows if status not in ENDED}, tx.column(_children, list(cursors), floor)

@@ -44,6 +44,7 @@ class SQLite(Database):
     def __init__(self, url: str) -> None:
         super().__init__(url)
         self.path = Path(location.file_of(url) or "")
+        self._inode: int | None = None
         self._commits = 0
         self._checked_at = 0.0
         for path in (self.path, self.path.parent):
@@ -69,6 +70,7 @@ class SQLite(Database):
         uri = f"{self.path.as_uri()}?mode=rw"  # A store that was removed must not come back empty.
         connection = sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, cached_statements=256)
         try:
+            self._inode = self._inode or self.path.stat().st_ino
             connection.executescript(_PRAGMAS)
         except BaseException:
             connection.close()
@@ -106,6 +108,12 @@ class SQLite(Database):
 
     def is_passing(self, error: BaseException) -> bool:
         return _code(error) in _PASSING
+
+    def is_gone(self) -> bool:
+        try:
+            return self.path.stat().st_ino != self._inode
+        except FileNotFoundError:
+            return True
 
     def is_locked(self, error: BaseException) -> bool:
         return _code(error) == sqlite3.SQLITE_BUSY

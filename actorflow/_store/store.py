@@ -208,6 +208,7 @@ class _Session:
         self.store, self.database, self.writes = store, store.database, writes
         self._connection: Any = None
         self._cursor: Any = None
+        self._present_until = 0.0
 
     def transact(self, jobs: list[Job]) -> list[tuple[Tx | None, list[Job]]]:
         store, pause = self.store, 0.02
@@ -238,6 +239,9 @@ class _Session:
 
     def _attempt(self, jobs: list[Job]) -> Tx:
         database = self.database
+        if time.monotonic() > self._present_until:  # A file that was removed would go on taking writes.
+            database.require_present()
+            self._present_until = time.monotonic() + 0.1
         if self._connection is None:
             self._connection = database.connect()
             self._cursor = self._connection.cursor()

@@ -71,7 +71,6 @@ class Engine:
         self._show_timer: asyncio.TimerHandle | None = None
         self._sweeping: asyncio.Task[None] | None = None
         self._trial: tuple[int, float] = (0, 0.0)  # A run, and until when it is the only suspect here.
-        self._strays: set[tuple[int, int]] = set()
         self._audit_at = self._retry_blocked_at = 0.0
         self._loading = False
         node.printers.append(self._keep_output)
@@ -317,10 +316,10 @@ class Engine:
         for execution in held:
             if owned.get(execution.row.key) != execution.row.epoch:
                 execution.abandon()
-        strays = {(key, epoch) for key, epoch in owned.items() if key not in self.executions}
-        for stray in strays & self._strays:
-            self.store.send(runs.release, (*stray, -1, None, None))
-        self._strays = strays
+        if strays := owned.keys() - self.executions.keys():
+            await self.store.write(lambda tx: None)  # Starts that were on their way are loaded by then.
+            for key in strays - self.executions.keys():
+                self.store.send(runs.release, (key, owned[key], -1, None, None))
 
     def _abandon_all(self) -> None:
         for execution in list(self.executions.values()):

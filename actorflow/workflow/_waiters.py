@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from actorflow._core.output import Printed
 from actorflow._store import queries, runs
-from actorflow._store.records import ENDED, MANAGER_HOME, PINNED_HOME, Finish, RunRow, Topic, patient
+from actorflow._store.records import ENDED, MANAGER_HOME, PINNED_HOME, Finish, RunRow, Topic, key_at, patient
 from actorflow._store.sql import Tx
 from actorflow.exceptions import ActorflowError, GetTimeoutError, NodeDiedError, StoreError, WorkflowNotFoundError
 
@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 # How long a run may be RESUMABLE before its waiters are told: a manager may be just about to take it up.
 ORPHAN_PATIENCE = 5.0
 REVIVALS = 3
+_RECENT = 60.0
 log = logging.getLogger("actorflow")
 
 
@@ -39,6 +40,7 @@ class Waiters:
         self._ids: dict[int, str] = {}
         self._orphaned: dict[int, float] = {}
         self._cursors: dict[int, int] = {}  # The runs whose output is shown, and how far.
+        self._children: set[int] = set()  # The recent children of those, which are followed too, and only once.
         self._polling = self._tailing = False
         self._showing = asyncio.Lock()
 
@@ -80,6 +82,8 @@ class Waiters:
     def _tell(self, key: int, outcome: Finish | Exception | None) -> None:
         for table in (self._elsewhere, self._ids, self._orphaned, self._revivals):
             table.pop(key, None)
+        if outcome:
+            self._runs.entrusted.discard(key)
         for future in self._futures.pop(key, ()):
             if outcome and not future.done():
                 future.set_exception(outcome) if isinstance(outcome, Exception) else future.set_result(outcome)
@@ -102,7 +106,8 @@ class Waiters:
 
     async def _look_at(self, watched: dict[int, str]) -> None:
         rows, results = await (await self._access.open()).read(_look, list(watched))
-        await self._show_output([key for key in results if key in self._cursors])
+        if results and self._tailing:
+            await self._show_output(set(results))
         for key, workflow_id in watched.items():
             if (row := rows.get(key)) is None:
                 self._tell(key, WorkflowNotFoundError(workflow_id, "was deleted"))
@@ -144,22 +149,26 @@ class Waiters:
             while True:
                 await pulse.wait()
                 with suppress(StoreError):
-                    await self._show_output(list(self._cursors))
+                    await self._show_output(set(self._cursors))
                 await asyncio.sleep(0.02 + len(self._cursors) / 5000)
 
-    async def _show_output(self, keys: list[int]) -> None:
-        if not keys:
-            return
+    async def _show_output(self, keys: set[int]) -> None:
+        store = await self._access.open()
         async with self._showing:
-            cursors = {key: self._cursors[key] for key in keys if key in self._cursors}
-            lines, unfinished = await (await self._access.open()).read(queries.new_output, cursors)
-            for key in cursors:
-                for number, _, descriptor, label, pid, text in lines.get(key, ()):
-                    self._cursors[key] = number
-                    self._node.print(Printed(descriptor, text, label, pid, None))
-                if key not in unfinished:
-                    del self._cursors[key]
-                    self._runs.entrusted.discard(key)
+            keys |= self._children
+            while cursors := {key: self._cursors[key] for key in sorted(keys) if key in self._cursors}:
+                floor = key_at(time.time() - _RECENT)
+                lines, unfinished, children = await store.read(queries.new_output, cursors, floor)
+                for key in cursors:
+                    for number, _, descriptor, label, pid, text in lines.get(key, ()):
+                        self._cursors[key] = number
+                        self._node.print(Printed(descriptor, text, label, pid, None))
+                    if key not in unfinished:
+                        del self._cursors[key]
+                        self._runs.entrusted.discard(key)
+                keys = set(children) - self._children
+                self._children = keys | {key for key in self._children if key >= floor}
+                self._cursors |= dict.fromkeys(keys - self._cursors.keys(), -1)
 
     def stop(self) -> None:
         for key in list(self._futures):

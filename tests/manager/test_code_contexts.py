@@ -1,6 +1,8 @@
 """One manager serves many scripts, each with its own code, folder and environment."""
 
 import os
+import re
+import shutil
 import signal
 from pathlib import Path
 
@@ -101,6 +103,47 @@ workflow.run(use.bind(), workflow_id="a")
     stderr = project.run(PRELUDE + source, code=1).stderr
     assert "'a' is BLOCKED" in stderr
     assert "not from the script" in stderr
+
+
+def test_a_waiting_script_is_shown_what_its_run_and_the_runs_children_print(project):
+    source = """
+@af.remote
+async def say(depth):
+    print("depth", depth)
+
+@workflow.define
+async def nest(depth):
+    await say.remote(depth)
+    if depth < 2:
+        await nest(depth + 1)
+
+workflow.run(nest.bind(0))
+"""
+    lines = project.run(PRELUDE + source).stdout.splitlines()
+    assert [re.sub(r" pid=\d+", "", line) for line in lines] == [f"(say) depth {depth}" for depth in range(3)]
+
+
+def test_when_its_store_is_removed_a_manager_leaves_and_a_new_store_gets_its_own(project):
+    source = """
+@af.remote
+async def work():
+    note("began")
+    await async_gate("go")
+
+workflow.run_async(work.bind())
+"""
+    project.run(PRELUDE + source)
+    until(lambda: project.lines("effects"), 60)
+    (old,) = live("manager")
+    assert len(workflow.list_all()) == 1
+    shutil.rmtree(os.environ["ACTORFLOW_STORAGE"])
+    project.run(PRELUDE + source)
+    with pytest.raises(af.exceptions.StoreError, match="was removed while this process used it"):
+        workflow.list_all()
+    until(lambda: len(project.lines("effects")) == 2, 60)
+    project.write("go", "")
+    until(lambda: not is_alive(old.pid))
+    assert (len(project.lines("effects")), len(live("manager"))) == (2, 1)
 
 
 def test_contexts_share_the_cpus_and_one_alone_gets_them_all(project):

@@ -153,7 +153,7 @@ async def test_a_waiting_run_is_blocked_by_code_that_does_not_fit_and_goes_on_wi
     deployed = version_of_approval(renamed)
     async with af.Node():
         await run.send("answer", "yes")
-        with pytest.raises(workflow.WorkflowBlockedError, match="has the step gated at position 1.*the step renamed"):
+        with pytest.raises(workflow.WorkflowBlockedError, match=r"has the step gated at position 1.*the step renamed"):
             await run.result()
     deployed = version_of_approval(gated)
     async with af.Node():
