@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import os
 import socket
 import threading
@@ -135,11 +136,19 @@ class Access:
             self.node.loop.call_later(_RING_GAP * (3 if database.leases else 1), self._ring_others)
 
     def _ring_sockets(self, message: bytes) -> None:
-        folder, own = user_folder(), self.node.node_id + self._suffix
-        for name in os.listdir(folder):
+        folder, own = self._folder, self.node.node_id + self._suffix
+        try:
+            names = os.listdir(folder)
+        except FileNotFoundError:  # A cleaner of temporary files took it. The polls go on.
+            return
+        for name in names:
             if name.endswith(self._suffix) and name != own:
                 with suppress(OSError):  # It is gone, or has so many bells waiting that one more says nothing.
                     self._bell().sendto(message, os.path.join(folder, name))
+
+    @functools.cached_property
+    def _folder(self) -> str:
+        return user_folder()
 
     def _bell(self) -> socket.socket:
         if self._socket is None:
@@ -157,7 +166,7 @@ class Access:
             self._listener.start()
         else:
             self.node.janitor.start()
-            self._bell().bind(os.path.join(user_folder(), self.node.node_id + self._suffix))
+            self._bell().bind(os.path.join(self._folder, self.node.node_id + self._suffix))
             self.node.loop.add_reader(self._bell().fileno(), self._read_bell)
 
     def _notified(self, payload: str) -> None:

@@ -225,7 +225,7 @@ def _output(key: Int, after: Int) -> Any:
 def _last_output(keys: Ints) -> Any:
     c = schema.output.c
     last = select(func.max(c.number)).where(c.run == table.c.key).scalar_subquery()
-    return select(table.c.key, last, table.c.status).where(table.c.key.in_(keys))
+    return select(table.c.key, func.coalesce(last, -1), table.c.status).where(table.c.key.in_(keys))
 
 
 def output(tx: Tx, workflow_id: str, after: int) -> tuple[RunRow, list[Any]] | Exception:
@@ -241,5 +241,5 @@ def _children(keys: Ints, floor: Int) -> Any:
 def new_output(tx: Tx, cursors: dict[int, int], floor: int) -> tuple[dict[int, list[Any]], set[int], list[int]]:
     """The lines after each run's cursor, the runs that may still print more, and their children from a key on."""
     rows = tx.all(_last_output, list(cursors))
-    lines = {key: tx.all(_output, key, cursors[key]) for key, last, _ in rows if (last or -1) > cursors[key]}
+    lines = {key: tx.all(_output, key, cursors[key]) for key, last, _ in rows if last > cursors[key]}
     return lines, {key for key, _, status in rows if status not in ENDED}, tx.column(_children, list(cursors), floor)
