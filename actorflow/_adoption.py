@@ -30,7 +30,7 @@ class _Adoption:
         if not (wants_runs or (classes and not self._actors)):
             return
         # A database that the application uses too is made ready now, before its own transactions can be in the way.
-        shared = bool(workflows) and location.is_shared(url) and location.may_exist(url)
+        shared = bool(workflows) and location.is_shared(url)
         scheduled = node.settings.adopt and any(workflow._schedule for workflow in workflows)
         if not await node.part(Access).existing(create=shared or scheduled) or not node.settings.adopt:
             return

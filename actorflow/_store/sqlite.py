@@ -11,7 +11,7 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from actorflow._store import location
+from actorflow._store import location, sharing
 from actorflow._store.database import Database
 from actorflow._store.sql import Tx
 from actorflow.exceptions import StoreError
@@ -52,6 +52,7 @@ class SQLite(Database):
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 if path.stat().st_uid not in (0, os.getuid()):
                     raise StoreError(f"{path} belongs to another user; run as that user, or choose another storage")
+        sharing.guard(self, str(self.path))
 
     def prepare(self) -> None:
         if self.path.exists():
@@ -114,6 +115,9 @@ class SQLite(Database):
             return self.path.stat().st_ino != self._inode
         except FileNotFoundError:
             return True
+
+    def is_outage(self, error: BaseException) -> bool:
+        return _code(error) in _PASSING - {sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY}
 
     def is_locked(self, error: BaseException) -> bool:
         return _code(error) == sqlite3.SQLITE_BUSY

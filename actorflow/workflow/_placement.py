@@ -55,7 +55,7 @@ class Placement:
             self._engine.remember(program.digest, code)
         if not isinstance(check := request.fingerprint, bytes):
             check = fingerprint(unpack(await frozen(check, what)))
-        home = await (self._pinned_home() if request.options.get("pinned") else self._home(source, program))
+        home = await (self._pinned_home() if request.options.get("pinned") else self._home(source, program, save))
         return Placed(home, program, code, given, check)
 
     async def _program(self, source: _programs.Source, save: bool) -> Program:
@@ -72,7 +72,7 @@ class Placement:
             self._saved[program.digest] = time.monotonic() + _SAVED_FOR
         return program
 
-    async def _home(self, source: _programs.Source, program: Program) -> str:
+    async def _home(self, source: _programs.Source, program: Program, wait: bool = True) -> str:
         settings, engine, home = self._settings, self._engine, source.app_home
         if settings.detach:
             context = Context.here(settings)
@@ -83,14 +83,21 @@ class Placement:
         if settings.client or engine.serves(home):
             return home
         if settings.adopt and (not settings.manager or home in _programs.app_homes()):
-            await engine.serve(None)
+            await self._serve(None, wait)
             return home
-        return await self._own_home()
+        return await self._own_home(wait)
 
-    async def _own_home(self) -> str:
+    async def _serve(self, home: str | None, wait: bool) -> None:
+        """Serving a home writes to the store, which a caller who holds its write lock cannot wait for."""
+        if wait:
+            await self._engine.serve(home)
+        else:
+            self._node.spawn(self._engine.serve(home))
+
+    async def _own_home(self, wait: bool = True) -> str:
         home = self._engine.home or f"{MANAGER_HOME}{self._node.node_id}/own"
         if not self._engine.serves(home):
-            await self._engine.serve(home)
+            await self._serve(home, wait)
         return home
 
     async def _pinned_home(self) -> str:
