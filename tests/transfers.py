@@ -1,0 +1,136 @@
+"""Transfers between durable actors, driven by workflows in three processes that are killed at random.
+
+As a program it is one of those processes.
+"""
+
+import asyncio
+import random
+import sys
+from collections import Counter
+
+from sqlalchemy import text
+
+import actorflow as af
+from actorflow import workflow
+
+ACCOUNTS, OPENING = 12, 100
+CLOSED = 0  # This account takes no deposit, so a transfer to it is undone.
+
+
+@af.durable(name="soak-account")
+class Account:
+    def __init__(self, key):
+        self.key, self.balance, self.entries = key, OPENING, Counter()
+
+    async def change(self, transfer, amount, refund=False):
+        self.balance += amount
+        self.entries[transfer] += 1
+        await asyncio.sleep(0.002)
+        if self.balance < 0 or (amount > 0 and self.key == str(CLOSED) and not refund):
+            raise ValueError("refused")
+        await Audit.get("all").add.remote(amount)
+
+    def read(self):
+        return self.balance, self.entries
+
+
+@af.durable(name="soak-audit")
+class Audit:
+    total = calls = 0
+
+    def add(self, amount):
+        self.total += amount
+        self.calls += 1
+
+    def read(self):
+        return self.total, self.calls
+
+
+@workflow.transaction
+async def make_ledger(conn):
+    await conn.execute(text("CREATE TABLE ledger (transfer INTEGER)"))
+
+
+@workflow.transaction
+async def book(conn, number):
+    await conn.execute(text("INSERT INTO ledger VALUES (:number)"), {"number": number})
+
+
+@workflow.transaction
+async def read_ledger(conn):
+    return list(await conn.scalars(text("SELECT transfer FROM ledger ORDER BY transfer")))
+
+
+@workflow.define(name="soak-ledger")
+async def ledger(make):
+    return await (make_ledger if make else read_ledger).remote()
+
+
+@workflow.define(name="soak-transfer")
+async def transfer(number, source, target, amount):
+    try:
+        await Account.get(source).change.remote(number, -amount)
+    except ValueError:
+        return "refused"
+    try:
+        await Account.get(target).change.remote(number, amount)
+    except ValueError:
+        await Account.get(source).change.remote(number, amount, refund=True)
+        return "undone"
+    await book.remote(number)
+    return "made"
+
+
+async def transfer_under_kills(project, kills, seed):
+    """Checks every balance, and gives the counts."""
+    chance, orders, runs, counts = random.Random(seed), [], [], Counter(kills=kills)
+
+    async def start_node():
+        process = project.start(__file__, stderr=None)
+        assert await asyncio.to_thread(process.stdout.readline) == "ready\n"
+        return process
+
+    async def start_transfers():
+        fresh = [(len(orders) + n, *chance.sample(range(ACCOUNTS), 2), chance.randint(1, 60)) for n in range(15)]
+        orders.extend(fresh)
+        runs.extend(await asyncio.gather(*(transfer.start(*order) for order in fresh)))
+
+    async with af.Node(adopt=False):
+        nodes = [asyncio.ensure_future(start_node()) for _ in range(3)]
+        await ledger(True)
+        for _ in range(kills):
+            victim = await nodes[place := chance.randrange(3)]
+            await start_transfers()
+            await asyncio.sleep(chance.uniform(0, 0.1))
+            counts["runs under way at a kill"] += len(await workflow.find(status="RUNNING", limit=None))
+            with victim:
+                victim.kill()
+            nodes[place] = asyncio.ensure_future(start_node())
+        await asyncio.gather(*nodes)
+        outcomes = [await run.result(timeout=90) for run in runs]
+
+        balances, entries = [OPENING] * ACCOUNTS, [Counter() for _ in range(ACCOUNTS)]
+        for (number, source, target, amount), outcome in zip(orders, outcomes, strict=True):
+            if outcome == "made":
+                balances[source] -= amount
+                balances[target] += amount
+                entries[source][number] = entries[target][number] = 1
+            elif outcome == "undone":
+                entries[source][number] = 2
+        found = [await Account.get(key).read.remote() for key in range(ACCOUNTS)]
+        assert found == list(zip(balances, entries, strict=True))
+        assert await Audit.get("all").read.remote() == (0, sum(entry.total() for entry in entries))
+        assert await ledger(False) == [number for number, outcome in enumerate(outcomes) if outcome == "made"]
+    return counts + Counter(outcomes)
+
+
+async def serve():
+    async with af.Node():
+        print("ready", flush=True)
+        await asyncio.Event().wait()
+
+
+if __name__ == "__main__":
+    import transfers
+
+    sys.exit(asyncio.run(transfers.serve()))
