@@ -29,7 +29,7 @@ def _declare(insert: Insert, name: Str, concurrency: Int, per_key: Int, rate_cou
 @Statement
 def _enter(insert: Insert, queue: Str, run: Int, step: Str, key: Str, rank: Int, state: Int, due_at: Float) -> Any:
     values = {"queue": queue, "run": run, "step": step, "key": key, "rank": rank, "state": state, "due_at": due_at}
-    return insert(tickets).values(values).on_conflict_do_nothing()
+    return insert(tickets).inline().values(values).on_conflict_do_nothing()
 
 
 @Statement
