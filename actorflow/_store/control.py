@@ -29,6 +29,15 @@ def cancel(tx: Tx, workflow_id: str, kill: bool) -> Exception | None:
     return None
 
 
+@Statement
+def _live_child(parent: Int, id: Str) -> Any:
+    return select(table.c.key).where(table.c.id == id, table.c.parent == parent, runs.ENDS_WITH_ITS_PARENT)
+
+
+def live_child(tx: Tx, parent: int, workflow_id: str) -> int | None:
+    return next(iter(tx.column(_live_child, parent, workflow_id)), None)
+
+
 class Revival(NamedTuple):
     """Where a run should go on, and perhaps with what new code. `row` is the run as the caller saw it."""
 
@@ -71,16 +80,12 @@ def _replace_input(tx: Tx, key: int, given: bytes, seed: int) -> None:
 def _reusable(facts: Sequence[Fact], blamed: Sequence[int], retry_failed: bool) -> list[Fact]:
     """What a new generation may use again: this one's facts, then the spares that it did not get to."""
     kept: dict[object, Fact] = {}
-    for fact in sorted(facts, key=lambda fact: fact.position < 0):
-        is_message = fact.kind == Kind.MESSAGE
-        kept.setdefault(
-            fact.origin if is_message else (fact.kind == Kind.BEGIN, fact.name, fact.fingerprint, fact.repeat), fact
-        )
+    # That a step was begun matters only while it has no outcome: one that may run at most once must not run again.
+    for fact in sorted(facts, key=lambda fact: (fact.kind == Kind.BEGIN, fact.position < 0)):
+        kept.setdefault(fact.origin if fact.kind == Kind.MESSAGE else (fact.name, fact.fingerprint, fact.repeat), fact)
     failures = {fact.position for fact in facts if fact.kind == Kind.ERROR or fact.name == "<timeout>"}
     dropped = failures if retry_failed else set(blamed)
-    return [
-        fact for fact in kept.values() if fact.kind not in (Kind.CANCEL, Kind.BEGIN) and fact.position not in dropped
-    ]
+    return [fact for fact in kept.values() if fact.kind != Kind.CANCEL and fact.position not in dropped]
 
 
 def resume(tx: Tx, revival: Revival) -> Exception | None:
@@ -160,7 +165,7 @@ def fork(tx: Tx, row: RunRow, key: int, new_id: str, home: str, from_step: int) 
     tx.run(_set_input, key, given, row.seed)
     tx.run(_inherit, key, row.seed, row.started_at, tx.now)
     before = facts[: steps[from_step].position - 1] if from_step < len(steps) else facts
-    spares = [fact for fact in _reusable(before, (), False) if fact.name not in EFFECTS]  # It does those anew.
+    spares = [fact for fact in _reusable(before, (), False) if fact.name not in EFFECTS and fact.kind != Kind.BEGIN]
     journal.keep_as_spares(tx, (row.key, row.generation), (key, 0), spares)
     tx.run(_renumber_messages, key)  # They were never in the new run's inbox.
     return None

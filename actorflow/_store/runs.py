@@ -30,6 +30,8 @@ from actorflow.exceptions import StoreError
 COLUMNS = [runs.c[name] for name in RunRow._fields]
 # What changes whenever a run loses its owner.
 UNOWNED: dict[str, Any] = {"owner": None, "epoch": runs.c.epoch + 1, "running": None}
+# An unfinished child does, unless its undo steps have failed: that must stay in sight until a person has seen to it.
+ENDS_WITH_ITS_PARENT = runs.c.status.concat("").not_in(ENDED) & runs.c.blame.is_(None)
 
 
 @Statement
@@ -351,7 +353,7 @@ def _ended_by(key: Int, epoch: Int, status: Str) -> Any:
 
 @Statement
 def _live_children(key: Int) -> Any:
-    return select(runs.c.key, runs.c.epoch).where(runs.c.parent == key, runs.c.status.concat("").not_in(ENDED))
+    return select(runs.c.key, runs.c.epoch).where(runs.c.parent == key, ENDS_WITH_ITS_PARENT)
 
 
 def end_one(tx: Tx, ending: Ending) -> bool:

@@ -5,20 +5,20 @@ from __future__ import annotations
 import functools
 import itertools
 from collections.abc import Coroutine
-from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from actorflow._core.calls import Call
 from actorflow._core.objects import NONE, Failure, Payload
 from actorflow._store import journal, mail, queues, runs
-from actorflow._store.records import Finish, Kind, Limits, patient
+from actorflow._store.records import Kind, Limits, patient
 from actorflow._store.sql import Tx
-from actorflow.exceptions import NodeDiedError, WorkflowConflictError, WorkflowNotFoundError
-from actorflow.workflow._body import Step
+from actorflow.exceptions import NodeDiedError
+from actorflow.workflow._children import OtherRuns
 from actorflow.workflow._definition import StartChild
-from actorflow.workflow._handle import AwaitRun, Run, error_from
-from actorflow.workflow._inside import Emit, Patch, Publish
-from actorflow.workflow._stored import await_values, encode, freeze, stored_error
+from actorflow.workflow._handle import AwaitRun
+from actorflow.workflow._inside import Emit, Publish
+from actorflow.workflow._steps import Step
+from actorflow.workflow._stored import await_values, freeze, stored_error
 
 if TYPE_CHECKING:
     from actorflow.workflow._execution import Execution
@@ -36,24 +36,17 @@ def _leave_queue(tx: Tx, run: int, epoch: int, step_key: str) -> None:
         queues.leave(tx, run, step_key)
 
 
-def _watch(tx: Tx, watcher: int, workflow_id: str) -> int | Exception:
-    if not (row := runs.by_id(tx, workflow_id)):
-        return mail.not_found(workflow_id)
-    mail.watch(tx, row.key, watcher)
-    return row.key
-
-
 class Actions:
-    stopping_children = 0
+    stopping_children = 0  # Cancelled children that are still cleaning up.
 
     def __init__(self, execution: Execution, attempts: dict[str, int]) -> None:
         self.execution, self.body, self.node = execution, execution.body, execution.engine.node
         self.working: dict[Step, Any] = {}  # With the task that works for each, if there is one.
         self.queued: dict[str, Step] = {}  # By step key.
-        self.watched: dict[int, tuple[str, list[Step]]] = {}
+        self.others = OtherRuns(self)
         self._attempts = attempts
 
-    def _tag(self, step: Step) -> Any:
+    def tag(self, step: Step) -> Any:
         assert step.key
         tag = self.body.tag_of(step.key[1], step.fingerprint, step.repeat)
         return tag._replace(earlier_attempts=self._attempts.get(tag.step_key, 0)) if self._attempts else tag
@@ -61,26 +54,21 @@ class Actions:
     def launch(self, step: Step) -> None:
         action, execution = step.action, self.execution
         if type(action) is Call:
-            action.tag = self._tag(step)
+            action.tag = self.tag(step)
             self._run(step) if action.plan.options.queue is None else self._enqueue(step)
         elif isinstance(action, Publish):
-            self._record(step, Kind.RESULT, NONE, effect=(journal.publish, *action))
+            self.record(step, Kind.RESULT, NONE, effect=(journal.publish, *action))
         elif isinstance(action, Emit):
-            self._record(
+            self.record(
                 step,
                 Kind.RESULT,
                 NONE,
                 effect=(journal.emit_one, *execution.item(action.name, None, 1, action.payload)),
             )
-        elif isinstance(action, Patch):
-            execution.holds += 1  # No step of either branch starts before the choice is on disk.
-            execution.record(Kind.PATCH, (0, action.name, int(action.answer)), then=execution.release_hold)
         else:
-            self._spawn(
-                step, self._start_child(step, action) if isinstance(action, StartChild) else self._await(step, action)
-            )
+            self.others.launch(step)
 
-    def _record(
+    def record(
         self, step: Step, kind: int, payload: bytes, note: str | None = None, effect: tuple[Any, ...] = ()
     ) -> None:
         self.working.pop(step, None)
@@ -90,17 +78,17 @@ class Actions:
                 effect = (queues.leave, step.action.tag.step_key)
             self.execution.record(kind, about, payload, effect)
 
-    def _fail(self, step: Step, failure: Failure, effect: tuple[Any, ...] = ()) -> None:
+    def fail(self, step: Step, failure: Failure, effect: tuple[Any, ...] = ()) -> None:
         note, payload = stored_error(failure)
-        self._record(step, Kind.ERROR, payload, note, effect)
+        self.record(step, Kind.ERROR, payload, note, effect)
 
-    def _spawn(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
+    def spawn(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
         async def guarded() -> None:
             patient.set(True)
             try:
                 await work
             except Exception as error:
-                self._fail(step, Failure.of(error))
+                self.fail(step, Failure.of(error))
             self.working.pop(step, None)
             self.execution.engine.touch(self.execution)
 
@@ -120,7 +108,7 @@ class Actions:
             self._accept(step)
         elif step.begun:
             unknown = f"the node died while it ran {call.plan.label}, whose outcome is unknown; max_retries is 0"
-            self._fail(step, Failure.of(NodeDiedError(unknown)))
+            self.fail(step, Failure.of(NodeDiedError(unknown)))
         else:
             assert step.key
             about = (*step.key, step.fingerprint, step.repeat)
@@ -141,69 +129,35 @@ class Actions:
     def _ended(self, step: Step) -> None:
         outcome = step.action.ref._outcome
         if type(outcome) is bytes:
-            self._record(step, Kind.RESULT, outcome, step.note)
+            self.record(step, Kind.RESULT, outcome, step.note)
         elif step.done() or self.execution.closed:
             return
         elif not isinstance(outcome, Failure):
-            self._spawn(step, self._store_parcel(step, outcome))
+            self.spawn(step, self._store_parcel(step, outcome))
         elif outcome.kind == Failure.FINAL:
             # Perhaps it was cancelled because the whole loop is being torn down, and then it must run again.
-            self.node.loop.call_later(0.02, self._fail, step, outcome)
+            self.node.loop.call_later(0.02, self.fail, step, outcome)
         else:
-            self._fail(step, outcome)
+            self.fail(step, outcome)
 
     async def _store_parcel(self, step: Step, parcel: Payload) -> None:
         await await_values(getattr(parcel, "refs", ()))
-        self._record(step, Kind.RESULT, freeze(parcel, f"the result of the step {step.action.plan.label}"), step.note)
-
-    def _child_id(self, step: Step) -> str:
-        given: str | None = step.action.request.options.get("workflow_id")
-        return given or f"{self.body.row.id[:400]}/{step.action.request.name[:64]}-{self._tag(step).step_key[:16]}"
-
-    async def _start_child(self, step: Step, action: StartChild) -> None:
-        row, client = self.body.row, self.execution.engine.runs
-        request = action.request._replace(options=action.request.options | {"workflow_id": self._child_id(step)})
-        child_id, key, existing = await client.begin(request, row.key if action.wait else None)
-        if not action.wait:
-            return self._record(step, Kind.RESULT, encode(Run(child_id), "a run"))
-        if existing and existing.status in ("FAILED", "CANCELED") and (existing.ended_at or 0) < (row.resumed_at or 0):
-            with suppress(WorkflowConflictError):  # It was undone.
-                await client.revive(existing, False, request)  # Its parent is being tried again.
-        if existing:
-            return await self._await(step, AwaitRun(child_id))
-        self._note_watch(step, child_id, key)
-        return None
-
-    async def _await(self, step: Step, action: AwaitRun) -> None:
-        key = await self.execution.store.write(_watch, self.body.row.key, action.workflow_id)
-        self._note_watch(step, action.workflow_id, key)
-        self.execution.read_news()
-
-    def _note_watch(self, step: Step, workflow_id: str, key: int) -> None:
-        self.watched.setdefault(key, (workflow_id, []))[1].append(step)
-        if self.execution.engine.may_have_ended(key):
-            self.execution.read_news()
+        self.record(step, Kind.RESULT, freeze(parcel, f"the result of the step {step.action.plan.label}"), step.note)
 
     def hear(self, news: runs.News) -> None:
         for step_key in news.admitted:
-            if not self.execution.engine.draining and (step := self.queued.pop(step_key, None)):
+            if not (step := self.queued.pop(step_key, None)):
+                continue
+            if self.execution.engine.draining:
+                self.body.fresh.append(step)  # It has its slot, so the run is handed back as due.
+            else:
                 step.began_at = self.execution.store.now()
                 self._run(step)
-        for key, outcome in news.ended.items():
-            workflow_id, steps = self.watched.pop(key, ("", []))
-            for step in steps:
-                error: Exception | None = WorkflowNotFoundError(workflow_id, "was deleted")
-                if outcome:
-                    error = error_from(Finish(workflow_id, outcome.row.status, outcome.row.error, outcome.result))
-                if error:
-                    self._fail(step, Failure.of(error), (mail.unwatch, key))
-                elif outcome:
-                    self._record(step, Kind.RESULT, outcome.result, effect=(mail.unwatch, key))
+        self.others.hear(news.ended)
 
     def waits(self) -> list[str]:
         waits = [f"queue {step.action.plan.options.queue.name}" for step in itertools.islice(self.queued.values(), 20)]
-        waits += [f"workflow {name}" for name, _ in itertools.islice(self.watched.values(), 5)]
-        return waits + ["a cancelled step to stop"] * bool(self.execution.holds)
+        return waits + self.others.waits() + ["a cancelled step to stop"] * bool(self.execution.holds)
 
     def stop(self, step: Step) -> None:
         """The body no longer wants it. Nothing new starts until it has really stopped.
@@ -212,10 +166,8 @@ class Actions:
         """
         action, execution = step.action, self.execution
         task = self.working.pop(step, None)
-        if isinstance(action, StartChild) and action.wait:
-            execution.holds += 1
-            self.stopping_children += 1
-            self.node.spawn(self._stop_child(self._child_id(step), task))
+        if isinstance(action, StartChild | AwaitRun):
+            self.others.stop(step, task)
         elif type(action) is Call:
             if action in self.node.calls.live:
                 execution.holds += 1
@@ -230,21 +182,8 @@ class Actions:
 
     def _give_up_ticket(self, step: Step) -> None:
         if step.action.plan.options.queue is not None:
-            self.queued.pop(step_key := self._tag(step).step_key, None)
+            self.queued.pop(step_key := self.tag(step).step_key, None)
             self.execution.store.send(_leave_queue, (*self.execution.pen[:2], step_key))
-
-    async def _stop_child(self, child_id: str, starting: Any) -> None:
-        patient.set(True)
-        client = self.execution.engine.runs
-        if starting:
-            await starting
-        with suppress(WorkflowNotFoundError):
-            if not self.execution.closed:
-                await client.cancel(child_id, False)
-                self.watched.pop((await client.row(child_id)).key, None)
-                await client.finish(child_id, None, None)
-        self.stopping_children -= 1
-        self.execution.release_hold()
 
     def withdraw_waiting(self) -> None:
         """The node is stopping: give up the steps that have not begun, so that only running ones are waited for."""

@@ -12,66 +12,30 @@ import functools
 import itertools
 import random
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
 from actorflow._core import runtime
 from actorflow._core.calls import Plan, new_call
-from actorflow._core.objects import pack, unpack
+from actorflow._core.objects import Payload, unpack
 from actorflow._store.records import Fact, Kind, RunRow, StepTag
-from actorflow._wire.fingerprint import fingerprint
 from actorflow._wire.values import Namespace, preferred
 from actorflow.exceptions import SerializationError, TaskTimeoutError
 from actorflow.workflow._loop import BodyLoop, Future, Handle, is_sleep, within_wait_for
+from actorflow.workflow._steps import Key, Step, arguments_fingerprint, defer
 
 SLEEP, TIMEOUT = "<sleep>", "<timeout>"
-Key = tuple[int, str, int]  # How many facts came before the call, its name, and which such call it was.
 _ADVICE = 'Restore the old code, or put the change behind `if workflow.patched("name"):`, and resume the run'
 
 
-class Step(Future):
-    """What a call gives in a body: a future of its recorded outcome. Cancelling it stops the call."""
-
-    key: Key | None = None  # None while it waits for other steps that are among its arguments.
-    fingerprint = b""
-    repeat = 0
-    action: Any = None  # What the execution should do for it.
-    launched = False
-    begun = False  # The log says that an attempt was started.
-    began_at = 0.0
-    note: str | None = None
-    needs: Sequence[Any] = ()  # Unrecorded calls whose results are among its arguments.
-
-    def cancel(self, msg: Any = None) -> bool:
-        if cancelled := super().cancel(msg):
-            self.get_loop().drop_step(self)  # type: ignore[attr-defined]
-        return cancelled
-
-    def as_future(self) -> Step:
-        return self
-
-    def _fingerprint(self) -> object:
-        return self.result()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Inside an argument it stays a ref. Pickling is how such steps are found, at no cost to calls without any."""
-        if self.done() and not self.cancelled() and not self.exception():
-            return _ref_to, (self.result(),)
-        self.get_loop().unfinished.append(self)  # type: ignore[attr-defined]
-        return int, ()
-
-
-def _ref_to(value: object) -> Any:
-    return runtime.current().put(pack(value, "the result of a step"))
-
-
 class Timer(Handle):
-    __slots__ = ("body", "deadline", "fingerprint", "key", "repeat")
+    __slots__ = ("body", "deadline", "fingerprint", "key", "launched", "repeat")
     body: Body
     deadline: float
     fingerprint: bytes
     key: Key
+    launched: bool  # A spare stands for it, so it does not wait for its deadline.
     repeat: int
 
     def cancel(self) -> None:
@@ -95,6 +59,7 @@ class Body(BodyLoop, runtime.Scope):
     is_body = True
     replaying = True
     outcome: Returned | Restart | BaseException | None = None
+    copying = False  # What is pickled just now comes straight back to this body.
     undone = False  # Undo steps have run.
     final_fault = False  # Other code would not mend its fault.
     check_arguments: Callable[[tuple[Any, ...], dict[str, Any]], None]
@@ -117,6 +82,7 @@ class Body(BodyLoop, runtime.Scope):
         self.receivers: dict[str, dict[Future, None]] = {}
         self.received: list[int] = []
         self.patches: dict[str, bool] = {}
+        self.fresh_patches: list[str] = []
         self.retracing = False  # It is going over what an earlier generation did.
         self._repeats: dict[tuple[str, bytes], int] = {}
         self._deadlines: list[tuple[float, int, Timer]] = []
@@ -145,7 +111,7 @@ class Body(BodyLoop, runtime.Scope):
     async def _live(self, function: Callable[[], Awaitable[Any]]) -> None:
         outcome: Returned | BaseException
         try:
-            outcome = Returned(await (self._in_time(function) if self.row.timeout else function()))
+            outcome = Returned(await (self._in_time(function) if self.row.timeout is not None else function()))
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException as error:
@@ -171,7 +137,7 @@ class Body(BodyLoop, runtime.Scope):
                 raise TaskTimeoutError(f"the run did not finish within its timeout of {self.row.timeout:g} s") from None
             raise
 
-    def decode(self, payload: bytes) -> Any:
+    def decode(self, payload: Payload) -> Any:
         if not self.namespace:
             return unpack(payload)
         token = preferred.set(self.namespace)
@@ -200,44 +166,12 @@ class Body(BodyLoop, runtime.Scope):
     def step(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if plan.streams or plan.returns > 1:
             raise TypeError(f"{plan.name} cannot be a step, which has one result; return a list, or use workflow.emit")
-        return self.defer(functools.partial(self._task, plan), args, kwargs)
+        return defer(self, functools.partial(self._task, plan), args, kwargs)
 
     def _task(self, plan: Plan, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call = new_call(plan, args, kwargs)
         if not self.unfinished:
             self.call(plan.label, arguments_fingerprint(plan.label, args, kwargs), call, step)
-
-    def defer(self, issue: Callable[..., None], args: Any, kwargs: dict[str, Any], step: Step | None = None) -> Step:
-        """Call `issue` once the steps among the arguments are done. It finds nested ones by pickling them."""
-        step = step or self.new_step()
-        needs: list[Any] = [item for item in (*args, *kwargs.values()) if isinstance(item, asyncio.Future)]
-        if not needs:
-            self.unfinished = []
-            issue(step, args, kwargs)
-            needs = self.unfinished
-        if needs:
-            self._issue_after(needs, issue, args, kwargs, step)
-        return step
-
-    def _issue_after(self, needs: list[Any], issue: Any, args: Any, kwargs: dict[str, Any], step: Step) -> None:
-        pending = set(needs)
-
-        def one_done(need: asyncio.Future[Any]) -> None:
-            pending.discard(need)
-            if need.cancelled():
-                step.cancel()
-            elif (error := need.exception()) and not step.done():
-                step.set_exception(error)
-            elif not pending and not step.done():
-                try:
-                    self.defer(issue, tuple(map(_value, args)), {k: _value(v) for k, v in kwargs.items()}, step)
-                except Exception as error:
-                    step.set_exception(error)
-
-        self.deferred[step] = None
-        step.add_done_callback(lambda _: self.deferred.pop(step, None))
-        for need in dict.fromkeys(needs):
-            need.add_done_callback(one_done)
 
     def drop_step(self, step: Step) -> None:
         if step.key and self.steps.pop(step.key, None):
@@ -248,6 +182,7 @@ class Body(BodyLoop, runtime.Scope):
         if self.foreign_python and self.replaying and within_wait_for():
             raise self.refuse(self.foreign_python)
         timer = Timer(callback, args, context)
+        timer.launched = False
         name, timer.body, timer.deadline = SLEEP if is_sleep(callback) else TIMEOUT, self, when
         self.timers[self._identify(timer, name, b"%.3f" % (when - self.now))] = timer
         if name == TIMEOUT and self.row.resumed_at and self.now < self.row.resumed_at:
@@ -261,7 +196,7 @@ class Body(BodyLoop, runtime.Scope):
 
     def next_deadline(self) -> float | None:
         """Of the timers that have not been taken as due."""
-        while self._deadlines and self._deadlines[0][2].key not in self.timers:
+        while self._deadlines and ((first := self._deadlines[0][2]).launched or first.key not in self.timers):
             heappop(self._deadlines)
         return self._deadlines[0][0] if self._deadlines and self._deadlines[0][0] < float("inf") else None
 
@@ -333,7 +268,7 @@ class Body(BodyLoop, runtime.Scope):
     def check_finished(self, unread: deque[Fact]) -> None:
         """A body that has ended must not have gone further when its log was written."""
         for fact in unread:
-            if fact.seen >= self.position:
+            if fact.seen >= self.position and fact.kind != Kind.PATCH:
                 how = f"raises {self.outcome!r}" if isinstance(self.outcome, BaseException) else "ends"
                 what = _spell(fact.name) if fact.kind < Kind.MESSAGE else "more"
                 self.refuse(f"its history has {what} at position {fact.position}, but the code now {how}. {_ADVICE}")
@@ -361,19 +296,8 @@ class Body(BodyLoop, runtime.Scope):
         return found
 
 
-def _value(item: Any) -> Any:
-    return item.result() if isinstance(item, asyncio.Future) else item
-
-
 def _spell(name: str) -> str:
     return {SLEEP: "a sleep", TIMEOUT: "a timeout"}.get(name, f"the step {name}")
-
-
-def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
-    try:
-        return fingerprint([args, kwargs] if kwargs else args)
-    except Exception as error:
-        raise SerializationError(f"the arguments of {name} cannot be compared with a later call's: {error}") from None
 
 
 def current_body(function: str) -> Body:

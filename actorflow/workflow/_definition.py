@@ -16,10 +16,11 @@ from actorflow._core.objects import Payload, pack
 from actorflow._store.records import APP_HOME, Limits, metadata_text
 from actorflow._wire.naming import Definition
 from actorflow.workflow import _programs
-from actorflow.workflow._body import Body, Step, arguments_fingerprint
+from actorflow.workflow._body import Body
 from actorflow.workflow._bridge import on_node
 from actorflow.workflow._handle import Run, value_from
 from actorflow.workflow._schedule import Schedule
+from actorflow.workflow._steps import Step, arguments_fingerprint, defer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -170,7 +171,7 @@ class Workflow(Definition, Generic[P, R]):
                 check = arguments_fingerprint(self.name, (self._given.get("workflow_id"), *args), kwargs)
                 body.call(self.name if wait else f"{self.name}.start", check, StartChild(request, wait), step)
 
-        return body.defer(issue, args, kwargs)
+        return defer(body, issue, args, kwargs)
 
     async def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
         """Start a run, and give its handle once the start is on disk. In a body, the new run is independent."""

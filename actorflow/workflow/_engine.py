@@ -264,9 +264,6 @@ class Engine:
         execution = self.executions.get(tag.run)
         return execution if execution and execution.row.epoch == tag.epoch else None
 
-    def may_have_ended(self, key: int) -> bool:
-        return key not in self.executions
-
     def _keep_output(self, printed: Printed) -> None:
         if printed.tag is not None and (execution := self.execution_of(printed.tag)):
             execution.keep_output(printed)

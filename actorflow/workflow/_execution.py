@@ -15,9 +15,10 @@ from actorflow._core.output import Printed
 from actorflow._store import control, journal, runs
 from actorflow._store.records import Ending, Fact, Finish, Kind, Letter, Loaded, printable
 from actorflow.workflow._actions import Actions
-from actorflow.workflow._body import Restart, Returned, Step, Timer
+from actorflow.workflow._body import Restart, Returned, Timer
 from actorflow.workflow._programs import Code
 from actorflow.workflow._replay import Spares, body_for
+from actorflow.workflow._steps import Step
 from actorflow.workflow._stored import encode, stored_error
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ class Execution:
     closed = False
     in_flight = 0  # Facts on their way to the disk.
     holds = 0  # Reasons to start no step just now.
+    reads = 0  # How many times it has asked for its news.
     progressed = False
     _alarm: asyncio.TimerHandle | None = None
     _alarm_for: float | None = None
@@ -79,8 +81,15 @@ class Execution:
         body.replaying = False
         if body.fault:
             return self._block()
+        while body.fresh_patches:
+            self.holds += 1  # No step of either branch starts before the choice is on disk.
+            name = body.fresh_patches.pop()
+            self.record(Kind.PATCH, (0, name, int(body.patches[name])), then=self.release_hold)
         if body.outcome is not None:
             return self._end()
+        while self._spares and (spare := self._spares.take()):  # Those that must keep their place behind other facts.
+            self.in_flight += 1
+            self._copy(spare, lambda fact, written: self._recorded(fact, None, written))
         if body.stopped:
             self._stop_dropped()
         if self._letters or body.timers:
@@ -93,13 +102,18 @@ class Execution:
 
     def _reuse(self, spares: Spares) -> bool:
         """A spare is on disk already, so the body hears it without waiting for its copy to get there."""
-        self.body.replaying = False
-        if self.in_flight or not (fact := spares.take()):
+        body = self.body
+        body.replaying = False
+        if self.in_flight or (body.fresh_patches and not body.retracing) or not (spare := spares.take()):
             return False
-        self._length += 1
-        self._ready.append(fact := fact._replace(position=self._length, seen=self.body.position))
-        self.store.send(journal.append, (self.pen, fact), self._check_written)
+        self._ready.append(self._copy(spare, lambda _, written: self._check_written(written)))
         return True
+
+    def _copy(self, spare: Fact, done: Callable[[Fact, bool | Exception], None]) -> Fact:
+        self._length += 1
+        fact = spare._replace(position=self._length, seen=self.body.position)
+        self.store.send(journal.append, (self.pen, fact), functools.partial(done, fact))
+        return fact
 
     def _stop_dropped(self) -> None:
         stopped, self.body.stopped = self.body.stopped, []
@@ -108,10 +122,7 @@ class Execution:
 
     def _launch(self) -> None:
         fresh, self.body.fresh = self.body.fresh, []
-        for index, step in enumerate(fresh):
-            if self.holds:
-                self.body.fresh = fresh[index:]
-                return
+        for step in fresh:
             if not step.done() and not step.launched:
                 step.launched, step.began_at = True, self.store.now()
                 self.actions.launch(step)
@@ -124,8 +135,10 @@ class Execution:
         """Messages and timers enter the log in the order of the store's clock, however late we come to them."""
         body, now = self.body, self.store.now()
         deadline = body.next_deadline()
-        if deadline is not None and deadline <= now and body.receivers and self._mail_read_at < deadline:
-            return self.read_news()  # A message may have come in time without our hearing of it.
+        if deadline is not None and deadline <= now and body.receivers:
+            if self._mail_read_at < deadline:
+                return self.read_news()  # A message may have come in time without our hearing of it.
+            now = self._mail_read_at
         if self._letters or (deadline is not None and deadline <= now):
             events: list[tuple[float, Letter | Timer]] = [(timer.deadline, timer) for timer in body.take_due(now)]
             times = itertools.accumulate((letter.at for letter in self._letters), max)
@@ -177,7 +190,9 @@ class Execution:
         self.in_flight -= 1
         if written is not True:
             return self._check_written(written)
-        self.progressed, self.body.retracing = True, False
+        self.progressed = True
+        if self.body.retracing and fact.kind != Kind.PATCH and fact.name not in control.EFFECTS:
+            self.body.retracing = False
         self._ready.append(fact)
         if then and not self.closed:
             then()
@@ -185,7 +200,7 @@ class Execution:
 
     def _check_written(self, written: bool | Exception) -> None:
         if isinstance(written, Exception) and not self.closed:
-            self.body.refuse(f"the store refused a part of its history: {written}")
+            self.body.refuse(f"the store failed on a part of its history: {written}")
             self._block()
         elif not written:
             self.abandon()
@@ -194,21 +209,23 @@ class Execution:
         """Read the inbox, and learn of the runs and queues that it waits for."""
         self._read_again = self._reading
         if not self._reading and not self.closed:
-            self._reading = True
+            self._reading, self.reads = True, self.reads + 1
             heard = max([self._heard, *(letter.number for letter in self._letters)])
-            request = (self.row.key, heard, bool(self.actions.watched), bool(self.actions.queued))
+            request = (self.row.key, heard, bool(self.actions.others.watched), bool(self.actions.queued))
             self.store.fetch(runs.news, request, functools.partial(self._got_news, self.store.now()))
 
     def _got_news(self, asked_at: float, news: runs.News | Exception) -> None:
         self._reading = False
-        if self.closed or isinstance(news, Exception):
-            return
+        if self.closed:
+            return None
+        if isinstance(news, Exception):
+            return self._check_written(news)
         self._mail, self._mail_read_at = news.mail, asked_at
         self._letters += news.letters
         self.actions.hear(news)
         if self._read_again:
             self.read_news()
-        self.advance()
+        return self.advance()
 
     def emit(self, stream: str, step_key: str | None, attempt: int, payload: bytes) -> None:
         self.store.send(journal.emit, (self.row.key, *self.item(stream, step_key, attempt, payload)))
@@ -293,12 +310,17 @@ class Execution:
 
     def _ending(self, outcome: Any) -> Ending:
         body, what = self.body, f"the result of {self.row.name}"
+        undone = control.UNDONE if body.undone else None
         if isinstance(outcome, Returned):
             try:
-                return Ending(*self.pen[:2], "SUCCESSFUL", None, None, encode(outcome.value, what))
-            except Exception as error:
+                body.unfinished = []
+                result = encode(outcome.value, what)
+                for step in body.unfinished:  # Every step has ended, so those found in the result have failed.
+                    step.result()
+                return Ending(*self.pen[:2], "SUCCESSFUL", None, undone, result)
+            except (Exception, asyncio.CancelledError) as error:
                 outcome = error
-        blame = control.UNDONE if body.undone else json.dumps(body.blame(outcome))
+        blame = undone or json.dumps(body.blame(outcome))
         if isinstance(outcome, asyncio.CancelledError):
             return Ending(*self.pen[:2], "CANCELED", "it was cancelled", blame, b"")
         text, payload = stored_error(Failure.of(outcome))

@@ -16,9 +16,10 @@ from actorflow._core.graph import Bound, Entry, Slot, fill, flatten, replaced, w
 from actorflow._core.handles import ActorClass
 from actorflow._wire.naming import Definition
 from actorflow.workflow import _programs
-from actorflow.workflow._body import Step, arguments_fingerprint, current_body
+from actorflow.workflow._body import current_body
 from actorflow.workflow._bridge import step_plan
 from actorflow.workflow._definition import Request, Workflow, check_metadata, request_of, travels
+from actorflow.workflow._steps import Step, arguments_fingerprint
 
 
 class StepOptions(NamedTuple):

@@ -14,7 +14,9 @@ from actorflow._core import runtime
 from actorflow._core.calls import Call, ask
 from actorflow._store.records import StepTag, moment
 from actorflow._wire.errors import describe
-from actorflow.workflow._body import Body, Restart, Step, arguments_fingerprint, current_body
+from actorflow.exceptions import SerializationError
+from actorflow.workflow._body import Body, Restart, current_body
+from actorflow.workflow._steps import Step, arguments_fingerprint, defer
 from actorflow.workflow._stored import encode
 
 if TYPE_CHECKING:
@@ -29,11 +31,6 @@ class Publish(NamedTuple):
 class Emit(NamedTuple):
     name: str
     payload: bytes
-
-
-class Patch(NamedTuple):
-    name: str
-    answer: bool
 
 
 class Current(NamedTuple):
@@ -64,14 +61,18 @@ async def receive(topic: str, timeout: opts.Duration | None = None) -> Any:
     opts.text("topic", topic)
     if not body.mailboxes.get(topic) or topic in body.receivers:
         try:
-            async with asyncio.timeout(limit):
+            # Even with no time to spare it takes a timer, behind which the messages already stored come in.
+            async with asyncio.timeout(None if limit is None else max(limit, 0.001)):
                 await _await_turn(body, topic)
         except TimeoutError:
             raise TimeoutError(f"no message came on {topic!r} within {limit:g} s") from None
     fact = body.mailboxes[topic].popleft()
     body.received.append(fact.origin)
     body.wake_receiver(topic)
-    return body.decode(fact.payload)
+    try:
+        return body.decode(fact.payload)
+    except SerializationError as error:  # Another process might load it, and would then take another way.
+        raise body.refuse(f"a message on {topic!r} cannot be loaded: {error}") from None
 
 
 async def _await_turn(body: Body, topic: str) -> None:
@@ -96,7 +97,7 @@ def _effect(body: Body, kind: type[Publish | Emit], name: str, value: Any) -> St
         if not body.unfinished:  # The value is no part of the fingerprint, so that rewording it is a safe edit.
             body.call(f"<{label}>", arguments_fingerprint(label, (name,), {}), kind(name, payload), step)
 
-    return body.defer(issue, (value,), {})
+    return defer(body, issue, (value,), {})
 
 
 def publish(key: str, value: Any) -> Awaitable[None]:
@@ -146,10 +147,8 @@ def patched(name: str) -> bool:
     """False in runs that had passed this point before the patch was written, and true in all others."""
     body = current_body("patched")
     if name not in body.patches:
-        answer = body.patches[opts.text("name", name)] = not (body.replaying or body.retracing)
-        note = Step(loop=body)  # Outside the body's count of calls, so that removing a patch later is a safe edit.
-        note.action = Patch(name, answer)
-        body.fresh.append(note)
+        body.patches[opts.text("name", name)] = not (body.replaying or body.retracing)
+        body.fresh_patches.append(name)  # It is no step, so that removing a patch later is a safe edit.
     return body.patches[name]
 
 
@@ -157,9 +156,15 @@ async def restart(*args: Any, **kwargs: Any) -> NoReturn:
     """Begin this run again with these arguments: the same id, an empty history, and the messages not yet received."""
     body = current_body("restart")
     body.check_arguments(args, kwargs)
-    given = encode((args, kwargs), "an argument of workflow.restart")
-    while body.steps:  # What it has started is finished first.
-        await asyncio.wait(list(body.steps.values()))
+
+    def issue(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = encode((args, kwargs), "an argument of workflow.restart")
+        if not body.unfinished:
+            step.set_result(given)
+
+    given = await defer(body, issue, args, kwargs)
+    if started := [*body.steps.values(), *body.deferred]:  # What it has started by now is finished first.
+        await asyncio.wait(started)
     body.outcome = Restart(given)
     await body.create_future()
     raise AssertionError("unreachable")

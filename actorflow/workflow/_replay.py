@@ -10,9 +10,10 @@ from typing import Any
 from actorflow._store.records import Fact, Kind, Loaded
 from actorflow._wire.naming import PYTHON
 from actorflow.exceptions import StoreError
-from actorflow.workflow._body import Body, Step, Timer
+from actorflow.workflow._body import Body, Timer
 from actorflow.workflow._graphs import entry_point
 from actorflow.workflow._programs import Code
+from actorflow.workflow._steps import Step
 
 
 def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], object]) -> tuple[Body, Any]:
@@ -57,9 +58,11 @@ class Spares:
 
     def _match(self, made: Step | Timer) -> None:
         if made.key and (fact := self._unmatched.pop((made.key[1], made.fingerprint, made.repeat), None)):
-            heappush(self._matched, (fact.position, fact, made))
-            if isinstance(made, Step):
+            if fact.kind == Kind.BEGIN and isinstance(made, Step):
+                made.begun = True
+            else:
                 made.launched = True
+                heappush(self._matched, (fact.position, fact, made))
 
     def take(self) -> Fact | None:
         body = self._body

@@ -1,0 +1,150 @@
+"""The other runs that a body starts or waits for."""
+
+from __future__ import annotations
+
+import itertools
+from collections import Counter
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any
+
+from actorflow._core.objects import Failure
+from actorflow._store import control, journal, mail, runs
+from actorflow._store.records import ACTIVE, Finish, Kind, RunRow, patient
+from actorflow._store.sql import Tx
+from actorflow.exceptions import WorkflowConflictError, WorkflowNotFoundError
+from actorflow.workflow._definition import Request, StartChild
+from actorflow.workflow._handle import AwaitRun, Run, error_from
+from actorflow.workflow._steps import Step
+from actorflow.workflow._stored import encode
+
+if TYPE_CHECKING:
+    from actorflow.workflow._actions import Actions
+
+
+def _watch(tx: Tx, watcher: int, workflow_id: str, expected: int) -> int | Exception:
+    row = runs.by_id(tx, workflow_id)
+    if expected and (not row or row.key != expected):
+        return WorkflowNotFoundError(workflow_id, "was deleted")
+    if not row:
+        return mail.not_found(workflow_id)
+    mail.watch(tx, row.key, watcher)
+    return row.key
+
+
+def _unwatch(tx: Tx, watcher: int, epoch: int, run: int) -> None:
+    if journal.owns(tx, watcher, epoch):
+        mail.unwatch(tx, watcher, run)
+
+
+class OtherRuns:
+    """The store keeps one watch for each pair of runs, however many steps wait on it."""
+
+    def __init__(self, actions: Actions) -> None:
+        self._actions, self._execution, self._body = actions, actions.execution, actions.execution.body
+        # The steps that wait for each run, with how many times the news had been asked for when each began to.
+        self.watched: dict[int, dict[Step, int]] = {}
+        self._joining: dict[str, int] = Counter()  # The ids for which a watch is being written.
+
+    def _id(self, step: Step) -> str:
+        if isinstance(action := step.action, AwaitRun):
+            return action.workflow_id
+        given: str | None = action.request.options.get("workflow_id")
+        return given or f"{self._body.row.id[:400]}/{action.request.name[:64]}-{self._actions.tag(step).step_key[:16]}"
+
+    def launch(self, step: Step) -> None:
+        self._actions.spawn(step, self._start(step) if isinstance(step.action, StartChild) else self._join(step))
+
+    async def _start(self, step: Step) -> None:
+        execution, (request, wait) = self._execution, step.action
+        request, reads = request._replace(options=request.options | {"workflow_id": self._id(step)}), execution.reads
+        child_id, key, existing = await execution.engine.runs.begin(request, self._body.row.key if wait else None)
+        if not wait:
+            self._actions.record(step, Kind.RESULT, encode(Run(child_id), "a run"))
+        elif existing:
+            await self._carry_on(existing, request)
+            await self._join(step)
+        else:
+            self._note(step, key)
+            if execution.reads != reads:  # One of those may have told of its end before anything waited for that.
+                execution.read_news()
+
+    async def _carry_on(self, child: RunRow, request: Request) -> None:
+        """A child goes on with its parent, whether that lost its manager or is being tried again."""
+        client = self._execution.engine.runs
+        if child.status in ACTIVE and not client.engine.serves(child.home):
+            child = await client.row(child.id)
+        ended_before = (child.ended_at or 0) < (self._body.row.resumed_at or 0)
+        if child.status == "RESUMABLE" or (child.status in ("FAILED", "CANCELED") and ended_before):
+            with suppress(WorkflowConflictError):  # It was undone.
+                await client.revive(child, False, request)
+
+    async def _join(self, step: Step) -> None:
+        self._joining[workflow_id := self._id(step)] += 1
+        try:
+            key = await self._execution.store.write(_watch, self._body.row.key, workflow_id, step.awaited_run)
+        finally:
+            self._joining[workflow_id] -= 1
+            if not self._joining[workflow_id]:
+                del self._joining[workflow_id]
+        self._note(step, key)
+        self._execution.read_news()
+
+    def _note(self, step: Step, key: int) -> None:
+        step.awaited_run = key
+        self.watched.setdefault(key, {})[step] = self._execution.reads
+        if step.key not in self._body.steps:
+            self._drop(step)
+
+    def _forget(self, step: Step) -> bool:
+        """True if nothing needs the store's watch any longer."""
+        steps = self.watched.get(step.awaited_run, {})
+        if steps.pop(step, None) is None or steps:
+            return False
+        del self.watched[step.awaited_run]
+        return self._id(step) not in self._joining
+
+    def _drop(self, step: Step) -> None:
+        if self._forget(step):
+            self._execution.store.send(_unwatch, (*self._execution.pen[:2], step.awaited_run))
+
+    def hear(self, ended: dict[int, runs.Outcome | None]) -> None:
+        for key, outcome in ended.items():
+            for step, since in list(self.watched.get(key, {}).items()):
+                if since >= self._execution.reads:
+                    continue  # This news is older than the step's watch, and more is coming.
+                if outcome is None:  # It has been deleted since it ended, or resumed.
+                    self._drop(step)
+                    self._actions.spawn(step, self._join(step))
+                    continue
+                row, effect = outcome.row, (mail.unwatch, key) if self._forget(step) else ()
+                if error := error_from(Finish(row.id, row.status, row.error, outcome.result)):
+                    self._actions.fail(step, Failure.of(error), effect)
+                else:
+                    self._actions.record(step, Kind.RESULT, outcome.result, effect=effect)
+
+    def waits(self) -> list[str]:
+        return [f"workflow {self._id(next(iter(steps)))}" for steps in itertools.islice(self.watched.values(), 5)]
+
+    def stop(self, step: Step, starting: Any) -> None:
+        self._drop(step)
+        if isinstance(step.action, StartChild) and step.action.wait:
+            self._execution.holds += 1
+            self._actions.stopping_children += 1
+            self._actions.node.spawn(self._cancel(self._id(step), starting))
+
+    async def _cancel(self, child_id: str, starting: Any) -> None:
+        """A run that someone else started under that id was only waited for, and is left alone."""
+        patient.set(True)
+        execution, client = self._execution, self._execution.engine.runs
+        try:
+            if starting:
+                await starting
+            key = await execution.store.read(control.live_child, self._body.row.key, child_id)
+            if key and not execution.closed:
+                with suppress(WorkflowNotFoundError):
+                    await client.cancel(child_id, False)
+                    await client.finish(child_id, key, None)
+        except Exception as error:
+            self._body.refuse(f"its child {child_id!r} could not be cancelled: {error}")
+        self._actions.stopping_children -= 1
+        execution.release_hold()

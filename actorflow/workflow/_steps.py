@@ -1,0 +1,122 @@
+"""What a call gives in a body, and how a call waits for the steps that are among its arguments."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from actorflow._core import runtime
+from actorflow._core.objects import pack
+from actorflow._wire.fingerprint import fingerprint
+from actorflow.exceptions import SerializationError
+from actorflow.workflow._loop import Future
+
+if TYPE_CHECKING:
+    from actorflow.workflow._body import Body
+
+Key = tuple[int, str, int]  # How many facts came before the call, its name, and which such call it was.
+Issue = Callable[["Step", tuple[Any, ...], dict[str, Any]], None]
+_UNCHANGING = (asyncio.Future, str, int, float, bytes, type(None))
+
+
+class Step(Future):
+    """What a call gives in a body: a future of its recorded outcome. Cancelling it stops the call."""
+
+    key: Key | None = None  # None while it waits for other steps that are among its arguments.
+    fingerprint = b""
+    repeat = 0
+    action: Any = None  # What the execution should do for it.
+    launched = False
+    begun = False  # The log says that an attempt was started.
+    began_at = 0.0
+    note: str | None = None
+    needs: Sequence[Any] = ()  # Unrecorded calls whose results are among its arguments.
+    awaited_run = 0
+
+    def cancel(self, msg: Any = None) -> bool:
+        if cancelled := super().cancel(msg):
+            self.get_loop().drop_step(self)  # type: ignore[attr-defined]
+        return cancelled
+
+    def as_future(self) -> Step:
+        return self
+
+    def _fingerprint(self) -> object:
+        return self.result()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inside an argument it stays a ref. Pickling is how such steps are found, at no cost to calls without any."""
+        body: Any = self.get_loop()
+        if self.done() and not self.cancelled() and not self.exception() and not body.copying:
+            return _ref_to, (self.result(),)
+        body.unfinished.append(self)
+        return _same_step, (len(body.unfinished) - 1,)
+
+
+def _ref_to(value: object) -> Any:
+    return runtime.current().put(pack(value, "the result of a step"))
+
+
+def _same_step(index: int) -> Step:
+    body: Any = runtime.scope.get()
+    if not getattr(body, "copying", False):
+        raise SerializationError("it holds a step that had no result; await the step, and use its value")
+    return body.unfinished[index]  # type: ignore[no-any-return]
+
+
+def defer(body: Body, issue: Issue, args: Any, kwargs: dict[str, Any], step: Step | None = None) -> Step:
+    """Call `issue` once the steps among the arguments are done. It finds nested ones by pickling them."""
+    first, step = step is None, step or body.new_step()
+    needs: list[Any] = [item for item in (*args, *kwargs.values()) if isinstance(item, asyncio.Future)]
+    if not needs:
+        body.unfinished = []
+        issue(step, args, kwargs)
+        needs = body.unfinished
+    if needs:
+        if first:  # The caller goes on, and may change what it gave.
+            args, kwargs = [_copy(body, item) for item in args], {k: _copy(body, v) for k, v in kwargs.items()}
+        _issue_after(body, needs, issue, args, kwargs, step)
+    return step
+
+
+def _copy(body: Body, item: Any) -> Any:
+    if isinstance(item, _UNCHANGING):
+        return item
+    body.copying, body.unfinished = True, []
+    try:
+        return body.decode(pack(item, "an argument of a step"))
+    finally:
+        body.copying = False
+
+
+def _issue_after(body: Body, needs: list[Any], issue: Issue, args: Any, kwargs: dict[str, Any], step: Step) -> None:
+    pending = set(needs)
+
+    def one_done(need: asyncio.Future[Any]) -> None:
+        pending.discard(need)
+        if need.cancelled():
+            step.cancel()
+        elif (error := need.exception()) and not step.done():
+            step.set_exception(error)
+        elif not pending and not step.done():
+            try:
+                defer(body, issue, tuple(map(_value, args)), {k: _value(v) for k, v in kwargs.items()}, step)
+            except Exception as error:
+                step.set_exception(error)
+
+    body.deferred[step] = None
+    step.add_done_callback(lambda _: body.deferred.pop(step, None))
+    for need in dict.fromkeys(needs):
+        need.add_done_callback(one_done)
+
+
+def _value(item: Any) -> Any:
+    return item.result() if isinstance(item, asyncio.Future) else item
+
+
+def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+    try:
+        return fingerprint([args, kwargs] if kwargs else args)
+    except Exception as error:
+        raise SerializationError(f"the arguments of {name} cannot be compared with a later call's: {error}") from None

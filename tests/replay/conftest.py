@@ -1,0 +1,44 @@
+import asyncio
+import collections
+import time
+from datetime import timedelta
+
+import pytest
+
+import actorflow as af
+from actorflow._store.store import Store
+from actorflow.workflow import _engine
+
+
+@pytest.fixture
+async def app():
+    """A node on the test's own loop."""
+    async with af.Node(grace=0, num_cpus=2) as node:
+        yield node
+
+
+@pytest.fixture
+def calls():
+    """For steps on the loop to note what they did."""
+    return []
+
+
+@pytest.fixture
+def gates():
+    """Events by name, for steps on the loop to wait for."""
+    return collections.defaultdict(asyncio.Event)
+
+
+@pytest.fixture
+def advance(monkeypatch):
+    """Moves the store's clock. It begins a year back, since PostgreSQL's leases would lapse in the future."""
+    shift = [-365 * 86400]
+    monkeypatch.setattr(Store, "now", lambda store: time.time() + sum(shift))
+    return lambda **duration: shift.append(timedelta(**duration).total_seconds())
+
+
+@pytest.fixture
+def eager_unloading(monkeypatch):
+    """A run is unloaded as soon as it only waits, as in a crowded node."""
+    monkeypatch.setattr(_engine, "COMFORTABLY_LOADED", 0)
+    monkeypatch.setattr(_engine, "_SHOW_DELAY", 0.002)

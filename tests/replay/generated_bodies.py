@@ -1,0 +1,309 @@
+"""Seeded concurrent bodies, recorded by the engine and then resumed from a copy of the store after each commit.
+
+python generated_bodies.py record FOLDER SEED...
+python generated_bodies.py resume FOLDER SEED...
+"""
+
+import asyncio
+import collections
+import json
+import logging
+import pickle
+import random
+import shutil
+import sqlite3
+import sys
+import time
+from contextlib import closing, suppress
+from pathlib import Path
+
+import actorflow as af
+from actorflow import workflow
+from actorflow._store.records import ENDED, Kind, StepTag
+from actorflow._store.sqlite import SQLite
+from actorflow._store.store import Store
+
+TOPICS = ("red", "green")
+narrow = workflow.Queue("narrow", concurrency=2)
+observations = {}  # What each body has seen since it was last loaded, and after how many facts.
+executed = []  # Step keys.
+
+
+@af.remote
+async def work(fails=False):
+    """Every call looks alike, so a result given to the wrong caller is noticed only by its value."""
+    executed.append(workflow.current().step_key)
+    await asyncio.sleep(random.choice((0, 0, 0.002, 0.008)))
+    if fails:
+        raise LookupError(random.random())
+    return random.random()
+
+
+@af.remote
+async def combine(first, others):
+    executed.append(workflow.current().step_key)
+    return first + await others[0]
+
+
+def plan_of(chance, size):
+    """A list of the name of a `Player` method, a duration, and the plans inside it."""
+    duration = chance.choice((0.002, 0.01, 0.03, 0.08))
+    if size < 2:
+        return [chance.choice(Player.SIMPLE), duration]
+    count = chance.randint(2, min(size, 3))
+    return [chance.choice(Player.COMPOUND), duration, *(plan_of(chance, (size + n) // count) for n in range(count))]
+
+
+def plan_for(seed):
+    return plan_of(random.Random(f"plan {seed}"), 14)
+
+
+class Player:
+    SIMPLE = (
+        *("step", "step", "failing", "queued", "at_most_once", "chained", "sleep", "receive", "receive", "publish"),
+        *("put", "get", "chance"),
+    )
+    COMPOUND = (
+        *("sequence", "gather", "group", "wait", "as_completed", "timeout", "wait_for", "lock", "semaphore", "shield"),
+        *("cancel", "clean_up", "child", "saga"),
+    )
+
+    def __init__(self):
+        self.seen = observations[workflow.current().workflow_id] = []
+        self.mutex, self.slots, self.line = asyncio.Lock(), asyncio.Semaphore(2), asyncio.Queue()
+
+    def observe(self, name, what):
+        if not (loop := asyncio.get_running_loop()).is_closed():
+            self.seen.append((loop.position, workflow.now().timestamp(), name, repr(what)))
+
+    async def play(self, plan):
+        name, duration, *inner = plan
+        try:
+            outcome = await getattr(self, name)(duration, *inner)
+        except (LookupError, TimeoutError, ExceptionGroup, af.exceptions.NodeDiedError) as error:
+            outcome = error
+        except asyncio.CancelledError:
+            self.observe(name, "cancelled")
+            raise
+        self.observe(name, outcome)
+        return outcome
+
+    def spawn(self, plans):
+        return [asyncio.create_task(self.play(plan)) for plan in plans]
+
+    async def step(self, _):
+        return await work.remote()
+
+    async def failing(self, _):
+        return await work.remote(fails=True)
+
+    async def queued(self, _):
+        return await work.options(queue=narrow).remote()
+
+    async def at_most_once(self, _):
+        return await work.options(max_retries=0).remote()
+
+    async def chained(self, _):
+        return await combine.remote(work.remote(), [work.remote()])
+
+    async def sleep(self, duration):
+        await asyncio.sleep(duration)
+
+    async def receive(self, duration):
+        return await workflow.receive(TOPICS[workflow.random() < 0.5], timeout=duration)
+
+    async def publish(self, duration):
+        await asyncio.gather(workflow.publish("latest", duration), workflow.emit("all", duration))
+
+    async def put(self, _):
+        self.line.put_nowait(await work.remote())
+
+    async def get(self, duration):
+        async with asyncio.timeout(duration):
+            return await self.line.get()
+
+    async def chance(self, _):
+        await asyncio.sleep(0)
+        return workflow.uuid4()
+
+    async def sequence(self, _, *plans):
+        return [await self.play(plan) for plan in plans]
+
+    async def gather(self, _, *plans):
+        return await asyncio.gather(*map(self.play, plans))
+
+    async def group(self, duration, *plans):
+        async with asyncio.TaskGroup() as group:
+            for plan in plans:
+                group.create_task(self.play(plan))
+            await work.remote(fails=duration < 0.02)
+
+    async def wait(self, duration, *plans):
+        racers = [*self.spawn(plans[1:]), work.remote(), asyncio.gather(self.play(plans[0]))]
+        done, pending = await asyncio.wait(racers, timeout=duration, return_when=asyncio.FIRST_COMPLETED)
+        for racer in pending:  # In the order of a set.
+            racer.cancel()
+        await asyncio.gather(*pending, return_exceptions=True)
+        return [racers.index(racer) for racer in (*done, *pending)]
+
+    async def as_completed(self, duration, *plans):
+        given = self.spawn(plans) if duration < 0.02 else list(map(self.play, plans))
+        return [await outcome for outcome in asyncio.as_completed(given)]
+
+    async def timeout(self, duration, *plans):
+        async with asyncio.timeout(duration):
+            return await self.gather(duration, *plans)
+
+    async def wait_for(self, duration, *plans):
+        return await asyncio.wait_for(self.sequence(duration, *plans), duration)
+
+    async def holding(self, guard, plan):
+        with suppress(TimeoutError):
+            async with asyncio.timeout(0.1), guard:  # It may wait for a guard that it holds further out.
+                return await self.play(plan)
+
+    async def lock(self, _, *plans):
+        return await asyncio.gather(*(self.holding(self.mutex, plan) for plan in plans))
+
+    async def semaphore(self, _, *plans):
+        return await asyncio.gather(*(self.holding(self.slots, plan) for plan in plans))
+
+    async def shield(self, duration, *plans):
+        async with asyncio.timeout(duration):
+            return await asyncio.shield(self.sequence(duration, *plans))
+
+    async def cancel(self, _, first, *plans):
+        tasks = self.spawn(plans)
+        await self.play(first)
+        tasks[0].cancel()
+        return await asyncio.gather(*tasks, return_exceptions=True)
+
+    async def clean_up(self, duration, last, *plans):
+        try:
+            return await self.timeout(duration, *plans)
+        finally:
+            await self.play(last)
+
+    async def child(self, duration, *plans):
+        async with asyncio.timeout(3 * duration):
+            return await asyncio.gather(*map(generated, plans))
+
+    async def saga(self, duration, *plans):
+        async with workflow.saga() as saga:
+            for plan in plans:
+                saga.undo(work)
+                await self.play(plan)
+            return await work.remote(fails=duration < 0.05)
+
+
+@workflow.define
+async def generated(plan):
+    return repr(await Player().play(plan))
+
+
+async def drive(seed):
+    """Start one body unless the store has it, tell it things at random moments, and wait for its end."""
+    chance = random.Random(seed)
+    run = await generated.options(workflow_id=f"seed {seed}").start(plan_for(seed))
+    with suppress(workflow.WorkflowConflictError):  # It has ended.
+        for number in range(3):
+            await asyncio.sleep(chance.random() / 50)
+            await run.send(chance.choice(TOPICS), f"message {number}", key=str(number))
+    if chance.random() < 0.25:
+        await run.cancel()
+    with suppress(workflow.WorkflowCancellationError):
+        await run.result(timeout=60)
+
+
+async def drive_all(file, seeds):
+    async with af.Node(storage=f"sqlite:///{file}"):
+        await asyncio.gather(*map(drive, seeds))
+
+
+def query(file, sql):
+    with closing(sqlite3.connect(file)) as connection:
+        return connection.execute(sql).fetchall()
+
+
+async def record(folder, seeds):
+    """Two bodies to a store: enough to share commits and a queue, and few enough that most facts commit alone."""
+    committed, recordings = SQLite.committed, []
+
+    def copy_the_store(database, connection):
+        pair, cuts, _ = recordings[-1]
+        cuts.append((folder / f"seed-{pair[0]}-cut-{len(cuts)}.db", time.time()))
+        with closing(sqlite3.connect(cuts[-1][0])) as copy:
+            copy.execute("PRAGMA synchronous=OFF")
+            connection.backup(copy)
+        committed(database, connection)
+
+    SQLite.committed = copy_the_store
+    for pair in zip(seeds[::2], seeds[1::2], strict=True):
+        recordings.append((pair, [], {}))
+        observations.clear()
+        await drive_all(folder / f"seed-{pair[0]}.db", pair)
+        recordings[-1][2].update(observations)
+    (folder / "recordings").write_bytes(pickle.dumps(recordings))
+
+
+async def resume_from(cut, seeds, recorded):
+    """Gives the number of observations that it compared."""
+    last = "SELECT coalesce(max(position), 0) FROM af_log WHERE run = key"
+    lengths = dict(query(cut, f"SELECT id, ({last}) FROM af_runs WHERE status = 'RUNNING'"))
+    steps = f"kind IN {Kind.RESULT, Kind.ERROR, Kind.BEGIN}"
+    tags = (
+        f"SELECT key, seed, l.name, l.fingerprint, repeat FROM af_log l, af_runs WHERE run = key AND {steps}"
+    )
+    done = {StepTag("", key, 0, *rest).step_key for key, *rest in query(cut, tags)}
+    observations.clear()
+    executed.clear()
+
+    await drive_all(cut, seeds)
+
+    assert not done & set(executed), "a recorded step ran again"
+    assert len(executed) == len(set(executed)), "a step ran twice"
+    assert not (left := query(cut, f"SELECT id, status, error FROM af_runs WHERE status NOT IN {ENDED}")), left
+    assert not (failed := query(cut, "SELECT id, error FROM af_runs WHERE status = 'FAILED'")), failed
+    assert not query(cut, "SELECT * FROM af_tickets")
+    compared = 0
+    for run, length in lengths.items():
+        before, after = ([item for item in seen[run] if item[0] <= length] for seen in (recorded, observations))
+        assert before == after, f"{run} saw\n{before}\nand on replay\n{after}"
+        messages = [what for *_, name, what in observations[run] if name == "receive" and what.startswith("'message")]
+        assert len(messages) == len(set(messages)), f"{run} got a message twice"
+        compared += len(before)
+    return compared
+
+
+async def resume(folder, seeds):
+    totals = {"cuts": 0, "compared": 0, "played": collections.Counter()}
+    for pair, cuts, recorded in pickle.loads((folder / "recordings").read_bytes()):
+        totals["played"].update(name for seen in recorded.values() for *_, name, _ in seen)
+        for cut, moment in cuts:
+            totals["cuts"] += 1
+            # Two resumptions in three come at once, and the third after every timer is overdue.
+            shift = moment - time.time() if totals["cuts"] % 3 else 3600
+            Store.now = lambda store, shift=shift: time.time() + shift
+            try:
+                totals["compared"] += await resume_from(shutil.copy(cut, f"{cut}.resumed"), pair, recorded)
+            except BaseException as error:
+                error.add_note(f"Resuming from {cut}")
+                raise
+    print(json.dumps(totals))
+
+
+def check(project, seeds):
+    """Record and resume in two processes that order their sets differently, and give the totals."""
+    folder = project.path / "cuts"
+    folder.mkdir()
+    for hash_seed, phase in enumerate(("record", "resume"), 1):
+        result = project.python(__file__, phase, folder, *seeds, env={"PYTHONHASHSEED": str(hash_seed)}, timeout=900)
+        assert not result.stderr, result.stderr
+    shutil.rmtree(folder)
+    return json.loads(result.stdout)
+
+
+if __name__ == "__main__":
+    logging.getLogger("actorflow").addFilter(lambda record: "never retrieved" not in record.getMessage())
+    phase, folder, *seeds = sys.argv[1:]
+    asyncio.run({"record": record, "resume": resume}[phase](Path(folder), list(map(int, seeds))))
