@@ -62,8 +62,11 @@ class Statement:
         given = table("af_given", *(column(f"v{index}") for index in range(len(kinds))), schema="@@given@@")
         for index, (key, kind) in enumerate(kinds.items()):
             arguments[key] = given.c[index] if bulk else _placeholder(name, kind, index)
+        statement = self._build(**arguments)
+        if statement.is_insert:  # Else a counted key is left for SQLAlchemy to fetch, and compiled as NULL.
+            statement = statement.inline()
         sql = str(
-            self._build(**arguments).compile(
+            statement.compile(
                 dialect=dialect,
                 schema_translate_map={None: SCHEMA} if name == "postgresql" else None,
                 render_schema_translate=name == "postgresql",
