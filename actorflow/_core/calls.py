@@ -151,6 +151,7 @@ class Call(runtime.Scope):
         self.ref = ref
         # Those that every call reads, since Python finds them much sooner here than on the class.
         self.about = self.parent = self.tag = self.on_stopped = self.actor = self.verdict = self.timer = None
+        self.trace = None
         self.deps = self.extra_refs = ()
         self.settled = False
 

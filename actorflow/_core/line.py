@@ -57,7 +57,7 @@ class Line:
             if not self._open or self._call or not self._suits(call):
                 return False
             call.number = self._worker.next_number()
-            data = frame([(RUN, call.number, DIRECT, call.plan.key, call.args, (), 1, None)])
+            data = frame([(RUN, call.number, DIRECT, call.plan.key, call.args, (), 1, None, None)])
             call.ref._home = self  # type: ignore[assignment]
             try:
                 self._call = call  # Python raises KeyboardInterrupt only after a call, so never between these two.

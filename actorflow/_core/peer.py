@@ -135,7 +135,7 @@ class Peer:
             self._awaited.update(zip(numbers, refs, strict=True))
         about = call.about._id if call.about and call.about._home is self else 0
         parent = call.parent.number if call.parent and not self.is_node else 0
-        return self.send((SUBMIT, key, args, deps, numbers, about, parent, call.tag, wanted))
+        return self.send((SUBMIT, key, args, deps, numbers, about, parent, call.tag, call.trace, wanted))
 
     def put(self, ref: ObjectRef[Any]) -> None:
         """Hand a value over for good."""
@@ -178,11 +178,12 @@ class Peer:
         about: int,
         parent: int,
         tag: Any,
+        trace: Any,
         wanted: bool,
     ) -> None:
         first, *others = refs = [self._own(number) for number in numbers]
         call = Call(self.plan(key), self.decode(args), first)
-        call.extra_refs, call.tag = others, tag
+        call.extra_refs, call.tag, call.trace = others, tag, trace
         call.deps = [(place, self._borrow(number)) for place, number in deps]
         if about:
             call.about = objects.known(about) or ObjectRef(objects.lost())

@@ -158,7 +158,8 @@ class Worker:
             self.calls[number] = call
             args = call.args if type(call.args) is bytes else peer.encode(call.args)
             values = call.deps and [(place, peer.encode(ref._outcome or b"")) for place, ref in call.deps]
-            outbox.append((RUN, number, ticketed, peer.key(call.plan), args, values, call.attempt, call.tag))
+            key = peer.key(call.plan)
+            outbox.append((RUN, number, ticketed, key, args, values, call.attempt, call.tag, call.trace))
             if call.plan.timeout is not None and self.ready and not ticketed:
                 self.node.calls.started(call)
         self._outbox = None

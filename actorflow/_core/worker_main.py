@@ -152,7 +152,9 @@ class Main:
                 self.host.interrupt(call, False)
         return bool(chunk)
 
-    def take(self, number: int, manner: int, key: Any, args: Any, values: Any, attempt: int, tag: Any) -> None:
+    def take(
+        self, number: int, manner: int, key: Any, args: Any, values: Any, attempt: int, tag: Any, trace: Any
+    ) -> None:
         if self.exiting:
             return
         peer = self.client.peer
@@ -168,7 +170,7 @@ class Main:
             if self.ticket != number:
                 return
         call = Call(plan := peer.plan(key), args, _UNUSED)
-        call.number, call.deps, call.attempt, call.tag = number, values, attempt, tag
+        call.number, call.deps, call.attempt, call.tag, call.trace = number, values, attempt, tag, trace
         if plan.kind == CREATE:
             self.actor = self.client.resident = call
             if plan.options.is_async:
