@@ -110,7 +110,7 @@ class Child:
             self.ready.set_result(False)
             self.failure = self.failure or f"its process {janitor.describe_exit(code)}"
             self.home.failed_starts += 1
-            self.home.failure = self.failure
+            self.home.failure, self.home.failed_at = self.failure, time.monotonic()
         if code:
             log.warning("the node %s of %s %s", self.node_id, self.home.context.folder, janitor.describe_exit(code))
         self.exited.set_result(None)
@@ -130,7 +130,7 @@ class Home:
         self.clients: set[object] = set()
         self.stale = False  # Its node has loaded files that have since been edited, so new work goes elsewhere.
         self.failed_starts = 0
-        self.failure = ""
+        self.failure, self.failed_at = "", 0.0
         self.used_at = time.monotonic()
 
     @property
@@ -235,8 +235,8 @@ class Homes:
             why = f"no process could be started for it: {home.failure}. Mend that, then resume it"
             await store.write(control.block_home, home.id, why)
         elif not home.child and (due.claimable or due.next_time or home.context.app):
-            await asyncio.sleep(min(home.failed_starts, 10))
-            self._ensure(home)
+            if time.monotonic() - home.failed_at >= min(home.failed_starts, 10):
+                self._ensure(home)
         trials = [child for child in home.children if child.alone and time.monotonic() - child.started_at < 5]
         if due.suspects and len(trials) < MAX_TRIALS and all(child.ready.done() for child in trials):
             home.children.append(Child(self, home, alone=True))
@@ -245,7 +245,7 @@ class Homes:
             home.used_at = time.monotonic()
         elif time.monotonic() - home.used_at > 2:
             checked_at = home.used_at = time.monotonic()
-            if not await store.read(runs.homes_with_work, [home.id]) and home.used_at == checked_at:
+            if not await store.read(runs.has_work, home.id) and home.used_at == checked_at:
                 del self.homes[home.id]
                 await self.member.serve(self, list(self.homes))
         return 0.1 if due.suspects else POLL

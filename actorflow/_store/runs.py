@@ -394,10 +394,9 @@ def block(tx: Tx, key: int, epoch: int, why: str, tried: str | None, blame: str 
 
 
 @Statement
-def _unfinished(homes: Strs) -> Any:
-    found = (runs.c.status.in_(ACTIVE), runs.c.home.concat("").in_(homes))
-    return select(runs.c.home).where(*found).distinct()
+def _unfinished(home: Str) -> Any:
+    return select(runs.c.key).where(runs.c.status.in_(ACTIVE), runs.c.home.concat("") == home).limit(1)
 
 
-def homes_with_work(tx: Tx, homes: list[str]) -> set[str]:
-    return set(tx.column(_unfinished, homes))
+def has_work(tx: Tx, home: str) -> bool:
+    return tx.one(_unfinished, home) is not None

@@ -105,6 +105,26 @@ workflow.run(use.bind(), workflow_id="a")
     assert "not from the script" in stderr
 
 
+def test_a_run_whose_folder_is_gone_is_blocked_and_can_be_resumed_from_another(project):
+    source = """
+@af.remote
+async def where():
+    note(os.getpid(), "../effects")
+    await async_gate("go")
+    return os.getcwd()
+
+workflow.run_async(where.bind(), workflow_id="a")
+"""
+    script = project.write("gone/main.py", PRELUDE + source)
+    project.python(script, cwd=script.parent)
+    pid = int(until(lambda: project.lines("effects"), 60)[0])
+    shutil.rmtree(script.parent)
+    os.kill(pid, signal.SIGKILL)
+    assert re.search("no process could be started.*gone", reaches("a", "BLOCKED").error)
+    project.write("go", "")
+    assert project.json("workflow", "resume", "a") == str(project.path)
+
+
 def test_a_waiting_script_is_shown_what_its_run_and_the_runs_children_print(project):
     source = """
 @af.remote
