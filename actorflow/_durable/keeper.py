@@ -11,6 +11,7 @@ from typing import Any
 from actorflow._cluster.access import POLL
 from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
+from actorflow._core.objects import NONE
 from actorflow._durable import classes
 from actorflow._durable.classes import DurableClass
 from actorflow._durable.inbox import Inbox, visit_of
@@ -23,6 +24,8 @@ from actorflow._wire.naming import is_script
 from actorflow.exceptions import StoreError
 
 IDLE_LIFE = 10.0
+# A manager's node has the code of one run of a script, and must not be in the way of the next run's.
+IDLE_LIFE_UNDER_MANAGER = 0.1
 MAX_IDLE = 5000
 _TIDY_PERIOD = 600.0
 
@@ -41,6 +44,7 @@ class Keeper:
         self.resting: dict[Resident, float] = {}  # Since when, longest first.
         self._classes: dict[str, DurableClass[Any]] = {}
         self._sweeping: asyncio.Task[None] | None = None
+        self._dropping: asyncio.TimerHandle | None = None
         self._member.on_replaced.append(self._disown)
 
     async def ready(self) -> Store:
@@ -79,7 +83,7 @@ class Keeper:
             self._classes[cls.name] = cls
         if visit.terms.delay is None:
             return self._resident(cls.name, visit.key).take(visit)
-        return None if visit.call.settled else self.inbox.post(visit)
+        return self.desk.answer(visit, NONE) if visit.call.settled else self.inbox.post(visit)
 
     def _resident(self, kind: str, key: str) -> Resident:
         if resident := self.residents.get((kind, key)):
@@ -92,6 +96,16 @@ class Keeper:
         self.resting[resident] = time.monotonic()
         if len(self.resting) > MAX_IDLE:
             self._drop(next(iter(self.resting)))
+        if not self._dropping:
+            self._drop_idle()
+
+    def _drop_idle(self) -> None:
+        settings, now = self.node.settings, time.monotonic()
+        life = IDLE_LIFE_UNDER_MANAGER if settings.manager and not settings.adopt else IDLE_LIFE
+        while self.resting and now - self.resting[oldest := next(iter(self.resting))] > life:
+            self._drop(oldest)
+        going_on = self.resting and not self.stopping
+        self._dropping = self.node.loop.call_later(min(life, POLL), self._drop_idle) if going_on else None
 
     def _drop(self, resident: Resident) -> None:
         del self.resting[resident], self.residents[resident.kind, resident.key]
@@ -107,10 +121,7 @@ class Keeper:
         tidy_at = 0.0
         with closing(self._member.access.pulse(Topic.CALLS)) as pulse:
             while True:
-                now = time.monotonic()
-                while self.resting and now - self.resting[oldest := next(iter(self.resting))] > IDLE_LIFE:
-                    self._drop(oldest)
-                if now > tidy_at:
+                if (now := time.monotonic()) > tidy_at:
                     tidy_at = now + _TIDY_PERIOD
                     self.store.send(actors.drop_expired, ())
                 with suppress(StoreError):
@@ -134,6 +145,8 @@ class Keeper:
             return
         self.stopping, deadline = True, time.monotonic() + max(grace, 1)
         self._sweeping.cancel()
+        if self._dropping:
+            self._dropping.cancel()
         while (self.desk.lines or len(self.residents) > len(self.resting)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
         self.desk.keeper = None

@@ -114,6 +114,7 @@ class Desk:
         self.deadlines: dict[Visit, float] = {}  # Of the calls that have no answer yet.
         # Calls that wait for their arguments or for the keeper, each with the later calls of its caller to its actor.
         self.lines: dict[tuple[str, str, object], deque[Visit]] = {}
+        self._gathering: dict[Call, asyncio.Future[None]] = {}
         self._alarm: asyncio.TimerHandle | None = None
         self._alarm_at = math.inf
         self._stopped = False
@@ -139,13 +140,30 @@ class Desk:
             try:
                 keeper = await load_part(self._node, "actorflow._durable.keeper", "Keeper")
                 await keeper.ready()
-                await line[0].gather_arguments()
+                await self._gather(line[0])
                 if not self._stopped:
                     keeper.take(line[0])
             except Exception as error:
                 self.fail(line[0], error)
             line.popleft()
         del self.lines[place]
+
+    async def _gather(self, visit: Visit) -> None:
+        """A call that is given up stops waiting for its arguments, and lets those behind it go on."""
+        call = visit.call
+        if (call.deps or type(visit.args) is not bytes) and not call.settled:
+            gathering = self._gathering[call] = asyncio.ensure_future(visit.gather_arguments())
+            call.host = self  # type: ignore[assignment]
+            try:
+                await asyncio.wait([gathering])
+            finally:
+                call.host = None
+                self._gathering.pop(call).cancel()
+            if not gathering.cancelled():
+                gathering.result()
+
+    def interrupt(self, call: Call, force: bool) -> None:
+        self._gathering[call].cancel()
 
     def answer(self, visit: Visit, outcome: Outcome) -> None:
         self.deadlines.pop(visit, None)

@@ -139,3 +139,25 @@ def test_scripts_workers_and_bodies_under_a_manager_share_actors(project):
     for run in ("first", "second"):
         result = project.run(SCRIPT, run)
         assert (result.stdout, result.stderr) == ("[[0, 1, 2, 'worker', 'body', 'worker'], ['body', 'worker']]\n", "")
+
+
+def test_a_script_that_was_edited_runs_its_new_method_while_the_old_node_lives(project):
+    source = """
+        import actorflow as af
+        from actorflow import workflow
+
+        @af.durable
+        class Words:
+            said = ""
+
+            def say(self):
+                self.said += "WORD"
+                return self.said
+
+        @workflow.define
+        async def body():
+            return await Words.get(1).say.remote()
+
+        print(workflow.run(body.bind()))
+    """
+    assert [project.run(source.replace("WORD", word)).stdout for word in ("old", "new")] == ["old\n", "oldnew\n"]

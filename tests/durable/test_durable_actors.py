@@ -141,6 +141,10 @@ async def test_a_callers_calls_keep_their_order_when_one_waits_for_its_argument(
         return await alice.add.remote(1) + 1
 
     @af.remote
+    async def never():
+        await asyncio.Event().wait()
+
+    @af.remote
     def from_worker(handle):
         handle.note.remote(slow.remote())
         return af.get(handle.read.remote())
@@ -150,6 +154,13 @@ async def test_a_callers_calls_keep_their_order_when_one_waits_for_its_argument(
         alice.note.remote([af.put("nested")])
         assert await alice.read.remote() == [1, 2, ["nested"]]
         assert await from_worker.remote(bob) == [3]
+        stuck = carol.note.options(timeout=0.05).remote(never.remote())
+        failed = carol.note.remote(carol.add.remote(-1))
+        assert await carol.read.remote() == []
+        with pytest.raises(TaskTimeoutError, match="never began"):
+            await stuck
+        with pytest.raises(ValueError, match="overdrawn"):
+            await failed
 
 
 async def test_idle_actors_are_dropped_and_come_back(storage, monkeypatch):

@@ -170,3 +170,17 @@ def anything(x: Any) -> Any: ...
 def loosely_typed(number: af.ObjectRef[int]) -> None:
     af.get(untyped.remote(number, y=2))
     af.get(anything.remote(number))
+
+
+class Wallet:
+    @af.method
+    async def deposit(self, amount: int) -> int:
+        return amount
+
+
+async def durable_actors() -> None:
+    wallet = af.durable(Wallet).get("alice")
+    assert_type(await af.actor.typed(wallet).deposit.remote(1), int)
+    assert_type(wallet.delete(), af.ObjectRef[None])
+    af.actor.typed(wallet).deposit.remote("one")  # wrong
+    wallet.deposit.options(delay="soon")  # wrong

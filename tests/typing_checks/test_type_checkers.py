@@ -22,6 +22,14 @@ class Counter:
 assert_type(af.get(af.actor.typed(Counter.remote(1)).read.remote()), int)
 Counter.remote("one")  # wrong
 
+@af.durable
+class Account:
+    @af.method
+    async def deposit(self, amount: int) -> int: ...
+
+assert_type(af.get(af.actor.typed(Account.get("a")).deposit.remote(1)), int)
+af.actor.typed(Account.get("a")).deposit.options(key="k").remote("one")  # wrong
+
 T = TypeVar("T")
 
 @af.remote
