@@ -1,0 +1,167 @@
+"""A replica's side of HTTP: Starlette's requests and responses, and ASGI applications."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import json
+from collections.abc import Iterable
+from datetime import date, time
+from decimal import Decimal
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+from uuid import UUID
+
+from starlette.exceptions import HTTPException
+from starlette.responses import Response
+from starlette.types import ASGIApp, Message, Scope
+
+from actorflow.serve._pipe import Pipe
+from actorflow.serve.exceptions import BackPressureError, DeploymentUnavailableError
+
+Headers = list[tuple[str, str]]
+# The status, the headers, the body or its start, and whether more of it is to be pulled.
+Reply = tuple[int, Headers, bytes, bool]
+_TEXT = [("Content-Type", "text/plain; charset=utf-8")]
+_BYTES = [("Content-Type", "application/octet-stream")]
+_JSON = [("Content-Type", "application/json")]
+# From version 2.4 on, a response leaves it to the server to notice that the client has gone.
+_ASGI = {"version": "3.0", "spec_version": "2.4"}
+CRASHED: Reply = (500, _TEXT, b"Internal Server Error", False)
+
+
+def scope_of(head: tuple[Any, ...], client: Any, server: Any, state: dict[str, Any]) -> Scope:
+    method, path, raw_path, query, root, minor, headers = head
+    return {
+        "type": "http",
+        "asgi": _ASGI,
+        "http_version": "1.1" if minor else "1.0",
+        "method": method,
+        "scheme": "http",
+        "path": path,
+        "raw_path": raw_path.encode(errors="surrogateescape"),
+        "query_string": query.encode(errors="surrogateescape"),
+        "root_path": root,
+        "headers": [(name.lower(), value) for name, value in headers],
+        "client": client and client[:2],
+        "server": server and server[:2],
+        "state": state.copy(),
+    }
+
+
+def _as_json(value: Any) -> Any:
+    if hasattr(value, "model_dump"):
+        return value.model_dump(mode="json", by_alias=True)
+    if hasattr(value, "tolist"):
+        return value.tolist()
+    if dataclasses.is_dataclass(value):
+        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    if isinstance(value, date | time):
+        return value.isoformat()
+    if isinstance(value, UUID | Decimal | PurePath):
+        return str(value)
+    if isinstance(value, Enum | set | frozenset):
+        return value.value if isinstance(value, Enum) else list(value)
+    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON; return plain data, text, bytes or a Response")
+
+
+_encode = json.JSONEncoder(default=_as_json, allow_nan=False, separators=(",", ":")).encode
+
+
+def _headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
+    headers = [(name.decode("latin-1"), _header_text(value)) for name, value in raw]
+    for name, value in headers:
+        if not (name.isprintable() and value.replace("\t", " ").isprintable()):
+            raise ValueError(f"the response's header {name!r} has a control character")
+    return headers
+
+
+def _header_text(value: bytes) -> str:
+    try:
+        return value.decode()  # aiohttp writes UTF-8, so this keeps the bytes.
+    except UnicodeDecodeError:
+        return value.decode("latin-1")
+
+
+def whole_reply(value: Any) -> Reply | None:
+    """What a handler's result is over HTTP, or None for a response that has to be run."""
+    if isinstance(value, Response):
+        if type(value).__call__ is not Response.__call__ or value.background:
+            return None
+        return value.status_code, _headers(value.raw_headers), bytes(value.body), False
+    if value is None or isinstance(value, str):
+        return 200, _TEXT, (value or "").encode(), False
+    if isinstance(value, bytes | bytearray):
+        return 200, _BYTES, bytes(value), False
+    return 200, _JSON, _encode(value).encode(), False
+
+
+def refusal(error: BaseException) -> Reply | None:
+    """The reply for an error that is no fault."""
+    if isinstance(error, HTTPException):
+        raw = [(name.encode(), value.encode()) for name, value in (error.headers or {}).items()]
+        return error.status_code, _JSON + _headers(raw), _encode({"detail": error.detail}).encode(), False
+    if isinstance(error, BackPressureError | DeploymentUnavailableError):
+        return 503, _TEXT, str(error).encode(), False
+    return None
+
+
+class Exchange:
+    """One request's `receive` and `send`. The reply is at hand with its first chunk, and the rest goes to `pipe`."""
+
+    pipe: Pipe | None = None
+    reply: asyncio.Future[Reply]
+
+    def __init__(self, body: bytes) -> None:
+        self._body: bytes | None = body
+        self._start: tuple[int, Headers] | None = None
+
+    async def receive(self) -> Message:
+        if self._body is None:
+            await asyncio.Event().wait()  # If the client leaves, the request is cancelled.
+        body, self._body = self._body, None
+        return {"type": "http.request", "body": body, "more_body": False}
+
+    async def send(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self._start = int(message["status"]), _headers(message.get("headers", ()))
+            return
+        body, more = bytes(message.get("body", b"")), message.get("more_body", False)
+        if self.pipe:
+            await self.pipe.put(body, len(body), last=not more)
+        elif self._start and not self.reply.done():
+            self.pipe = Pipe() if more else None
+            self.reply.set_result((*self._start, body, more))
+
+    async def fail(self, reply: Reply) -> None:
+        if not self.reply.done():
+            self.reply.set_result(reply)
+        elif self.pipe and not self.pipe.closed:
+            await self.pipe.put(None, 0, last=True)
+
+    @property
+    def is_answered(self) -> bool:
+        return self.reply.done() and (not self.pipe or self.pipe.closed)
+
+
+class Lifespan:
+    """An application's start-up and shut-down, which run in one task."""
+
+    def __init__(self, app: ASGIApp, state: dict[str, Any]) -> None:
+        self._events: asyncio.Queue[Message] = asyncio.Queue()
+        self._answers: asyncio.Queue[Message | None] = asyncio.Queue()
+        self._task = asyncio.ensure_future(
+            app({"type": "lifespan", "asgi": _ASGI, "state": state}, self._events.get, self._answers.put)
+        )
+        self._task.add_done_callback(lambda _: self._answers.put_nowait(None))
+
+    async def enter(self, stage: str) -> None:
+        """`stage` is "startup" or "shutdown". An application that just raises or returns has no lifespan."""
+        if self._task.done():
+            return
+        self._events.put_nowait({"type": f"lifespan.{stage}"})
+        answer = await self._answers.get()
+        error = self._task.exception() if self._task.done() and not self._task.cancelled() else None
+        if answer and answer["type"].endswith(".failed"):
+            raise error or RuntimeError(answer.get("message", f"the application's {stage} failed"))

@@ -1,0 +1,190 @@
+"""`@serve.batch`: calls that arrive close together become one call with lists."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import inspect
+from collections import deque
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any, NamedTuple, overload
+
+from actorflow._core import options as opts
+from actorflow._wire.naming import Definition
+
+Function = Callable[..., Coroutine[Any, Any, Any]]
+
+
+class _Item(NamedTuple):
+    arguments: dict[str, Any]
+    answer: asyncio.Future[Any]
+    arrived: float
+
+
+class Batcher:
+    """The queue of one function, or of one instance's method. Its limits can be changed, as in `reconfigure`."""
+
+    def __init__(self, batched: Batched, function: Function) -> None:
+        self._batched, self._function, self._signature = batched, function, inspect.signature(function)
+        self._max_size, self._wait = batched.max_batch_size, batched.batch_wait_timeout_s
+        self._waiting: deque[_Item] = deque()
+        self._running: set[asyncio.Task[None]] = set()
+        self._timer: asyncio.TimerHandle | None = None
+
+    def set_max_batch_size(self, size: int) -> None:
+        self._max_size = opts.whole(1)("max_batch_size", size)
+
+    def set_batch_wait_timeout_s(self, timeout: opts.Duration) -> None:
+        self._wait = opts.seconds("batch_wait_timeout_s", timeout)
+
+    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        bound, loop = self._signature.bind(*args, **kwargs), asyncio.get_running_loop()
+        if self._batched.batch_size_fn:
+            self._require_fit(next(iter(bound.arguments.values())))
+        self._waiting.append(item := _Item(bound.arguments, loop.create_future(), loop.time()))
+        self._look()
+        return await item.answer
+
+    def _require_fit(self, value: Any) -> None:
+        assert self._batched.batch_size_fn
+        if (size := self._batched.batch_size_fn([value])) > self._max_size:
+            raise ValueError(f"one item has the size {size}, above the max_batch_size of {self._max_size}")
+
+    def _next_batch(self) -> tuple[list[_Item], bool]:
+        """The first items that fit together, and whether waiting could add no more."""
+        self._waiting = deque(item for item in self._waiting if not item.answer.done())
+        batch: list[_Item] = []
+        measure = self._batched.batch_size_fn
+        for item in self._waiting:
+            batch.append(item)
+            size = measure([next(iter(one.arguments.values())) for one in batch]) if measure else len(batch)
+            if len(batch) > 1 and (size > self._max_size or item.arguments.keys() != batch[0].arguments.keys()):
+                return batch[:-1], True
+            if size >= self._max_size:
+                return batch, True
+        return batch, False
+
+    def _look(self, overdue: bool = False) -> None:
+        loop = asyncio.get_running_loop()
+        if overdue:
+            self._timer = None
+        elif self._timer and len(self._waiting) < self._max_size and not self._batched.batch_size_fn:
+            return None
+        while self._waiting and len(self._running) < self._batched.max_concurrent_batches:
+            try:
+                batch, full = self._next_batch()
+            except Exception as error:  # From batch_size_fn. Nobody else would ever answer these.
+                _fail(list(self._waiting), error)
+                return self._waiting.clear()
+            if self._timer:
+                self._timer.cancel()
+                self._timer = None
+            if not batch:
+                break
+            if not (full or overdue):
+                self._timer = loop.call_later(max(batch[0].arrived + self._wait - loop.time(), 0), self._look, True)
+                break
+            for _ in batch:
+                self._waiting.popleft()
+            # In a context of its own, so that what it calls is not cancelled along with any one request.
+            self._running.add(task := loop.create_task(self._run(batch), context=contextvars.Context()))
+            task.add_done_callback(self._ended)
+            overdue = False
+        return None
+
+    def _ended(self, task: asyncio.Task[None]) -> None:
+        self._running.discard(task)
+        self._look()
+
+    async def _run(self, batch: list[_Item]) -> None:
+        lists = {name: [item.arguments[name] for item in batch] for name in batch[0].arguments}
+        bound = inspect.BoundArguments(self._signature, lists)
+        try:
+            results = await self._function(*bound.args, **bound.kwargs)
+            count = len(results) if hasattr(results, "__len__") and not isinstance(results, dict | str) else None
+            if count != len(batch):
+                got = f"a {type(results).__name__}" if count is None else f"{count} results"
+                raise ValueError(f"{self._batched.__name__} must return a list of {len(batch)} results, not {got}")
+            for item, result in zip(batch, results, strict=True):
+                if not item.answer.done():
+                    item.answer.set_result(result)
+        except Exception as error:
+            _fail(batch, error)
+        finally:
+            for item in batch:
+                item.answer.cancel()
+
+
+def _fail(batch: list[_Item], error: Exception) -> None:
+    for item in batch:
+        with suppress(asyncio.InvalidStateError):
+            item.answer.set_exception(error)
+
+
+class Batched(Definition):
+    _caches = (*Definition._caches, "_batcher")
+    _batcher: Batcher | None = None
+
+    def __init__(self, function: Function, size: int, wait: opts.Duration, at_once: int, measure: Any) -> None:
+        if not inspect.iscoroutinefunction(function):
+            raise TypeError(f"@serve.batch goes on an `async def` that returns a list, which {function!r} is not")
+        parameters = inspect.signature(function).parameters.values()
+        if any(item.kind in (item.VAR_POSITIONAL, item.VAR_KEYWORD) for item in parameters):
+            raise TypeError(f"@serve.batch makes a list for each parameter, so {function.__name__} must name them all")
+        super().__init__(function)
+        self.max_batch_size = opts.whole(1)("max_batch_size", size)
+        self.batch_wait_timeout_s = opts.seconds("batch_wait_timeout_s", wait)
+        self.max_concurrent_batches = opts.whole(1)("max_concurrent_batches", at_once)
+        self.batch_size_fn: Callable[[list[Any]], int] | None = measure
+
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        if instance is None:
+            return self
+        if (key := f"<batches of {self.__qualname__}>") not in vars(instance):
+            vars(instance)[key] = Batcher(self, functools.partial(self.__wrapped__, instance))
+        return vars(instance)[key]
+
+    def _own(self) -> Batcher:
+        self._batcher = self._batcher or Batcher(self, self.__wrapped__)
+        return self._batcher
+
+    def set_max_batch_size(self, size: int) -> None:
+        self._own().set_max_batch_size(size)
+
+    def set_batch_wait_timeout_s(self, timeout: opts.Duration) -> None:
+        self._own().set_batch_wait_timeout_s(timeout)
+
+    async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
+        return await self._own()(*args, **kwargs)
+
+
+@overload
+def batch(function: Function, /) -> Batched: ...
+@overload
+def batch(
+    *,
+    max_batch_size: int = 10,
+    batch_wait_timeout_s: opts.Duration = 0.01,
+    max_concurrent_batches: int = 1,
+    batch_size_fn: Callable[[list[Any]], int] | None = None,
+) -> Callable[[Function], Batched]: ...
+def batch(
+    function: Any = None,
+    /,
+    max_batch_size: int = 10,
+    batch_wait_timeout_s: opts.Duration = 0.01,
+    max_concurrent_batches: int = 1,
+    batch_size_fn: Callable[[list[Any]], int] | None = None,
+) -> Any:
+    """Let callers pass one item and get one result from an `async def` that takes and returns lists.
+
+    A batch runs when it has `max_batch_size` items, or `batch_wait_timeout_s` after its first one came.
+    `batch_size_fn` measures a list of first arguments in some other way than by its length.
+    """
+
+    def decorate(function: Function) -> Batched:
+        return Batched(function, max_batch_size, batch_wait_timeout_s, max_concurrent_batches, batch_size_fn)
+
+    return decorate if function is None else decorate(function)

@@ -1,0 +1,46 @@
+"""One request's stay on a replica, from getting its place there to giving that back."""
+
+from __future__ import annotations
+
+import asyncio
+import itertools
+from contextlib import suppress
+from types import TracebackType
+from typing import Any, Self
+
+from actorflow.exceptions import ActorDiedError, ActorflowError, NodeDiedError
+from actorflow.serve._router import Replica, Router
+
+_numbers = itertools.count()
+_leaving: set[asyncio.Task[None]] = set()
+
+
+class Visit:
+    """If its block ends with an error, the request is cancelled, and keeps its place until it has really stopped."""
+
+    __slots__ = ("_replica", "_router", "actor", "number")
+
+    def __init__(self, router: Router, replica: Replica) -> None:
+        self._router, self._replica, self.actor, self.number = router, replica, replica.actor, next(_numbers)
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if isinstance(error, ActorDiedError | NodeDiedError):
+            self._router.lose(self._replica)
+        elif error is not None:
+            _leaving.add(task := asyncio.create_task(self._leave()))
+            return task.add_done_callback(_leaving.discard)
+        return self._router.release(self._replica)
+
+    async def _leave(self) -> None:
+        try:
+            with suppress(ActorflowError):
+                await self.actor.abort.remote(self.number)
+        finally:
+            self._router.release(self._replica)
+
+    async def pull(self) -> tuple[list[Any], bool]:
+        """What a streaming request has made since the last pull, and whether more will come."""
+        return await self.actor.pull.remote(self.number)  # type: ignore[no-any-return]

@@ -1,0 +1,121 @@
+"""On a cluster: the workflow whose argument is the wanted state, and whose one step hosts the controller.
+
+When its node is lost, a manager resumes the run, and the interrupted step starts the controller again.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from contextlib import suppress
+from typing import Any
+
+import actorflow as af
+from actorflow import workflow
+from actorflow.exceptions import ActorflowError, WorkflowConflictError, WorkflowError, WorkflowNotFoundError
+from actorflow.serve._hosting import CLUSTER, NAME, Hosting
+from actorflow.serve._specs import Wanted
+from actorflow.serve.config import HTTPOptions
+from actorflow.serve.exceptions import ServeError
+from actorflow.workflow import Status
+from actorflow.workflow._stored import await_values, value_behind
+
+PATIENCE = 60.0
+_TOPIC = "wanted"
+_run = workflow.handle(NAME)
+
+
+async def storable(code: af.ObjectRef[Any], name: str) -> bytes:
+    """Code that is large or has refs in it, as bytes that are whole in themselves."""
+    await await_values([code])
+    return value_behind(code, f"the deployment {name}")
+
+
+async def _save(wanted: Wanted) -> None:
+    try:
+        await _run.send(_TOPIC, wanted)
+    except WorkflowError as error:
+        raise ServeError(
+            f"this change will not outlast a restart: {error}. Shut Serve down and start it again"
+        ) from None
+
+
+@af.remote(mode="loop", max_retries=6, retry_delay=1)
+async def host_controller(wanted: Wanted) -> None:
+    """Returns when the controller or this node ends, or once it has started one, which is the run's progress."""
+    hosting = Hosting.here()
+    if hosting.stopping.is_set():
+        return
+    if not (hub := await hosting.look_up(CLUSTER)):
+        await hosting.create(wanted, CLUSTER, _save)
+        return
+    holding = hub.hold.remote(wanted)
+    ends = [holding.as_future(), asyncio.ensure_future(hosting.stopping.wait())]
+    try:
+        await asyncio.wait(ends, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        af.cancel(holding)
+        for end in ends:
+            end.cancel() or end.exception()
+
+
+@workflow.define(name=NAME)
+async def keep(wanted: Wanted) -> None:
+    # A port that was ours may not be free again at once. At the first start, somebody is waiting for the error.
+    hosting: Any = host_controller.options(retry_exceptions=wanted.serial > 0).remote(wanted)
+    change = asyncio.create_task(workflow.receive(_TOPIC))
+    await asyncio.wait([hosting, change], return_when=asyncio.FIRST_COMPLETED)
+    if not change.done():
+        hosting.result()
+        await asyncio.wait([change], timeout=0.2)
+    hosting.cancel()
+    await workflow.restart(wanted if change.cancel() else change.result())
+
+
+async def _status() -> Status | None:
+    with suppress(WorkflowNotFoundError):
+        return await _run.status()
+    return None
+
+
+async def await_return(hosting: Hosting) -> Any:
+    """The cluster's controller, if its run is going on and so will soon have one."""
+    deadline, coming = time.monotonic() + PATIENCE, [Status.PENDING, Status.RUNNING]
+    if hosting.node.settings.joined:
+        coming.append(Status.RESUMABLE)
+    while await _status() in coming:
+        if hub := await hosting.look_up(CLUSTER):
+            return hub
+        if time.monotonic() > deadline:
+            raise ServeError(f"Serve has not started after {PATIENCE:g} s; see `actorflow workflow show {NAME}`")
+        await asyncio.sleep(0.05)
+    return None
+
+
+async def launch(hosting: Hosting, http: HTTPOptions) -> Any:
+    if (status := await _status()) is Status.CANCELED:
+        await erase()
+    with suppress(WorkflowConflictError):  # Another script was first.
+        if first := status in (None, Status.CANCELED):
+            await keep.options(workflow_id=NAME).start(Wanted(http))
+        elif status in (Status.FAILED, Status.BLOCKED):
+            await _run.resume()
+    if hub := await await_return(hosting):
+        return hub
+    try:
+        await _run.result(timeout=0)
+    except ActorflowError:
+        if first:
+            await erase()
+        raise
+    raise ServeError("Serve was shut down while it was starting")
+
+
+async def erase() -> bool:
+    """Drop the wanted state. Says whether there was any."""
+    with suppress(WorkflowNotFoundError):
+        with suppress(WorkflowConflictError):  # It has ended.
+            await _run.kill()
+        await _run.delete()
+        return True
+    return False

@@ -1,0 +1,137 @@
+"""Carrying out the controller's orders on replica actors, and telling it what became of them."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import time
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from typing import Any
+
+import actorflow as af
+from actorflow._wire.errors import printable
+from actorflow.exceptions import ActorflowError
+from actorflow.serve._controller import Order, Pool, Verb
+from actorflow.serve._replica import ReplicaContext, ServeReplica
+from actorflow.serve._router import Replica
+from actorflow.serve.schema import ReplicaState
+
+FAILED_CHECKS = 3  # In a row, so that one slow moment does not cost a replica.
+SLOW_START = 30.0
+_replicas = af.remote(ServeReplica)
+log = logging.getLogger("actorflow.serve")
+
+
+class Supervisor:
+    def __init__(self, on_change: Callable[[], None]) -> None:
+        self._on_change = on_change
+        self._lives: dict[Replica, asyncio.Task[None]] = {}
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    def carry_out(self, order: Order, app: str, awaited: Callable[[], bool]) -> None:
+        """`awaited` says whether somebody waits for the application, and so will be told if it fails."""
+        verb, pool, replica = order
+        if verb is Verb.START:
+            self._lives[replica] = self._spawn(self._live(pool, replica, app, awaited))
+        elif verb is Verb.RECONFIGURE:
+            self._spawn(self._reconfigure(pool, replica))
+        else:
+            self._lives.pop(replica).cancel()
+            self._spawn(self._retire(pool, replica))
+
+    def close(self) -> None:
+        for task in self._tasks:
+            task.cancel()
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(self._tasks.discard)
+        task.add_done_callback(lambda _: self._on_change())
+        return task
+
+    async def _live(self, pool: Pool, replica: Replica, app: str, awaited: Callable[[], bool]) -> None:
+        name, earlier = f"{pool.spec.name} of {app!r}", pool.trouble
+        slow = asyncio.get_running_loop().call_later(SLOW_START, _warn_of_slow_start, pool, name)
+        try:
+            why = await self._start(replica, ReplicaContext(app, pool.spec.name, os.urandom(4).hex()))
+        finally:
+            slow.cancel()
+        if why is not None:
+            pool.failed_to_start(replica, why, time.monotonic())
+            if pool.failure and not awaited():
+                log.error("%s starts no more replicas until it is deployed again: %s", name, printable(pool.failure))
+        else:
+            if replica.failed_tries:
+                log.warning("%s started at try %d. Before that, %s", name, replica.failed_tries + 1, printable(earlier))
+            pool.started(replica, time.monotonic())
+            self._on_change()
+            why = await self._watch(pool, replica)
+            log.warning("a replica of %s is being replaced: %s", name, printable(why))
+            pool.lost(replica, why, time.monotonic())
+        del self._lives[replica]
+        self._on_change()
+        await self._retire(pool, replica)
+
+    async def _start(self, replica: Replica, context: ReplicaContext) -> str | None:
+        """Gives the reason if it fails."""
+        spec, limit = replica.spec, replica.spec.settings.startup_timeout_s
+        try:
+            # Its requests are limited by the router. Checks and orders must never wait behind them.
+            replica.actor = _replicas.options(**spec.actor_options, max_concurrency=2**30).remote()
+            async with asyncio.timeout(max(limit, SLOW_START)):
+                await replica.actor.__ray_ready__.remote()
+            replica.placed = True
+            async with asyncio.timeout(limit + 2):  # The replica's own alarm comes first, and can name the line.
+                return await replica.actor.start.remote(spec, context)  # type: ignore[no-any-return]
+        except TimeoutError:
+            late = "it was not ready" if replica.placed else f"it did not get {spec.reserved() or 'a process'}"
+            return f"{late} within its startup_timeout_s of {limit:g}"
+        except (ActorflowError, ValueError, TypeError) as error:
+            return str(error)
+
+    async def _watch(self, pool: Pool, replica: Replica) -> str:
+        """Returns when it has died or is unhealthy, with the reason."""
+        death, failures = replica.actor.live.remote(), 0
+        while True:
+            try:
+                with suppress(TimeoutError):
+                    async with asyncio.timeout(pool.spec.settings.health_check_period_s):
+                        await death
+                async with asyncio.timeout(limit := pool.spec.settings.health_check_timeout_s):
+                    why = await replica.actor.check.remote()
+            except TimeoutError:
+                why = f"it did not answer within its health_check_timeout_s of {limit:g}"
+            except ActorflowError as error:
+                return str(error)
+            if (failures := failures + 1 if why else 0) == FAILED_CHECKS:
+                return f"it failed {FAILED_CHECKS} health checks in a row:\n{why}"
+
+    async def _reconfigure(self, pool: Pool, replica: Replica) -> None:
+        config, limit = pool.spec.user_config, pool.spec.settings.startup_timeout_s
+        try:
+            async with asyncio.timeout(limit):
+                why = await replica.actor.reconfigure.remote(config)
+        except TimeoutError:
+            why = f"reconfigure did not return within the startup_timeout_s of {limit:g}"
+        except ActorflowError as error:
+            why = str(error) if replica.state is ReplicaState.RUNNING or pool.trouble else None
+        pool.reconfigured(replica, config, why)
+
+    async def _retire(self, pool: Pool, replica: Replica) -> None:
+        """Let its requests end, then let it clean up, and then, or when its time is up, kill it."""
+        if replica.has_run:
+            with suppress(TimeoutError, ActorflowError):
+                async with asyncio.timeout(pool.spec.settings.graceful_shutdown_timeout_s):
+                    while replica.ongoing:
+                        await asyncio.sleep(0.02)
+                    await replica.actor.close.remote()
+        if replica.actor:
+            af.kill(replica.actor)
+        pool.gone(replica)
+
+
+def _warn_of_slow_start(pool: Pool, name: str) -> None:
+    limit = pool.spec.settings.startup_timeout_s
+    log.warning("%s is not ready yet: %s. Its startup_timeout_s is %g", name, pool.overview(True).message, limit)
