@@ -6,13 +6,15 @@ from typing import Annotated
 
 import typer
 
-from actorflow._cli import actors, common, nodes, serve, workflows
+from actorflow._cli import actors, common, nodes, serve, trials, workflows
 from actorflow._version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(workflows.app, name="workflow")
 app.add_typer(actors.app, name="actor")
 app.add_typer(serve.app, name="serve")
+app.add_typer(trials.tune, name="tune")
+app.add_typer(trials.train, name="train")
 app.add_typer(nodes.app)
 
 

@@ -27,6 +27,7 @@ Json = Annotated[bool, typer.Option("--json", help="Print JSON, for programs.")]
 storage_before_command: str | None = None
 
 _STYLES = {"SUCCESSFUL": "green", "RUNNING": "cyan", "FAILED": "red", "BLOCKED": "bold red", "RESUMABLE": "yellow"}
+_STYLES |= {"FINISHED": "green", "TERMINATED": "green", "ERRORED": "red", "ERROR": "red", "ABORTED": "yellow"}
 
 
 def group(help: str | None = None) -> typer.Typer:

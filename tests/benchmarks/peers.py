@@ -13,6 +13,7 @@ STAMP = VENV / "installed"
 # The releases that the targets were set against.
 COMPARED = {"dbos": "3.9.*", "ray": "2.61.*", "xoscar": "0.12.*"}
 REQUIREMENTS = [*(f"{name}=={version}" for name, version in COMPARED.items()), "numpy", "psutil", "psycopg[binary]"]
+REQUIREMENTS += ["ray[tune]"]
 
 
 def install():

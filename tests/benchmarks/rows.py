@@ -126,9 +126,21 @@ GROWTH = [
         also=["first run"],
     ),
     growth_row("takeover", "{} runs of a killed owner", "growth_recovery", 10_000, Bound("moving in", "s", under=10)),
+    growth_row("many-trials", "A search of {} trials", "search", 10_000),
     growth_row("wide-graph", "A graph {} wide", "managed", 10_000),
     growth_row("deep-graph", "A graph {} deep", "managed", 10_000),
 ]
 
-GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "growth": GROWTH}
+TUNE = [
+    Row(
+        "trials",
+        "1,000 trials of three reports each, all recorded",
+        "/s",
+        ours("search", "trials", (1000,)),
+        {"Ray": [Workload("ray", "search", "trials", (1000,))]},
+        [Beats("Ray", 10)],
+    ),
+]
+
+GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "tune": TUNE, "growth": GROWTH}
 DEFAULT_GROUPS = ["workflows", "tasks"]

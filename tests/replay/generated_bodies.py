@@ -251,9 +251,7 @@ async def resume_from(cut, seeds, recorded):
     last = "SELECT coalesce(max(position), 0) FROM af_log WHERE run = key"
     lengths = dict(query(cut, f"SELECT id, ({last}) FROM af_runs WHERE status = 'RUNNING'"))
     steps = f"kind IN {Kind.RESULT, Kind.ERROR, Kind.BEGIN}"
-    tags = (
-        f"SELECT key, seed, l.name, l.fingerprint, repeat FROM af_log l, af_runs WHERE run = key AND {steps}"
-    )
+    tags = f"SELECT key, seed, l.name, l.fingerprint, repeat FROM af_log l, af_runs WHERE run = key AND {steps}"
     done = {StepTag("", key, 0, *rest).step_key for key, *rest in query(cut, tags)}
     observations.clear()
     executed.clear()

@@ -1,0 +1,1 @@
+"""What Tune and Train share: the report, the checkpoint and the record of a run."""

@@ -1,0 +1,137 @@
+"""The workflow of a search or a training run: one step, which conducts the run on a thread with a loop of its own.
+
+The thread keeps samplers and the user's callbacks off the node's loop. The step begins by reading the record, so
+running it again goes on from there.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextvars
+import dataclasses
+import threading
+from collections.abc import Coroutine
+from contextlib import closing, suppress
+from typing import Any, ClassVar
+
+from actorflow import workflow
+from actorflow._core.api import remote
+from actorflow._core.objects import unpack
+from actorflow._trials.config import RunConfig
+from actorflow._trials.ledger import Ledger, workflow_name
+from actorflow._trials.record import TRAIN, TUNE, Record
+from actorflow._trials.values import Fault
+from actorflow._wire.errors import tamed
+from actorflow.exceptions import TaskCancelledError
+
+
+@dataclasses.dataclass
+class Job:
+    """All that one `fit` asks for."""
+
+    kind: ClassVar[str]
+    name: str
+    path: str
+    run_config: RunConfig
+
+    async def run(self, ledger: Ledger, life: str) -> None:
+        """Do what the record says is left. Whatever way this ends, it leaves no worker running."""
+        raise NotImplementedError
+
+
+class Conductor:
+    """`abort` may be called from any thread, before or during the run."""
+
+    def __init__(self, job: Job, life: str) -> None:
+        self.job, self.life = job, life
+        self._reason: concurrent.futures.Future[str] = concurrent.futures.Future()
+
+    def abort(self, reason: str) -> None:
+        with suppress(concurrent.futures.InvalidStateError):
+            self._reason.set_result(reason)
+
+    async def conduct(self) -> bool:
+        """False if it was aborted."""
+        outcome: concurrent.futures.Future[bool] = concurrent.futures.Future()
+        outcome.set_running_or_notify_cancel()
+        dropped: concurrent.futures.Future[None] = concurrent.futures.Future()
+
+        def serve() -> None:
+            import uvloop
+
+            try:
+                with closing(asyncio.Runner(loop_factory=uvloop.new_event_loop)) as runner:
+                    outcome.set_result(runner.run(self._supervise(dropped)))
+            except BaseException as error:
+                outcome.set_exception(tamed(error))
+
+        context = contextvars.copy_context()  # Its calls are the step's, and end with it.
+        threading.Thread(target=context.run, args=(serve,), name="actorflow-conductor", daemon=True).start()
+        try:
+            return await asyncio.wrap_future(outcome)
+        finally:
+            dropped.set_result(None)
+
+    async def _supervise(self, dropped: concurrent.futures.Future[None]) -> bool:
+        ledger = Ledger(Record(self.job.kind, self.job.path))
+        work = self._work(ledger)
+        return bool(await first_of(work, ledger.keep_writing(), _until(dropped)))
+
+    async def _work(self, ledger: Ledger) -> bool:
+        await ledger.load()
+        try:
+            reason = await first_of(self.job.run(ledger, self.life), _until(self._reason))
+        except TaskCancelledError:
+            reason = "its work was cancelled"
+        except Exception as error:
+            if not ledger.summary.get("ended"):
+                fault = Fault.of(error)
+                ledger.say(ended=True, detail=fault.line, error=fault.text)
+            await ledger.sync()
+            raise
+        if reason:
+            ledger.say(ended=True, detail=reason)
+        await ledger.sync()
+        return not reason
+
+
+async def _until(future: concurrent.futures.Future[Any]) -> Any:
+    return await asyncio.shield(asyncio.wrap_future(future))
+
+
+async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
+    """The outcome of the first to end, once the others have been cancelled and have cleaned up."""
+    tasks = [asyncio.ensure_future(item) for item in work]
+    try:
+        done, _ = await asyncio.wait(tasks, return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        for task in tasks:
+            task.cancel()
+        await asyncio.gather(*tasks, return_exceptions=True)
+    return next(task for task in tasks if task in done).result()
+
+
+# The runs that this process's `fit` calls are waiting for, by life. Their jobs are never pickled.
+attached: dict[str, Conductor] = {}
+
+
+@remote(name="conduct", max_retries=1)
+async def _conduct(life: str, job: bytes | None) -> bool:
+    conductor = Conductor(unpack(job), life) if job else attached.get(life)
+    return await conductor.conduct() if conductor else False
+
+
+async def _body(life: str, job: bytes | None) -> None:
+    if not await _conduct.remote(life, job):
+        raise asyncio.CancelledError
+
+
+@workflow.define(name=workflow_name(TUNE))
+async def search(life: str, job: bytes | None) -> None:
+    await _body(life, job)
+
+
+@workflow.define(name=workflow_name(TRAIN))
+async def training(life: str, job: bytes | None) -> None:
+    await _body(life, job)

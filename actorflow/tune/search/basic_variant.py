@@ -1,0 +1,5 @@
+"""The default searcher."""
+
+from actorflow.tune.search._searchers import BasicVariantGenerator
+
+__all__ = ["BasicVariantGenerator"]

@@ -1,0 +1,5 @@
+"""The searcher that learns from earlier trials."""
+
+from actorflow.tune.search._searchers import OptunaSearch
+
+__all__ = ["OptunaSearch"]
