@@ -221,7 +221,9 @@ async def _relay(
     call = new_call(task.plan, args, kwargs)
     call.deps = deps or call.deps
     visit = Visit(cls, key, method, terms, call)
-    if terms.delay is not None and not terms.is_step:
+    if terms.is_step:
+        visit.owner = task.tag.run, task.tag.epoch
+    elif terms.delay is not None:
         node.finish_first(stored := ObjectRef[Any]())
         visit.stored = stored
     node.part(Desk).take(visit, task.tag.run if terms.is_step else task.caller)

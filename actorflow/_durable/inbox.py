@@ -64,7 +64,8 @@ class Inbox:
         return Posting(new_key(), visit.cls.name, visit.key, call_key, request, self.now() + (terms.delay or 0))
 
     def post(self, visit: Visit) -> None:
-        self._store.send(actors.post, (self.posting(visit),), functools.partial(self.posted, visit))
+        operation = actors.post_step if visit.owner else actors.post
+        self._store.send(operation, (self.posting(visit), *visit.owner), functools.partial(self.posted, visit))
 
     def posted(self, visit: Visit, outcome: Posted | Exception) -> None:
         if isinstance(outcome, Exception):

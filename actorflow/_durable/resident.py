@@ -126,6 +126,7 @@ class Resident:
             keeper.rested(self)
 
     async def _receive(self, visit: Visit) -> None:
+        known = False
         if call_key := visit.terms.call_key:
             try:
                 known, reply = await self._store.read(actors.look_up, self.kind, self.key, call_key)
@@ -145,7 +146,8 @@ class Resident:
                 self._finish(visit, Failure.of(NodeDiedError(f"the node stopped during {visit}, which had no effect")))
                 raise
             saved, outcome = self._state, self._undo(visit, error)
-            call_key = call_key if visit.found else None  # Only a caller behind the inbox needs its error stored.
+            # An error is stored only over a row of this key, which could otherwise take effect after all.
+            call_key = call_key if known else None
         later = visit.later or ()
         # On SQLite nobody can take an actor from a live node, so a call that changed nothing has nothing to write.
         if not (saved != self._state or call_key or later or self._store.database.leases or visit.method == DELETE):

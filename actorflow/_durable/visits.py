@@ -61,6 +61,7 @@ class Visit:
     outer: Visit | None = None  # The call that made this one, on this node.
     chain: tuple[Link, ...] = ()  # The calls on other nodes that wait for it.
     stored: ObjectRef[Any] | None = None  # Done once a delayed call is on disk.
+    owner: tuple[int, ...] = ()  # For a step, its run and the epoch under which this node has it.
     row = 0  # Its id in the inbox.
     found = False
     tries = 0

@@ -7,10 +7,12 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Text, case, cast, delete, func, literal, select, update
 
+from actorflow._store import journal
 from actorflow._store.records import GIVEN_KEY, MADE_UP_KEY, PASSING_KEY, RUN_DIGITS, STEP_KEY, Topic, new_key
 from actorflow._store.schema import actor_calls as calls
 from actorflow._store.schema import actors, nodes, runs
 from actorflow._store.sql import Bytes, Float, Insert, Int, Ints, Statement, Str, Strs, Tx, batched
+from actorflow.exceptions import NodeDiedError
 
 DUE_AT_ONCE = 1000
 # Of a reply that nobody may ever ask for. Only such replies have an `answered_at`.
@@ -190,6 +192,11 @@ def post(tx: Tx, posting: Posting) -> Posted:
     tx.run(_post, *posting)
     tx.topics |= Topic.CALLS
     return Posted(*tx.one(_by_key, *posting[1:4])[:2])
+
+
+def post_step(tx: Tx, posting: Posting, run: int, epoch: int) -> Posted | Exception:
+    """A replaced owner must not bring back a call whose error the run has since acted on."""
+    return post(tx, posting) if journal.owns(tx, run, epoch) else NodeDiedError("the run has gone to another node")
 
 
 @Statement

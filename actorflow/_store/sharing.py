@@ -16,15 +16,15 @@ from typing import TYPE_CHECKING, Any
 from sqlalchemy import Connection, Engine, event
 
 if TYPE_CHECKING:
-    from actorflow._store.database import Database
+    from actorflow._store.sqlite import SQLite
 
 IS_UNSAFE = sqlite3.sqlite_version_info < (3, 51, 3)
 _LOOK_PERIOD = 1.0
-_guarded: dict[str, Database] = {}  # By path.
+_guarded: dict[str, SQLite] = {}  # By path.
 _look_at = 0.0
 
 
-def guard(database: Database, path: str) -> None:
+def guard(database: SQLite, path: str) -> None:
     if IS_UNSAFE:
         if not event.contains(Engine, "begin", tame):
             event.listen(Engine, "begin", tame)
@@ -52,9 +52,10 @@ def tame(connection: Connection) -> None:
         connection.info["actorflow_tamed"] = _execute(connection, "PRAGMA wal_autocheckpoint=0")
     if time.monotonic() > _look_at:  # Its writes must not grow the log for ever while the store's own writer is idle.
         _look_at = time.monotonic() + _LOOK_PERIOD
-        threading.Thread(target=_checkpoint, args=(database,), name="actorflow-checkpoint", daemon=True).start()
+        if database.has_large_log():
+            threading.Thread(target=_checkpoint, args=(database,), name="actorflow-checkpoint", daemon=True).start()
 
 
-def _checkpoint(database: Database) -> None:
+def _checkpoint(database: SQLite) -> None:
     with suppress(sqlite3.Error), closing(database.connect()) as connection:
         database.committed(connection)

@@ -130,6 +130,11 @@ class SQLite(Database):
         }
         return super().explain(error) + advice.get(_code(error), "")
 
+    def has_large_log(self) -> bool:
+        with suppress(OSError):
+            return os.stat(f"{self.path}-wal").st_size > _LARGE_WAL
+        return False
+
     def committed(self, connection: Any) -> None:
         """Checkpoint on a second connection while this one holds the write lock.
 
@@ -140,7 +145,7 @@ class SQLite(Database):
             return
         self._checked_at = time.monotonic()
         with suppress(sqlite3.Error, OSError):
-            if self._commits >= 256 or os.stat(f"{self.path}-wal").st_size > _LARGE_WAL:
+            if self._commits >= 256 or self.has_large_log():
                 self._commits = 0
                 connection.execute(self.begin_write)
                 try:

@@ -117,6 +117,9 @@ async def peer(project, **options):
 
 
 async def serve(options):
+    from actorflow._durable import resident
+
+    resident.MAX_TRIES = options.pop("max_tries", resident.MAX_TRIES)
     async with af.Node(**options):
         print('"ready"', flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):

@@ -1,5 +1,6 @@
 """Durable actors that several processes share, and that outlive them."""
 
+import os
 import signal
 
 import psycopg
@@ -63,16 +64,16 @@ async def test_a_workflows_call_and_the_calls_within_it_count_once_across_a_kill
         assert await bob.read.remote() == [5]
 
 
-async def test_a_call_that_kills_its_process_is_given_up(project, monkeypatch):
-    monkeypatch.setattr("actorflow._durable.resident.MAX_TRIES", 1)
+async def test_a_call_that_kills_its_process_is_given_up(project):
     async with af.Node(adopt=False):
-        Bomb.get(1).explode.options(key="boom", delay=0).remote()
-    await eventually(Peer(project).process.poll)
-    async with af.Node():
-        waiting = Bomb.get(1).explode.options(key="boom", delay=0).remote()
-        with pytest.raises(ActorDiedError, match="each time its process died"):
-            await waiting
-        assert await Bomb.get(1).ping.remote() == "alive"
+        with pytest.raises(TaskTimeoutError):  # By now it is stored, so that the first node to come finds it waiting.
+            await Bomb.get(1).explode.options(key="boom", delay=0, timeout=0.01).remote()
+        waiting = Bomb.get(1).explode.options(key="boom").remote()
+        await eventually(Peer(project, max_tries=1).process.poll)
+        async with peer(project, max_tries=1):
+            with pytest.raises(ActorDiedError, match="each time its process died"):
+                await waiting
+            assert await Bomb.get(1).ping.remote() == "alive"
 
 
 async def test_a_frozen_owner_is_replaced_and_its_write_refused(postgres, project, tmp_path):
@@ -127,6 +128,7 @@ SCRIPT = """
         af.get(in_worker.remote(log))
         workflow.run(body.bind("mine"))
         workflow.run(body.bind("the manager's"))
+        workflow.run(log.add.bind("graph"))
         Log.get("later").add.options(delay=0.5).remote("delayed")
     else:
         while not af.get(Log.get("later").read.remote()):
@@ -136,9 +138,10 @@ SCRIPT = """
 
 
 def test_scripts_workers_and_bodies_under_a_manager_share_actors(project):
+    expected = [[0, 1, 2, "worker", "body", "worker", "graph"], ["body", "worker"]]
     for run in ("first", "second"):
         result = project.run(SCRIPT, run)
-        assert (result.stdout, result.stderr) == ("[[0, 1, 2, 'worker', 'body', 'worker'], ['body', 'worker']]\n", "")
+        assert (result.stdout, result.stderr) == (f"{expected}\n", "")
 
 
 def test_a_script_that_was_edited_runs_its_new_method_while_the_old_node_lives(project):
@@ -161,3 +164,10 @@ def test_a_script_that_was_edited_runs_its_new_method_while_the_old_node_lives(p
         print(workflow.run(body.bind()))
     """
     assert [project.run(source.replace("WORD", word)).stdout for word in ("old", "new")] == ["old\n", "oldnew\n"]
+
+
+async def test_a_started_app_serves_a_clients_calls(project):
+    project.cli("start", "--app", "durable_bank", env={"PYTHONPATH": os.path.dirname(__file__)})
+    async with af.Node(adopt=False):
+        assert await alice.add.options(delay=0.1).remote(3) == 3
+    project.cli("stop")

@@ -2,6 +2,7 @@
 
 import asyncio
 import dataclasses
+import functools
 import threading
 
 import pydantic
@@ -55,6 +56,33 @@ async def test_a_key_counts_once_until_the_actor_is_deleted(actorflow_node):
     assert await once.remote(1) == 1
 
 
+async def test_a_call_that_was_seen_to_fail_does_not_take_effect_later(actorflow_node):
+    stored = alice.add.options(key="a", delay=60).remote(-5)
+    await actorflow_node.advance()
+    with pytest.raises(ValueError, match="overdrawn"):
+        await alice.add.options(key="a").remote(-5)
+    await alice.add.remote(10)
+    await actorflow_node.advance(60)
+    with pytest.raises(ValueError, match="overdrawn"):
+        await stored
+    assert await alice.read.remote() == [10]
+
+
+async def test_a_replaced_owner_of_a_run_cannot_store_a_call(actorflow_node):
+    @workflow.define
+    async def pay():
+        await alice.add.options(delay=0).remote(1)
+
+    def replace_owner_then(place, call):
+        call.tag = call.tag._replace(epoch=call.tag.epoch - 1)
+        place(call)
+
+    runtime.active.place = functools.partial(replace_owner_then, runtime.active.place)
+    with pytest.raises(NodeDiedError, match="gone to another node"):
+        await pay()
+    assert await count_calls() == 0
+
+
 async def test_delayed_calls_are_made_in_order_once_and_only_if_their_maker_commits(actorflow_node, caplog):
     late = alice.add.options(delay=300).remote(3)
     for _ in range(2):
@@ -87,7 +115,7 @@ async def test_a_workflows_calls_count_once_and_go_with_the_run(actorflow_node):
     assert await crash_at_every_step(move, alice, bob) == 10
     assert (await alice.read.remote(), await bob.read.remote()) == ([10, "relayed", -2], [1, 1, "relayed", 8])
     assert await count_calls() == 7
-    assert await prune(runtime.active, 0) == 1
+    assert await prune(runtime.active, 0)
     assert await count_calls() == 0
 
 

@@ -197,7 +197,7 @@ async def test_a_run_exists_only_if_the_application_commits(app):
                         await run.status()
                     await (connection.commit() if commits else connection.rollback())
                 if not commits:
-                    assert len(await workflow.find()) == number
+                    assert len(await workflow.find(name="ship")) == number
             assert await run.result() == number + 10
         async with app.engine.begin() as connection:
             assert await ship.options(workflow_id=run.id, connection=connection).start(1) == run
