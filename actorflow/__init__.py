@@ -15,7 +15,7 @@ from actorflow._start import Node, init, is_initialized, shutdown
 from actorflow._version import __version__
 
 if TYPE_CHECKING:
-    from actorflow import serve, train, tune, util, web, workflow
+    from actorflow import serve, telemetry, train, tune, util, web, workflow
     from actorflow._durable.classes import durable
 else:
 
@@ -23,7 +23,7 @@ else:
         """These are loaded on first use, so that a program pays only for what it needs."""
         if name == "durable":
             return importlib.import_module("actorflow._durable.classes").durable
-        if name in ("serve", "train", "tune", "util", "web", "workflow"):
+        if name in ("serve", "telemetry", "train", "tune", "util", "web", "workflow"):
             return importlib.import_module(f"actorflow.{name}")
         raise AttributeError(f"module 'actorflow' has no attribute {name!r}")
 
@@ -53,6 +53,7 @@ __all__ = [
     "runtime_context",
     "serve",
     "shutdown",
+    "telemetry",
     "train",
     "tune",
     "util",

@@ -6,7 +6,7 @@ from typing import Annotated
 
 import typer
 
-from actorflow._cli import actors, common, nodes, serve, trials, workflows
+from actorflow._cli import actors, common, dashboard, nodes, serve, trials, workflows
 from actorflow._version import __version__
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -16,6 +16,7 @@ app.add_typer(serve.app, name="serve")
 app.add_typer(trials.tune, name="tune")
 app.add_typer(trials.train, name="train")
 app.add_typer(nodes.app)
+app.add_typer(dashboard.app)
 
 
 def _show_version(asked: bool) -> None:

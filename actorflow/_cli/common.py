@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import importlib
 import json
 import os
 import sys
@@ -17,6 +18,7 @@ from actorflow._display import duration as duration
 from actorflow._display import elapsed as elapsed
 from actorflow._display import to_json
 from actorflow._store.records import printable
+from actorflow._wire.errors import describe
 from actorflow.exceptions import ActorflowError
 
 Storage = Annotated[
@@ -64,6 +66,23 @@ def ask(method: str | Callable[..., Any], *args: Any) -> Any:
     from actorflow.workflow._bridge import blocking
 
     return blocking("", "", method, *args)
+
+
+def import_from_here() -> None:
+    """As `python -m` would. A console script does not."""
+    if os.getcwd() not in sys.path:
+        sys.path.insert(0, os.getcwd())
+
+
+def import_module(name: str) -> Any:
+    import_from_here()
+    if name.endswith(".py"):
+        folder, name = os.path.split(os.path.abspath(name.removesuffix(".py")))
+        sys.path.insert(0, folder)
+    try:
+        return importlib.import_module(name)
+    except Exception as error:
+        fail(f"{name} cannot be imported:\n{describe(error).rstrip()}")
 
 
 def parse_json(text: str) -> Any:

@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import importlib
-import os
 import sys
 from typing import Annotated, Any
 
@@ -16,7 +14,6 @@ from actorflow._cli.common import Json, Storage, ask, fail
 from actorflow._core import options as opts
 from actorflow._display import gist, parse_since
 from actorflow._store.records import ENDED, Topic, printable
-from actorflow._wire.errors import describe
 from actorflow.exceptions import WorkflowError
 
 app = common.group("List, inspect and steer the runs of workflows.")
@@ -116,7 +113,7 @@ def _wait(ids: list[str]) -> list[Any]:
 def _report(finishes: list[Any], as_json: bool, as_list: bool) -> None:
     from actorflow.workflow._handle import value_from
 
-    _import_from_here()
+    common.import_from_here()
     values = {finish.id: value_from(finish) for finish in finishes if finish.status == "SUCCESSFUL"}
     if as_json and as_list:
         common.print_json(
@@ -129,12 +126,6 @@ def _report(finishes: list[Any], as_json: bool, as_list: bool) -> None:
             print(f"actorflow: workflow {finish.id!r} is {finish.status}: {finish.error}".rstrip(), file=sys.stderr)
     if len(values) < len(finishes):
         raise typer.Exit(1)
-
-
-def _import_from_here() -> None:
-    """As `python -m` would. A console script does not."""
-    if os.getcwd() not in sys.path:
-        sys.path.insert(0, os.getcwd())
 
 
 @command
@@ -226,17 +217,6 @@ def delete(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> N
         common.print_json({"id": workflow_id, "deleted": True}) if as_json else print(f"Deleted {workflow_id}")
 
 
-def _import(name: str) -> Any:
-    _import_from_here()
-    if name.endswith(".py"):
-        folder, name = os.path.split(os.path.abspath(name.removesuffix(".py")))
-        sys.path.insert(0, folder)
-    try:
-        return importlib.import_module(name)
-    except Exception as error:
-        fail(f"{name} cannot be imported:\n{describe(error).rstrip()}")
-
-
 @command
 def start(
     target: Annotated[str, typer.Argument(metavar="MODULE:NAME")],
@@ -255,7 +235,7 @@ def start(
         fail(f"name the workflow as MODULE:NAME, not {target!r}", 2)
     with common.node(storage, log_to_driver=wait and not as_json):
         values = [common.parse_json(text) for text in arguments or ()]
-        definition: Any = getattr(_import(module), name, None)
+        definition: Any = getattr(common.import_module(module), name, None)
         if not hasattr(definition, "bind"):
             fail(f"{module} has no workflow named {name!r}")
         started, _ = ask("start", request_for(definition.bind(*values), run_options({"workflow_id": workflow_id})))
@@ -300,7 +280,7 @@ def check(
 ) -> None:
     """Replay the unfinished runs of a module's workflows against its present code, with no effects."""
     with common.node(storage):
-        _import(module)
+        common.import_module(module)
         from actorflow.workflow._check import check_runs
 
         verdicts = ask(check_runs)

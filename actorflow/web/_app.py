@@ -9,7 +9,7 @@ from typing import Any
 from aiohttp import web
 
 from actorflow._start import Node
-from actorflow.web import _guard, _pages
+from actorflow.web import _api, _guard, _metrics, _pages
 
 
 def setup(app: web.Application, **node_options: Any) -> None:
@@ -17,10 +17,9 @@ def setup(app: web.Application, **node_options: Any) -> None:
 
     Call it after adding the `cleanup_ctx` entries whose clients your steps use, so that those outlive the node.
     """
-    node = Node(**node_options)
 
     async def keep_node(app: web.Application) -> AsyncIterator[None]:
-        async with node:
+        async with Node(**node_options):  # Made here, so that workers forked from one app share nothing.
             yield
 
     app.cleanup_ctx.append(keep_node)
@@ -34,6 +33,8 @@ def dashboard(token: str) -> web.Application:
     """
     app = web.Application(middlewares=[_guard.Guard(token).check, _guard.report_errors])
     app.on_response_prepare.append(_guard.add_headers)
-    app.add_routes(_pages.routes)
+    app.add_routes([*_pages.routes, *_api.routes, web.get("/metrics", _metrics.scrape)])
+    app[_api.waiting] = set()
+    app.on_shutdown.append(_api.dismiss_waiting)
     app.router.add_static("/static", Path(__file__).with_name("static"))
     return app

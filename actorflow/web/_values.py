@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import json
 import pickle
 import pprint
 import sys
@@ -11,6 +12,7 @@ from contextlib import suppress
 from typing import Any, Self
 
 from actorflow._core.objects import substitutes
+from actorflow._display import to_json
 from actorflow._wire.naming import Address, find_here
 from actorflow.exceptions import SerializationError
 
@@ -94,6 +96,10 @@ def load(data: bytes) -> Any:
         return _Reader(io.BytesIO(data)).load()
     except Exception as error:
         raise SerializationError(f"the value cannot be read here: {type(error).__name__}: {error}") from error
+
+
+def as_json(data: bytes) -> Any:
+    return json.loads(to_json(load(data)))
 
 
 def preview(data: bytes | int, is_call: bool = False) -> str:

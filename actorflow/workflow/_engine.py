@@ -73,7 +73,7 @@ class Engine:
         self._trial: tuple[int, float] = (0, 0.0)  # A run, and until when it is the only suspect here.
         self._audit_at = self._retry_blocked_at = 0.0
         self._loading = False
-        node.printers.append(self._keep_output)
+        node.printers.append(self.keep_output)
         node.before_stop.append(self._drain)  # While all that its steps use is still there.
         self.member.access.on_poked = self._poked
         self.member.on_replaced.append(self._abandon_all)
@@ -264,7 +264,7 @@ class Engine:
         execution = self.executions.get(tag.run)
         return execution if execution and execution.row.epoch == tag.epoch else None
 
-    def _keep_output(self, printed: Printed) -> None:
+    def keep_output(self, printed: Printed) -> None:
         if printed.tag is not None and (execution := self.execution_of(printed.tag)):
             execution.keep_output(printed)
 

@@ -76,6 +76,20 @@ def _lines(story: overview.Story, is_latest: bool) -> list[Line]:
     return sorted(lines, key=lambda line: line.start)
 
 
+def _bars(lines: list[Line], now: float) -> list[tuple[float, float]]:
+    """Each line's place and width, in per cent. Idle time is shortened, or a day's wait would hide every step."""
+    spans = [(line.start, max(line.end or now, line.start)) for line in lines]
+    longest_gap = max((end - start for start, end in spans), default=0) / 2 or 1
+    reach = skipped = spans[0][0] if spans else 0.0
+    bars = []
+    for start, end in spans:
+        skipped += max(start - reach - longest_gap, 0)
+        reach = max(reach, end)
+        bars.append((start - skipped, end - start))
+    scale = 99 / max(reach - skipped, 1e-6)
+    return [(round(left * scale, 2), round(max(width * scale, 1), 2)) for left, width in bars]
+
+
 def _topics(row: RunRow) -> list[str]:
     waits = row.waiting_for.split(", ") if row.waiting_for else []
     return [wait for wait in waits if not re.match("timer$|queue |workflow |a cancelled step", wait)]
@@ -89,16 +103,11 @@ async def run(request: web.Request) -> dict[str, Any]:
     if story is None:
         raise mail.not_found(workflow_id)
     row, lines = story.row, _lines(story, not position)
-    start = lines[0].start if story.earlier else min([row.started_at or row.created_at, *(x.start for x in lines)])
-    last = max((line.end or line.start for line in lines), default=start)
-    end = last if position else max(row.ended_at or (time.time() if row.status == "RUNNING" else last), last)
     return {
         "story": story,
         "run": row,
         "metadata": json.loads(row.metadata or "{}"),
         "topics": _topics(row),
-        "lines": lines,
+        "lines": list(zip(lines, _bars(lines, time.time()), strict=True)),
         "before": position,
-        "start": start,
-        "end": max(end, start + 0.001),
     }
