@@ -86,8 +86,9 @@ def program_of(source: Source, settings: Settings) -> Program:
     }
     data = None
     if source.copy:
-        values = {ref._identify(): value_behind(ref, "a global of the workflow") for ref in source.refs}
-        data = pickle.dumps((source.copy, values), 5)
+        with suppress(*() if settings.detach else [SerializationError]):  # As in `capture`, it does without a copy.
+            values = {ref._identify(): value_behind(ref, "a global of the workflow") for ref in source.refs}
+            data = pickle.dumps((source.copy, values), 5)
     text = json.dumps(details)
     return Program(blake2b(text.encode() + (data or b""), digest_size=16).digest(), text, data)
 
