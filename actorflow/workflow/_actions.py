@@ -24,11 +24,12 @@ if TYPE_CHECKING:
     from actorflow.workflow._execution import Execution
 
 
-def _enter_queue(tx: Tx, run: int, epoch: int, limits: Limits, step_key: str, key: str | None, priority: int) -> None:
-    if journal.owns(tx, run, epoch):
+def _enter_queue(tx: Tx, run: int, epoch: int, limits: Limits, step_key: str, key: str | None, priority: int) -> bool:
+    if owned := journal.owns(tx, run, epoch):
         mail.tie(tx, run)
         queues.declare(tx, limits)
         queues.enter(tx, limits.name, run, step_key, key, priority)
+    return owned
 
 
 def _leave_queue(tx: Tx, run: int, epoch: int, step_key: str) -> None:
@@ -99,7 +100,9 @@ class Actions:
         options, execution = step.action.plan.options, self.execution
         self.queued[step_key := step.action.tag.step_key] = step
         ticket = (*execution.pen[:2], options.queue._limits(), step_key, options.key, options.priority)
-        execution.store.send(_enter_queue, ticket, lambda _: execution.read_news())
+        execution.store.send(_enter_queue, ticket, execution.check_written)
+        if execution.row.epoch:  # It may have been given its slot before it was loaded. From now on that is mail.
+            execution.read_news()
 
     def _run(self, step: Step) -> None:
         call: Call = step.action

@@ -106,7 +106,7 @@ class Execution:
         body.replaying = False
         if self.in_flight or (body.fresh_patches and not body.retracing) or not (spare := spares.take()):
             return False
-        self._ready.append(self._copy(spare, lambda _, written: self._check_written(written)))
+        self._ready.append(self._copy(spare, lambda _, written: self.check_written(written)))
         return True
 
     def _copy(self, spare: Fact, done: Callable[[Fact, bool | Exception], None]) -> Fact:
@@ -189,7 +189,7 @@ class Execution:
     def _recorded(self, fact: Fact, then: Callable[[], object] | None, written: bool | Exception) -> None:
         self.in_flight -= 1
         if written is not True:
-            return self._check_written(written)
+            return self.check_written(written)
         self.progressed = True
         if self.body.retracing and fact.kind != Kind.PATCH and fact.name not in control.EFFECTS:
             self.body.retracing = False
@@ -198,7 +198,7 @@ class Execution:
             then()
         return self.advance()
 
-    def _check_written(self, written: bool | Exception) -> None:
+    def check_written(self, written: bool | Exception) -> None:
         if isinstance(written, Exception) and not self.closed:
             self.body.refuse(f"the store failed on a part of its history: {written}")
             self._block()
@@ -219,7 +219,7 @@ class Execution:
         if self.closed:
             return None
         if isinstance(news, Exception):
-            return self._check_written(news)
+            return self.check_written(news)
         self._mail, self._mail_read_at = news.mail, asked_at
         self._letters += news.letters
         self.actions.hear(news)

@@ -20,8 +20,7 @@ from pathlib import Path
 import actorflow as af
 from actorflow import workflow
 from actorflow._store.records import ENDED, Kind, StepTag
-from actorflow._store.sqlite import SQLite
-from actorflow._store.store import Store
+from actorflow._store.store import Store, _Session
 
 TOPICS = ("red", "green")
 narrow = workflow.Queue("narrow", concurrency=2)
@@ -227,17 +226,18 @@ def query(file, sql):
 
 async def record(folder, seeds):
     """Two bodies to a store: enough to share commits and a queue, and few enough that most facts commit alone."""
-    committed, recordings = SQLite.committed, []
+    tidy, recordings = _Session.tidy, []
 
-    def copy_the_store(database, connection):
+    def copy_the_store(session):
         pair, cuts, _ = recordings[-1]
-        cuts.append((folder / f"seed-{pair[0]}-cut-{len(cuts)}.db", time.time()))
-        with closing(sqlite3.connect(cuts[-1][0])) as copy:
-            copy.execute("PRAGMA synchronous=OFF")
-            connection.backup(copy)
-        committed(database, connection)
+        if session.writes:
+            cuts.append((folder / f"seed-{pair[0]}-cut-{len(cuts)}.db", time.time()))
+            with closing(sqlite3.connect(cuts[-1][0])) as copy:
+                copy.execute("PRAGMA synchronous=OFF")
+                session._connection.backup(copy)
+        tidy(session)
 
-    SQLite.committed = copy_the_store
+    _Session.tidy = copy_the_store
     for pair in zip(seeds[::2], seeds[1::2], strict=True):
         recordings.append((pair, [], {}))
         observations.clear()
