@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Tests and benchmarks start many interpreters, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test lint format soak bench clean
+.PHONY: install demo test test-pythons lint format soak bench clean
 
 install: $(VENV)/installed
 
@@ -18,6 +18,18 @@ demo: install
 
 test: install
 	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal -rs
+
+# Replay leans on asyncio's internals, so it is checked on every supported Python. This needs micromamba.
+PYTHONS ?= 3.11 3.12 3.13 3.14
+.PRECIOUS: .pythons/%/installed
+
+.pythons/%/installed: pyproject.toml
+	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge python=$* pip
+	$(@D)/bin/python -m pip install --quiet --editable ".[postgres]" pytest pytest-asyncio pytest-timeout
+	touch $@
+
+test-pythons: $(PYTHONS:%=.pythons/%/installed)
+	set -e; for version in $(PYTHONS); do .pythons/$$version/bin/python -m pytest tests/replay/test_generated_bodies.py; done
 
 lint: install
 	$(BIN)/ruff check .
@@ -36,4 +48,4 @@ bench: install
 	$(BIN)/python tests/benchmarks/run.py $(ROWS)
 
 clean:
-	rm -rf $(VENV) .bench .mypy_cache .pytest_cache .ruff_cache dist
+	rm -rf $(VENV) .bench .pythons .mypy_cache .pytest_cache .ruff_cache dist
