@@ -12,7 +12,13 @@ STAMP = VENV / "installed"
 
 # The releases that the targets were set against.
 COMPARED = {"dbos": "3.9.*", "ray": "2.61.*", "xoscar": "0.12.*"}
-REQUIREMENTS = [*(f"{name}=={version}" for name, version in COMPARED.items()), "numpy", "psutil", "psycopg[binary]"]
+REQUIREMENTS = [
+    *(f"{name}=={version}" for name, version in COMPARED.items()),
+    "aiohttp",
+    "numpy",
+    "psutil",
+    "psycopg[binary]",
+]
 REQUIREMENTS += ["ray[tune]"]
 
 

@@ -46,6 +46,14 @@ WORKFLOWS = [
         [Beats("DBOS on PostgreSQL", 3)],
     ),
     Row(
+        "http-starts",
+        "HTTP requests that each start a run, 64 clients",
+        "/s",
+        ours("web_app", "http_starts", (64, 5000)),
+        {"DBOS": [Workload("dbos", "dbos_async", "http_starts", (64, 1000))]},
+        [Beats("DBOS", 5)],
+    ),
+    Row(
         "durable-calls",
         "Durable actor calls, 100 keys at once",
         "/s",
@@ -116,6 +124,15 @@ GROWTH = [
         unit="ms",
         small=1000,
         also=["by status", "command"],
+    ),
+    growth_row(
+        "pages",
+        "Dashboard pages among {} finished runs",
+        "web_app",
+        1_000_000,
+        unit="ms",
+        small=1000,
+        also=["old runs", "by status", "one run", "metrics"],
     ),
     growth_row(
         "replay",

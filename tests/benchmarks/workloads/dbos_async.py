@@ -3,8 +3,9 @@
 import asyncio
 
 import uvloop
-from dbos import DBOS
+from dbos import DBOS, SetWorkflowID
 from dbos_setup import launched
+from http_load import requests_per_second
 from measuring import (
     MESSAGES,
     PAUSE_BEFORE_MESSAGE,
@@ -56,6 +57,14 @@ async def message():
             await DBOS.send_async(handle.workflow_id, index, "go")
             expect(await handle.get_result(), index)
     return typical(samples) * 1e3
+
+
+async def http_starts(clients, count):
+    async def start(name):
+        with SetWorkflowID(name):
+            return await DBOS.start_workflow_async(sequence, 1)
+
+    return await requests_per_second(start, lambda handle: handle.get_result(), clients, count)
 
 
 async def with_dbos(work):
