@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import json
 import re
+from contextlib import suppress
 from datetime import date, datetime
 from decimal import Decimal
 from enum import Enum
@@ -57,10 +58,12 @@ def _plain(value: Any) -> Any:
 
 
 def to_json(value: Any, indent: int | None = None) -> str:
-    """Any value as JSON. One that JSON cannot hold becomes its `repr`."""
+    """Any value as JSON. NaN and the infinities become text, and a value that JSON cannot hold its `repr`."""
     try:
-        return json.dumps(value, default=_plain, indent=indent, allow_nan=False)
-    except (TypeError, ValueError):  # A key that JSON cannot have, a cycle, or a NaN.
+        with suppress(ValueError):
+            return json.dumps(value, default=_plain, indent=indent, allow_nan=False)
+        return json.dumps(json.loads(json.dumps(value, default=_plain), parse_constant=str), indent=indent)
+    except (TypeError, ValueError):  # A key that JSON cannot have, or a cycle.
         return json.dumps(repr(value))
 
 
