@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import json
-from collections.abc import Iterable
+import math
+from collections.abc import Callable, Iterable
 from datetime import date, time
 from decimal import Decimal
 from enum import Enum
@@ -112,6 +113,9 @@ class Exchange:
 
     pipe: Pipe | None = None
     reply: asyncio.Future[Reply]
+    on_answered: Callable[[], object]
+    is_answered = False
+    _unsent = math.inf  # Of the length that the headers state.
 
     def __init__(self, body: bytes) -> None:
         self._body: bytes | None = body
@@ -126,11 +130,19 @@ class Exchange:
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self._start = int(message["status"]), _headers(message.get("headers", ()))
+            lengths = (int(value) for name, value in self._start[1] if name.lower() == "content-length")
+            self._unsent = next(lengths, math.inf)
             return
-        body, more = bytes(message.get("body", b"")), message.get("more_body", False)
+        if self.is_answered or not self._start:
+            return
+        # Middleware sends even a small body as a stream. A client that has it all may leave before that is ended.
+        self._unsent -= len(body := bytes(message.get("body", b"")))
+        if not (more := bool(message.get("more_body")) and self._unsent > 0):
+            self.is_answered = True
+            self.on_answered()
         if self.pipe:
             await self.pipe.put(body, len(body), last=not more)
-        elif self._start and not self.reply.done():
+        elif not self.reply.done():
             self.pipe = Pipe() if more else None
             self.reply.set_result((*self._start, body, more))
 
@@ -139,10 +151,6 @@ class Exchange:
             self.reply.set_result(reply)
         elif self.pipe and not self.pipe.closed:
             await self.pipe.put(None, 0, last=True)
-
-    @property
-    def is_answered(self) -> bool:
-        return self.reply.done() and (not self.pipe or self.pipe.closed)
 
 
 class Lifespan:

@@ -268,9 +268,20 @@ class App:
             self.message = f"the earlier version goes on serving, because {failure}"
             self._want(self.good)
 
-    def _plan_pools(self, now: float) -> list[Order]:
+    def _needed(self) -> set[str]:
         needed = {*(self.spec.deployments if self.is_deploying else ()), *(self.good.deployments if self.good else ())}
-        needed.update(name for pool in self.pools.values() for one in pool.replicas for name in one.spec.calls)
+        calls = {
+            name: {other for one in pool.replicas for other in one.spec.calls} for name, pool in self.pools.items()
+        }
+        # Only from the top down: two versions may call each other's deployments in a circle, which must not keep them.
+        callers = list(needed | calls.keys() - set().union(*calls.values()))
+        while callers:
+            callers += (called := calls.get(callers.pop(), set()) - needed)
+            needed |= called
+        return needed
+
+    def _plan_pools(self, now: float) -> list[Order]:
+        needed = self._needed()
         rolling = not self.is_deploying or all(pool.is_proven() for pool in self._current())
         orders = []
         for name, pool in list(self.pools.items()):

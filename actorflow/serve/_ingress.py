@@ -13,7 +13,10 @@ from typing import Any, TypeVar
 
 from starlette.datastructures import State
 from starlette.requests import HTTPConnection
+from starlette.responses import PlainTextResponse
 from starlette.types import ASGIApp
+
+from actorflow.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 Class = TypeVar("Class", bound=type)
 INSTANCE = "actorflow.instance"  # Where a request's scope holds the replica's instance.
@@ -74,10 +77,16 @@ def app_of(cls: Any) -> ASGIApp | None:
     (app,) = getattr(cls, _APP)
     if inspect.isfunction(app) and not inspect.signature(app).parameters:
         app = app()
+    for kind in (BackPressureError, DeploymentUnavailableError):
+        getattr(app, "exception_handlers", {}).setdefault(kind, _unavailable)
     if "fastapi" in sys.modules:
         methods = {member for base in cls.__mro__ for member in vars(base).values() if inspect.isfunction(member)}
         _bind_routes(app, methods | {inspect.unwrap(method) for method in methods})
     return app  # type: ignore[no-any-return]
+
+
+async def _unavailable(connection: HTTPConnection, error: Exception) -> PlainTextResponse:
+    return PlainTextResponse(str(error), 503)
 
 
 async def _instance(connection: HTTPConnection) -> Any:

@@ -173,7 +173,7 @@ class ServeReplica:
         if hasattr(kind := type(self._instance), "__del__"):
             if why := await _why_not(self._hook("__del__")):
                 log.error("%s failed while it was ending:\n%s", self._name, printable(why))
-            with suppress(TypeError):  # Or else Python would call it again.
+            with suppress(Exception):  # Or else Python would call it again.
                 self._instance.__class__ = type(kind.__name__, (kind,), {"__del__": lambda _: None, "__slots__": ()})
         self._instance = None
         self._methods.clear()
@@ -259,6 +259,8 @@ class ServeReplica:
             finally:
                 del self._requests[number]
         exchange.reply = asyncio.get_running_loop().create_future()
+        # What runs after the response, such as a background task, is not cancelled if the client leaves.
+        exchange.on_answered = lambda: self._requests.pop(number, None)
         self._spawn(number, self._respond(app, scope, exchange))
         self._requests[number].add_done_callback(lambda _: exchange.reply.cancel())
         reply = await exchange.reply

@@ -16,7 +16,6 @@ from actorflow.exceptions import ActorflowError
 from actorflow.serve._controller import Order, Pool, Verb
 from actorflow.serve._replica import ReplicaContext, ServeReplica
 from actorflow.serve._router import Replica
-from actorflow.serve.schema import ReplicaState
 
 FAILED_CHECKS = 3  # In a row, so that one slow moment does not cost a replica.
 SLOW_START = 30.0
@@ -93,31 +92,25 @@ class Supervisor:
 
     async def _watch(self, pool: Pool, replica: Replica) -> str:
         """Returns when it has died or is unhealthy, with the reason."""
-        death, failures = replica.actor.live.remote(), 0
-        while True:
-            try:
-                with suppress(TimeoutError):
-                    async with asyncio.timeout(pool.spec.settings.health_check_period_s):
-                        await death
-                async with asyncio.timeout(limit := pool.spec.settings.health_check_timeout_s):
-                    why = await replica.actor.check.remote()
-            except TimeoutError:
-                why = f"it did not answer within its health_check_timeout_s of {limit:g}"
-            except ActorflowError as error:
-                return str(error)
-            if (failures := failures + 1 if why else 0) == FAILED_CHECKS:
-                return f"it failed {FAILED_CHECKS} health checks in a row:\n{why}"
+        death = asyncio.create_task(_reason(replica.actor.live.remote(), None, ""))
+        failures, why = 0, None
+        try:
+            while failures < FAILED_CHECKS:
+                await asyncio.wait([death], timeout=pool.spec.settings.health_check_period_s)
+                if death.done():
+                    return str(death.result())
+                limit = pool.spec.settings.health_check_timeout_s
+                why = await _reason(replica.actor.check.remote(), limit, "health_check_timeout_s")
+                failures = failures + 1 if why else 0
+        finally:
+            death.cancel()
+        return f"it failed {FAILED_CHECKS} health checks in a row:\n{why}"
 
     async def _reconfigure(self, pool: Pool, replica: Replica) -> None:
         config, limit = pool.spec.user_config, pool.spec.settings.startup_timeout_s
-        try:
-            async with asyncio.timeout(limit):
-                why = await replica.actor.reconfigure.remote(config)
-        except TimeoutError:
-            why = f"reconfigure did not return within the startup_timeout_s of {limit:g}"
-        except ActorflowError as error:
-            why = str(error) if replica.state is ReplicaState.RUNNING or pool.trouble else None
-        pool.reconfigured(replica, config, why)
+        pool.reconfigured(
+            replica, config, await _reason(replica.actor.reconfigure.remote(config), limit, "startup_timeout_s")
+        )
 
     async def _retire(self, pool: Pool, replica: Replica) -> None:
         """Let its requests end, then let it clean up, and then, or when its time is up, kill it."""
@@ -130,6 +123,17 @@ class Supervisor:
         if replica.actor:
             af.kill(replica.actor)
         pool.gone(replica)
+
+
+async def _reason(call: af.ObjectRef[str | None], limit: float | None, option: str) -> str | None:
+    """Why a call to a replica failed, if it did."""
+    try:
+        async with asyncio.timeout(limit):
+            return await call
+    except TimeoutError:
+        return f"it did not answer within its {option} of {limit:g}"
+    except ActorflowError as error:
+        return str(error)
 
 
 def _warn_of_slow_start(pool: Pool, name: str) -> None:

@@ -97,6 +97,18 @@ TASKS = [
 ]
 
 
+def serve_row(name, title, unit, function, arguments, factor):
+    beside = {"Ray Serve": [Workload("ray", "serving", function, arguments)]}
+    return Row(name, title, unit, ours("serving", function, arguments), beside, [Beats("Ray Serve", factor)])
+
+
+SERVE = [
+    serve_row("http-serial", "JSON reply from one replica, 1 connection", "/s", "replies", (1,), 10),
+    serve_row("http-parallel", "The same, 64 connections", "/s", "replies", (64,), 12),
+    serve_row("first-reply", "serve.run to first reply", "s", "first_reply", (), 3),
+]
+
+
 def growth_row(name, title, script, size, *targets, unit="us each", small=None, also=()):
     """A workload at two sizes. Its main cost, and those named in `also`, may grow by half between them."""
     small = small or size // 10
@@ -159,5 +171,5 @@ TUNE = [
     ),
 ]
 
-GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "tune": TUNE, "growth": GROWTH}
-DEFAULT_GROUPS = ["workflows", "tasks"]
+GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "serve": SERVE, "tune": TUNE, "growth": GROWTH}
+DEFAULT_GROUPS = ["workflows", "tasks", "serve"]

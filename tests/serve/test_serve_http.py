@@ -172,11 +172,10 @@ def test_a_slow_request_times_out_and_the_address_is_checked(node):
 
 FASTAPI = """
     from __future__ import annotations
-    import http.client, json, pathlib
-    from collections.abc import AsyncIterable
+    import asyncio, http.client, json, pathlib
     from contextlib import asynccontextmanager
     from typing import Annotated
-    from fastapi import APIRouter, Depends, FastAPI, Header, HTTPException, Request
+    from fastapi import APIRouter, BackgroundTasks, Depends, FastAPI, Header, HTTPException, Request
     from fastapi.middleware.cors import CORSMiddleware
     from fastapi.responses import StreamingResponse
     from pydantic import BaseModel
@@ -206,6 +205,18 @@ FASTAPI = """
     @api.get("/free")
     def free(request: Request):
         return request.state.pool
+
+    async def write_later():
+        await asyncio.sleep(0.1)
+        pathlib.Path("later").write_text("written")
+
+    @api.get("/later")
+    async def later(tasks: BackgroundTasks):
+        tasks.add_task(write_later)
+
+    @api.get("/busy")
+    async def busy():
+        raise serve.exceptions.BackPressureError("the model is busy")
 
     @serve.deployment
     @serve.ingress(api)
@@ -258,6 +269,10 @@ FASTAPI = """
         assert "/shop/openapi.json" in call("/docs")[1]
         assert '"self"' not in call("/openapi.json")[1]
         assert handle.root.remote().result() == "corner"
+        assert (call("/busy")[0], call("/later")[0]) == (503, 200)
+        if __name__ == "__main__":  # Exit alone ends the lifespan too, but does not wait for background tasks.
+            serve.shutdown()
+            assert pathlib.Path("later").exists()
 
     if __name__ == "__main__":
         main()

@@ -4,7 +4,7 @@ To add some, write a module here whose functions have `@page`, import it below, 
 `base.html`. `ui.html` has the macros for statuses, times, tables and plots.
 """
 
-from actorflow.web._pages import cluster, runs, trials
+from actorflow.web._pages import cluster, runs, serve, trials
 from actorflow.web._render import routes
 
-__all__ = ["cluster", "routes", "runs", "trials"]
+__all__ = ["cluster", "routes", "runs", "serve", "trials"]
