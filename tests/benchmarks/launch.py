@@ -46,7 +46,7 @@ def _run(workload, log):
         options = {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         stack.callback(_stop_manager, folder / "store", options)
 
-        python = peers.PYTHON if workload.is_peer else sys.executable
+        python = peers.python_for(workload) if workload.is_peer else sys.executable
         script = SCRIPTS / f"{workload.script}.py"
         command = [*isolation.namespace_prefix(), python, script, workload.function, *map(str, workload.arguments)]
         process = subprocess.Popen(command, **options)

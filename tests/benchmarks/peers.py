@@ -7,8 +7,8 @@ import sys
 from model import BENCH_FOLDER
 
 VENV = BENCH_FOLDER / "peers"
-PYTHON = VENV / "bin" / "python"
-STAMP = VENV / "installed"
+# Apart, because with Serve's dependencies Ray starts more processes, which would slow it in the other rows.
+SERVE_VENV = BENCH_FOLDER / "peers-serve"
 
 # The releases that the targets were set against.
 COMPARED = {"dbos": "3.9.*", "ray": "2.61.*", "xoscar": "0.12.*"}
@@ -22,14 +22,23 @@ REQUIREMENTS = [
 REQUIREMENTS += ["ray[tune]"]
 
 
+def python_for(workload):
+    return (SERVE_VENV if workload.script == "serving" else VENV) / "bin" / "python"
+
+
 def install():
-    wanted = "\n".join([sys.version, *REQUIREMENTS])
-    if STAMP.exists() and STAMP.read_text() == wanted:
+    _install(VENV, REQUIREMENTS)
+    _install(SERVE_VENV, [f"ray[serve]=={COMPARED['ray']}", "psutil"])
+
+
+def _install(venv, requirements):
+    wanted, stamp = "\n".join([sys.version, *requirements]), venv / "installed"
+    if stamp.exists() and stamp.read_text() == wanted:
         return
-    print(f"Installing the peers into {VENV}", file=sys.stderr)
-    subprocess.run([sys.executable, "-m", "venv", "--clear", VENV], check=True)
-    subprocess.run([PYTHON, "-m", "pip", "install", "--quiet", *REQUIREMENTS], check=True)
-    STAMP.write_text(wanted)
+    print(f"Installing the peers into {venv}", file=sys.stderr)
+    subprocess.run([sys.executable, "-m", "venv", "--clear", venv], check=True)
+    subprocess.run([venv / "bin" / "python", "-m", "pip", "install", "--quiet", *requirements], check=True)
+    stamp.write_text(wanted)
 
 
 def versions():

@@ -25,7 +25,7 @@ class Hello:
 
 def launch():
     """Gives the URL, and the seconds from a running node to the first reply."""
-    library.init(num_cpus=2)
+    library.init(num_cpus=2, include_dashboard=False)
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     began = time.perf_counter()
