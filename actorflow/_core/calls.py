@@ -134,6 +134,7 @@ class Call(runtime.Scope):
     attempt = 1
     settled = False
     verdict: Failure | None = None  # Replaces the outcome of an attempt that was told to stop.
+    retried_for: Failure | None = None  # How the last attempt failed.
     host: Host | None = None
     timer: asyncio.TimerHandle | None = None
     wait: Wait | None = None

@@ -135,6 +135,7 @@ class Lifecycle:
             result, call.verdict = call.verdict, None
         if type(result) is Failure and not call.settled and (delay := self._retry_delay(call, result)) is not None:
             result.seen()
+            call.retried_for = result
             for observer in observers:
                 observer.call_retried(call, result)
             call.attempt += 1

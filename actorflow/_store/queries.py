@@ -137,9 +137,9 @@ def steps(tx: Tx, workflow_id: str) -> list[StepInfo] | Exception:
         else:
             found.append(StepInfo(len(found), fact.name, Status.FAILED, fact.attempts, *times, fact.note))
     ended = {(step.name, step.started_at) for step in found}
-    for name, began_at, attempts in json.loads(row.running or "[]"):
+    for name, began_at, attempts, error in json.loads(row.running or "[]"):
         if (name, moment(began_at)) not in ended:
-            found.append(StepInfo(len(found), name, Status.RUNNING, attempts, moment(began_at), None, None))
+            found.append(StepInfo(len(found), name, Status.RUNNING, attempts, moment(began_at), None, error))
     return found
 
 

@@ -7,7 +7,8 @@ import functools
 import itertools
 import json
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 from actorflow._core.objects import Failure
@@ -27,6 +28,12 @@ if TYPE_CHECKING:
 _REPLAY_TURN = 2000  # Facts replayed before the node's other work gets a turn.
 _SHOW_STEPS_AFTER = 0.3
 _MAX_LINE = 16_000
+_MAX_LAST_ERROR = 2000
+
+
+def _last_error(step: Step) -> str | None:
+    failure = getattr(step.action, "retried_for", None)
+    return stored_error(failure)[0][-_MAX_LAST_ERROR:] if failure else None
 
 
 class Execution:
@@ -39,6 +46,7 @@ class Execution:
     _alarm_for: float | None = None
     _reading = _read_again = False
     _lines = 0
+    _errors: Mapping[tuple[Step, int], str | None] = MappingProxyType({})  # By running step and attempt.
 
     def __init__(self, engine: Engine, loaded: Loaded, code: Code, fresh: bool) -> None:
         self.engine, self.store, self.loop, row = engine, engine.store, engine.node.loop, loaded.row
@@ -257,7 +265,10 @@ class Execution:
         """Tell the store what it is doing, if that has changed. True if it should be asked again soon."""
         steps: list[Step] = list(itertools.islice(self.actions.working, 50))
         old = [step for step in steps if self.store.now() - step.began_at > _SHOW_STEPS_AFTER and step.key]
-        running = [(step.key and step.key[1], step.began_at, getattr(step.action, "attempt", 1)) for step in old]
+        # Describing an error is dear, so only those of new attempts are described.
+        attempts = [(step, getattr(step.action, "attempt", 1)) for step in old]
+        self._errors = {key: self._errors.get(key) or _last_error(key[0]) for key in attempts}
+        running = [(step.key and step.key[1], step.began_at, n, error) for (step, n), error in self._errors.items()]
         if (shown := (self.waiting_for(), json.dumps(running) if running else None)) != self._shown:
             self._shown = shown  # type: ignore[assignment]
             self.store.send(runs.show, (*self.pen[:2], *shown))

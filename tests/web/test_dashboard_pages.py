@@ -92,8 +92,10 @@ async def produce(size):
     return {"loss": float("nan"), "weights": np.zeros(size)}
 
 
-@af.remote
+@af.remote(retry_exceptions=True, retry_delay=0)
 async def linger():
+    if workflow.current().attempt == 1:
+        raise ConnectionError("no answer")
     await asyncio.Event().wait()
 
 
@@ -114,9 +116,11 @@ async def test_large_values_running_steps_and_parents_are_shown(storage):
         await parent.options(workflow_id="parent").start()
 
         async def shows_running_step():
-            return "linger Running" in await text_of(client, "run?id=parent")
+            return "linger 2 attempts Running" in await text_of(client, "run?id=parent")
 
         await eventually(shows_running_step)
+        assert "ConnectionError: no answer" in await text_of(client, "run?id=parent")
+        assert (await workflow.handle("parent").steps())[-1].error.endswith("ConnectionError: no answer\n")
         large = await text_of(client, "run?id=large")
         assert "Parent parent" in large and len(re.findall(r"\(800,\d+ bytes, too large to show\)", large)) >= 2
         assert "array([0., 0.])" in await text_of(client, "run?id=small")

@@ -194,6 +194,20 @@ async def test_a_stream_is_rejoined_where_it_was_left(client, monkeypatch):
         assert response.status == 204
 
 
+@workflow.define
+async def unreplayable():
+    await anext(workflow.handle("other").stream("said"))
+
+
+async def test_a_stream_says_why_its_run_is_blocked(client):
+    run = await unreplayable.start()
+    async with client.get("/admin/api/run/stream", params={"id": run.id, "name": "said"}) as response:
+        event = await next_event(response)
+    assert event["event"] == "problem" and "BLOCKED" in event["data"]["error"]
+    assert (await call(client, "run/result", id=run.id))["status"] == "BLOCKED"
+    assert "Why it is blocked" in await (await client.get("/admin/run", params={"id": run.id})).text()
+
+
 async def test_clients_that_leave_free_what_waited_for_them(client):
     run = await relay.start()
     futures = runtime.active.part(Runs).waiters._futures

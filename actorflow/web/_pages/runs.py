@@ -13,7 +13,7 @@ from aiohttp import web
 from actorflow._core import options as opts
 from actorflow._display import parse_since
 from actorflow._store import mail, overview
-from actorflow._store.records import ENDED, Kind, RunRow, Status
+from actorflow._store.records import ENDED, MANAGER_HOME, Kind, RunRow, Status
 from actorflow.web._render import page, read
 from actorflow.workflow._bridge import on_node
 from actorflow.workflow._handle import search_for
@@ -70,9 +70,9 @@ def _lines(story: overview.Story, is_latest: bool) -> list[Line]:
         lines.append(Line(str(entry.position), name, state, entry.attempts, *times, error, value))
     ended = {(line.name, line.start) for line in lines}
     is_live = is_latest and story.row.status not in ENDED
-    for index, (name, began_at, attempts, *_) in enumerate(json.loads(story.row.running or "[]") if is_live else ()):
+    for index, (name, began_at, attempts, error) in enumerate(json.loads(story.row.running or "[]") if is_live else ()):
         if (name, began_at) not in ended:
-            lines.append(Line(f"running-{index}", name, "RUNNING", attempts, began_at, None))
+            lines.append(Line(f"running-{index}", name, "RUNNING", attempts, began_at, None, error))
     return sorted(lines, key=lambda line: line.start)
 
 
@@ -109,5 +109,6 @@ async def run(request: web.Request) -> dict[str, Any]:
         "metadata": json.loads(row.metadata or "{}"),
         "topics": _topics(row),
         "lines": list(zip(lines, _bars(lines, time.time()), strict=True)),
+        "from_script": row.home.startswith(MANAGER_HOME),
         "before": position,
     }
