@@ -123,6 +123,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.open_errors: set[int] = set()
         # cloudpickle's table is a ChainMap, whose misses cost more than pickling the object does.
         self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)
+        if snapshot:  # As a global of some code it means the reader's own, and this one may hold secrets.
+            self.dispatch_table[os._Environ] = _reduce_environ
         self.registered = len(copyreg.dispatch_table)
         set_aside = None if snapshot or inline else functools.partial(_set_aside, self.buffers)
         super().__init__(self.chunks, 5, buffer_callback=set_aside)
@@ -135,9 +137,6 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, Shared):
             self.shared.append(value)
             return value._by_id()
-        if isinstance(value, os._Environ):  # As a global of some code it means the reader's, and may hold secrets.
-            name = "environ" if value is os.environ else "environb"
-            return (_import, ("os", name)) if self.snapshot else NotImplemented
         if isinstance(value, BaseException):
             return errors.reduce(value, self.open_errors, self.dump_error)
         if isinstance(value, CodeType):
@@ -189,7 +188,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _load_copy, (address, PYTHON, snapshot.data)
 
 
-_SPECIAL = (Shared, BaseException, CodeType, Definition, type, FunctionType, os._Environ)
+_SPECIAL = (Shared, BaseException, CodeType, Definition, type, FunctionType)
 
 
 def _set_aside(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer) -> bool:
@@ -197,6 +196,10 @@ def _set_aside(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer) 
         return True
     buffers.append(buffer)
     return False
+
+
+def _reduce_environ(value: object) -> Any:
+    return _import, ("os", "environ" if value is os.environ else "environb")
 
 
 def _import(module: str, qualname: str) -> Any:
