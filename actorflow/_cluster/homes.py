@@ -137,6 +137,9 @@ class Home:
     def child(self) -> Child | None:
         return next((child for child in self.children if not child.alone), None)
 
+    def may_start(self) -> bool:
+        return time.monotonic() - self.failed_at >= min(self.failed_starts, 10)
+
 
 class Homes:
     def __init__(self, node: LocalNode) -> None:
@@ -234,9 +237,8 @@ class Homes:
             home.failed_starts = 0
             why = f"no process could be started for it: {home.failure}. Mend that, then resume it"
             await store.write(control.block_home, home.id, why)
-        elif not home.child and (due.claimable or due.next_time or home.context.app):
-            if time.monotonic() - home.failed_at >= min(home.failed_starts, 10):
-                self._ensure(home)
+        elif not home.child and (due.claimable or due.next_time or home.context.app) and home.may_start():
+            self._ensure(home)
         trials = [child for child in home.children if child.alone and time.monotonic() - child.started_at < 5]
         if due.suspects and len(trials) < MAX_TRIALS and all(child.ready.done() for child in trials):
             home.children.append(Child(self, home, alone=True))

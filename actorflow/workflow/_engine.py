@@ -46,6 +46,7 @@ UNLOAD_AFTER = 5.0
 COMFORTABLY_LOADED = 2000
 TRIAL_LENGTH = 5.0
 _SHOW_DELAY = 0.05
+_SHOWN_AGAIN = 25  # Runs with steps under way take turns, so that watching them costs the same however many they are.
 _AUDIT_PERIOD = 3.0
 log = logging.getLogger("actorflow")
 # Bodies that would not end. Collecting one would run its `finally` blocks in the midst of another run.
@@ -67,6 +68,7 @@ class Engine:
         self._pinned: str | None = None
         self._code: OrderedDict[bytes, _programs.Code] = OrderedDict()
         self._touched: set[Execution] = set()
+        self._in_steps: OrderedDict[Execution, None] = OrderedDict()
         self._idle: dict[Execution, float] = {}
         self._show_timer: asyncio.TimerHandle | None = None
         self._sweeping: asyncio.Task[None] | None = None
@@ -252,6 +254,7 @@ class Engine:
         for observer in observers:
             observer.run_left(execution.body, finish)
         self._touched.discard(execution)
+        self._in_steps.pop(execution, None)
         self._idle.pop(execution, None)
         self.runs.waiters.left(key, finish)
 
@@ -293,7 +296,9 @@ class Engine:
                 # A long log is dear to replay, so its run stays longer.
                 self._idle[execution] = now + UNLOAD_AFTER + execution.body.position / 1000
             if execution.show():
-                self.touch(execution)
+                self._in_steps[execution] = None
+        for _ in range(min(len(self._in_steps), _SHOWN_AGAIN)):
+            self.touch(self._in_steps.popitem(last=False)[0])
 
     def _has_time(self, execution: Execution, least: float) -> bool:
         deadline = execution.body.next_deadline()

@@ -12,6 +12,7 @@ from support import eventually
 import actorflow as af
 from actorflow import workflow
 from actorflow._wire.naming import PYTHON
+from actorflow.workflow._execution import Execution
 
 calls, opened = [], set()
 
@@ -74,6 +75,26 @@ async def test_a_client_runs_nothing_and_a_script_takes_nothing_by_importing():
         assert (await run.status(), calls) == ("RESUMABLE", [])
     async with af.Node():
         assert await run.result() == ["a"]
+
+
+@af.remote
+async def endless():
+    calls.append("endless")
+    await asyncio.Event().wait()
+
+
+@workflow.define
+async def stuck():
+    await endless.remote()
+
+
+async def test_the_cost_of_watching_runs_in_long_steps_does_not_grow_with_their_number(monkeypatch):
+    looks, show = [], Execution.show
+    async with af.Node(grace=0):
+        await asyncio.gather(*(stuck.start() for _ in range(300)))
+        await eventually(lambda: sql("SELECT count(running) FROM {runs}") == [(300,)])
+        monkeypatch.setattr(Execution, "show", lambda execution: looks.append(execution) or show(execution))
+        assert 0 < await eventually(lambda: len(looks)) < 100
 
 
 class Unloadable:
