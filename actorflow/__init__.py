@@ -15,7 +15,7 @@ from actorflow._start import Node, init, is_initialized, shutdown
 from actorflow._version import __version__
 
 if TYPE_CHECKING:
-    from actorflow import serve, telemetry, train, tune, util, web, workflow
+    from actorflow import cluster_utils, serve, telemetry, train, tune, util, web, workflow
     from actorflow._durable.classes import durable
 else:
 
@@ -23,7 +23,7 @@ else:
         """These are loaded on first use, so that a program pays only for what it needs."""
         if name == "durable":
             return importlib.import_module("actorflow._durable.classes").durable
-        if name in ("serve", "telemetry", "train", "tune", "util", "web", "workflow"):
+        if name in ("cluster_utils", "serve", "telemetry", "train", "tune", "util", "web", "workflow"):
             return importlib.import_module(f"actorflow.{name}")
         raise AttributeError(f"module 'actorflow' has no attribute {name!r}")
 
@@ -37,6 +37,7 @@ __all__ = [
     "available_resources",
     "cancel",
     "cluster_resources",
+    "cluster_utils",
     "durable",
     "exceptions",
     "get",

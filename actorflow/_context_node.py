@@ -87,7 +87,7 @@ async def _serve(control: socket.socket, settings: Settings, node_id: str, home:
             or any(part.is_busy() for part in node.parts.values() if hasattr(part, "is_busy"))
             or node.actors
             or node.calls.live
-            or links.connections
+            or links.has_clients()
         ):
             active_at = time.monotonic()
         elif time.monotonic() - active_at > (0 if alone else IDLE_LIFE) + 0.3:

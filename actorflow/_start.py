@@ -9,6 +9,7 @@ import logging
 import os
 import threading
 from collections.abc import Awaitable, Mapping
+from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any, Self
 
@@ -43,6 +44,8 @@ def settings_from(
     log_to_driver: bool = True,
     store_timeout: opts.Duration = 60,
     retention: opts.Duration | None = None,
+    placement_timeout: opts.Duration = 30,
+    executor: Executor | None = None,
     logging_level: int | str | None = None,
     role: dict[str, bool],
     **others: Any,
@@ -57,7 +60,14 @@ def settings_from(
         namespace and opts.text("namespace", namespace),
         opts.whole(-1)("max_retries", max_retries),
         opts.runtime_env("runtime_env", runtime_env or {}),
+        opts.seconds("placement_timeout", placement_timeout),
     )
+    if executor is not None:
+        from actorflow._core.executors import require_executor
+
+        require_executor(executor)
+        if job.runtime_env:
+            raise ValueError("runtime_env cannot go with executor, whose processes are not this node's to set up")
     return Settings(
         job,
         num_cpus=None if num_cpus is None else opts.amount("num_cpus", num_cpus),
@@ -68,6 +78,7 @@ def settings_from(
         storage=location.locate(storage),
         store_timeout=opts.seconds("store_timeout", store_timeout),
         retention=opts.optional_seconds("retention", retention),
+        executor=executor,
         **role,  # type: ignore[arg-type]
     )
 
@@ -76,6 +87,14 @@ def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
     node = LocalNode(settings, node_id)
     node.directory = Directory(node)
     runtime.active = node
+    if settings.joined:
+        from actorflow._cluster.team import Team
+
+        node.part(Team)
+    if settings.executor:
+        from actorflow._core.executors import ExecutorHost
+
+        node.part(ExecutorHost)
     if settings.retention is not None:
         node.spawn(keep_pruning(node, settings.retention))
     return node
@@ -98,11 +117,9 @@ async def _or_close(node: LocalNode, starting: Awaitable[None]) -> None:
 
 
 async def _join(node: LocalNode) -> None:
-    from actorflow._cluster.access import Access
-    from actorflow._store import nodes
+    from actorflow._cluster.team import Team
 
-    store = await node.part(Access).existing()
-    if not store or not any(row.role == "server" for row in (await store.read(nodes.census))[0]):
+    if not await node.part(Team).enter():
         raise NoClusterError(f"no node is running on {location.shown(node.settings.storage)}; run `actorflow start`")
 
 
@@ -189,6 +206,7 @@ def init(
     runtime_env: Mapping[str, Any] | None = None,
     max_retries: int = 3,
     detach: bool = True,
+    executor: Executor | None = None,
     log_to_driver: bool = True,
     ignore_reinit_error: bool = False,
     **options: Any,
@@ -197,7 +215,8 @@ def init(
 
     `storage` is a folder or a database URL; by default `$ACTORFLOW_STORAGE`, else `./.actorflow`. `address` joins the
     nodes that `actorflow start` runs on a store. With `detach=False`, workflows run in this process.
-    Further options: `max_workers`, `logging_level`, `store_timeout` and `retention`.
+    Plain tasks and steps go to `executor`, if there is one, in place of workers; that implies `detach=False`.
+    Further options: `max_workers`, `placement_timeout`, `logging_level`, `store_timeout` and `retention`.
     """
     global _background
     with _lock:
@@ -206,7 +225,7 @@ def init(
                 return Context()
             raise RuntimeError("this process already has a node; call af.shutdown() or give ignore_reinit_error=True")
         if joined := address not in (None, "local"):
-            own = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}
+            own = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "executor": executor}
             storage = storage if address == "auto" and storage else _cluster_at(address or "", own)
         settings = settings_from(
             storage=storage,
@@ -217,7 +236,8 @@ def init(
             runtime_env=runtime_env,
             max_retries=max_retries,
             log_to_driver=log_to_driver,
-            role={"detach": detach, "joined": joined},
+            executor=executor,
+            role={"detach": detach and executor is None, "joined": joined},
             **options,
         )
         _background = _Background(settings)

@@ -30,6 +30,13 @@ def start(
     num_cpus: Annotated[float | None, typer.Option(min=0, help="[default: all that it may use]")] = None,
     num_gpus: Annotated[int | None, typer.Option(min=0, help="[default: all that it finds]")] = None,
     resources: Annotated[str, typer.Option(metavar="JSON", help='Custom resources, such as {"disk": 2}.')] = "{}",
+    host: Annotated[
+        str | None, typer.Option(help="Listen for other machines on this address. [default: only this machine]")
+    ] = None,
+    port: Annotated[int, typer.Option(min=0, max=65535, help="With --host. [default: any free one]")] = 0,
+    executor: Annotated[
+        str | None, typer.Option(metavar="MODULE:FACTORY", help="Run plain tasks on the Executor that this makes.")
+    ] = None,
     temp_dir: Annotated[str | None, typer.Option(help="Where large values are kept. [default: /dev/shm]")] = None,
     retention: Annotated[str | None, typer.Option(help="Delete runs this long after they end, such as 30d.")] = None,
     block: Annotated[bool, typer.Option("--block", help="Stay in the foreground, until SIGTERM or Ctrl-C.")] = False,
@@ -39,8 +46,17 @@ def start(
     storage: Storage = None,
 ) -> None:
     """Start a node on a store. It runs until `actorflow stop`, and takes up the runs whose manager is gone."""
+    from actorflow._core.executors import Factory
+    from actorflow._core.resources import find_gpus
     from actorflow._start import settings_from
 
+    if port and not host:
+        raise typer.BadParameter("nothing listens on a port without --host", param_hint="--port")
+    if factory := executor and Factory(executor, os.getcwd()):
+        try:
+            factory.load()
+        except (ImportError, ValueError) as error:
+            raise typer.BadParameter(str(error), param_hint="--executor") from None
     with common.errors_reported():
         given = storage or common.storage_before_command or (location.last_started() if address == "auto" else address)
         settings = settings_from(
@@ -52,6 +68,8 @@ def start(
             role={},
         )
         settings = dataclasses.replace(settings, role="server", temp_dir=temp_dir and os.path.abspath(temp_dir))
+        reach = (host, port) if host else None
+        settings = dataclasses.replace(settings, gpus=tuple(find_gpus(num_gpus)), address=reach, executor=factory)
         from actorflow._cluster import launcher, manager
         from actorflow._store.database import open_database
 

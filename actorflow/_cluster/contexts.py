@@ -36,6 +36,13 @@ class Context(NamedTuple):
         path = tuple(map(os.path.abspath, sys.path))
         return cls(sys.executable, os.getcwd(), path, tuple(sorted(os.environ.items())), job, *sizes)
 
+    def sent(self, local: bool) -> Context:
+        """The variables never leave the machine."""
+        return self if local else self._replace(environment=())
+
+    def received(self, local: bool) -> Context:
+        return self if local else self.revived(self.storable())._replace(job=self.job)
+
     def storable(self) -> dict[str, Any]:
         """All but the variables, which may be secrets."""
         env = self.job.runtime_env

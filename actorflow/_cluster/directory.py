@@ -45,7 +45,7 @@ class Directory:
 
         if (holder := await store.read(nodes.holder, *key)) and holder.id != self._node.node_id:
             with suppress(NodeDiedError):
-                return await (await self._node.part(Links).to(holder.id)).ask(_find_here, key)  # type: ignore[no-any-return]
+                return await (await self._node.part(Links).to(holder.id, holder)).ask(_find_here, key)  # type: ignore[no-any-return]
         return None
 
     async def register(self, key: Key | None, detached: bool) -> bool:

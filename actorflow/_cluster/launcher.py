@@ -65,7 +65,9 @@ def start_manager(settings: Settings, app: str | None = None) -> str:
 async def _attach(node: LocalNode, request: Call, context: Context, wait: bool) -> tuple[str, str | None]:
     from actorflow._cluster.homes import Homes
 
-    return await node.part(Homes).attach(request.caller, context, wait)
+    client = request.caller
+    assert isinstance(client, Connection)
+    return await node.part(Homes).attach(client, context.received(client.local), wait)
 
 
 class Launcher:
@@ -81,7 +83,7 @@ class Launcher:
             manager = await self._find(deadline)
             try:
                 async with asyncio.timeout(_START_LIMIT):
-                    return Attachment(*await manager.ask(_attach, context, wait))
+                    return Attachment(*await manager.ask(_attach, context.sent(manager.local), wait))
             except TimeoutError:
                 raise self._no_answer() from None
             except NodeDiedError:
@@ -99,10 +101,12 @@ class Launcher:
         async with self._finding:
             store = await self.access.open()
             while not (self._manager and self.is_connected()):
-                candidates = managers_here((await store.read(nodes.census))[0])
+                candidates = managers_here(live := (await store.read(nodes.census))[0])
+                if self.node.settings.joined:  # The cluster's nodes, even if none is on this machine.
+                    candidates[:0] = [row for row in (*candidates, *live) if row.role == "server"]
                 for candidate in candidates:
                     with suppress(NodeDiedError):
-                        self._manager = await self.links.to(candidate.id)
+                        self._manager = await self.links.to(candidate.id, candidate)
                         break
                 else:
                     if time.monotonic() > deadline:

@@ -31,6 +31,7 @@ async def manage(settings: Settings, app: str | None, on_ready: Callable[[str], 
     from actorflow._cluster.links import Links
     from actorflow._cluster.member import Member
     from actorflow._cluster.pruning import keep_pruning
+    from actorflow._cluster.tls import Gate
     from actorflow._core import runtime
 
     node, stop = LocalNode(settings), asyncio.Event()
@@ -42,6 +43,8 @@ async def manage(settings: Settings, app: str | None, on_ready: Callable[[str], 
         store = await member.access.open()
         await links.listen()
         await member.describe(app=app)
+        if settings.address:
+            await member.describe(address=node.part(Gate).address)
         await member.join()
         homes.start()
         if settings.retention is not None:

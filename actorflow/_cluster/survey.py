@@ -9,6 +9,7 @@ from typing import Any
 
 from actorflow._cluster.access import Access
 from actorflow._cluster.links import Links
+from actorflow._cluster.remote import RemoteActor
 from actorflow._core.calls import Call
 from actorflow._core.node import LocalNode
 from actorflow._core.worker import Worker
@@ -41,7 +42,7 @@ def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:
             "node": node.node_id,
         }
         for actor in node.actors
-        if not actor.death
+        if not actor.death and not isinstance(actor.host, RemoteActor)  # The node that runs it lists it.
     ]
 
 
@@ -51,7 +52,7 @@ async def actors(node: LocalNode) -> list[dict[str, Any]]:
     async def of(row: NodeRow) -> list[dict[str, Any]]:
         with suppress(NodeDiedError, TimeoutError):
             async with asyncio.timeout(_PATIENCE):
-                return list(await (await node.part(Links).to(row.id)).ask(_own_actors))
+                return list(await (await node.part(Links).to(row.id, row)).ask(_own_actors))
         return []
 
     others = await asyncio.gather(*(of(row) for row in await live_nodes(node) if row.id != node.node_id))

@@ -10,9 +10,9 @@ import functools
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
-from actorflow._core.calls import Call
+from actorflow._core.calls import Call, Host
 from actorflow._core.execute import LoopHost, Result, ThreadHost
 from actorflow._core.objects import NONE, Failure, Lifeline, ObjectRef
 from actorflow._core.options import back_off
@@ -53,8 +53,14 @@ class Detour:
                 self._node.calls.accept(call)
 
 
+class DistantHost(Host, Protocol):
+    """A host on another node, which also times the calls."""
+
+    def close(self, grace: float, done: Callable[[], object]) -> None: ...
+
+
 class Actor:
-    host: LoopHost | ThreadHost | Worker | None = None
+    host: LoopHost | ThreadHost | Worker | DistantHost | None = None
     grant: Grant | None = None
     creation: Call | None = None  # While the constructor is waiting or running.
     death: Failure | None = None
@@ -117,13 +123,24 @@ class Actor:
             self.host = ThreadHost(self.call_ended, self.node.post)
         return self._start((call,))
 
+    def launch_on(self, host: DistantHost) -> None:
+        assert self.creation
+        self.host = host
+        self._start((self.creation,))
+
+    def place_again(self) -> None:
+        """The node that it was sent to had no room after all."""
+        assert self.creation
+        self.host, self.running = None, {}
+        self.node.place(self.creation)
+
     def _start(self, calls: Sequence[Call]) -> None:
         host = self.host
         assert host
         for call in calls:
             self.running[call] = None
             call.host, call.lends = host, self.plan.lends
-            if call.plan.timeout is not None and not isinstance(host, Worker):
+            if call.plan.timeout is not None and isinstance(host, LoopHost | ThreadHost):
                 self.node.calls.started(call)
         host.start(calls)
 
@@ -263,7 +280,7 @@ class Actor:
             then()
 
         if host:
-            if not isinstance(host, Worker):
+            if isinstance(host, LoopHost | ThreadHost):
                 host.on_end = _ignore  # What it cannot stop must not answer for a retry on the next host.
             host.close(grace, functools.partial(self.node.later, closed))
         else:

@@ -135,6 +135,7 @@ class Call(runtime.Scope):
     settled = False
     verdict: Failure | None = None  # Replaces the outcome of an attempt that was told to stop.
     retried_for: Failure | None = None  # How the last attempt failed.
+    recursive = True  # Whether stopping it stops the calls that it made.
     host: Host | None = None
     timer: asyncio.TimerHandle | None = None
     wait: Wait | None = None

@@ -43,11 +43,17 @@ def describe_node(node: LocalNode) -> dict[str, Any]:
 
 
 def _nodes(node: LocalNode, request: Call) -> list[dict[str, Any]]:
-    return [describe_node(node)]
+    return node.placer.abroad.nodes() if node.placer.abroad else [describe_node(node)]
+
+
+def _look(node: LocalNode, request: Call) -> Any:
+    return node.placer.abroad and node.placer.abroad.look()
 
 
 def nodes() -> list[dict[str, Any]]:
-    """One dict for each node, with `NodeID`, `Alive`, `NodeManagerHostname`, `Resources` and `Available`."""
+    """One dict for each live node, with `NodeID`, `Alive`, `NodeManagerHostname`, `Resources` and `Available`."""
+    if not runtime.current().on_own_loop():
+        waiting.answer(ask(None, _look))
     return list(inquire(_nodes))
 
 
@@ -64,7 +70,7 @@ def cluster_resources() -> dict[str, float]:
 
 
 def available_resources() -> dict[str, float]:
-    """What is not reserved just now."""
+    """What this job has not reserved just now."""
     return _total("Available")
 
 

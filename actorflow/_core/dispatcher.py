@@ -161,7 +161,9 @@ class Dispatcher:
 
     def can_spare(self, worker: Worker) -> bool:
         scheduler = self.scheduler
-        return not (scheduler.lanes or scheduler.resuming or worker.served) and self.node.place == self.enqueue
+        in_bundle = worker.grant and worker.grant.scheduler is not scheduler
+        wanted = scheduler.lanes or scheduler.resuming or worker.served or in_bundle
+        return not wanted and self.node.place == self.enqueue
 
     def call_joined(self, worker: Worker, call: Call) -> None:
         call.grant = worker.grant

@@ -69,6 +69,7 @@ class Occupant:
 
     instance: Any = None
     entered = False
+    pack = staticmethod(pack)
 
     def _invoke(self, call: Call) -> tuple[Any, Any]:
         """Call the code. Also gives the stream that a generator's items should go to."""
@@ -94,10 +95,10 @@ class Occupant:
             return NONE
         try:
             if plan.returns < 2:
-                return pack(value, plan.the_result)
+                return self.pack(value, plan.the_result)
             if len(values := list(value)) != plan.returns:
                 raise ValueError(f"{plan.label} returned {len(values)} values, but num_returns is {plan.returns}")
-            return [pack(item, plan.the_result) for item in values]
+            return [self.pack(item, plan.the_result) for item in values]
         except BaseException as error:  # The work is done, and doing it again would end the same way.
             return Failure.of(error, Failure.FINAL, plan.label)
 

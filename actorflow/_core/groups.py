@@ -41,14 +41,14 @@ class Group:
 class Groups:
     def __init__(self, placer: Placer) -> None:
         self._placer, self._node, self._here = placer, placer.node, placer.here
-        self._owned: dict[str, Group] = {}
+        self.owned: dict[str, Group] = {}
         self.pending: dict[str, Group] = {}
         self.ended: OrderedDict[str, str] = OrderedDict()  # With the reason.
         self._changed = asyncio.Event()
         self._jitter = random.Random()
 
     def create(self, spec: GroupSpec, depth: int) -> None:
-        self._owned[spec.id] = self.pending[spec.id] = Group(spec, depth)
+        self.owned[spec.id] = self.pending[spec.id] = Group(spec, depth)
         self._here.groups[spec.id] = False
         self._placer.engage()
         self.reserve_pending()
@@ -72,7 +72,7 @@ class Groups:
             timer.cancel()
 
     def site_lost(self) -> None:
-        self.pending |= {name: group for name, group in self._owned.items() if group.missing()}
+        self.pending |= {name: group for name, group in self.owned.items() if group.missing()}
 
     def reserve_pending(self) -> None:
         for group in list(self.pending.values()):
@@ -104,7 +104,7 @@ class Groups:
         group.asking -= 1
         if group.asking:
             return
-        if all(answers.values()) and name in self._owned:
+        if all(answers.values()) and name in self.owned:
             group.layout |= {index: site for site, bundles in parts.items() for index in bundles}
             if not group.missing():
                 del self.pending[name]
@@ -127,7 +127,7 @@ class Groups:
         self.ended[group] = why
         if len(self.ended) > _ENDS_KEPT:
             self.ended.popitem(last=False)
-        owned = self._owned.pop(group, None)
+        owned = self.owned.pop(group, None)
         self.pending.pop(group, None)
         self._here.groups.pop(group, None)
         self._changed.set()

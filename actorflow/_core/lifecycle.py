@@ -42,7 +42,7 @@ class Lifecycle:
             return self.admit(call)
         if kind == METHOD:
             assert about
-            if type(about._state) is Actor:
+            if isinstance(about._state, Actor):
                 return about._state.take(call)
             died = ActorDiedError("this handle's actor belonged to a node that has stopped")
             return self.finish(call, about._outcome if isinstance(about._outcome, Failure) else Failure.of(died))
@@ -102,9 +102,9 @@ class Lifecycle:
 
     def started(self, call: Call) -> None:
         if call.plan.timeout is not None and not call.timer and not call.verdict:
-            call.timer = self.node.loop.call_later(call.plan.timeout, self._time_out, call)
+            call.timer = self.node.loop.call_later(call.plan.timeout, self.time_out, call)
 
-    def _time_out(self, call: Call) -> None:
+    def time_out(self, call: Call) -> None:
         plan, call.timer = call.plan, None
         error = TaskTimeoutError(f"{plan.label} did not finish within its timeout of {plan.timeout:g} s")
         call.verdict = Failure.of(error, Failure.ERROR, plan.label)
@@ -191,6 +191,7 @@ class Lifecycle:
         call.stop_timer()
         if not call.settled:
             call.settle(call.verdict)
+        call.recursive = recursive
         if recursive:
             self._cancel_children(call, force)
         if call.host:

@@ -42,6 +42,7 @@ class Settings:
     num_cpus: float | None = None
     num_gpus: float | None = None
     resources: tuple[tuple[str, float], ...] = ()
+    gpus: tuple[str, ...] | None = None  # Their ids, if a manager has settled them.
     max_workers: int | None = None
     log_to_driver: bool = True
     temp_dir: str | None = None
@@ -55,6 +56,8 @@ class Settings:
     client: bool = False  # It runs no workflows.
     joined: bool = False  # It was given an address.
     retention: float | None = None
+    address: tuple[str, int] | None = None  # Where a server listens for other machines.
+    executor: Any = None
 
 
 class Part(Protocol):
@@ -115,6 +118,7 @@ class LocalNode(runtime.Runtime):
         self.refusal: Failure | None = None  # Once it is stopping, the outcome of every call.
         self.workers: set[Worker] = set()
         self.actors: set[Actor] = set()
+        self.copies: dict[str, str] = {}  # Where the files of a `runtime_env` are, by their path on the driver.
         self.parts: dict[type[Part], Any] = {}
         self.before_stop: list[Callable[[float], Coroutine[Any, Any, None]]] = []
         self._promised: set[ObjectRef[Any]] = set()
@@ -305,7 +309,7 @@ def _scheduler_for(settings: Settings, claims: resources.FileClaims) -> Schedule
     other = {"memory": resources.count_memory(), **dict(settings.resources)}
     return Scheduler(
         round(cpus * UNIT),
-        resources.find_gpus(settings.num_gpus),
+        resources.find_gpus(settings.num_gpus) if settings.gpus is None else settings.gpus,
         {name: round(amount * UNIT) for name, amount in other.items()},
         settings.max_workers or max(64, int(4 * cpus)),
         claims,

@@ -29,6 +29,17 @@ class RuntimeEnv(NamedTuple):
         variables = tuple(sorted(dict(base.env_vars + self.env_vars).items()))
         return RuntimeEnv(variables, self.working_dir or base.working_dir, self.py_modules or base.py_modules)
 
+    def on(self, copies: dict[str, str]) -> RuntimeEnv:
+        """With the paths that a node has for these files. Once it has used a path as it is, it takes no copy of it."""
+        folder, *modules = (
+            path and copies.setdefault(path, path) for path in (self.working_dir or "", *self.py_modules)
+        )
+        return RuntimeEnv(self.env_vars, folder or None, tuple(modules))
+
+    def roots(self) -> list[str]:
+        """What it puts on `sys.path`."""
+        return [*filter(None, [self.working_dir]), *map(os.path.dirname, self.py_modules)]
+
 
 @dataclasses.dataclass(frozen=True)
 class Options:

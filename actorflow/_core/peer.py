@@ -8,6 +8,7 @@ results then live there.
 from __future__ import annotations
 
 import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -15,10 +16,11 @@ from actorflow._core import objects
 from actorflow._core.calls import SERVICE, Call, Code, Plan, PlanKey
 from actorflow._core.execute import Result
 from actorflow._core.objects import Failure, ObjectRef, Parcel
-from actorflow._core.segments import Segments
+from actorflow._core.segments import Segment, Segments
 from actorflow._wire.link import Message
+from actorflow.exceptions import ObjectLostError
 
-DEFINE, FORGET, SUBMIT, PUT, WATCH, VALUE, RELEASE, RUN, CANCEL, READY, RESULT, OUTPUT = range(12)
+DEFINE, FORGET, SUBMIT, PUT, WATCH, VALUE, RELEASE, RUN, CANCEL, READY, RESULT, OUTPUT, DROP, PULSE = range(14)
 # The variable that tells a new worker about its node. Other users could read its command line.
 WELCOME = "ACTORFLOW_WELCOME"
 # How a call comes to a worker: as its only one, sent ahead with a ticket, or over a direct line.
@@ -53,6 +55,9 @@ class Peer:
         self._lent: dict[int, tuple[ObjectRef[Any], int]] = {}
         self._asked_for: set[int] = set()
         self._awaited: dict[int, ObjectRef[Any]] = {}
+        # A large value crosses to a node once, and is kept there for as long as the sender has it.
+        self._copied: dict[str, weakref.finalize[[], Segment]] = {}
+        self._copies: dict[str, Segment] = {}
         self._defined: set[bytes] = set()
         self._codes: dict[bytes, Code] = {}
         self.plan = functools.lru_cache(maxsize=256)(self._make_plan)
@@ -90,7 +95,7 @@ class Peer:
             return self.encode(result.payload), result.kind, result.label
         segment, numbers = result.segment, [self._lend(ref) for ref in result.refs]
         if segment and self.is_node:
-            return result.data, numbers, None, [bytes(view) for view in segment.views()]
+            return result.data, numbers, segment.path, self._parts_to_copy(segment)
         return result.data, numbers, segment and segment.path, segment and segment.sizes
 
     def decode(self, wire: Any) -> Any:
@@ -102,7 +107,40 @@ class Peer:
             return Failure(self.decode(wire[0]), wire[1], wire[2])
         data, numbers, path, parts = wire
         refs = [self._borrow(number) for number in numbers]
-        return Parcel(data, refs, parts and (self.segments.adopt(path, parts) if path else self.segments.write(parts)))
+        if path and self.is_node:
+            return Parcel(data, refs, self._copy_of(path, parts))
+        return Parcel(data, refs, path and self.segments.adopt(path, parts))
+
+    def _parts_to_copy(self, segment: Segment) -> list[bytes] | None:
+        if (path := segment.path) in self._copied or self.gone:
+            return None
+        parts = [bytes(view) for view in segment.views()]
+        self._copied[path] = weakref.finalize(segment, functools.partial(self.post, lambda: self._drop(path)))
+        self._copied[path].atexit = False
+        return parts
+
+    def _copy_of(self, path: str, parts: list[bytes] | None) -> Segment:
+        try:
+            if parts is not None:
+                self._copies[path] = self.segments.write(parts)
+            if path not in self._copies:
+                raise ObjectLostError("a large value could not be copied to this node")
+        except Exception:
+            self.send((DROP, path))  # So that the next mention brings it again.
+            raise
+        return self._copies[path]
+
+    def _drop(self, path: str) -> None:
+        if self._copied.pop(path, None) is not None:
+            self.send((DROP, path))
+
+    def _on_drop(self, path: str) -> None:
+        self._copies.pop(path, None)
+        if finalizer := self._copied.pop(path, None):
+            finalizer.detach()
+
+    def is_waiting(self) -> bool:
+        return bool(self._awaited)
 
     def has_sent(self, plan: Plan) -> bool:
         return plan.key[1] in self._defined
@@ -234,6 +272,8 @@ class Peer:
         self.gone = why
         awaited, self._awaited = self._awaited, {}
         self._lent.clear()
+        for path in [*self._copied, *self._copies]:
+            self._on_drop(path)
         self._on_forget()
         for ref in awaited.values():
             ref._settle(why)
@@ -247,4 +287,5 @@ _HANDLERS: dict[int, Callable[..., None]] = {
     WATCH: Peer._on_watch,
     VALUE: Peer._on_value,
     RELEASE: Peer._on_release,
+    DROP: Peer._on_drop,
 }

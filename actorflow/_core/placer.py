@@ -185,9 +185,12 @@ class Placer:
             return
         del self._stranded[lane]
         where = f" on the node {strategy.node_id}" if isinstance(strategy, OnNode) and not strategy.soft else ""
+        asked, failures = spell(plan.shape.amounts()), dict[str, Failure]()
         for call in lane.scheduler.take(lane, lane.size):
-            error = UnschedulableError(f"{call.plan.label} asks for {spell(plan.shape.amounts())}{where}, but {why}")
-            self.node.calls.finish(call, Failure.of(error, label=call.plan.label))
+            if (label := call.plan.label) not in failures:  # One for all, so that it is logged once at most.
+                error = UnschedulableError(f"{label} asks for {asked}{where}, but {why}")
+                failures[label] = Failure.of(error, label=label)
+            self.node.calls.finish(call, failures[label])
 
     def what_exists(self) -> str:
         if not self.abroad:

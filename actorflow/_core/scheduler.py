@@ -23,6 +23,7 @@ PATIENCE = 0.1
 # While other jobs run they may be about to unblock the waiters, so more processes are started more reluctantly.
 PATIENCE_WHILE_BUSY = 2.0
 _PRIORITY_SHIFT = 48
+_arrivals = itertools.count(1)  # One for all schedulers, since a job keeps its rank when it moves between them.
 # Plain data, as it goes to other nodes often. `Room` reads it.
 Load = tuple[Any, ...]
 
@@ -104,7 +105,6 @@ class Scheduler:
         self._cpu_at: Counter[int] = Counter()
         self._workers_at: Counter[int] = Counter()
         self.resuming: deque[tuple[Grant, Callable[[], object]]] = deque()
-        self._arrivals = itertools.count(1)
         self._quiet = (0, 0.0)
 
     def size(self) -> Shape:
@@ -142,7 +142,7 @@ class Scheduler:
         lane = self.lanes.get((shape, job.depth))
         if lane is None:
             lane = self.lanes[shape, job.depth] = Lane(self, shape, job.depth)
-        rank = job.rank = job.rank or next(self._arrivals) - (priority << _PRIORITY_SHIFT)
+        rank = job.rank = job.rank or next(_arrivals) - (priority << _PRIORITY_SHIFT)
         job.lane = lane
         lane.size += 1
         heappush(lane.heap, (rank, job))

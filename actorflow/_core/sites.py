@@ -30,8 +30,11 @@ class Pool(Protocol):
 
 class Site(Protocol):
     id: str
-    refusal: str | None  # Why it takes no calls of this job.
     gone: bool
+
+    @property
+    def refusal(self) -> str | None:
+        """Why it takes no calls of this job."""
 
     @property
     def pools(self) -> Mapping[PoolKey, Pool]: ...

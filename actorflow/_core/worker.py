@@ -97,7 +97,7 @@ class Worker:
 
     def _start_process(self) -> None:
         node, (env, threads, gpus) = self.node, self.setup
-        env = env or RuntimeEnv()
+        env = (env or RuntimeEnv()).on(node.copies)
         variables = {f"{library}_NUM_THREADS": str(threads) for library in _THREAD_COUNTS}
         variables |= {"VECLIB_MAXIMUM_THREADS": str(threads), **os.environ}
         if node.has_gpus:
@@ -113,7 +113,7 @@ class Worker:
             self.process = janitor.start_python(
                 "actorflow._core.worker_main",
                 list(map(str, theirs)),
-                path=[*filter(None, [env.working_dir]), *map(os.path.dirname, env.py_modules), *sys.path],
+                path=[*env.roots(), *sys.path],
                 cwd=env.working_dir,
                 env=variables | dict(env.env_vars) | {WELCOME: welcome.hex()},
                 pass_fds=theirs,

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 
 from actorflow._core import options as opts
 from actorflow._core import runtime
-from actorflow._core.calls import Call, ask
+from actorflow._core.calls import Call, ask, service_call
 from actorflow._store.records import StepTag, moment
 from actorflow._wire.errors import describe
 from actorflow.exceptions import SerializationError
@@ -124,7 +124,9 @@ def emit(name: str, item: Any) -> Awaitable[None]:
 def _emitted(node: LocalNode, request: Call | None, tag: StepTag, attempt: int, name: str, payload: bytes) -> None:
     from actorflow.workflow._engine import Engine
 
-    if execution := node.part(Engine).execution_of(tag):
+    if node.placer.abroad and (origin := node.placer.abroad.origin_of(tag)):
+        origin.submit(service_call(_emitted, tag, attempt, name, payload))
+    elif execution := node.part(Engine).execution_of(tag):
         execution.emit(name, tag.step_key, attempt, payload)
 
 

@@ -1,0 +1,47 @@
+"""A server's side of a job that runs on many servers: which of its code contexts is that job's."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any
+
+from actorflow._cluster.contexts import Context
+from actorflow._core.calls import Call
+from actorflow._core.node import LocalNode
+
+if TYPE_CHECKING:
+    from actorflow._cluster.homes import Home
+
+
+class Jobs:
+    def __init__(self, node: LocalNode) -> None:
+        from actorflow._cluster.homes import Homes
+
+        self.homes = node.part(Homes)
+        self._by_job: dict[str, Home] = {}
+
+    def current(self) -> dict[str, Home]:
+        self._by_job = {job: home for job, home in self._by_job.items() if home.id in self.homes.homes}
+        return self._by_job
+
+    async def stop(self, grace: float) -> None:
+        """The homes end their own nodes."""
+
+
+async def node_for(node: LocalNode, request: Call, context: Context, start: bool) -> str | None:
+    """The id of the job's node here. Whoever comes first decides its context, since only some know the variables."""
+    jobs, job = node.part(Jobs), context.job.id
+    home = jobs.current().get(job)
+    if not start:
+        return home.child.node_id if home and home.child and home.child.ready.done() else None
+    client: Any = request.caller
+    home_id, node_id = await jobs.homes.attach(client, home.context if home else context.received(client.local), True)
+    jobs.current()[job] = jobs.homes.homes[home_id]
+    return node_id
+
+
+def context_of(node: LocalNode, request: Call, node_id: str, job: str) -> Context:
+    """The context of one of this server's own nodes."""
+    jobs = node.part(Jobs)
+    home = next(home for home in jobs.homes.homes.values() if any(c.node_id == node_id for c in home.children))
+    jobs.current().setdefault(job, home)
+    return home.context

@@ -1,0 +1,102 @@
+"""Making sure that another node runs the same code: shipping a `runtime_env`'s files, and comparing other modules."""
+
+from __future__ import annotations
+
+import hashlib
+import os
+import stat
+import sys
+import sysconfig
+import tempfile
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from importlib.machinery import PathFinder
+from pathlib import Path
+
+from actorflow._core.node import LocalNode
+from actorflow._core.options import RuntimeEnv
+
+SIZE_LIMIT = 100 << 20
+_LEFT_OUT = {".git", ".actorflow", "__pycache__"}
+Files = list[tuple[str, int, bytes]]  # Path, mode and content.
+
+
+def paths_of(env: RuntimeEnv | None) -> list[str]:
+    return [*filter(None, [env.working_dir]), *env.py_modules] if env else []
+
+
+def _walk(root: Path) -> Iterator[Path]:
+    yield root
+    for folder, inner, names in os.walk(root):
+        inner[:] = [name for name in inner if name not in _LEFT_OUT and not Path(folder, name, "pyvenv.cfg").exists()]
+        yield from (Path(folder, name) for name in (*inner, *names))
+
+
+def read_files(path: str) -> Files:
+    """A file or a folder, without virtual environments, `.git` and caches."""
+    root = Path(path)
+    entries = [(entry, entry.stat()) for entry in _walk(root) if entry == root or entry.is_file() or entry.is_dir()]
+    if (size := sum(status.st_size for _, status in entries)) > SIZE_LIMIT:
+        raise ValueError(
+            f"{path} holds {size >> 20} MB, and a runtime_env can send {SIZE_LIMIT >> 20} MB to another machine; "
+            "move the data out of it"
+        )
+    return [
+        (str(entry.relative_to(root.parent)), status.st_mode, b"" if entry.is_dir() else entry.read_bytes())
+        for entry, status in entries
+    ]
+
+
+def write_files(node: LocalNode, path: str, files: Files) -> None:
+    if path not in node.copies:
+        node.janitor.start()
+        folder = Path(tempfile.mkdtemp(prefix="files-", dir=node.janitor.scratch))
+        for name, mode, content in files:
+            (folder / name).mkdir() if stat.S_ISDIR(mode) else (folder / name).write_bytes(content)
+            (folder / name).chmod(stat.S_IMODE(mode) | stat.S_IWUSR)
+        node.copies[path] = str(folder / files[0][0])
+
+
+def _digest(file: str) -> bytes | None:
+    with suppress(OSError):
+        return hashlib.sha256(Path(file).read_bytes()).digest()
+    return None
+
+
+def _locate(name: str, path: Sequence[str]) -> str | None:
+    """A module's file, without importing it or its packages."""
+    spec = None
+    for part in name.split("."):
+        if not (spec := PathFinder.find_spec(part, path)):
+            return None
+        path = list(getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations) or ())
+    return spec.origin if spec else None
+
+
+class Modules:
+    """The digests of the user's modules that this job has imported, here or on the nodes that sent work here."""
+
+    def __init__(self) -> None:
+        self._digests: dict[str, bytes] = {}
+        self._seen: set[str] = set()
+        self._standard = sysconfig.get_paths()["stdlib"] + os.sep
+
+    def imported(self) -> dict[str, bytes]:
+        for name in sys.modules.copy().keys() - self._seen:
+            self._seen.add(name)
+            facts = getattr(sys.modules.get(name), "__dict__", {})
+            file = str(facts.get("__file__"))
+            installed = file.startswith(self._standard) or "site-packages" in file or "dist-packages" in file
+            ours = name.partition(".")[0] in ("actorflow", "__main__")
+            if file.endswith(".py") and facts.get("__name__") == name and not (installed or ours):
+                self._digests.setdefault(name, _digest(file) or b"")
+        return self._digests
+
+    def differing(self, digests: dict[str, bytes], shipped: Sequence[str]) -> str | None:
+        """The first file here that is not the sender's. A module that is absent fails only the call that imports it."""
+        for name, digest in digests.items():
+            file = None if _locate(name, shipped) else _locate(name, sys.path)
+            if file and digest and _digest(file) != digest:
+                return file
+        self._digests = digests | self._digests
+        return None
