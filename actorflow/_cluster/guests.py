@@ -103,6 +103,8 @@ class Guests:
         whose: Any,
     ) -> None:
         node, peer, self.seen, self.owes_report = self.node, self.connection.peer, number, True
+        if key[0] != METHOD:
+            node.dispatcher.wake()  # For the report, whatever becomes of the call.
         try:
             call = Call(self._plan(key, pool), args if type(args) is bytes else peer.decode(args), ObjectRef())
             if values:
@@ -112,7 +114,6 @@ class Guests:
             return self.send((GONE, number)) if key[0] == CREATE else None
         plan, call.depth = call.plan, depth
         if plan.kind != METHOD and (self._refusing or self.team.draining or pool not in node.placer.here.pools):
-            node.dispatcher.wake()
             return self.send((RETURNED, [number]))
         if plan.kind == CREATE:
             actor = self.actors[number] = GuestActor(self, number, call)

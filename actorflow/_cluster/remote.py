@@ -313,4 +313,4 @@ class Mate:
             if not batch.actor:
                 label = call.plan.label
                 error = NodeDiedError(f"{label} may or may not have run: {self.connection.loss()}")
-                self.node.calls.ended(call, Failure.of(error, Failure.CRASH, label))
+                self.node.calls.ended(call, Failure.of(error, Failure.CRASH, None if self.team.draining else label))

@@ -35,7 +35,7 @@ _REPORT_GAP = 0.02  # For nodes that have no calls here, since every node hears 
 _WANTED_FOR = 3.0
 _SEARCH_LIMIT = 20.0  # The longest that a server which is slow to start the job's node holds up placing elsewhere.
 _JOIN_LIMIT = 60.0
-_LOOK_LIMIT = 2.0
+_LOOK_LIMIT = 5.0
 log = logging.getLogger("actorflow")
 
 
@@ -116,23 +116,22 @@ class Team:
 
     async def _read_servers(self) -> None:
         """Without the store, the nodes that are linked go on working together."""
-        with suppress(StoreError):
-            self._note_servers((await (await self._access.open()).read(nodes.census))[0])
+        with suppress(StoreError, TimeoutError):
+            async with asyncio.timeout(_LOOK_LIMIT):
+                self._note_servers((await (await self._access.open()).read(nodes.census))[0])
 
     def _note_servers(self, live: list[NodeRow]) -> None:
         self.servers = {row.id: row for row in live if row.role == "server"}
         self.absent = {name: why for name, why in self.absent.items() if name in self.servers}
 
     async def look(self) -> None:
-        with suppress(TimeoutError):
-            async with asyncio.timeout(_LOOK_LIMIT):
-                await self._read_servers()
-                if not self._leads():  # Linking to the job's other nodes starts nothing, and brings their reports.
-                    self.want()
-                if self._tending:
-                    self._join_all()
-                while self.is_searching() and not self._leads():
-                    await asyncio.sleep(0.005)
+        await self._read_servers()
+        if not self._leads():  # Linking to the job's other nodes starts nothing, and brings their reports.
+            self.want()
+        if self._tending:
+            self._join_all()
+        while self.is_searching() and not self._leads():
+            await asyncio.sleep(0.005)
 
     async def enter(self) -> bool:
         """For a script: whether there is a cluster to join. It counts as being on a server of its own machine."""
