@@ -34,7 +34,7 @@ def _actor_options(name: str, value: Any) -> dict[str, Any]:
         raise TypeError(f"{name} must be a dict, not {value!r}")
     checks = {option: opts.ACTOR[option] for option in _ACTOR_OPTIONS} | {"mode": opts.one_of("process", "loop")}
     opts.resolve(opts.checked({"mode": "process", **value}, checks, name))
-    return dict(value)
+    return {option: given for option, given in value.items() if given is not None}
 
 
 def _autoscaling(name: str, value: Any) -> Any:
@@ -226,6 +226,8 @@ def _deployment_spec(deployment: Deployment, name: str, code: Sealed, calls: fro
                 *(name, method, settings.max_ongoing_requests, member.max_batch_size),
             )
     options = {"mode": "process", **given.get("actor_options", {})}
+    if options["mode"] == "process":
+        options.setdefault("scheduling_strategy", "SPREAD")  # So that the loss of a node costs only some replicas.
     # The controller may run in another folder and under another job, so both are settled here.
     job_env, own_env = (
         runtime.current().job.runtime_env,

@@ -1,10 +1,16 @@
 import os
 import signal
 from contextlib import suppress
+from urllib.parse import urlsplit
 
+import psutil
 import pytest
-from serve_support import fetch
+from actorflow.cluster_utils import Cluster
+from serve_support import fetch, overview, start
 from support import is_alive, until
+
+import actorflow as af
+from actorflow import serve
 
 MODULE = """
     import os
@@ -103,3 +109,27 @@ def test_a_scripts_workflow_reaches_its_deployments_from_the_manager(project):
         """
     )
     assert ended.stdout == "12\n"
+
+
+def test_replicas_spread_over_nodes_and_serve_moves_when_its_own_is_lost():
+    @serve.deployment(num_replicas=2)
+    def where():
+        return af.get_runtime_context().get_node_id()
+
+    with Cluster() as cluster:
+        machines = [cluster.add_node(num_cpus=1) for _ in range(2)]
+        af.init(address=cluster.address)
+        url = start()
+        handle = serve.run(where.bind())
+        assert {fetch(url).text for _ in range(4)} == {machine.node_id for machine in machines}
+
+        def is_front(process):
+            return any(one.laddr.port == urlsplit(url).port for one in process.net_connections("tcp"))
+
+        machines.sort(key=lambda machine: any(map(is_front, psutil.Process(machine.pid).children())))
+        survivor, host = machines
+        cluster.remove_node(host, allow_graceful=False)
+        assert until(lambda: text_at(url, "/") == survivor.node_id, 60)
+        until(lambda: overview("where").replicas == "2/2")
+        assert handle.remote().result() == survivor.node_id
+        af.shutdown()

@@ -4,7 +4,8 @@ import datetime
 import http.client
 import os
 import socket
-import threading
+import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from urllib.parse import urlsplit
 
@@ -16,7 +17,7 @@ from actorflow import serve
 from actorflow.serve.exceptions import ServeError
 
 
-def test_requests_arrive_whole_and_results_become_replies(node, capfd):
+def test_requests_arrive_whole_and_results_become_replies(node, capfd, caplog):
     @dataclasses.dataclass
     class Point:
         x: int
@@ -76,6 +77,8 @@ def test_requests_arrive_whole_and_results_become_replies(node, capfd):
         assert raw.recv(100).startswith(b"HTTP/1.1 100")
         raw.sendall(b"x")
         assert raw.recv(100).startswith(b"HTTP/1.1 200")
+    assert fetch(url, "/api", "POST", b"zz\r\n", {"Transfer-Encoding": "chunked"}).status == 400
+    assert not caplog.records
 
     logged = []
     until(lambda: logged.append(capfd.readouterr().err) or "control character" in "".join(logged))
@@ -122,18 +125,18 @@ def test_streams_flow_as_made_stop_with_their_client_and_show_a_break(node, tmp_
     until_load("Streams", 0)
 
 
-def test_a_busy_deployment_queues_then_refuses_and_plain_handlers_overlap(node):
+def test_a_busy_deployment_queues_then_refuses_and_plain_handlers_overlap(node, tmp_path):
     @serve.deployment(max_ongoing_requests=2, max_queued_requests=1)
     class Gate:
         def __init__(self, folder):
-            self.open, self.folder = threading.Event(), folder
+            self.folder = folder
 
         def __call__(self, request):
             while not os.path.exists(self.folder):
-                self.open.wait(0.01)
+                time.sleep(0.01)
             return "through"
 
-    url, gate = start(), os.environ["ACTORFLOW_STORAGE"] + "-gate"
+    url, gate = start(), tmp_path / "gate"
     serve.run(Gate.bind(gate))
     first, leaver = send(url), send(url)
     until_load("Gate", 2)
@@ -164,10 +167,30 @@ def test_a_slow_request_times_out_and_the_address_is_checked(node):
     serve.run(never.bind())
     assert fetch(url).status == 408
     until_load("never", 0)
-    serve.shutdown()
+
+
+def test_shutting_down_closes_the_port_and_answers_what_it_has_taken(node, tmp_path):
+    @serve.deployment(max_ongoing_requests=1)
+    async def slow():
+        while not (tmp_path / "go").exists():
+            await asyncio.sleep(0.01)
+        return "answered"
+
+    def is_refused():
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", urlsplit(url).port))
+
+    url = start()
+    serve.run(slow.bind())
+    clients = [send(url), send(url)]
+    until_load("slow", 1, 1)
+    with ThreadPoolExecutor() as threads:
+        ending = threads.submit(serve.shutdown)
+        until(is_refused)
+        (tmp_path / "go").touch()
+        assert [receive(client).text for client in clients] == ["answered"] * 2
+        ending.result()
     assert serve.status().url is None
-    with pytest.raises(ConnectionRefusedError):
-        fetch(url)
 
 
 FASTAPI = """
