@@ -23,7 +23,9 @@ Pen = tuple[int, int, int]
 
 def _fenced(*values: Any, run: Int, epoch: Int) -> Any:
     """One row of `values` if the writer still owns the run, whose row is then locked against a takeover."""
-    return select(*values).where(runs.c.key == run, runs.c.epoch == epoch).with_for_update(read=True, of=runs)
+    owned = select(*values).where(runs.c.key == run, runs.c.epoch == epoch)
+    # FOR KEY SHARE stops a change of epoch, which is in a unique index. It lets mail through, which would deadlock.
+    return owned.with_for_update(read=True, key_share=True, of=runs)
 
 
 @Statement

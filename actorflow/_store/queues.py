@@ -2,6 +2,7 @@
 
 Whatever waits in a queue, or holds one of its slots, has a ticket. A slot belongs to the run and not to its owner, so
 no death can lose one. Only the first waiting ticket of each key is READY, so admitting never scans those behind it.
+A queue is locked before its tickets and their runs are changed, since admitting locks them in that order.
 """
 
 from __future__ import annotations
@@ -62,7 +63,15 @@ def _steps_of(run: Int) -> Any:
     return select(tickets.c.step).where(tickets.c.run == run)
 
 
+@Statement
+def _lock_queue_of(run: Int, step: Str) -> Any:
+    held = select(tickets.c.queue).where(tickets.c.run == run, tickets.c.step == step)
+    return select(queues.c.name).where(queues.c.name.in_(held)).with_for_update()
+
+
 def leave(tx: Tx, run: int, step: str) -> None:
+    if tx.dialect != "sqlite":
+        tx.run(_lock_queue_of, run, step)
     for place in tx.all(_leave, run, step):
         tx.defer(_admit_all, tuple(place))
 

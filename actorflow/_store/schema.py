@@ -80,7 +80,7 @@ runs = _table(
     error=[Text],
 )
 _index("runs_id", runs.c.id, unique=True)
-_index("runs_status", runs.c.status, runs.c.key)
+_index("runs_status", runs.c.status, runs.c.key, runs.c.epoch, unique=True)  # With the epoch for `journal._fenced`.
 _index("runs_name", runs.c.name, runs.c.key)
 _index("runs_owner", runs.c.owner, where=runs.c.owner.is_not(None))
 _index("runs_due", runs.c.home, runs.c.wake_at, where=runs.c.wake_at.is_not(None))

@@ -26,8 +26,8 @@ if TYPE_CHECKING:
 
 def _enter_queue(tx: Tx, run: int, epoch: int, limits: Limits, step_key: str, key: str | None, priority: int) -> bool:
     if owned := journal.owns(tx, run, epoch):
-        mail.tie(tx, run)
         queues.declare(tx, limits)
+        mail.tie(tx, run)
         queues.enter(tx, limits.name, run, step_key, key, priority)
     return owned
 

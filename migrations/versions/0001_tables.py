@@ -298,7 +298,7 @@ def upgrade() -> None:
         sqlite_where=sa.text("parent IS NOT NULL"),
         postgresql_where=sa.text("parent IS NOT NULL"),
     )
-    op.create_index("af_runs_status", "af_runs", ["status", "key"], sqlite_where=None, postgresql_where=None)
+    op.create_index("af_runs_status", "af_runs", ["status", "key", "epoch"], unique=True)
     values = {
         "format": "1",
         "oldest_format": "1",

@@ -3,12 +3,14 @@ import sys
 from contextlib import aclosing
 from datetime import timedelta
 
+import psycopg
 import pytest
-from replay_support import a_node, reaches, why_blocked
+from replay_support import a_node, reaches, sql, why_blocked
 from support import eventually
 
 import actorflow as af
 from actorflow import workflow
+from actorflow._store import journal
 
 
 async def test_an_early_and_repeated_message_is_delivered_once(storage, app, gates):
@@ -259,3 +261,19 @@ async def test_a_restart_is_not_held_up_by_a_task_that_always_has_a_step(app):
         return await workflow.restart(left - 1) if left else beating.done()
 
     assert await busy(2) is False
+
+
+async def test_an_owners_open_write_holds_off_a_takeover_but_not_a_message(postgres, app):
+    @workflow.define
+    async def listen():
+        await asyncio.sleep(3600)
+
+    await reaches(run := await listen.options(delay=3600).start(), workflow.PENDING)
+    fence, arrange = journal._owned.compiled("postgresql", "format")
+    with psycopg.connect(postgres) as owner:
+        assert owner.execute(fence, arrange(sql("SELECT key, epoch FROM af_runs")[0])).fetchall()
+        assert await asyncio.wait_for(run.send("word"), 30)
+        killing = asyncio.create_task(run.kill())
+        await eventually(lambda: sql("SELECT 1 FROM pg_locks WHERE NOT granted"))
+        assert not killing.done()
+    await killing

@@ -186,7 +186,8 @@ WORKER = """
 
     @workflow.define
     async def fan_out():
-        await asyncio.gather(*(touch.remote() for _ in range(15)))
+        for _ in range(5):
+            await asyncio.gather(*(touch.remote() for _ in range(3)))
 
     @af.remote
     async def occupy(name):
