@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import json
+import os
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
@@ -135,7 +136,19 @@ class Workflow(Definition, Generic[P, R]):
         self._home = APP_HOME + (name or ":".join(self._address))
         if schedule:
             self._check((None,), {})
+            self._require_own_schedule()
         _programs.defined[self._home] = self
+
+    def _require_own_schedule(self) -> None:
+        """A schedule goes by the workflow's name. One file may still be both the script and an imported module."""
+        for other in list(_programs.defined.values()):
+            if other._schedule and other.name == self.name and other._home != self._home:
+                files = {os.path.realpath(inspect.getfile(inspect.unwrap(item))) for item in (self, other)}
+                if len(files) > 1:
+                    raise ValueError(
+                        f"{' and '.join(sorted(files))} each have a cron workflow named {self.name}; give one another "
+                        "with @workflow.define(name=...)"
+                    )
 
     def options(self, **options: Any) -> Self:
         """Options for a run: workflow_id, metadata, timeout, queue, priority, key, delay and connection."""

@@ -259,6 +259,8 @@ class Execution:
         waits = [*self.body.receivers, *self.actions.waits()]
         if not waits and self.body.timers and not self.actions.working:
             waits = ["timer"]
+        elif not waits and not self.is_working():
+            waits = ["nothing but a cancel"]  # Such as a lock or event that none of its tasks will release.
         return ", ".join(dict.fromkeys(waits)) or None
 
     def show(self) -> bool:

@@ -61,6 +61,13 @@ def test_a_bad_schedule_is_refused(options, message):
         workflow.define(**options)
 
 
+JOB = """
+    from actorflow import workflow
+
+    @workflow.define(cron="@daily")
+    async def job(due): ...
+"""
+
 WEB_WORKER = """
     import asyncio, os, sys, time
     import actorflow as af
@@ -116,3 +123,10 @@ def test_four_processes_fire_each_due_time_once_while_the_clocks_change(storage,
     times = [f"2025-11-02T{due}" for due in ("01:00:00-04:00", "01:00:00-05:00", "03:00:00-05:00")]
     assert project.lines("fired") == times
     assert sql("SELECT id FROM af_runs ORDER BY key") == [(f"hourly@{due}",) for due in times]
+
+
+def test_two_schedules_cannot_share_a_name(project):
+    for module in ("billing", "reports"):
+        project.write(f"{module}.py", JOB)
+    assert "each have a cron workflow named job" in project.python("-c", "import billing, reports", code=1).stderr
+    project.run(JOB + "    import script")

@@ -1,6 +1,8 @@
 import generated_bodies
+import pytest
 
 
+@pytest.mark.timeout(600)
 def test_generated_bodies_resume_from_every_commit(project):
     totals = generated_bodies.check(project, range(10))
     assert totals["cuts"] > 30

@@ -212,3 +212,14 @@ async def test_an_async_generator_is_closed_when_its_run_is_unloaded_and_starts_
     await run.send("end")
     await run.result()
     assert await run.steps() == []
+
+
+async def test_a_body_that_nothing_can_wake_says_so(app):
+    @workflow.define
+    async def stuck():
+        await echo.remote()
+        await asyncio.Event().wait()
+
+    await reaches(run := await stuck.start(), waiting_for="nothing but a cancel")
+    await run.cancel()
+    await reaches(run, workflow.CANCELED)
