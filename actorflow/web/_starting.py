@@ -25,7 +25,8 @@ def registered() -> dict[str, Workflow[..., Any]]:
     """By name, or as MODULE:NAME where several have one name."""
     by_name: dict[str, list[Workflow[..., Any]]] = {}
     for workflow in list(_programs.defined.values()):
-        by_name.setdefault(workflow.name, []).append(workflow)
+        if not workflow.__module__.startswith("actorflow."):  # Such as Tune's, which trust their arguments.
+            by_name.setdefault(workflow.name, []).append(workflow)
     return {
         name if len(same) == 1 else f"{workflow.__module__}:{workflow.__qualname__}": workflow
         for name, same in by_name.items()

@@ -84,7 +84,9 @@ async def test_arguments_become_the_annotated_types(client):
 
 async def test_bad_requests_are_refused_with_their_cause(client):
     await instant.options(workflow_id="done")(1)
+    assert af.train  # Its own workflow is now defined.
     for path, body, query, status, cause in [
+        ("runs", {"workflow": "actorflow.train"}, {}, 404, "no workflow named"),
         ("runs", {"workflow": "os:system"}, {}, 404, "no workflow named 'os:system'"),
         ("runs", {"workflow": "instant", "id": "done", "args": [2]}, {}, 409, "other arguments"),
         ("runs", {"workflow": "instant", "arguments": []}, {}, 400, "arguments: Extra"),

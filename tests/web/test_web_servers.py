@@ -14,7 +14,7 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from support import eventually
-from web_support import EXAMPLES, free_port, waits
+from web_support import EXAMPLES, free_port, serving, waits
 from yarl import URL
 
 import actorflow as af
@@ -115,6 +115,7 @@ def uvicorn(*options):
 @pytest.mark.timeout(240)
 async def test_each_order_is_charged_once_under_four_workers(project):
     async with open_shop(project) as shop:
+        shop.edit("af.Node()", "af.Node(grace=60)")  # Enough for a loaded machine.
         server = shop.start(*uvicorn("--workers", "4", "--timeout-worker-healthcheck", "60"))
         assert (await shop.ship("clicked"))[0] == 404
         assert await shop.order("first") == 202
@@ -132,6 +133,7 @@ async def test_each_order_is_charged_once_under_four_workers(project):
         assert (await shop.receipt("early"))["tracking"] == "t-early"
         assert await shop.ship("early") == (200, {"new": False})
 
+        await asyncio.gather(waits("order-first", "shipped"), waits("order-clicked", "shipped"))
         await shop.order_until_charged("killed")
         os.kill((await workers())[(await workflow.handle("order-killed").info()).owner], signal.SIGKILL)
         await eventually(lambda: shop.asked["killed"] == 2, 60)
@@ -298,3 +300,23 @@ async def test_the_command_shows_values_without_importing_their_code(project):
     assert "cannot listen" in project.cli("dashboard", "--port", link.port, code=1).stderr
     server.send_signal(signal.SIGINT)
     assert (server.communicate(timeout=30), server.returncode) == (("", ""), 0)
+
+
+async def test_a_scripts_failed_run_is_resumed_under_a_manager(project):
+    script = """
+        import os
+        import actorflow as af
+
+        @af.remote
+        async def read():
+            return open("answer").read(), os.getpid()
+
+        af.init(detach=False)
+        af.workflow.run(read.bind(), workflow_id="reader")
+    """
+    assert "FileNotFoundError" in project.run(script, code=1).stderr
+    project.write("answer", "42")
+    async with serving(adopt=False) as client:
+        assert (await client.post("/admin/api/run/resume?id=reader")).status == 202
+        answer, pid = (await (await client.get("/admin/api/run/result?id=reader&timeout=60")).json())["result"]
+        assert answer == "42" and str(pid) in await (await client.get("/admin/nodes")).text()
