@@ -115,34 +115,19 @@ async def test_a_parent_hears_that_its_child_was_killed_or_deleted(app, waiter):
         await deleted.result()
 
 
-async def test_a_run_that_failed_and_was_resumed_unseen_is_still_waited_for(storage, eager_unloading, calls):
-    @af.remote
-    async def flaky():
-        calls.append(1)
-        assert len(calls) > 1
-
-    @workflow.define
-    async def target():
-        await workflow.receive("go")
-        await flaky.remote()
-        return await workflow.receive("go")
-
+async def test_a_run_that_failed_and_was_resumed_unseen_is_still_waited_for(app, waiter):
     @workflow.define
     async def watcher(run):
         return await run.result()
 
-    async with a_node():
-        watched = await target.start()
-        run = await watcher.start(watched)
-        await reaches(run, waiting_for=f"workflow {watched.id}", unloaded=True)
-        sql("UPDATE af_runs SET home = 'app:away' || home WHERE name = 'watcher'")
-        await watched.send("go")
-        await reaches(watched, workflow.FAILED)
-        await watched.resume()
-        sql("UPDATE af_runs SET home = substr(home, 9) WHERE name = 'watcher'")
-        await reaches(run, workflow.RUNNING)
-        await watched.send("go", "done")
-        assert await run.result() == "done"
+    watched = await waiter.start("watched")
+    run = await watcher.start(watched)
+    await reaches(run, waiting_for=f"workflow {watched.id}")
+    sql("UPDATE af_watchers SET ended = 1")  # As if it had ended, and been resumed before its watcher looked.
+    await run.send("look")
+    await eventually(lambda: sql("SELECT ended FROM af_watchers") == [(0,)])
+    await watched.send("go", "done")
+    assert await run.result() == "done"
 
 
 async def test_resuming_a_parent_resumes_its_failed_and_cancelled_children(storage, app, note, calls, gates):
@@ -326,7 +311,7 @@ async def test_a_run_that_caught_its_undone_failure_is_not_retried(app, note):
 
 
 async def test_a_failed_undo_step_blocks_the_run_even_after_its_parent_has_ended(app, trip, calls):
-    @workflow.define
+    @workflow.define(queue=workflow.Queue("any"))  # So that its end looks for children, as a kill does.
     async def parent():
         await named(trip, "trip")("a", "bad undo", "c")
 
