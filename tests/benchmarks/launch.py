@@ -43,6 +43,7 @@ def _run(workload, log):
         environment |= {"BENCH_LIBRARY": workload.library, "ACTORFLOW_STORAGE": str(folder / "store")}
         if workload.needs_postgres:
             environment["BENCH_POSTGRES_URL"] = stack.enter_context(postgres.server(log))
+            environment["ACTORFLOW_STORAGE"] = environment["BENCH_POSTGRES_URL"]
         options = {"cwd": folder, "env": environment, "stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}
         stack.callback(_stop_manager, folder / "store", options)
 

@@ -22,7 +22,10 @@ class Workload:
         return self.library not in ("actorflow", "sqlite3")
 
     def __str__(self):
-        return "-".join(map(str, (self.library, self.script, self.function, *self.arguments)))
+        return (
+            "-".join(map(str, (self.library, self.script, self.function, *self.arguments)))
+            + "-postgres" * self.needs_postgres
+        )
 
 
 @dataclass(frozen=True)

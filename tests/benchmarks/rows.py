@@ -171,5 +171,36 @@ TUNE = [
     ),
 ]
 
-GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "serve": SERVE, "tune": TUNE, "growth": GROWTH}
+
+def postgres_row(name, title, function, arguments, factor):
+    beside = {"DBOS": dbos(function, *arguments, needs_postgres=True)}
+    embedded = ours("embedded", function, arguments, needs_postgres=True)
+    return Row(f"postgres-{name}", f"PostgreSQL: {title}", "/s", embedded, beside, [Beats("DBOS", factor)])
+
+
+def remote_row(name, title, count):
+    ray, own = (Workload(library, "two_nodes", f"task_{name}", (count,)) for library in ("ray", "actorflow"))
+    return Row(f"remote-{name}", title, "/s", own, {"Ray": [ray]}, [Beats("Ray", 10)])
+
+
+def load_row(name, title, unit, function, arguments, *figures):
+    workload = ours("database_load", function, arguments, needs_postgres=True)
+    return Row(f"load-{name}", f"PostgreSQL's CPU {title}", unit, workload, {}, list(figures))
+
+
+PER_STEP = Bound("commits", "each"), Bound("log", "bytes")
+PER_NODE = Bound("transactions", "/s"), Bound("connections", "open")
+
+CLUSTER = [
+    postgres_row("lone-run", "steps, one run of 500", "lone_run", (500,), 2),
+    postgres_row("many-runs", "steps, 100 runs of 10 at once", "many_runs", (100, 10), 10),
+    postgres_row("short-runs", "3-step runs, one after another", "short_runs", (100, 3), 2),
+    remote_row("batch", "Tasks on another node, 5,000 then one get", 5000),
+    remote_row("serial", "Tasks on another node, one at a time", 1000),
+    load_row("lone-step", "for a step of a lone run", "us", "per_step", (1, 500), *PER_STEP),
+    load_row("step", "for a step of 100 runs at once", "us", "per_step", (100, 10), *PER_STEP),
+    load_row("idle-node", "for an idle node with an app", "%", "idle_node", (30,), *PER_NODE),
+]
+
+GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "cluster": CLUSTER, "serve": SERVE, "tune": TUNE, "growth": GROWTH}
 DEFAULT_GROUPS = ["workflows", "tasks", "serve"]

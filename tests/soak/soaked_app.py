@@ -1,0 +1,73 @@
+"""What the cluster soak runs. Every step writes to a log outside the store."""
+
+import asyncio
+import json
+import os
+import socket
+import sys
+import time
+import uuid
+
+import actorflow as af
+from actorflow import workflow
+from actorflow._core import runtime
+from actorflow.exceptions import ActorflowError, GetTimeoutError
+
+STEPS = 6
+
+
+def effect(index, previous, owner):
+    now, token = workflow.current(), uuid.uuid4().hex
+    turn = runtime.scope.get().tag.epoch, now.attempt  # Each claim of a run raises its epoch.
+    with open("effects", "a") as log:
+        log.write(json.dumps([now.workflow_id, index, turn, previous, token, owner, socket.gethostname()]) + "\n")
+    return token, socket.gethostname()
+
+
+@af.remote
+async def on_the_loop(index, previous, owner):
+    done = effect(index, previous, None)
+    await asyncio.sleep(0.5)
+    return done
+
+
+@af.remote(max_retries=-1)
+def in_a_worker(index, previous, owner):
+    done = effect(index, previous, owner)
+    time.sleep(0.2)
+    return done
+
+
+@workflow.define
+async def chain():
+    tokens, host = [None], None
+    for index in range(STEPS):
+        token, host = await (in_a_worker if index % 2 else on_the_loop).remote(index, tokens[-1], host)
+        tokens.append(token)
+    return tokens[1:]
+
+
+def keep_computing():
+    """A script that has joined, and always has gets pending."""
+
+    @af.remote
+    def square(number):
+        time.sleep(0.05)
+        return number * number
+
+    af.init(address=sys.argv[1], placement_timeout=20)
+    counts = dict.fromkeys(["tasks", "task errors", "wrong task results", "gets that hung", "longest get"], 0)
+    while not os.path.exists("stop"):
+        for number, ref in enumerate([square.remote(number) for number in range(6)]):
+            began = time.monotonic()
+            try:
+                counts["wrong task results"] += af.get(ref, timeout=90) != number * number
+                counts["tasks"] += 1
+            except ActorflowError as error:
+                counts["gets that hung" if isinstance(error, GetTimeoutError) else "task errors"] += 1
+            counts["longest get"] = max(counts["longest get"], round(time.monotonic() - began, 1))
+    print(json.dumps(counts))
+
+
+if __name__ == "__main__":
+    keep_computing()
