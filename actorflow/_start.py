@@ -84,12 +84,12 @@ def settings_from(
 
 
 def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
+    if settings.joined:  # Before the node, whose watchdog would take a slow import for a blocked loop.
+        from actorflow._cluster.team import Team
     node = LocalNode(settings, node_id)
     node.directory = Directory(node)
     runtime.active = node
     if settings.joined:
-        from actorflow._cluster.team import Team
-
         node.part(Team)
     if settings.executor:
         from actorflow._core.executors import ExecutorHost

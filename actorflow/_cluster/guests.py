@@ -102,7 +102,7 @@ class Guests:
         trace: Any,
         whose: Any,
     ) -> None:
-        node, peer, self.seen, self.owes_report = self.node, self.connection.peer, number, True
+        node, peer, self.seen = self.node, self.connection.peer, number
         if key[0] != METHOD:
             node.dispatcher.wake()  # For the report, whatever becomes of the call.
         try:
@@ -132,6 +132,7 @@ class Guests:
             self._timer = node.loop.call_later(RETURN_AFTER, self._return_waiting, number)
         if plan.kind == TASK:
             node.calls.admit(call)
+            self.owes_report |= call.lane is None  # An executor has it, so it takes none of the room.
         elif plan.kind == METHOD:
             # If it has ended, its owner has been told so, and takes no notice of this answer.
             self.actors[whose[0]].take(call) if whose[0] in self.actors else node.calls.finish(call, NONE)
@@ -142,7 +143,7 @@ class Guests:
         result: Any = call.ref._outcome
         if call.extra_refs and type(result) is not Failure:
             result = [result, *(ref._outcome for ref in call.extra_refs)]
-        self.owes_report = True
+        self.owes_report |= call.grant is not None
         self.send((RESULT, number, result if type(result) is bytes else self.connection.peer.encode(result)))
 
     def _drop(self, number: int) -> Call:

@@ -31,7 +31,7 @@ from actorflow._store import nodes
 from actorflow._store.records import NodeRow, Topic
 from actorflow.exceptions import NodeDiedError, StoreError
 
-_REPORT_GAP = 0.02  # For nodes that have no calls here, since every node hears every other's reports.
+_REPORT_GAP = 0.02
 _WANTED_FOR = 3.0
 _SEARCH_LIMIT = 20.0  # The longest that a server which is slow to start the job's node holds up placing elsewhere.
 _JOIN_LIMIT = 60.0
@@ -68,6 +68,7 @@ class Team:
         self.modules = Modules()
         self._mates: dict[Mate, tuple[Any, ...]] = {}  # With the last report that each was sent.
         self._routes: dict[Any, _Route] = {}
+        self._job = node.job.id
         self._context: Context | None = None
         self._tending: asyncio.Task[None] | None = None
         self._joining: dict[str, asyncio.Task[None]] = {}
@@ -186,9 +187,9 @@ class Team:
         if not self._context and self.is_script:
             self._context = Context.here(node.settings)
         elif not self._context:
-            own = await self._ask_server(node.site_id, jobs.context_of, node.node_id, node.job.id)
+            self._job, own = await self._ask_server(node.site_id, jobs.context_of, node.node_id, node.job.id)
             self._context = own._replace(job=node.job, app=None)
-        node_id = await self._ask_server(server.id, jobs.node_for, self._context, self._leads())
+        node_id = await self._ask_server(server.id, jobs.node_for, self._job, self._context, self._leads())
         if node_id and server.id not in self._placer.others:
             connection = await self._links.to(node_id, server)
             answer = connection.tell(_team_up, self._placer.here.id).ref  # Ahead of this node's first report.
@@ -218,29 +219,26 @@ class Team:
         self._placer.groups.site_lost()
         self.node.dispatcher.wake()
 
-    def _loads(self) -> dict[Any, Any]:
-        return {} if self.draining else {key: pool.scheduler.load() for key, pool in self._placer.here.pools.items()}
-
     def report(self) -> None:
-        loads, later = None, False
+        """At once to a node that has just had an answer. The others reckon with what they sent, and can wait."""
         for mate in self._mates:
-            if mate.guests.owes_report or not self._reporter:
-                loads = self._loads() if loads is None else loads
-                later |= self.report_to(mate, loads) and not mate.guests.calls and len(self._mates) > 1
-        if later and not self._reporter:
-            self._reporter = self.node.loop.call_later(_REPORT_GAP, self._report_again)
+            if mate.guests.owes_report:
+                self.report_to(mate)
+        if self._mates and not self._reporter:
+            self._reporter = self.node.loop.call_later(_REPORT_GAP, self._report_to_all)
 
-    def _report_again(self) -> None:
+    def _report_to_all(self) -> None:
         self._reporter = None
-        self.node.dispatcher.wake()
+        for mate in self._mates:
+            self.report_to(mate)
 
-    def report_to(self, mate: Mate, loads: dict[Any, Any] | None = None, force: bool = False) -> bool:
-        mate.guests.owes_report = False
-        report = (REPORT, mate.guests.seen, self._loads() if loads is None else loads, dict(self._placer.here.groups))
-        if news := force or report != self._mates[mate]:
+    def report_to(self, mate: Mate, force: bool = False) -> None:
+        here, mate.guests.owes_report = self._placer.here, False
+        loads = {} if self.draining else {key: pool.scheduler.load() for key, pool in here.pools.items()}
+        report = (REPORT, mate.guests.seen, loads, dict(here.groups))
+        if force or report != self._mates[mate]:
             self._mates[mate] = report
             mate.connection.link.send(report)
-        return news
 
     def home_of(self, tag: Any) -> str:
         return route.home if (route := self._routes.get(tag)) else self.node.node_id

@@ -210,7 +210,7 @@ class Placer:
         pools = [pool for site in self.sites() for pool in site.pools.values()]
         waiting = [lane.top().plan.label for lane in self._lobby.lanes.values()]
         waiting += [group.spec.label for group in self.groups.pending.values()]
-        still = waiting and not any(pool.room().running for pool in pools)
+        still = waiting and not self.is_searching() and not any(pool.room().running for pool in pools)
         before, self._still_for = self._still_for, self._still_for + TICK if still else 0.0
         if before < STALL_WARNING <= self._still_for:
             free = "; ".join(spell(s.pools[None].room().available()) for s in self.sites() if None in s.pools)

@@ -8,6 +8,7 @@ import time
 
 import pytest
 from cluster_support import Counter, Signal, call, held, here, lines, note, on, where
+from runs_support import live
 from support import until
 
 import actorflow as af
@@ -269,3 +270,5 @@ def test_a_placement_group_spans_nodes_and_outlives_one(cluster):
     assert len(collections.Counter(layout(packed))) == 1
     with pytest.raises(ActorDiedError, match="was removed"):
         af.get(actors[0].add.remote())
+    af.shutdown()
+    until(lambda: not live("context", url=cluster.address), 60)  # The job's nodes do not keep one another alive.
