@@ -34,17 +34,16 @@ def _walk(root: Path) -> Iterator[Path]:
 
 def read_files(path: str) -> Files:
     """A file or a folder, without virtual environments, `.git` and caches."""
-    root = Path(path)
-    entries = [(entry, entry.stat()) for entry in _walk(root) if entry == root or entry.is_file() or entry.is_dir()]
-    if (size := sum(status.st_size for _, status in entries)) > SIZE_LIMIT:
-        raise ValueError(
-            f"{path} holds {size >> 20} MB, and a runtime_env can send {SIZE_LIMIT >> 20} MB to another machine; "
-            "move the data out of it"
-        )
-    return [
-        (str(entry.relative_to(root.parent)), status.st_mode, b"" if entry.is_dir() else entry.read_bytes())
-        for entry, status in entries
-    ]
+    root, files, size = Path(path), Files(), 0
+    for entry in _walk(root):
+        if entry == root or entry.is_file() or entry.is_dir():
+            status = entry.stat()
+            if (size := size + status.st_size) > SIZE_LIMIT:
+                limit = f"{SIZE_LIMIT >> 20} MB, the most that a runtime_env sends to another machine"
+                raise ValueError(f"{path} holds more than {limit}; move the data out of it")
+            content = b"" if entry.is_dir() else entry.read_bytes()
+            files.append((str(entry.relative_to(root.parent)), status.st_mode, content))
+    return files
 
 
 def write_files(node: LocalNode, path: str, files: Files) -> None:
@@ -69,7 +68,7 @@ def _locate(name: str, path: Sequence[str]) -> str | None:
     for part in name.split("."):
         if not (spec := PathFinder.find_spec(part, path)):
             return None
-        path = list(getattr(spec.submodule_search_locations, "_path", spec.submodule_search_locations) or ())
+        path = list(spec.submodule_search_locations or ())
     return spec.origin if spec else None
 
 
