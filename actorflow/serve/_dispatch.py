@@ -29,10 +29,13 @@ class Visit:
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         if isinstance(error, ActorDiedError | NodeDiedError):
             self._router.lose(self._replica)
-        elif error is not None:
+            self._router.release(self._replica)
+            raise ActorDiedError(f"a replica of {self._router.name} was lost during the request: {error}") from None
+        if error is None:
+            self._router.release(self._replica)
+        else:
             _leaving.add(task := asyncio.create_task(self._leave()))
-            return task.add_done_callback(_leaving.discard)
-        return self._router.release(self._replica)
+            task.add_done_callback(_leaving.discard)
 
     async def _leave(self) -> None:
         try:

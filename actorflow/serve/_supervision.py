@@ -18,7 +18,7 @@ from actorflow.serve._replica import ReplicaContext, ServeReplica
 from actorflow.serve._router import Replica
 
 FAILED_CHECKS = 3  # In a row, so that one slow moment does not cost a replica.
-SLOW_START = 30.0
+SLOW_PLACING, SLOW_START = 10.0, 30.0
 _replicas = af.remote(ServeReplica)
 log = logging.getLogger("actorflow.serve")
 
@@ -52,7 +52,7 @@ class Supervisor:
 
     async def _live(self, pool: Pool, replica: Replica, app: str, awaited: Callable[[], bool]) -> None:
         name, earlier = f"{pool.spec.name} of {app!r}", pool.trouble
-        slow = asyncio.get_running_loop().call_later(SLOW_START, _warn_of_slow_start, pool, name)
+        slow = asyncio.create_task(_warn_if_slow(pool, replica, name))
         try:
             why = await self._start(replica, ReplicaContext(app, pool.spec.name, os.urandom(4).hex()))
         finally:
@@ -136,6 +136,9 @@ async def _reason(call: af.ObjectRef[str | None], limit: float | None, option: s
         return str(error)
 
 
-def _warn_of_slow_start(pool: Pool, name: str) -> None:
+async def _warn_if_slow(pool: Pool, replica: Replica, name: str) -> None:
+    await asyncio.sleep(SLOW_PLACING)
+    if replica.placed:
+        await asyncio.sleep(SLOW_START - SLOW_PLACING)
     limit = pool.spec.settings.startup_timeout_s
     log.warning("%s is not ready yet: %s. Its startup_timeout_s is %g", name, pool.overview(True).message, limit)

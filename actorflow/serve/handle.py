@@ -12,6 +12,7 @@ from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.objects import unpack
 from actorflow._wire.errors import hide_frames
+from actorflow.exceptions import ActorDiedError, NodeDiedError
 from actorflow.serve._hosting import on_node, require_hub
 from actorflow.serve._specs import Invocation, Outcome, Target, opened, seal
 
@@ -27,7 +28,8 @@ async def _stream(invocation: Invocation) -> AsyncIterator[list[Outcome]]:
         yield await outcomes
 
 
-@af.remote(mode="loop", max_retries=1)
+# The loss of a replica or of the controller interrupts a step, and an interrupted step runs again.
+@af.remote(mode="loop", max_retries=3, retry_exceptions=[ActorDiedError, NodeDiedError], retry_delay=0.5)
 async def _step(target: Target, /, *args: Any, **kwargs: Any) -> Any:
     return await DeploymentHandle(target).remote(*args, **kwargs)
 

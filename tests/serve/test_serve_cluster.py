@@ -5,12 +5,12 @@ from urllib.parse import urlsplit
 
 import psutil
 import pytest
-from actorflow.cluster_utils import Cluster
 from serve_support import fetch, overview, start
 from support import is_alive, until
 
 import actorflow as af
 from actorflow import serve
+from actorflow.cluster_utils import Cluster
 
 MODULE = """
     import os

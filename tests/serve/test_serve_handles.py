@@ -164,6 +164,9 @@ async def test_a_call_is_a_step_and_a_run_outlives_the_client_that_started_it(tm
             self.calls = 0
 
         async def add(self, number):
+            if not (tmp_path / "died").exists():
+                (tmp_path / "died").touch()
+                os._exit(1)
             self.calls += 1
             return number + self.calls
 
@@ -181,12 +184,12 @@ async def test_a_call_is_a_step_and_a_run_outlives_the_client_that_started_it(tm
         with pytest.raises(RuntimeError, match=r"await serve\.run_async"):
             serve.run(Shop.bind())
         await serve.run_async(Shop.bind())
-        client = send(url)
+        run = await order.options(workflow_id="order").start(100)
         await eventually(lambda: workflow.find(waiting_for="shipped"))
-        assert await ongoing() == 1
+        client = send(url)
+        await eventually(ongoing)
         client.close()
         await eventually(is_idle)
-        run = workflow.handle("order")
         await run.send("shipped", True)
         assert await run.result() == (103, True)
         assert [step.name for step in await run.steps()][:2] == ["default.add"] * 2
