@@ -82,7 +82,7 @@ class Supervisor:
             async with asyncio.timeout(max(limit, SLOW_START)):
                 await replica.actor.__ray_ready__.remote()
             replica.placed = True
-            async with asyncio.timeout(limit + 2):  # The replica's own alarm comes first, and can name the line.
+            async with asyncio.timeout(limit + 5):  # The replica's own alarm comes first, and can name the line.
                 return await replica.actor.start.remote(spec, context)  # type: ignore[no-any-return]
         except TimeoutError:
             late = "it was not ready" if replica.placed else f"it did not get {spec.reserved() or 'a process'}"

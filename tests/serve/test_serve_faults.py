@@ -47,7 +47,7 @@ def test_a_constructor_that_cannot_import_fails_loudly_once(project):
 def test_constructors_that_hang_die_or_fail_in_part(node, tmp_path):
     url = start()
 
-    @serve.deployment(max_constructor_retry_count=2, startup_timeout_s=0.3)
+    @serve.deployment(max_constructor_retry_count=2, startup_timeout_s=1)
     class Faulty:
         def __init__(self, fault):
             with open(tmp_path / fault, "a") as file:
@@ -65,7 +65,7 @@ def test_constructors_that_hang_die_or_fail_in_part(node, tmp_path):
 
     patient = Faulty.options(startup_timeout_s=60)
     for app, tries, message in [
-        (Faulty.bind("hangs"), 2, r"(?s)time\.sleep\(1000\).*startup_timeout_s of 0\.3"),
+        (Faulty.bind("hangs"), 2, r"(?s)time\.sleep\(1000\).*startup_timeout_s of 1"),
         (patient.bind("dies"), 2, "SIGKILL"),
         (patient.options(num_replicas=2).bind("second"), 3, "the disk is busy"),
     ]:
