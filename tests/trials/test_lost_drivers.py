@@ -145,3 +145,14 @@ def test_a_training_run_whose_driver_is_stopped_reads_aborted(project, sign, rea
     until(lambda: not any(is_alive(int(pid)) for pid in project.lines("pids")))
     shown = project.cli("train", "show", "job").stdout
     assert all(text in shown for text in ("ABORTED", reason, "0.25", "[red]\\x1b[2J"))
+
+
+@pytest.mark.parametrize("detach", [False, True])
+def test_cancelling_its_workflow_ends_a_training_run_and_its_workers(project, detach):
+    script = project.start(project.write("script.py", TRAINING.replace('"job"', f'"job", detach={detach}')))
+    until(lambda: len(project.lines("pids")) == 2, 60)
+    workflow.cancel(train.get_run("job").id)
+    assert "WorkflowCancellationError" in script.communicate(timeout=30)[1]
+    run = train.get_run("job")
+    assert (run.run_status, run.status_detail) == ("ABORTED", "it was cancelled")
+    until(lambda: not any(is_alive(int(pid)) for pid in project.lines("pids")))
