@@ -62,7 +62,9 @@ class Conductor:
 
             try:
                 with closing(asyncio.Runner(loop_factory=uvloop.new_event_loop)) as runner:
-                    outcome.set_result(runner.run(self._supervise(dropped)))
+                    task = runner.get_loop().create_task(self._supervise(dropped))
+                    runner.run(asyncio.wait([task]))  # Apart, so that no frames of the loop get into a traceback.
+                outcome.set_result(task.result())
             except BaseException as error:
                 outcome.set_exception(tamed(error))
 
