@@ -7,7 +7,7 @@ import sys
 from model import BENCH_FOLDER
 
 VENV = BENCH_FOLDER / "peers"
-# Apart, because with Serve's dependencies Ray starts more processes, which would slow it in the other rows.
+# Apart, because with its libraries' dependencies Ray starts more processes, which would slow it in the other rows.
 SERVE_VENV = BENCH_FOLDER / "peers-serve"
 
 # The releases that the targets were set against.
@@ -19,16 +19,15 @@ REQUIREMENTS = [
     "psutil",
     "psycopg[binary]",
 ]
-REQUIREMENTS += ["ray[tune]"]
 
 
 def python_for(workload):
-    return (SERVE_VENV if workload.script == "serving" else VENV) / "bin" / "python"
+    return (SERVE_VENV if workload.script in ("serving", "search") else VENV) / "bin" / "python"
 
 
 def install():
     _install(VENV, REQUIREMENTS)
-    _install(SERVE_VENV, [f"ray[serve]=={COMPARED['ray']}", "psutil"])
+    _install(SERVE_VENV, [f"ray[serve,tune]=={COMPARED['ray']}", "psutil"])
 
 
 def _install(venv, requirements):

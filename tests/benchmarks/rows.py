@@ -203,4 +203,4 @@ CLUSTER = [
 ]
 
 GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "cluster": CLUSTER, "serve": SERVE, "tune": TUNE, "growth": GROWTH}
-DEFAULT_GROUPS = ["workflows", "tasks", "serve"]
+DEFAULT_GROUPS = ["workflows", "tasks", "serve", "tune"]
