@@ -25,6 +25,7 @@ from actorflow.tune._hooks import Stopper
 from actorflow.tune._results import FailedFast
 from actorflow.tune._studies import Pruning, Sampling
 from actorflow.tune._trainable import Order
+from actorflow.workflow._bridge import on_node
 
 if TYPE_CHECKING:
     from actorflow.tune._tuner import SearchJob
@@ -40,6 +41,11 @@ class _Attempt:
     call: ObjectRef[Fault | None]
     resources: dict[str, float]
     stopped: bool = False
+
+
+async def _known_resources(node: object) -> dict[str, float]:
+    """On the node's loop, this waits for neither the store nor other nodes."""
+    return cluster_resources()
 
 
 class Search:
@@ -87,6 +93,7 @@ class Search:
     async def _tick(self) -> None:
         while True:
             await asyncio.sleep(min(_TICK, max(self._time_left(), 0.01)))
+            self._capacity = await on_node(_known_resources)
             self._line.inbox.put_nowait(())
 
     def _time_left(self) -> float:
@@ -145,15 +152,16 @@ class Search:
                 return None
             if not self._line.inbox.empty():
                 await asyncio.sleep(0)  # A full inbox must not keep the record from being written.
-            if not (message := await self._line.inbox.get()):
-                self._capacity = cluster_resources()
-            elif not (attempt := self._running.get(message[1])):
-                self._line.reply(message[0], STOP)
-            elif message[2] == ENDED:
-                self._ended(self._running.pop(message[1]))
-            else:
-                self._line.reply(message[0], STOP if await self._reported(attempt, *message[3:]) else None)
+            if message := await self._line.inbox.get():
+                await self._hear(*message)
             self._notify("on_step_end")
+
+    async def _hear(self, asker: Any, sender: int, kind: str, *content: Any) -> None:
+        if kind == ENDED:
+            self._ended(self._running.pop(sender))
+        else:
+            attempt = self._running.get(sender)
+            self._line.reply(asker, STOP if not attempt or await self._reported(attempt, *content) else None)
 
     def _fill(self) -> None:
         """Values are drawn only when there is room, so that the sampler knows as much as it can."""

@@ -81,8 +81,7 @@ def start_held(project, count, hold_at, **options):
     return script
 
 
-def test_a_killed_search_runs_exactly_the_trials_that_remain(project, storage, monkeypatch):
-    monkeypatch.setenv("ACTORFLOW_LEASE", "5")
+def test_a_killed_search_runs_exactly_the_trials_that_remain(project, storage):
     start_held(project, 200, 120).kill()
     until(lambda: search().run_status == "ABORTED")
     assert workflow.resume_all() == []
@@ -113,7 +112,7 @@ def test_a_detached_search_outlives_its_script_and_its_node(project):
 def test_a_search_whose_store_is_gone_for_good_says_so_and_exits(project, monkeypatch):
     with Postgres() as server:
         monkeypatch.setenv("ACTORFLOW_STORAGE", server.new_database())
-        script = start_held(project, 200, 5, env={"PATIENCE": "5"})
+        script = start_held(project, 200, 5, env={"PATIENCE": "10"})
         af.shutdown()
     errors = script.communicate(timeout=60)[1]
     assert script.returncode == 1
