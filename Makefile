@@ -8,12 +8,17 @@ unexport PYTHONDONTWRITEBYTECODE
 
 install: $(VENV)/installed
 
+$(VENV)/usable: pyproject.toml
+	$(PYTHON) -m venv $(VENV)
+	$(BIN)/python -m pip install --quiet --editable .
+	touch $@
+
 $(VENV)/installed: pyproject.toml
 	$(PYTHON) -m venv $(VENV)
 	$(BIN)/python -m pip install --quiet --editable ".[dev]"
-	touch $@
+	touch $@ $(VENV)/usable
 
-demo: install
+demo: $(VENV)/usable
 	$(BIN)/python examples/demo.py
 
 test: install
