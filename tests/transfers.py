@@ -13,7 +13,7 @@ from sqlalchemy import text
 import actorflow as af
 from actorflow import workflow
 
-ACCOUNTS, OPENING = 12, 100
+ACCOUNTS, AUDITORS, OPENING = 12, 4, 100
 CLOSED = 0  # This account takes no deposit, so a transfer to it is undone.
 
 
@@ -28,7 +28,7 @@ class Account:
         await asyncio.sleep(0.002)
         if self.balance < 0 or (amount > 0 and self.key == str(CLOSED) and not refund):
             raise ValueError("refused")
-        await Audit.get("all").add.remote(amount)
+        await Audit.get(transfer % AUDITORS).add.remote((transfer, int(self.key), amount))
 
     def read(self):
         return self.balance, self.entries
@@ -36,14 +36,14 @@ class Account:
 
 @af.durable(name="soak-audit")
 class Audit:
-    total = calls = 0
+    def __init__(self):
+        self.changes = []
 
-    def add(self, amount):
-        self.total += amount
-        self.calls += 1
+    def add(self, change):
+        self.changes.append(change)
 
     def read(self):
-        return self.total, self.calls
+        return self.changes
 
 
 @workflow.transaction
@@ -109,17 +109,23 @@ async def transfer_under_kills(project, kills, seed):
         await asyncio.gather(*nodes)
         outcomes = [await run.result(timeout=90) for run in runs]
 
-        balances, entries = [OPENING] * ACCOUNTS, [Counter() for _ in range(ACCOUNTS)]
+        changes, refused = Counter(), set()
         for (number, source, target, amount), outcome in zip(orders, outcomes, strict=True):
-            if outcome == "made":
-                balances[source] -= amount
-                balances[target] += amount
-                entries[source][number] = entries[target][number] = 1
-            elif outcome == "undone":
-                entries[source][number] = 2
-        found = [await Account.get(key).read.remote() for key in range(ACCOUNTS)]
-        assert found == list(zip(balances, entries, strict=True))
-        assert await Audit.get("all").read.remote() == (0, sum(entry.total() for entry in entries))
+            if outcome == "refused":
+                refused.add((number, source, -amount))
+            else:
+                changes.update([(number, source, -amount), (number, target if outcome == "made" else source, amount)])
+        for key in range(ACCOUNTS):
+            own = [change for change in changes if change[1] == key]
+            expected = OPENING + sum(change[2] for change in own), Counter(change[0] for change in own)
+            assert await Account.get(key).read.remote() == expected
+        audited = Counter()
+        for key in range(AUDITORS):
+            audited.update(await Audit.get(key).read.remote())
+        assert set(audited.values()) == {1}
+        # A withdrawal that was killed after telling the auditor may find too little money when it is made again.
+        assert changes.keys() <= audited.keys() <= changes.keys() | refused
+        counts["audited, then refused"] = len(audited) - len(changes)
         assert await ledger(False) == [number for number, outcome in enumerate(outcomes) if outcome == "made"]
     return counts + Counter(outcomes)
 
