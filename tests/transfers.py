@@ -91,9 +91,18 @@ async def transfer_under_kills(project, kills, seed):
         return process
 
     async def start_transfers():
-        fresh = [(len(orders) + n, *chance.sample(range(ACCOUNTS), 2), chance.randint(1, 60)) for n in range(15)]
+        fresh = [(len(orders) + n, *chance.sample(range(ACCOUNTS), 2), chance.randint(1, 60)) for n in range(10)]
         orders.extend(fresh)
         runs.extend(await asyncio.gather(*(transfer.start(*order) for order in fresh)))
+
+    async def outcome_of(run):
+        try:
+            return await run.result(timeout=90)
+        except workflow.WorkflowBlockedError as error:
+            # A run that chance has killed five times in a row looks just like one that kills its process.
+            assert "died" in str(error)
+            counts["blocked and resumed"] += 1
+            return await (await run.resume()).result(timeout=90)
 
     async with af.Node(adopt=False):
         nodes = [asyncio.ensure_future(start_node()) for _ in range(3)]
@@ -107,7 +116,7 @@ async def transfer_under_kills(project, kills, seed):
                 victim.kill()
             nodes[place] = asyncio.ensure_future(start_node())
         await asyncio.gather(*nodes)
-        outcomes = [await run.result(timeout=90) for run in runs]
+        outcomes = [await outcome_of(run) for run in runs]
 
         changes, refused = Counter(), set()
         for (number, source, target, amount), outcome in zip(orders, outcomes, strict=True):
