@@ -19,6 +19,8 @@ from actorflow._cluster.links import BEATS_IN_A_LEASE, Connection
 from actorflow._cluster.messages import CLOSE, DIED, EXPIRED, FILES, GONE, MODULES, REFUSED, REPORT, RETURNED
 from actorflow._core.actors import Actor
 from actorflow._core.calls import CREATE, METHOD, Call, Plan
+from actorflow._core.cycles import Wait, check_wait
+from actorflow._core.node import LocalNode
 from actorflow._core.objects import Failure, unpack
 from actorflow._core.options import RuntimeEnv
 from actorflow._core.peer import CANCEL, RESULT, RUN
@@ -205,9 +207,6 @@ class Mate:
             send((RUN, number, key, pool, args, values, call.attempt, call.depth, step, call.trace, whose))
         batch.last = self.sent
 
-    def start(self, calls: Sequence[Call]) -> None:
-        raise NotImplementedError("tasks are offered to a pool")
-
     def interrupt(self, call: Call, force: bool) -> None:
         self.connection.link.send((CANCEL, call.number, force, call.recursive))
 
@@ -314,3 +313,10 @@ class Mate:
                 label = call.plan.label
                 error = NodeDiedError(f"{label} may or may not have run: {self.connection.loss()}")
                 self.node.calls.ended(call, Failure.of(error, Failure.CRASH, None if self.team.draining else label))
+
+
+def note_wait_of(node: LocalNode, request: Call, number: int, wait: Wait | None) -> None:
+    assert isinstance(request.caller, Connection)
+    call, batch = request.caller.mate._calls.get(number, (None, None))
+    if call and not (batch.actor and batch.actor.closed):
+        check_wait(node, call, wait)

@@ -10,6 +10,7 @@ import dataclasses
 import logging
 import socket
 import time
+from collections.abc import Awaitable
 from contextlib import closing, suppress
 from typing import Any
 
@@ -19,10 +20,11 @@ from actorflow._cluster.contexts import Context
 from actorflow._cluster.links import Connection, Links
 from actorflow._cluster.member import Member
 from actorflow._cluster.messages import REPORT, WANT
-from actorflow._cluster.remote import Mate, RemoteActor
+from actorflow._cluster.remote import Mate, RemoteActor, note_wait_of
 from actorflow._cluster.shipping import Modules
 from actorflow._core.actors import EXIT_GRACE
 from actorflow._core.calls import Call
+from actorflow._core.cycles import Wait
 from actorflow._core.node import LocalNode
 from actorflow._core.options import back_off
 from actorflow._core.output import Printed
@@ -256,6 +258,13 @@ class Team:
 
     def origin_of(self, tag: Any) -> Peer | None:
         return route.connection.peer if (route := self._routes.get(tag)) else None
+
+    def tell_of_wait(self, call: Call, wait: Wait | None) -> Awaitable[None] | None:
+        for mate in self._mates:
+            for number, guest in mate.guests.calls.items():
+                if guest is call:
+                    return mate.connection.ask(note_wait_of, number, wait)
+        return None
 
     def _relay(self, printed: Printed) -> None:
         if printed.tag is not None and (origin := self.origin_of(printed.tag)):

@@ -56,6 +56,8 @@ class Detour:
 class DistantHost(Host, Protocol):
     """A host on another node, which also times the calls."""
 
+    def start(self, calls: Sequence[Call]) -> None: ...
+
     def close(self, grace: float, done: Callable[[], object]) -> None: ...
 
 

@@ -106,9 +106,7 @@ def _units(amount: float) -> int:
 
 
 class Host(Protocol):
-    """Where attempts run: the loop, threads or a worker. It reports the end of each to whoever made it."""
-
-    def start(self, calls: Sequence[Call]) -> None: ...
+    """Where attempts run: the loop, threads, a worker or another node. It reports each end to whoever made it."""
 
     def interrupt(self, call: Call, force: bool) -> None:
         """Try to stop an attempt. Its end is still reported, once it has really stopped."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actorflow._core.calls import METHOD, Call
@@ -22,12 +22,17 @@ class Wait(NamedTuple):
     until_failure: bool
 
 
-def note_wait(node: LocalNode, request: Call, wait: Wait | None, on_a_loop: bool) -> None:
+def note_wait(node: LocalNode, request: Call, wait: Wait | None, on_a_loop: bool) -> Awaitable[None] | None:
     """Note what the requester blocks on, or that it no longer does. Raises if that can never come."""
     if (call := request.parent) is None:
-        return
+        return None
     if (call.actor or call).plan.options.is_async and not on_a_loop:
-        return  # Only a thread that it started is blocked.
+        return None  # Only a thread that it started is blocked.
+    check_wait(node, call, wait)
+    return node.placer.abroad.tell_of_wait(call, wait) if node.placer.abroad else None
+
+
+def check_wait(node: LocalNode, call: Call, wait: Wait | None) -> None:
     call.wait = wait
     if wait and node.actors and (stuck := _stuck_with(call)):
         call.wait = None

@@ -10,10 +10,12 @@ import asyncio
 import itertools
 import logging
 import time
+from collections.abc import Awaitable
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Protocol
 
 from actorflow._core.calls import Call, Plan
+from actorflow._core.cycles import Wait
 from actorflow._core.dispatcher import STALL_WARNING, spell
 from actorflow._core.groups import Groups
 from actorflow._core.objects import Failure
@@ -46,6 +48,9 @@ class Abroad(Protocol):
 
     def origin_of(self, tag: Any) -> Peer | None:
         """The way back to the run, for a step that another node sent here."""
+
+    def tell_of_wait(self, call: Call, wait: Wait | None) -> Awaitable[None] | None:
+        """For a call that another node sent here: that node has the mailboxes, and so can see a circle."""
 
     def nodes(self) -> list[dict[str, Any]]: ...
 

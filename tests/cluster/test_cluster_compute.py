@@ -13,7 +13,14 @@ from support import until
 
 import actorflow as af
 from actorflow.cluster_utils import Cluster
-from actorflow.exceptions import ActorDiedError, NodeDiedError, TaskCancelledError, TaskTimeoutError, UnschedulableError
+from actorflow.exceptions import (
+    ActorDiedError,
+    CallCycleError,
+    NodeDiedError,
+    TaskCancelledError,
+    TaskTimeoutError,
+    UnschedulableError,
+)
 from actorflow.util import placement_group, remove_placement_group
 from actorflow.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -162,6 +169,8 @@ def test_actors_live_on_other_nodes_and_are_found_by_name(cluster, tmp_path, pro
     af.kill(actors[1])
     assert af.get(behind)[0] == af.get(actors[2].add.remote())[0] == 1
     assert af.get(actors[0].call.remote(lambda: af.get_runtime_context().was_current_actor_reconstructed))
+    with pytest.raises(CallCycleError):
+        af.get(actors[0].call.remote(lambda own: af.get(own.add.remote()), actors[0]))
     with pytest.raises(ActorDiedError, match="exit_actor"):
         af.get(actors[2].call.remote(af.actor.exit_actor))
     with pytest.raises(ActorDiedError, match="failed to start") as raised:
