@@ -170,7 +170,7 @@ class Resident:
             return None, NONE
         if visit.found or visit.terms.is_step:
             self._desk.watch(visit, visit.terms.timeout)
-        token, visit.running, call.host = serving.set(visit), True, self  # type: ignore[assignment]
+        token, visit.running, call.host = serving.set(visit), True, self
         try:
             if self._instance is None or self._class is not visit.cls:
                 self._instance, self._class = state.restore(visit.cls, self.key, self._state), visit.cls

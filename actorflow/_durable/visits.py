@@ -154,7 +154,7 @@ class Desk:
         call = visit.call
         if (call.deps or type(visit.args) is not bytes) and not call.settled:
             gathering = self._gathering[call] = asyncio.ensure_future(visit.gather_arguments())
-            call.host = self  # type: ignore[assignment]
+            call.host = self
             try:
                 await asyncio.wait([gathering])
             finally:
