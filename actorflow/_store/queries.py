@@ -13,6 +13,7 @@ from actorflow._store import control, journal, mail, nodes, runs, schema
 from actorflow._store.records import (
     ACTIVE,
     ENDED,
+    Finish,
     Kind,
     RunRow,
     Search,
@@ -148,23 +149,24 @@ def _step_results(key: Int, generation: Int, name: Str) -> Any:
     log = schema.log
     found = (log.c.run == key, log.c.generation == generation, log.c.position > 0, log.c.name == name)
     return (
-        select(log.c.kind, log.c.note, log.c.slot, log.c.payload)
+        select(log.c.kind, log.c.note, log.c.slot, log.c.payload, log.c.name, log.c.fingerprint, log.c.repeat)
         .where(*found, log.c.kind <= Kind.ERROR)
         .order_by(log.c.position)
     )
 
 
-def step_result(tx: Tx, workflow_id: str, name: str) -> tuple[RunRow, list[tuple[str, str | None, bytes]]] | Exception:
-    """The status, error and payload of the step with this name. The second such step is `name_1`, and so on."""
+def step_result(tx: Tx, workflow_id: str, name: str) -> tuple[RunRow, list[tuple[Finish, Any]]] | Exception:
+    """The outcome, and the name, fingerprint and repeat, of a step. The second of a name is `name_1`, and so on."""
     if isinstance(row := look_up(tx, workflow_id), Exception):
         return row
     found = tx.all(_step_results, row.key, row.generation, name)
     if not found and (stem := name.rpartition("_"))[2].isdecimal():
         found = tx.all(_step_results, row.key, row.generation, stem[0])[int(stem[2]) :]
-    return row, [
-        ("FAILED" if kind == Kind.ERROR else "SUCCESSFUL", note, journal.get(tx, row.key, slot, payload))
-        for kind, note, slot, payload in found[:1]
-    ]
+    if not found:
+        return row, []
+    kind, note, slot, payload, *identity = found[0]
+    status = "FAILED" if kind == Kind.ERROR else "SUCCESSFUL"
+    return row, [(Finish(workflow_id, status, note, journal.get(tx, row.key, slot, payload)), identity)]
 
 
 @Statement

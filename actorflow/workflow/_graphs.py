@@ -14,11 +14,14 @@ from actorflow._core.calls import TASK, Call, new_call
 from actorflow._core.functions import RemoteFunction
 from actorflow._core.graph import Bound, Entry, Slot, fill, flatten, replaced, within
 from actorflow._core.handles import ActorClass
+from actorflow._core.objects import unpack
 from actorflow._wire.naming import Definition
+from actorflow.exceptions import SerializationError
 from actorflow.workflow import _programs
 from actorflow.workflow._body import current_body
 from actorflow.workflow._bridge import step_plan
 from actorflow.workflow._definition import Request, Workflow, check_metadata, request_of, travels
+from actorflow.workflow._inside import publish
 from actorflow.workflow._steps import Step, arguments_fingerprint
 
 
@@ -71,6 +74,18 @@ def continuation(node: Bound[Any]) -> Any:
         raise TypeError(f"workflow.continuation takes a graph made with .bind(), not {type(node).__name__}")
     tag = getattr(runtime.scope.get(), "tag", None)
     return node if tag and tag.recorded else get(node.execute())
+
+
+def is_continuation(result: bytes) -> bool:
+    try:
+        return isinstance(unpack(result), Bound)
+    except SerializationError:  # Whoever asked for the value will be told.
+        return False
+
+
+def continuation_key(name: str, fingerprint: bytes, repeat: int) -> str:
+    """Under this key a run publishes the value that a step's continuation gave."""
+    return f"<continuation {fingerprint.hex()} {repeat} {name}>"
 
 
 class _InBody(NamedTuple):
@@ -228,6 +243,20 @@ def _catching(done: _Report) -> tuple[_Report, _Report]:
     return (lambda value: done((value, None))), (lambda error: done((None, error)))
 
 
+def _publishing(step: Step, name: str, done: _Report, fail: _Report) -> _Report:
+    """For `get_output`. Only named steps do this, so that a long chain of others stores its value once."""
+
+    async def keep(value: Any) -> None:
+        try:
+            await publish(continuation_key(name, step.fingerprint, step.repeat), value)
+        except Exception as error:
+            fail(error)
+        else:
+            done(value)
+
+    return lambda value: step.get_loop().create_task(keep(value))
+
+
 async def _node(entry: Entry, results: list[asyncio.Future[Any]], done: _Report, fail: _Report, needed: bool) -> None:
     target, slots = entry[0], list(within(entry[1:], Slot))
     for slot in slots:
@@ -238,11 +267,14 @@ async def _node(entry: Entry, results: list[asyncio.Future[Any]], done: _Report,
         done, fail = _catching(done)
     try:
         recorded = extra.checkpoint or needed or extra.catch_exceptions
-        value = await _call(target, given, extra) if recorded else Unrecorded(target, given)
+        value = await (step := _call(target, given, extra)) if recorded else Unrecorded(target, given)
     except Exception as error:
         fail(error)
     else:
-        _schedule(flatten(value), done, fail) if isinstance(value, Bound) else done(value)
+        if isinstance(value, Bound):
+            _schedule(flatten(value), _publishing(step, extra.task_id, done, fail) if extra.task_id else done, fail)
+        else:
+            done(value)
 
 
 async def run_entries(entries: Sequence[Entry]) -> Any:

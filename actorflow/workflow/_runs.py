@@ -33,6 +33,7 @@ from actorflow._store.store import Store
 from actorflow.exceptions import GetTimeoutError, StoreError, WorkflowBlockedError, WorkflowConflictError
 from actorflow.workflow._definition import Request
 from actorflow.workflow._engine import Engine
+from actorflow.workflow._graphs import continuation_key, is_continuation
 from actorflow.workflow._handle import new_id
 from actorflow.workflow._placement import Placement
 from actorflow.workflow._waiters import Waiters
@@ -269,7 +270,19 @@ class Runs:
         found = await self.watch(Topic.NEWS, queries.step_result, workflow_id, (task_id,))
         if not found:
             raise ValueError(f"workflow {workflow_id!r} has recorded no step with the task_id {task_id!r}")
-        return Finish(workflow_id, *found[0])
+        finish: Finish
+        finish, identity = found[0]
+        if not is_continuation(finish.result):
+            return finish
+        if value := await self.watch(Topic.NEWS, queries.published, workflow_id, (continuation_key(*identity),)):
+            return finish._replace(result=value[0])
+        ending = await self.finish(workflow_id, (await self.row(workflow_id)).key, None)
+        if ending.status != "SUCCESSFUL":
+            return ending
+        raise ValueError(
+            f"the step {task_id!r} of workflow {workflow_id!r} returned a continuation whose value was not kept: "
+            "it failed, or the step was not named with workflow.options(task_id=...)"
+        )
 
     async def stop(self, grace: float) -> None:
         self.waiters.stop()

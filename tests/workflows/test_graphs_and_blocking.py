@@ -129,6 +129,25 @@ def test_the_output_of_a_step_can_be_awaited_while_its_run_goes_on():
     assert (af.get(ref), workflow.get_status("a")) == (7, workflow.RUNNING)
 
 
+def test_the_output_of_a_named_step_that_continues_is_the_value_of_its_continuation():
+    @af.remote
+    async def indirect(value):
+        return workflow.continuation(broken.bind(value))
+
+    graph = add.bind(named(count_down, task_id="sum").bind(3), named(indirect, task_id="late").bind(10))
+    with pytest.raises(workflow.WorkflowExecutionError):
+        workflow.run(gated.bind("end", graph), workflow_id="a")
+    with pytest.raises(workflow.WorkflowExecutionError, match="KeyError: 10"):
+        workflow.get_output("a", task_id="late")
+    opened.add("mended")
+    ref = workflow.resume_async("a")
+    assert [workflow.get_output("a", task_id=name) for name in ("sum", "late")] == [6, 10]
+    opened.add("end")
+    assert af.get(ref) == 16
+    with pytest.raises(ValueError, match="not named with"):
+        workflow.get_output("a", task_id="count_down")
+
+
 def test_catch_exceptions_gives_a_pair_also_for_a_continuation_and_as_a_decorator():
     @workflow.options(catch_exceptions=True)
     @af.remote
