@@ -9,7 +9,7 @@ import typer
 
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage
-from actorflow._store.records import printable
+from actorflow._wire.errors import printable
 
 tune = common.group("See searches and their trials.")
 train = common.group("See training runs and their reports.")

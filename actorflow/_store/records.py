@@ -6,7 +6,6 @@ import dataclasses
 import enum
 import json
 import os
-import re
 import threading
 import time
 from collections.abc import Collection
@@ -269,14 +268,6 @@ def moment(seconds: float) -> datetime:
 
 def optional_moment(seconds: float | None) -> datetime | None:
     return None if seconds is None else moment(seconds)
-
-
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
-
-
-def printable(text: str) -> str:
-    """With escapes spelled out, so that any database can store it and no terminal obeys it."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
 
 
 _KEY_EPOCH = 1_577_836_800  # 2020

@@ -91,6 +91,7 @@ def _insert(
     tied: Int,
     created_at: Float,
     started_at: Float,
+    waiting_for: Str,
 ) -> Any:
     values = {name: value for name, value in locals().items() if name != "insert"}
     values |= dict.fromkeys(("epoch", "generation", "mail", "deaths", "mark"), literal(0)) | {"seed": key}
@@ -103,7 +104,13 @@ def _row(tx: Tx, run: NewRun) -> tuple[Any, ...]:
     wake_at = None if run.owner or queue else tx.now + run.delay
     state = ("RUNNING" if run.owner else "PENDING", wake_at, int(bool(queue or run.parent)))
     given = (*run[:6], journal.inline(run.input), *run[7:10], queue, *run[12:])
-    return *given, *state, tx.now, tx.now if run.owner else None
+    return (
+        *given,
+        *state,
+        tx.now,
+        tx.now if run.owner else None,
+        f"queue {queue}" if queue else "timer" if run.delay else None,
+    )
 
 
 @batched(rank=-2)

@@ -10,8 +10,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from actorflow._core.objects import Failure, unpack
-from actorflow._store.records import printable
-from actorflow._wire.errors import MAX_TEXT, describe_in_full, message_of
+from actorflow._wire.errors import MAX_TEXT, describe_in_full, message_of, printable
 from actorflow.exceptions import SerializationError, TaskError
 from actorflow.workflow._stored import encode, stored_error
 

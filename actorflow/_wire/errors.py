@@ -17,7 +17,7 @@ MAX_FRAMES = 100
 MAX_CHAIN = 30
 MAX_TEXT = 50_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff]")
+_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
 # Through the base class, because a frozen dataclass refuses ordinary assignment.
 _assign = BaseException.__setattr__
 

@@ -8,8 +8,8 @@ from typing import Any
 from actorflow._cluster.access import Access
 from actorflow._core.node import LocalNode
 from actorflow._store import queries, runs
-from actorflow._store.records import Loaded, Search, printable
-from actorflow._wire.errors import describe
+from actorflow._store.records import Loaded, Search
+from actorflow._wire.errors import describe, printable
 from actorflow.workflow import _programs
 from actorflow.workflow._replay import dry_run
 

@@ -18,20 +18,9 @@ from actorflow._core.node import LocalNode
 from actorflow._core.observing import observers
 from actorflow._core.output import Printed
 from actorflow._store import control, queues, runs
-from actorflow._store.records import (
-    APP_HOME,
-    CONVICTED,
-    Finish,
-    Loaded,
-    Program,
-    RunRow,
-    StepTag,
-    Topic,
-    patient,
-    printable,
-)
+from actorflow._store.records import APP_HOME, CONVICTED, Finish, Loaded, Program, RunRow, StepTag, Topic, patient
 from actorflow._store.store import Store
-from actorflow._wire.errors import describe
+from actorflow._wire.errors import describe, printable
 from actorflow.exceptions import StoreError
 from actorflow.workflow import _programs
 from actorflow.workflow._body import Body

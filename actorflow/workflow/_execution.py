@@ -14,7 +14,8 @@ from typing import TYPE_CHECKING, Any
 from actorflow._core.objects import Failure
 from actorflow._core.output import Printed
 from actorflow._store import control, journal, runs
-from actorflow._store.records import Ending, Fact, Finish, Kind, Letter, Loaded, printable
+from actorflow._store.records import Ending, Fact, Finish, Kind, Letter, Loaded
+from actorflow._wire.errors import printable
 from actorflow.workflow._actions import Actions
 from actorflow.workflow._body import Restart, Returned, Timer
 from actorflow.workflow._programs import Code

@@ -9,8 +9,7 @@ from typing import Any
 from actorflow._core import waiting
 from actorflow._core.actors import Actor
 from actorflow._core.objects import Failure, ObjectRef, Payload, pack, substitutes
-from actorflow._store.records import printable
-from actorflow._wire.errors import describe
+from actorflow._wire.errors import describe, printable
 from actorflow.exceptions import SerializationError, TaskError
 
 # SQLite and PostgreSQL both stop at about a gigabyte, and PostgreSQL counts some values twice.
