@@ -16,6 +16,7 @@ from actorflow._core.functions import Checker, Configurable, facts_about, signat
 from actorflow._core.graph import Bound
 from actorflow._core.names import Found
 from actorflow._core.objects import ObjectRef, pack
+from actorflow._wire.naming import ClassDefinition
 
 if TYPE_CHECKING:
     from actorflow._core.node import LocalNode
@@ -130,7 +131,7 @@ def methods_of(cls: type) -> dict[str, MethodInfo]:
     return methods
 
 
-class ActorClass(Configurable, Generic[T]):
+class ActorClass(Configurable, ClassDefinition, Generic[T]):
     """A class whose instances are actors: `Class.remote(...)` starts one and gives its handle."""
 
     _checks = opts.ACTOR
@@ -199,15 +200,6 @@ class ActorClass(Configurable, Generic[T]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self.__name__} is an actor class: write {self.__name__}.remote(...) to start one")
-
-    def __getattr__(self, name: str) -> Any:
-        """The class's constants and static methods, which its own code reaches through the decorated name."""
-        if name.startswith("__") or not hasattr(self.__wrapped__, name):
-            raise AttributeError(f"the actor class has no attribute {name!r}")
-        return getattr(self.__wrapped__, name)
-
-    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
-        raise TypeError(f"{self.__name__} is an actor class; inherit from {self.__name__}.__wrapped__, the plain one")
 
     def __repr__(self) -> str:
         return f"<actor class {self.__qualname__}>"

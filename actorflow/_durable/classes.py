@@ -20,7 +20,7 @@ from actorflow._core.objects import NONE, ObjectRef, value_of
 from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, key_within, serving
 from actorflow._store.records import GIVEN_KEY
 from actorflow._wire.fingerprint import fingerprint
-from actorflow._wire.naming import Definition
+from actorflow._wire.naming import ClassDefinition, Definition
 from actorflow.workflow._bridge import in_transaction
 
 T = TypeVar("T")
@@ -34,7 +34,7 @@ _OPTIONS: dict[str, opts.Check] = {"key": opts.text, "delay": opts.seconds, "tim
 defined: weakref.WeakValueDictionary[str, DurableClass[Any]] = weakref.WeakValueDictionary()
 
 
-class DurableClass(Definition, Generic[T]):
+class DurableClass(ClassDefinition, Generic[T]):
     """A class whose instances are found by key: `Class.get(key).method.remote(...)`."""
 
     _caches = (*Definition._caches, "_plans")
@@ -76,15 +76,6 @@ class DurableClass(Definition, Generic[T]):
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self.__name__} is a durable class: write {self.__name__}.get(key) to reach an instance")
-
-    def __getattr__(self, name: str) -> Any:
-        """The class's constants and static methods, which its own code reaches through the decorated name."""
-        if name.startswith("__") or not hasattr(self.__wrapped__, name):
-            raise AttributeError(f"the durable class has no attribute {name!r}")
-        return getattr(self.__wrapped__, name)
-
-    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
-        raise TypeError(f"{self.__name__} is a durable class; inherit from {self.__name__}.__wrapped__, the plain one")
 
     def __repr__(self) -> str:
         return f"<durable class {self.name}>"

@@ -44,6 +44,19 @@ class Definition:
         return {name: value for name, value in vars(self).items() if name not in self._caches}
 
 
+class ClassDefinition(Definition):
+    """What a decorator puts in place of a class."""
+
+    def __getattr__(self, name: str) -> Any:
+        """The class's constants and static methods, which its own code reaches through the decorated name."""
+        if name.startswith("__") or not hasattr(self.__wrapped__, name):
+            raise AttributeError(f"the decorated class has no attribute {name!r}")
+        return getattr(self.__wrapped__, name)
+
+    def __mro_entries__(self, bases: object) -> tuple[type, ...]:
+        raise TypeError(f"{self.__name__} is decorated; inherit from {self.__name__}.__wrapped__, the plain class")
+
+
 def origin_of(module: str) -> str:
     if module != "__main__":
         return module
