@@ -270,13 +270,12 @@ class Runs:
         found = await self.watch(Topic.NEWS, queries.step_result, workflow_id, (task_id,))
         if not found:
             raise ValueError(f"workflow {workflow_id!r} has recorded no step with the task_id {task_id!r}")
-        finish: Finish
-        finish, identity = found[0]
+        finish: Finish = found[0][0]
         if not is_continuation(finish.result):
             return finish
-        if value := await self.watch(Topic.NEWS, queries.published, workflow_id, (continuation_key(*identity),)):
+        if value := await self.watch(Topic.NEWS, queries.published, workflow_id, (continuation_key(*found[0][1]),)):
             return finish._replace(result=value[0])
-        ending = await self.finish(workflow_id, (await self.row(workflow_id)).key, None)
+        ending = await self.finish(workflow_id, None, None)
         if ending.status != "SUCCESSFUL":
             return ending
         raise ValueError(
