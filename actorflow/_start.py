@@ -136,10 +136,10 @@ def _cluster_at(address: Storage, given: dict[str, Any]) -> Storage:
 class _Background:
     """A node on a daemon thread."""
 
-    def __init__(self, settings: Settings) -> None:
+    def __init__(self, settings: Settings, unasked: bool = False) -> None:
         import uvloop
 
-        self.pid = os.getpid()
+        self.pid, self.unasked = os.getpid(), unasked
         self.loop = uvloop.new_event_loop()
         self.thread = threading.Thread(target=self._run, name="actorflow-node", daemon=True)
         self._stopped = False
@@ -223,7 +223,7 @@ def init(
         if runtime.active:
             if ignore_reinit_error or stand_in or not isinstance(runtime.active, LocalNode):
                 return Context()
-            raise RuntimeError("this process already has a node; call af.shutdown() or give ignore_reinit_error=True")
+            raise _second_node("af.init", "call af.shutdown() or give ignore_reinit_error=True")
         if joined := address not in (None, "local"):
             own = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources, "executor": executor}
             storage = storage if address == "auto" and storage else _cluster_at(address or "", own)
@@ -244,11 +244,20 @@ def init(
     return Context()
 
 
+def _second_node(opening: str, advice: str) -> RuntimeError:
+    if _background and _background.unasked and _background.node is runtime.active:
+        return RuntimeError(
+            f"this process already has a node, which started by itself when an earlier call needed one; move {opening} "
+            "before that call, or call af.shutdown() first"
+        )
+    return RuntimeError(f"this process already has a node; {advice}")
+
+
 def _start_default() -> runtime.Runtime:
     global _background
     with _lock:
         if not runtime.active:
-            _background = _Background(settings_from(role={"detach": True}))
+            _background = _Background(settings_from(role={"detach": True}), unasked=True)
         assert runtime.active
         return runtime.active
 
@@ -287,9 +296,7 @@ class Node:
         if stand_in:
             return self
         if runtime.active:
-            raise RuntimeError(
-                "this process already has a node; stop it, or call af.shutdown(), before opening another"
-            )
+            raise _second_node("af.Node", "stop it, or call af.shutdown(), before opening another")
         node = open_node(self._settings)
         await _or_close(node, _adoption.take_up_work(node))
         self._node = node

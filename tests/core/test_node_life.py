@@ -16,6 +16,13 @@ class Sleeper:
         return await asyncio.sleep(seconds, "rested")
 
 
+def test_a_node_that_started_by_itself_says_so_to_whoever_opens_another():
+    af.put(1)
+    for opening in (af.init, lambda: asyncio.run(af.Node().start())):
+        with pytest.raises(RuntimeError, match="started by itself when an earlier call needed one"):
+            opening()
+
+
 def test_a_second_init_is_refused_until_shutdown():
     af.init(num_cpus=1)
     with pytest.raises(RuntimeError, match="already has a node"):
