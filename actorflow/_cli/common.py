@@ -88,6 +88,8 @@ def parse_json(text: str) -> Any:
     try:
         return json.loads(text)
     except (ValueError, RecursionError) as error:
+        if text.startswith("--"):  # Commands that take JSON let unknown options through, for negative numbers.
+            raise ValueError(f"there is no option {text[:200]}; see --help") from None
         raise ValueError(
             f"{text[:200]!r} is not JSON ({error}); text needs quotes of its own, as in '\"text\"'"
         ) from None

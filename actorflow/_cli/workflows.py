@@ -228,7 +228,8 @@ def start(
     storage: Storage = None,
 ) -> None:
     """Start a workflow with JSON arguments, and print its id."""
-    from actorflow.workflow._definition import run_options
+    from actorflow.web import _starting
+    from actorflow.workflow._definition import Workflow, run_options
     from actorflow.workflow._graphs import request_for
 
     module, _, name = target.rpartition(":")
@@ -239,6 +240,8 @@ def start(
         definition: Any = getattr(common.import_module(module), name, None)
         if not hasattr(definition, "bind"):
             fail(f"{module} has no workflow named {name!r}")
+        if isinstance(definition, Workflow):
+            values = list(_starting.arguments(definition, values, {}).args)
         started, _ = ask("start", request_for(definition.bind(*values), run_options({"workflow_id": workflow_id})))
         if wait:
             _report(_wait([started]), as_json, False)

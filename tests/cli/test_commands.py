@@ -106,6 +106,8 @@ def test_a_run_is_started_sent_to_forked_and_followed_on_a_terminal(project):
     project.write(
         "flows.py",
         """
+        from datetime import date
+
         import actorflow as af
         from actorflow import workflow
 
@@ -114,11 +116,13 @@ def test_a_run_is_started_sent_to_forked_and_followed_on_a_terminal(project):
             return a + b
 
         @workflow.define
-        async def total(first):
-            return await add.remote(await add.remote(first, 1), await workflow.receive("more"))
+        async def total(first, when: date):
+            return await add.remote(await add.remote(first, when.day), await workflow.receive("more"))
         """,
     )
-    assert project.cli("workflow", "start", "flows:total", "-3", "--id", "sum").stdout == "sum\n"
+    assert project.cli("workflow", "start", "flows:total", "-3", '"2030-05-01"', "--id", "sum").stdout == "sum\n"
+    with pytest.raises(ValueError, match="no option --later"):
+        common.parse_json("--later")
     screen, terminal = pty.openpty()
     waiting = project.start("-m", "actorflow", "workflow", "output", "sum", stderr=terminal, env={"TERM": "xterm"})
     os.close(terminal)
