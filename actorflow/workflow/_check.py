@@ -21,8 +21,9 @@ def _own_code(details: dict[str, Any]) -> _programs.Code | None:
     if live is None and not details["is_graph"]:
         # A script that is imported to be checked has its module's name, and not its path.
         ((origin, qualname),) = details["addresses"]
-        module = origin.rpartition("/")[2].removesuffix(".py")
-        live = [item for item in _programs.defined.values() if item._address == (module, qualname)]
+        parts = origin.removesuffix(".py").split("/")
+        addresses = {(".".join(parts[start:]), qualname) for start in range(len(parts))}
+        live = [item for item in _programs.defined.values() if item._address in addresses]
     return _programs.Code(live, details["is_graph"], {}, details["python"]) if live else None
 
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 import inspect
 import json
+import logging
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
@@ -26,6 +27,7 @@ from actorflow.workflow._steps import Step, arguments_fingerprint, defer
 P = ParamSpec("P")
 R = TypeVar("R")
 MAX_METADATA = 64_000
+log = logging.getLogger("actorflow")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -121,9 +123,10 @@ class StartChild(NamedTuple):
 class Workflow(Definition, Generic[P, R]):
     """An `async def` whose remote calls are recorded, so that it can go on where it was after any crash."""
 
-    _caches = (*Definition._caches, "_checker", "_source")
+    _caches = (*Definition._caches, "_checker", "_source", "_replaced")
     _checker: Checker | None = None
     _source: _programs.Source | None = None
+    _replaced = False  # A later definition has taken its name, and nobody has been told.
 
     def __init__(
         self, body: Callable[P, Awaitable[R]], name: str | None, given: dict[str, Any], schedule: Schedule | None
@@ -137,6 +140,8 @@ class Workflow(Definition, Generic[P, R]):
         if schedule:
             self._check((None,), {})
             self._require_own_schedule()
+        if earlier := _programs.defined.get(self._home):
+            earlier._replaced = True
         _programs.defined[self._home] = self
 
     def _require_own_schedule(self) -> None:
@@ -161,6 +166,13 @@ class Workflow(Definition, Generic[P, R]):
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         base = self._base
+        if base._replaced and not travels():
+            base._replaced = False
+            log.warning(
+                "the workflow %s was defined again, and after a restart its runs go on with the later definition; if "
+                "these are different workflows, give each its own with @workflow.define(name=...)",
+                self.name,
+            )
         if travels() or not base._source:  # A copy that will be run has the globals as they are now.
             base._source = _programs.capture([base], False, self._home, travels())
         return request_of(
@@ -232,8 +244,9 @@ def define(
 ) -> Any:
     """Make a workflow of an `async def`. In its body every remote call is a recorded step.
 
-    With a `name`, runs find the workflow by that alone, wherever its code moves. With `cron`, every node that adopts
-    work calls it at the due times, read in `timezone` (UTC by default).
+    With a `name`, runs find the workflow by that alone, wherever its code moves. A function that makes several
+    workflows must name each, since runs go on with the latest definition of a name. With `cron`, every node that
+    adopts work calls it at the due times, read in `timezone` (UTC by default).
     """
     opts.refuse_unknown(options, ("name", "timeout", "queue", "cron", "timezone"), "workflow.define")
     if timezone is not None and cron is None:

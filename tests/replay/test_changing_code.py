@@ -177,6 +177,21 @@ async def test_a_history_from_across_python_3_12_blocks_only_if_it_used_wait_for
         assert await unaffected.result() == 1
 
 
+async def test_starting_a_workflow_whose_name_a_later_one_took_is_warned_of_once(caplog):
+    def make(number):
+        @workflow.define
+        async def numbered():
+            return number
+
+        return numbered
+
+    first, second = make(1), make(2)
+    async with af.Node():
+        assert (await second(), caplog.text) == (2, "")
+        assert [await first(), await first()] == [1, 1]
+    assert caplog.text.count("numbered was defined again") == 1
+
+
 SHOP = """
     import asyncio
     import actorflow as af
@@ -204,10 +219,11 @@ SHOP = """
 
 
 def test_check_names_the_runs_that_new_code_would_block_and_changes_nothing(project):
-    project.python(project.write("shop.py", SHOP.replace("AMOUNT", "amount")))
+    project.write("store/shop.py", SHOP.replace("AMOUNT", "amount"))
+    project.python("-m", "store.shop")
     before = sql("SELECT * FROM af_runs"), sql("SELECT * FROM af_log")
-    project.write("shop.py", SHOP.replace("AMOUNT", "min(amount, 100)"))
-    lines = project.cli("workflow", "check", "shop", code=1).stdout.splitlines()
+    project.write("store/shop.py", SHOP.replace("AMOUNT", "min(amount, 100)"))
+    lines = project.cli("workflow", "check", "store.shop", code=1).stdout.splitlines()
     assert lines[0].startswith("order-500: its history has the step charge at position 1")
     assert lines[1:] == ["1 of 2 unfinished runs fit this code."]
     assert (sql("SELECT * FROM af_runs"), sql("SELECT * FROM af_log")) == before
