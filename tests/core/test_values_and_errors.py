@@ -3,12 +3,14 @@ import dataclasses
 import sys
 import threading
 import traceback
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from core_support import MODES, Tally
 from support import until
 
 import actorflow as af
+from actorflow._wire.errors import describe
 from actorflow.exceptions import SerializationError, TaskCancelledError, TaskError
 
 pytestmark = pytest.mark.usefixtures("node")
@@ -269,3 +271,19 @@ def main(x): return -x
 print(af.get(main.remote(1)))
 """
     assert project.python("-c", source).stdout.split() == ["2", "3", "-1"]
+
+
+def test_frames_of_asyncio_and_executors_are_kept_only_if_the_user_called_them():
+    @af.remote
+    async def impatient():
+        await asyncio.wait_for(asyncio.Event().wait(), 0.001)
+
+    frames = traceback.extract_tb(raised(impatient.remote()).__traceback__)
+    assert [frame.name for frame in frames].count("wait_for") == 1
+
+    def divide():
+        return 1 / 0
+
+    with ThreadPoolExecutor() as pool:
+        text = describe(pool.submit(divide).exception())
+    assert (text.count("File "), "in divide" in text) == (1, True)
