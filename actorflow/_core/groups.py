@@ -6,7 +6,7 @@ import asyncio
 import functools
 import random
 import time
-from collections import OrderedDict, defaultdict
+from collections import Counter, OrderedDict, defaultdict
 from typing import TYPE_CHECKING
 
 from actorflow._core.dispatcher import spell
@@ -94,8 +94,9 @@ class Groups:
         else:
             group.stranded_at = group.stranded_at or time.monotonic()
             if self._placer.has_waited(group.stranded_at):
-                asked = "; ".join(spell(shape.amounts()) for shape in spec.bundles)
-                self.remove(spec.id, f"asks for bundles of {asked} ({spec.strategy}), but {self._placer.what_exists()}")
+                counts = Counter(spell(shape.amounts()) for shape in spec.bundles)
+                asked = " and ".join(f"{n} bundle{'s' * (n > 1)} of {each}" for each, n in counts.items())
+                self.remove(spec.id, f"asks for {asked} ({spec.strategy}), but {self._placer.what_exists()}")
 
     def _heard(
         self, group: Group, parts: dict[Site, dict[int, Shape]], answers: dict[Site, bool], site: Site, granted: bool

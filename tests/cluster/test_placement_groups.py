@@ -108,7 +108,7 @@ def test_each_bundle_keeps_its_own_gpus(monkeypatch):
 def test_what_can_never_be_placed_fails_at_once(node):
     for group in (placement_group([{"CPU": 1}] * 3), placement_group([{"CPU": 1}] * 2, "STRICT_SPREAD")):
         for ref in (group.ready(), group_and_gpus.options(**inside(group)).remote()):
-            with pytest.raises(UnschedulableError, match=r"bundles of 1 CPU; 1 CPU.* this node has 2 CPU"):
+            with pytest.raises(UnschedulableError, match=r"for [23] bundles of 1 CPU .* this node has 2 CPU"):
                 af.get(ref)
 
     def on(node_id, soft):
