@@ -108,7 +108,7 @@ async def find_run(node: LocalNode, kind: str, name: str) -> Overview:
         if (info := await runs.info(name)).name == workflow_name(kind):
             return (await _overviews(node, [info]))[0]
     if not (infos := await runs.find(Search(name=workflow_name(kind), metadata={"name": name}, limit=1))):
-        raise WorkflowNotFoundError(name, f"is not the name or id of any {kind} run in this store")
+        raise WorkflowNotFoundError(name, f"is not among this store's {kind} runs; `actorflow {kind} list` names them")
     return (await _overviews(node, infos))[0]
 
 

@@ -16,7 +16,7 @@ AUTOMATIC = ("training_iteration", "time_total_s", "time_this_iter_s", "timestam
 
 
 def brief(value: Any) -> str:
-    text = "" if value is None else f"{value:.5g}" if isinstance(value, float) else str(value)
+    text = f"{value:.5g}" if isinstance(value, float) else str(value)
     return printable(text if len(text) <= 40 else f"{text[:37]}...").replace("\n", "\\n")
 
 
@@ -29,6 +29,11 @@ def columns(rows: Iterable[Mapping[str, Any]], first: str | None, most: int | No
     return sorted(names, key=lambda name: name != first)[:most]
 
 
+def _cells(values: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
+    """A missing value is blank, to tell it from None, which a space may well hold."""
+    return [values.get(name, "") for name in names]
+
+
 def of_trials(record: Record, trials: Sequence[Trial], most: int | None = None) -> list[list[str]]:
     """The headings, then a row for each trial, with at most `most` parameters and as many metrics."""
     configs = [flat(trial.shown_config) for trial in trials]
@@ -36,7 +41,7 @@ def of_trials(record: Record, trials: Sequence[Trial], most: int | None = None) 
     parameters, metrics = columns(configs, None, most), columns(results, record.metric, most)
     rows = [["TRIAL", "STATUS", *map(brief, parameters), "REPORTS", *map(brief, metrics)]]
     for trial, config, result in zip(trials, configs, results, strict=True):
-        values = [*map(config.get, parameters), len(trial.reports), *map(result.get, metrics)]
+        values = [*_cells(config, parameters), len(trial.reports), *_cells(result, metrics)]
         rows.append([trial.trial_id, trial.status, *map(brief, values)])
     return rows
 
@@ -46,7 +51,7 @@ def of_reports(trial: Trial, last: int | None = None, most: int | None = None) -
     results = [flat(metrics) for metrics, _ in trial.reports[start:]]
     metrics, saved = columns(results, None, most), {at: number for number, at in trial.checkpoints.items()}
     rows: list[list[Any]] = [
-        [at + 1, *map(result.get, metrics), saved.get(at)] for at, result in enumerate(results, start)
+        [at + 1, *_cells(result, metrics), saved.get(at, "")] for at, result in enumerate(results, start)
     ]
     return [["REPORT", *map(brief, metrics), "CHECKPOINT"], *(list(map(brief, row)) for row in rows)]
 

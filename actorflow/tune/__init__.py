@@ -4,8 +4,8 @@ from actorflow._trials.checkpoint import Checkpoint
 from actorflow._trials.config import CheckpointConfig, FailureConfig, RunConfig
 from actorflow._trials.result import Result
 from actorflow._trials.session import get_checkpoint, get_context, report
-from actorflow.tune import schedulers, search
-from actorflow.tune._hooks import Callback, Stopper
+from actorflow.tune import schedulers, search, stopper
+from actorflow.tune._hooks import Callback
 from actorflow.tune._results import ResultGrid
 from actorflow.tune._space import (
     choice,
@@ -21,6 +21,7 @@ from actorflow.tune._space import (
 )
 from actorflow.tune._trainable import with_parameters, with_resources
 from actorflow.tune._tuner import TuneConfig, Tuner
+from actorflow.tune.stopper import Stopper
 
 __all__ = [
     "Callback",
@@ -47,6 +48,7 @@ __all__ = [
     "sample_from",
     "schedulers",
     "search",
+    "stopper",
     "uniform",
     "with_parameters",
     "with_resources",

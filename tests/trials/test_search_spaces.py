@@ -3,11 +3,13 @@
 import collections
 import math
 import sys
+from types import SimpleNamespace
 
 import optuna
 import pytest
 
 from actorflow import train, tune
+from actorflow._trials import tables
 from actorflow._trials.record import Record
 from actorflow.tune._space import Space
 from actorflow.tune._studies import Pruning, Sampling
@@ -150,3 +152,9 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "optuna", None)
     with pytest.raises(ModuleNotFoundError, match=r"actorflow\[tune\]"):
         tuner()
+
+
+def test_a_table_tells_none_from_a_missing_value():
+    trial = SimpleNamespace(reports=[({"a": None}, None), ({"b": 1}, None)], checkpoints={})
+    assert tables.of_reports(trial)[1:] == [["1", "None", "", ""], ["2", "", "1", ""]]
+    assert tables.pairs({"penalty": None}) == "penalty=None"

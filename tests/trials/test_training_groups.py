@@ -89,7 +89,7 @@ def test_a_group_is_placed_whole_or_not_at_all(tmp_path, monkeypatch):
     until(lambda: "waiting for rank 1 to report" in str(train.get_run("job").status_detail))
     (tmp_path / "go").touch()
     assert af.get(fitting) == {"alone": True}
-    with pytest.raises(LookupError):
+    with pytest.raises(LookupError, match="actorflow train list"):
         train.get_run("other")
 
 
