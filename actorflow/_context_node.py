@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import gc
 import importlib
 import os
 import signal
@@ -79,6 +80,7 @@ async def _serve(control: socket.socket, settings: Settings, node_id: str, home:
         manager.send_now([("failed", describe(error))])
         await asyncio.sleep(0.2)
         raise
+    gc.freeze()  # The collector need not look through SQLAlchemy again and again.
     manager.send(("ready", None))
     active_at, busy = time.monotonic(), None
     while not stop.is_set():

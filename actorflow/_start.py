@@ -282,7 +282,8 @@ class Node:
 
     Workflows started under it run here, and it takes up the ownerless runs and durable actors whose code it has. With
     `adopt=False` it only starts and watches work that other nodes run. Leaving it lets running steps finish for
-    `grace` seconds, then hands its runs back to the store. It takes the options of `init`.
+    `grace` seconds, then hands its runs back to the store.
+    It takes the options of `init`, but for `address` and `detach`.
     """
 
     def __init__(

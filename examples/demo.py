@@ -19,12 +19,14 @@ import actorflow as af
 from actorflow import workflow
 
 
-def run(*command, show=True):
+def run(*command, show=True, **variables):
     """Run a command as from a shell in this folder, and give its output."""
     if show:
-        print(f"\n$ {' '.join(command)}", flush=True)
+        print(f"\n$ {' '.join([*(f'{name}={value}' for name, value in variables.items()), *command])}", flush=True)
     arguments = [sys.executable, *(command[1:] if command[0] == "python" else ("-m", *command))]
-    output = subprocess.run(arguments, cwd=Path(__file__).parent, check=True, stdout=subprocess.PIPE, text=True).stdout
+    output = subprocess.run(
+        arguments, cwd=Path(__file__).parent, env=os.environ | variables, check=True, stdout=subprocess.PIPE, text=True
+    ).stdout
     if show:
         lines = output.splitlines()
         print(*lines if len(lines) < 9 else [*lines[:2], f"... {len(lines) - 4} lines ...", *lines[-2:]], sep="\n")
@@ -41,10 +43,10 @@ def batches_begun():
 
 
 def main(folder):
-    run("python", "word_index.py", folder)
+    run("python", "word_index.py", folder, STALL_AT_BATCH="25")
     print("\nThe script has exited, and the run goes on under a manager.")
     (manager,) = json.loads(run("actorflow", "status", "--json", show=False))["nodes"]
-    workflow.get_output("words", task_id="index_batch_5")  # Waits until six batches are on disk.
+    workflow.get_output("words", task_id="index_batch_19")  # Waits until twenty batches are on disk.
 
     print(f"\n$ kill -9 {manager['pid']}")
     os.kill(manager["pid"], signal.SIGKILL)

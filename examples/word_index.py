@@ -5,6 +5,7 @@ actorflow workflow output words
 """
 
 import asyncio
+import os
 import re
 import sys
 import sysconfig
@@ -40,7 +41,8 @@ list_files = af.remote(source_files)
 @af.remote
 def index_batch(number, paths):
     print(f"indexing batch {number}")
-    time.sleep(0.1)  # Leaves time to kill the manager partway, even on a fast machine.
+    if number >= int(os.environ.get("STALL_AT_BATCH", BATCHES)):  # So that the demo can kill it partway on any machine.
+        time.sleep(600)
     return words_in(paths)
 
 

@@ -9,6 +9,7 @@ from databases import Postgres
 from support import MARK, Project, started_processes, until
 
 import actorflow as af
+from actorflow.workflow import _programs
 
 
 @pytest.fixture(autouse=True)
@@ -21,8 +22,12 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.setenv("ACTORFLOW_STORAGE", str(tmp_path / "store"))
     monkeypatch.setenv("ACTORFLOW_TEMP_DIR", str(scratch))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
+    defined = dict(_programs.defined)
     yield
     af.shutdown()
+    for home in _programs.defined.keys() - defined.keys():  # Or a later test's node would run this one's schedules.
+        if getattr(_programs.defined.get(home), "_schedule", None):
+            del _programs.defined[home]
     try:
         for process in started_processes():
             with suppress(psutil.Error):

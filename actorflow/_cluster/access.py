@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from actorflow._store.store import Store
 
 POLL = 0.5  # The longest that anything waits if every bell is lost.
+_LATE_RING = 0.03
 _RING_GAP = 0.002
 
 
@@ -77,6 +78,9 @@ class Access:
         self._listener: threading.Thread | None = None
         self._listening = self._stopped = self._cooling = False
         self._unsent = Topic(0)
+        # A run has just ended whose caller waited in this process, so others are unlikely to be waiting too.
+        self.heard_here = False
+        self._late_bell: asyncio.TimerHandle | None = None
 
     async def open(self) -> Store:
         store = self.store or await self.existing(create=True)
@@ -117,9 +121,17 @@ class Access:
     def ring(self, topics: Topic) -> None:
         self.hear(int(topics))
         self._unsent |= topics
-        if not self._cooling:
+        unhurried, self.heard_here = self.heard_here and topics == Topic.NEWS, False
+        if unhurried:
+            self._late_bell = self._late_bell or self.node.loop.call_later(_LATE_RING, self._ring_late)
+        elif not self._cooling:
             self._cooling = True
             self.node.loop.call_soon(self._ring_others)
+
+    def _ring_late(self) -> None:
+        self._late_bell = None
+        if not self._cooling:
+            self._ring_others()
 
     def _ring_others(self) -> None:
         topics, self._unsent = self._unsent, Topic(0)
@@ -183,6 +195,8 @@ class Access:
 
     async def stop(self, grace: float) -> None:
         self._stopped = True
+        if self._late_bell:
+            self._late_bell.cancel()
         if self.store:
             self._unsent |= Topic.WORK if self.store.node else Topic(0)
             await self.store.flush(max(grace, 3))

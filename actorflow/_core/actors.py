@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import os
 import weakref
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -25,6 +26,7 @@ if TYPE_CHECKING:
     from actorflow._core.node import LocalNode
 
 EXIT_GRACE = 5.0
+_SLICE = 64
 
 
 class Detour:
@@ -88,13 +90,16 @@ class Actor:
         token._state, self.token = self, weakref.ref(token)
         token._keep = Lifeline(node.post, functools.partial(self.end, "has no handle left", EXIT_GRACE))
         self._pin: ObjectRef[Any] | None = token
-        self.id = token.hex()
         if isinstance(creator := request.caller, Actor) and self.options.lifetime != "detached":
             creator._offspring = creator._offspring or weakref.WeakSet()
             creator._offspring.add(self)
         node.actors.add(self)
         token._settle(NONE)
         self._create()
+
+    @functools.cached_property
+    def id(self) -> str:
+        return os.urandom(15).hex()
 
     @property
     def state(self) -> str:
@@ -208,7 +213,7 @@ class Actor:
                 return self.end("called exit_actor()", 0)
             cause = failure.error()
             return self.end(f"failed to start: {type(cause).__name__}: {message_of(cause)}", 0, cause, expected=False)
-        return self._wake()
+        return self._wake() if self._mailbox else None
 
     def _wake(self) -> None:
         self._due = True
@@ -219,7 +224,10 @@ class Actor:
         room = self._limit - len(self.running)
         if self._is_up() and self._mailbox and (room * 2 >= self._limit or self._limit == self.options.max_concurrency):
             mailbox = self._mailbox
-            calls = list[Call]()
+            calls: list[Call] = []
+            if room > _SLICE and len(mailbox) > _SLICE and type(self.host) is LoopHost:
+                room = _SLICE  # Those that do not wait then end young, which spares the garbage collector.
+                self.node.loop.call_soon(self._wake)
             while mailbox and len(calls) < room:
                 if not (call := mailbox.popleft()).settled:
                     calls.append(call)

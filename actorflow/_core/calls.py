@@ -113,47 +113,59 @@ class Host(Protocol):
 
 
 class Call(runtime.Scope):
-    """The defaults are on the class, so that a call is cheap to make."""
-
-    # Set by the caller.
-    about: ObjectRef[Any] | None = None  # The actor, or the ref whose home should run a service.
-    extra_refs: Sequence[ObjectRef[Any]] = ()
-    deps: Sequence[tuple[int | str, ObjectRef[Any]]] = ()  # Refs given as arguments, and their places.
-    parent: Call | None = None
-    tag: Any = None  # The workflow step that this call is, or descends from.
-    trace: dict[str, str] | None = None  # Its own span once it has one, and until then its caller's.
-    on_stopped: Callable[[], object] | None = None
-
-    # Kept by the node.
-    caller: object = None
-    actor: Actor | None = None
-    children: set[Call] | None = None
-    unready = 0
-    attempt = 1
-    settled = False
-    verdict: Failure | None = None  # Replaces the outcome of an attempt that was told to stop.
-    retried_for: Failure | None = None  # How the last attempt failed.
-    recursive = True  # Whether stopping it stops the calls that it made.
-    host: Host | None = None
-    timer: asyncio.TimerHandle | None = None
-    wait: Wait | None = None
-    number = 0  # What a worker knows it by.
-
-    # Kept by the scheduler.
-    depth = 0
-    rank = 0
-    lane: Lane | None = None
-    grant: Grant | None = None
+    # A million may wait at once.
+    __slots__ = (
+        *(
+            "plan",
+            "args",
+            "ref",
+            "about",
+            "extra_refs",
+            "deps",
+            "parent",
+            "tag",
+            "trace",
+            "on_stopped",
+            "caller",
+            "actor",
+        ),
+        *("children", "unready", "attempt", "settled", "verdict", "retried_for", "recursive", "host", "timer", "wait"),
+        *("number", "lends", "depth", "rank", "lane", "grant"),
+    )
 
     def __init__(self, plan: Plan, args: Payload, ref: ObjectRef[Any]) -> None:
         self.plan = plan
         self.args = args
         self.ref = ref
-        # Those that every call reads, since Python finds them much sooner here than on the class.
-        self.about = self.parent = self.tag = self.on_stopped = self.actor = self.verdict = self.timer = None
-        self.trace = None
-        self.deps = self.extra_refs = ()
-        self.settled = False
+
+        # Set by the caller.
+        self.about: ObjectRef[Any] | None = None  # The actor, or the ref whose home should run a service.
+        self.extra_refs: Sequence[ObjectRef[Any]] = ()
+        self.deps: Sequence[tuple[int | str, ObjectRef[Any]]] = ()  # Refs given as arguments, and their places.
+        self.parent: Call | None = None
+        self.tag: Any = None  # The workflow step that this call is, or descends from.
+        self.trace: dict[str, str] | None = None  # Its own span once it has one, and until then its caller's.
+        self.on_stopped: Callable[[], object] | None = None
+
+        # Kept by the node.
+        self.caller: object = None
+        self.actor: Actor | None = None
+        self.children: set[Call] | None = None
+        self.unready = 0
+        self.attempt = 1
+        self.settled = self.lends = False
+        self.verdict: Failure | None = None  # Replaces the outcome of an attempt that was told to stop.
+        self.retried_for: Failure | None = None  # How the last attempt failed.
+        self.recursive = True  # Whether stopping it stops the calls that it made.
+        self.host: Host | None = None
+        self.timer: asyncio.TimerHandle | None = None
+        self.wait: Wait | None = None
+        self.number = 0  # What a worker knows it by.
+
+        # Kept by the scheduler.
+        self.depth = self.rank = 0
+        self.lane: Lane | None = None
+        self.grant: Grant | None = None
 
     def stop_timer(self) -> None:
         if self.timer:

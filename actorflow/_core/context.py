@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._core import runtime, waiting
 from actorflow._core.actors import Actor
-from actorflow._core.calls import Call, ask
+from actorflow._core.calls import Call, ask, service_call
 from actorflow._core.handles import ActorHandle
 
 if TYPE_CHECKING:
@@ -23,7 +23,7 @@ def inquire(service: Callable[..., Any]) -> Any:
     node: Any = runtime.current()
     if not node.on_own_loop():
         return waiting.answer(ask(None, service))
-    request = Call.__new__(Call)
+    request = service_call(service)
     if isinstance(within := runtime.scope.get(), Call):
         request.parent, request.caller = within, within.actor
     return service(node, request)

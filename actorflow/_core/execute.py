@@ -26,6 +26,7 @@ from actorflow.exceptions import TaskCancelledError
 T = TypeVar("T")
 Result = Outcome | list[Payload]
 OnEnd = Callable[[Call, Result], None]
+_ATTEMPT = "actorflow-call"
 log = logging.getLogger("actorflow")
 
 
@@ -161,7 +162,7 @@ class LoopHost(Occupant):
             attempt = self._attempt(call)
             attempt.send(None)  # Into its `try`: a task cancelled before its first step would not report its end.
             # Not by the loop's factory, which may be eager and run the call in the middle of the node's own work.
-            self._tasks[call] = asyncio.Task(attempt, loop=self._loop, context=contextvars.Context())
+            self._tasks[call] = asyncio.Task(attempt, loop=self._loop, name=_ATTEMPT, context=contextvars.Context())
 
     async def _attempt(self, call: Call) -> None:
         try:
@@ -199,7 +200,9 @@ class LoopHost(Occupant):
 
 
 def scope_of(task: asyncio.Task[Any]) -> runtime.Scope | None:
-    """The call that started `task`. `Task.get_context` would do, from Python 3.12."""
+    """The call whose code started `task`. `Task.get_context` would do, from Python 3.12."""
+    if task.get_name() is _ATTEMPT:
+        return None
     context = next((item for item in gc.get_referents(task) if isinstance(item, contextvars.Context)), None)
     return context.get(runtime.scope) if context else None
 

@@ -169,6 +169,8 @@ class Lifecycle:
         elif type(result) is Failure and result is not call.ref._outcome:
             result.seen()
         self.live.discard(call)
+        if not self.live:
+            self.live.clear()  # A set gives its table back only then.
         if observers:
             for observer in observers:
                 observer.call_ended(call)

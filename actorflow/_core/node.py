@@ -240,6 +240,8 @@ class LocalNode(runtime.Runtime):
 
     def actor_gone(self, actor: Actor) -> None:
         self.actors.discard(actor)
+        if not self.actors:
+            self.actors.clear()  # A set gives its table back only then.
         if not self.actors and self.refusal:
             self._no_actors.set()
 

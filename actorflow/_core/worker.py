@@ -104,6 +104,9 @@ class Worker:
             variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
         node.janitor.start()
         (calls, their_calls), (control, their_control) = socket.socketpair(), socket.socketpair()
+        their_control.setsockopt(
+            socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20
+        )  # Room for the results of a full pipeline.
         self._tickets_out, self._tickets_in = os.pipe()
         os.set_blocking(self._tickets_out, False)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, closing, suppress
 from pathlib import Path
 from typing import Any
@@ -61,6 +61,17 @@ class Database:
     def async_engine(self) -> Any:
         """A SQLAlchemy `AsyncEngine` for the user's own SQL."""
         raise NotImplementedError
+
+    def connect_writer(self) -> Any:
+        return self.connect()
+
+    def is_contended(self, error: BaseException) -> bool:
+        """Whether another writer merely had its turn just then."""
+        return False
+
+    def run_often(self, cursor: Any, sql: str, values: Sequence[Any]) -> int:
+        """Run one of the few statements that most commits consist of. Gives the number of rows changed."""
+        return int(cursor.execute(sql, values).rowcount)
 
     def is_passing(self, error: BaseException) -> bool:
         """Whether the same work may succeed later."""

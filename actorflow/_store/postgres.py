@@ -1,9 +1,10 @@
-"""A store in a PostgreSQL database. It keeps nothing in a session, so it works behind a transaction pooler."""
+"""A store in a PostgreSQL database. Behind a transaction pooler it keeps nothing in a session."""
 
 from __future__ import annotations
 
+import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -42,9 +43,17 @@ class Postgres(Database):
             raise StoreError(f"{self.name} is not a PostgreSQL URL that libpq accepts; check its options") from None
 
     def connect(self) -> psycopg.Connection[Any]:
-        return psycopg.connect(
+        connection = psycopg.connect(
             autocommit=True, prepare_threshold=None, cursor_factory=psycopg.RawCursor, **self._options
         )
+        # A pooler makes up the process id that it tells its clients. Without one, statements can be prepared.
+        if connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,):
+            connection.prepare_threshold = sys.maxsize  # Only those that ask to be.
+        return connection
+
+    def run_often(self, cursor: Any, sql: str, values: Sequence[Any]) -> int:
+        # Planning takes most of the time of one row. For many, the plan should follow the table's size.
+        return int(cursor.execute(sql, values, prepare="unnest" not in sql).rowcount)
 
     def has_tables(self, tx: Tx) -> bool:
         return tx.raw(f"SELECT to_regclass('{SCHEMA}.af_settings')", ()).fetchone()[0] is not None

@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import importlib
 import inspect
+import itertools
 import json
 import operator
 import re
@@ -34,6 +35,8 @@ Row = tuple[Any, ...]
 SCHEMA = "actorflow"
 
 _TYPES = {"Int": "BIGINT", "Float": "DOUBLE PRECISION", "Str": "TEXT", "Bytes": "BYTEA"}
+_ROWS = "@@rows@@"
+_MOST_ROWS = 1024  # SQLite takes 32,766 values in a statement.
 _MARK = re.compile(r"@@(\d+)@@")
 
 
@@ -52,6 +55,9 @@ class Statement:
         if (compiled := self._compiled.get((dialect, style, bulk))) is None:
             compiled = self._compiled[dialect, style, bulk] = self._compile(dialect, style, bulk)
         return compiled
+
+    def inserts(self) -> bool:
+        return self.compiled("sqlite", "qmark").sql.startswith("INSERT")
 
     def _compile(self, name: str, style: str, bulk: bool) -> Compiled:
         dialect = registry.load(name)(paramstyle="qmark")
@@ -76,6 +82,9 @@ class Statement:
         if bulk:
             arrays = ", ".join(f"CAST(@@{i}@@ AS {_TYPES[kind]}[])" for i, kind in enumerate(kinds.values()))
             source = f"unnest({arrays}) AS af_given({', '.join(given.c.keys())})"
+            if name == "sqlite":
+                renamed = ", ".join(f"column{index + 1} AS v{index}" for index in range(len(kinds)))
+                source = f"(SELECT {renamed} FROM (VALUES {_ROWS})) AS af_given"
             sql = sql.replace('"@@given@@".af_given.', "af_given.").replace('"@@given@@".af_given', source)
         order = [int(index) for index in _MARK.findall(sql)]
         lists = {index for index, kind in enumerate(kinds.values()) if kind not in _TYPES and name == "sqlite"}
@@ -95,6 +104,28 @@ def _placeholder(dialect: str, kind: str, index: int) -> Any:
     return select(literal_column(f"unnest(CAST({mark} AS {_TYPES[kind[:-1]]}[]))"))
 
 
+def _with_rows(sql: str, rows: Sequence[Row]) -> tuple[str, Sequence[Any]]:
+    """For SQLite, where `executemany` gives up the GIL for each row and must win it back from a busy loop.
+
+    Rows of nulls, which such a statement passes over, round the count up, so that few forms of it are prepared.
+    """
+    width, count = len(rows[0]), len(rows) + -len(rows) % (1 << max(len(rows).bit_length() - 3, 0))
+    values = [*itertools.chain.from_iterable(rows), *[None] * (width * (count - len(rows)))]
+    return sql.replace(_ROWS, ",".join([f"({','.join('?' * width)})"] * count)), values
+
+
+def _array(values: Sequence[Any]) -> str:
+    """PostgreSQL's text for an array. psycopg would take ten times as long over it."""
+    kind = next((type(value) for value in values if value is not None), int)
+    if issubclass(kind, bytes):
+        parts = ["NULL" if value is None else f'"\\\\x{value.hex()}"' for value in values]
+    elif issubclass(kind, str):
+        parts = ["NULL" if v is None else '"' + v.replace("\\", "\\\\").replace('"', '\\"') + '"' for v in values]
+    else:
+        parts = ["NULL" if value is None else repr(+value) for value in values]
+    return f"{{{','.join(parts)}}}"
+
+
 class Tx:
     """One transaction, begun by its first statement. Operations are plain functions of one."""
 
@@ -102,7 +133,7 @@ class Tx:
         self.database, self.now = database, now
         self.dialect, self.style = database.dialect, database.style
         self.begun = False
-        self.solitary = False  # It holds one operation.
+        self.solitary = False  # It holds one operation, perhaps for many callers.
         self.topics = Topic(0)  # To ring once it has committed.
         self.poked: list[int] = []  # Runs that have news.
         self.node: str | None = None  # The member on whose behalf it runs, which hears of its own runs directly.
@@ -137,18 +168,22 @@ class Tx:
 
         `whole` says that the operation writes nothing else, so that alone it needs no BEGIN and COMMIT.
         """
-        if len(rows) == 1:
-            sql, arrange = statement.compiled(self.dialect, self.style)
-            if whole and self.solitary and not self.begun:
-                return self._cursor.execute(sql, arrange(rows[0])).rowcount  # type: ignore[no-any-return]
-            return self.raw(sql, arrange(rows[0])).rowcount  # type: ignore[no-any-return]
         if not rows:
             return 0
-        if self.dialect == "sqlite":
+        bulk = len(rows) > 1
+        if bulk and self.dialect == "sqlite" and not (whole and statement.inserts() and len(rows) <= _MOST_ROWS):
             sql, arrange = statement.compiled(self.dialect, self.style)
             return self.raw(sql, list(map(arrange, rows)), many=True).rowcount  # type: ignore[no-any-return]
-        sql, arrange = statement.compiled(self.dialect, self.style, bulk=True)
-        return self.raw(sql, arrange(tuple(map(list, zip(*rows, strict=True))))).rowcount  # type: ignore[no-any-return]
+        sql, arrange = statement.compiled(self.dialect, self.style, bulk)
+        if not bulk:
+            values = arrange(rows[0])
+        elif self.dialect == "sqlite":
+            sql, values = _with_rows(sql, rows)
+        else:
+            values = arrange(tuple(map(_array, zip(*rows, strict=True))))
+        if whole and self.solitary and not self.begun:
+            return self.database.run_often(self._cursor, sql, values)
+        return self.raw(sql, values).rowcount  # type: ignore[no-any-return]
 
     def defer(self, action: Callable[[Tx, list[Any]], None], item: Any) -> None:
         """Just before the commit, call `action` once with all the items that were deferred to it."""

@@ -78,6 +78,15 @@ class SQLite(Database):
             raise
         return connection
 
+    def connect_writer(self) -> sqlite3.Connection:
+        """It does not wait for the lock by itself, since SQLite's shortest pause is as long as several commits."""
+        connection = self.connect()
+        connection.execute("PRAGMA busy_timeout=0")
+        return connection
+
+    def is_contended(self, error: BaseException) -> bool:
+        return _code(error) == sqlite3.SQLITE_BUSY
+
     def has_tables(self, tx: Tx) -> bool:
         return bool(tx.raw("SELECT 1 FROM sqlite_master WHERE name = 'af_settings'", ()).fetchall())
 
@@ -146,8 +155,8 @@ class SQLite(Database):
         self._checked_at = time.monotonic()
         with suppress(sqlite3.Error, OSError):
             if self._commits >= 256 or self.has_large_log():
+                connection.execute(self.begin_write)  # If another writer has the lock, after the next commit.
                 self._commits = 0
-                connection.execute(self.begin_write)
                 try:
                     with closing(self.connect()) as second:
                         second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()

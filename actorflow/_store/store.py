@@ -25,6 +25,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 READERS = 2
 MAX_BATCH = 2000
+_WORTH_OVERLAPPING = 24
+_TURNS_AT_THE_LOCK = 72  # About a second in all.
 _CLOSED = "the node has stopped, and its store is closed"
 log = logging.getLogger("actorflow")
 
@@ -45,7 +47,7 @@ def _perform(tx: Tx, jobs: list[Job]) -> None:
     plain: list[Job] = []
     for job in jobs:
         (groups.setdefault(job.operation, []) if isinstance(job.operation, Batched) else plain).append(job)
-    tx.solitary = len(jobs) == 1
+    tx.solitary = len(groups) + len(plain) == 1
     for operation in sorted(groups, key=lambda operation: operation.rank) if len(groups) > 1 else groups:
         if operation.rank > 0:
             _perform_plain(tx, plain)
@@ -82,6 +84,7 @@ class Store:
         self._reads: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
         self._gathered: list[Job] = []
         self._writing = False
+        self._taken = threading.Event()
         self._ended: list[asyncio.Future[None]] = []
         for jobs in (self._writes, *[self._reads] * READERS):
             self._ended.append(ended := self._loop.create_future())
@@ -98,11 +101,19 @@ class Store:
         self._gathered.append(job)
         return job
 
-    def _hand_over(self) -> None:
+    def _hand_over(self, halve: bool = True) -> None:
+        """A large batch goes in two halves, so that the loop works on the answers to one while the other commits."""
         if self._gathered and not self._writing:
-            self._writing = True
-            jobs, self._gathered = self._gathered[:MAX_BATCH], self._gathered[MAX_BATCH:]
+            self._writing, count = True, len(self._gathered)
+            count = min(count // 2 if halve and count >= 2 * _WORTH_OVERLAPPING else count, MAX_BATCH)
+            jobs, self._gathered = self._gathered[:count], self._gathered[count:]
             self._writes.put(jobs)
+
+    def _hand_over_ahead(self) -> None:
+        """Wait until the writer has the GIL. It could not get it from the loop for as long as that is busy."""
+        self._taken.clear()
+        self._hand_over(halve=False)
+        self._taken.wait(0.001)
 
     async def write(self, operation: Callable[Concatenate[Tx, P], T | Exception], *args: P.args, **_: P.kwargs) -> T:
         """Write for a caller, who gets `StoreError` after the store's timeout."""
@@ -152,6 +163,8 @@ class Store:
         with suppress(RuntimeError):  # The loop has closed.
             try:
                 while jobs := source.get():
+                    if session.writes and len(jobs) >= _WORTH_OVERLAPPING:
+                        self._taken.set()
                     for tx, part in session.transact(jobs):
                         self._loop.call_soon_threadsafe(self._answer, tx, part, jobs, session, context=self._context)
                     session.tidy()
@@ -161,6 +174,10 @@ class Store:
                 self._loop.call_soon_threadsafe(ended.set_result, None)
 
     def _answer(self, tx: Tx | None, jobs: list[Job], batch: list[Job], session: _Session) -> None:
+        if is_last := session.writes and jobs[-1] is batch[-1]:
+            self._writing = False
+            if min(len(jobs), len(self._gathered)) >= _WORTH_OVERLAPPING:
+                self._hand_over_ahead()
         for job in jobs:
             try:
                 if job.done:
@@ -171,10 +188,8 @@ class Store:
                 log.exception("an internal error in actorflow")
         if tx and (tx.topics or tx.poked):
             self.on_commit(tx.topics, tx.poked)
-        if session.writes and jobs[-1] is batch[-1]:
-            self._writing = False
-            if self._gathered:
-                self._loop.call_soon(self._hand_over, context=self._context)
+        if is_last and self._gathered and not self._writing:
+            self._loop.call_soon(self._hand_over, context=self._context)
 
     def _note_trouble(self, trouble: str | None) -> None:
         if trouble and not self.trouble:
@@ -211,7 +226,7 @@ class _Session:
         self._present_until = 0.0
 
     def transact(self, jobs: list[Job]) -> list[tuple[Tx | None, list[Job]]]:
-        store, pause = self.store, 0.02
+        store, pause, turns = self.store, 0.02, 0
         while True:
             try:
                 tx = self._attempt([job for job in jobs if not job.withdrawn])
@@ -219,6 +234,9 @@ class _Session:
                 self._roll_back()
                 for job in jobs:  # A caller may give up before the next attempt, and must not hear of this one.
                     job.result = None
+                if self.database.is_contended(error) and (turns := turns + 1) < _TURNS_AT_THE_LOCK:
+                    time.sleep(0.0001 * 1.1**turns)
+                    continue
                 if self.database.is_passing(error) and not store._closing.is_set():
                     if self.database.leases:  # After a failover, only a new connection finds the new primary.
                         self.disconnect()
@@ -243,7 +261,7 @@ class _Session:
             database.require_present()
             self._present_until = time.monotonic() + 0.1
         if self._connection is None:
-            self._connection = database.connect()
+            self._connection = database.connect_writer() if self.writes else database.connect()
             self._cursor = self._connection.cursor()
         tx = Tx(database, self._cursor, database.begin_write if self.writes else database.begin_read, self.store.now())
         tx.node = self.store.node

@@ -24,7 +24,9 @@ _FORMAT = 2
 
 
 def fingerprint(value: object) -> bytes:
-    return blake2b(_spell(value, {}, []), digest_size=16).digest()
+    if type(value) is tuple and _SCALARS.issuperset(map(type, value)):  # Most arguments are.
+        return blake2b(marshal.dumps(value, _FORMAT), digest_size=16).digest()
+    return blake2b(b"*" + _spell(value, {}, []), digest_size=16).digest()
 
 
 def _spell(value: Any, done: dict[int, tuple[object, bytes]], path: list[int]) -> bytes:

@@ -126,7 +126,7 @@ class Actions:
                 need.launched, need.call.tag = True, step.action.tag._replace(recorded=False)
                 needs += need.needs
                 self.node.calls.accept(need.call)
-        step.action.ref._when_done(functools.partial(self._ended, step))
+        step.action.ref._waiters = {functools.partial(self._ended, step): None}  # Nobody else has the ref yet.
         self.node.calls.accept(step.action)
 
     def _ended(self, step: Step) -> None:

@@ -140,9 +140,10 @@ class Workflow(Definition, Generic[P, R]):
         if schedule:
             self._check((None,), {})
             self._require_own_schedule()
-        if earlier := _programs.defined.get(self._home):
+        self._variety = _programs.variety_of(body) if name is None and "<locals>" in self.__qualname__ else ""
+        if earlier := _programs.siblings.get((self._home, self._variety)):
             earlier._replaced = True
-        _programs.defined[self._home] = self
+        _programs.defined[self._home] = _programs.siblings[self._home, self._variety] = self
 
     def _require_own_schedule(self) -> None:
         """A schedule goes by the workflow's name. One file may still be both the script and an imported module."""
@@ -245,8 +246,8 @@ def define(
     """Make a workflow of an `async def`. In its body every remote call is a recorded step.
 
     With a `name`, runs find the workflow by that alone, wherever its code moves. A function that makes several
-    workflows must name each, since runs go on with the latest definition of a name. With `cron`, every node that
-    adopts work calls it at the due times, read in `timezone` (UTC by default).
+    workflows should name each: without names they are told apart only by the numbers and text that they close over.
+    With `cron`, every node that adopts work calls it at the due times, read in `timezone` (UTC by default).
     """
     opts.refuse_unknown(options, ("name", "timeout", "queue", "cron", "timezone"), "workflow.define")
     if timezone is not None and cron is None:

@@ -33,6 +33,7 @@ CLAIM_BATCH = 250
 UNLOAD_AFTER = 5.0
 # Past this many loaded runs, one that only waits is unloaded at once.
 COMFORTABLY_LOADED = 2000
+_BUSY = 3
 TRIAL_LENGTH = 5.0
 _SHOW_DELAY = 0.05
 _SHOWN_AGAIN = 25  # Runs with steps under way take turns, so that watching them costs the same however many they are.
@@ -64,6 +65,7 @@ class Engine:
         self._trial: tuple[int, float] = (0, 0.0)  # A run, and until when it is the only suspect here.
         self._audit_at = self._retry_blocked_at = 0.0
         self._loading = False
+        self._poked_early: set[int] = set()
         node.printers.append(self.keep_output)
         node.before_stop.append(self._drain)  # While all that its steps use is still there.
         self.member.access.on_poked = self._poked
@@ -134,7 +136,9 @@ class Engine:
             return POLL
         if due.next_time is not None and due.next_time <= store.now():
             await store.write(queues.admit_due)
-        if due.claimable and not self.alone and await self._take(runs.claim, CLAIM_BATCH):
+        if due.claimable and not self.alone and (taken := await self._take(runs.claim, CLAIM_BATCH)):
+            if len(taken) < CLAIM_BATCH and len(self.executions) > _BUSY:
+                await asyncio.sleep(0.01)  # Runs that keep coming are claimed together, and then share their commits.
             return 0
         if due.suspects and self._may_hold_trial(now) and (taken := await self._take(runs.claim_suspect)):
             self._trial = taken[0].key, now + TRIAL_LENGTH if taken[0].deaths < CONVICTED - 1 else math.inf
@@ -165,6 +169,7 @@ class Engine:
             return [row for row, _ in claimed]
         finally:
             patient.reset(token)
+            self._poked_early.clear()
             self._loading = False
 
     async def _load_all(self, claimed: list[tuple[RunRow, bool]]) -> None:
@@ -223,7 +228,7 @@ class Engine:
         for observer in observers:
             observer.run_loaded(execution.body)
         execution.advance_soon()
-        if row.epoch:
+        if row.epoch and (not fresh or row.key in self._poked_early):
             execution.read_news()  # Something may have come between its loading and now.
         if self.draining:
             execution.hand_back()
@@ -264,6 +269,8 @@ class Engine:
         for key in keys:
             if execution := self.executions.get(key):
                 execution.read_news()
+            elif self._loading:
+                self._poked_early.add(key)
 
     def touch(self, execution: Execution) -> None:
         """What a run is doing may have changed. It is written a moment later, which spares busy runs the writes."""

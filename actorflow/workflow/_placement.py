@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import json
 import logging
+import os
+import sys
 import time
 from typing import NamedTuple
 
@@ -60,7 +62,7 @@ class Placement:
 
     async def _program(self, source: _programs.Source, save: bool) -> Program:
         known = self._programs.get(key := (source.copy, source.app_home, *map(id, source.definitions)))
-        if not known or self._settings.detach:
+        if not known or (self._settings.detach and time.monotonic() > self._last_home[2]):
             await await_values(source.refs)
             if len(self._programs) >= 256:
                 self._programs.clear()
@@ -75,10 +77,15 @@ class Placement:
     async def _home(self, source: _programs.Source, program: Program, wait: bool = True) -> str:
         settings, engine, home = self._settings, self._engine, source.app_home
         if settings.detach:
-            context = Context.here(settings)
-            same = (context, program.digest, *map(id, source.definitions))
+            # Decoding the environment would take longer than the start itself.
+            surroundings = (dict(vars(os.environ)["_data"]), os.getcwd(), *sys.path)
+            same = (surroundings, program.digest, *map(id, source.definitions))
             if same != self._last_home[0] or time.monotonic() > self._last_home[2]:
-                self._last_home = same, await self._under_manager(context), time.monotonic() + _HOME_KEPT_FOR
+                self._last_home = (
+                    same,
+                    await self._under_manager(Context.here(settings)),
+                    time.monotonic() + _HOME_KEPT_FOR,
+                )
             return self._last_home[1]
         if settings.client or engine.serves(home):
             return home

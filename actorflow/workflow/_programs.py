@@ -15,6 +15,7 @@ from actorflow._cluster.contexts import Context
 from actorflow._core import functions, objects
 from actorflow._core.node import Settings
 from actorflow._store.records import APP_HOME, Program
+from actorflow._wire.fingerprint import fingerprint
 from actorflow._wire.naming import INTERACTIVE, PYTHON, Definition, find_here, is_script, require_python
 from actorflow._wire.values import Namespace, Snapshot, explain, load_snapshot
 from actorflow.exceptions import SerializationError
@@ -22,6 +23,16 @@ from actorflow.workflow._stored import value_behind
 
 # The workflows that this process defines, by the home of their runs.
 defined: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+siblings: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()  # Also by variety.
+
+
+def variety_of(function: Any) -> str:
+    """What tells apart the workflows that one factory makes: the plain values that each has closed over."""
+    values = list(function.__defaults__ or ()) if hasattr(function, "__defaults__") else []
+    for cell in getattr(function, "__closure__", None) or ():
+        with suppress(ValueError):  # Not yet assigned.
+            values.append(cell.cell_contents)
+    return fingerprint([value for value in values if isinstance(value, str | bytes | int | float)]).hex()
 
 
 def graph_home(origin: str) -> str:
@@ -79,6 +90,7 @@ def program_of(source: Source, settings: Settings) -> Program:
         "addresses": addresses,
         "is_graph": source.is_graph,
         "app_home": source.app_home,
+        "variety": None if source.is_graph else getattr(source.definitions[0], "_variety", None),
         "python": PYTHON,
         "by_value": any(is_script(origin) or "<locals>" in name for origin, name in addresses),
         "scripts": {path: script_digest(path) for path, _ in addresses if is_script(path) and path != INTERACTIVE},
@@ -96,7 +108,7 @@ def program_of(source: Source, settings: Settings) -> Program:
 def find_live(details: dict[str, Any]) -> list[Any] | None:
     """This process's own definitions of a stored program, if it has them all."""
     if not details["is_graph"]:
-        own = defined.get(details["app_home"])
+        own = siblings.get((details["app_home"], details["variety"])) or defined.get(details["app_home"])
         return [own] if own else None
     found = [find_here(tuple(address)) for address in details["addresses"]]
     return [item._base for item in found] if all(isinstance(item, Definition) for item in found) else None

@@ -68,7 +68,10 @@ def _same_step(index: int) -> Step:
 def defer(body: Body, issue: Issue, args: Any, kwargs: dict[str, Any], step: Step | None = None) -> Step:
     """Call `issue` once the steps among the arguments are done. It finds nested ones by pickling them."""
     first, step = step is None, step or body.new_step()
-    needs: list[Any] = [item for item in (*args, *kwargs.values()) if isinstance(item, asyncio.Future)]
+    needs: list[Any] = []
+    for item in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(item, asyncio.Future):
+            needs.append(item)
     if not needs:
         body.unfinished = []
         issue(step, args, kwargs)

@@ -70,6 +70,7 @@ class Waiters:
 
     def left(self, key: int, finish: Finish | None) -> None:
         if finish:
+            self._access.heard_here = key in self._futures
             self._tell(key, finish)
         elif key in self._futures:
             self._elsewhere[key] = self._ids[key]

@@ -181,11 +181,11 @@ async def test_starting_a_workflow_whose_name_a_later_one_took_is_warned_of_once
     def make(number):
         @workflow.define
         async def numbered():
-            return number
+            return number[0]
 
         return numbered
 
-    first, second = make(1), make(2)
+    first, second = make([1]), make([2])
     async with af.Node():
         assert (await second(), caplog.text) == (2, "")
         assert [await first(), await first()] == [1, 1]
@@ -228,3 +228,20 @@ def test_check_names_the_runs_that_new_code_would_block_and_changes_nothing(proj
     assert lines[1:] == ["1 of 2 unfinished runs fit this code."]
     assert (sql("SELECT * FROM af_runs"), sql("SELECT * FROM af_log")) == before
     assert len(project.lines("effects")) == 2
+
+
+async def test_runs_of_one_factorys_workflows_each_go_on_with_their_own():
+    def multiplier(factor):
+        @workflow.define
+        async def multiply():
+            return factor * await workflow.receive("number")
+
+        return multiply
+
+    async with af.Node():
+        runs = [await multiplier(factor).start() for factor in (2, 3)]
+    made_again = [multiplier(factor) for factor in (2, 3)]
+    async with af.Node():
+        for run in runs:
+            await run.send("number", 5)
+        assert [await run.result() for run in runs] == [10, 15] and made_again

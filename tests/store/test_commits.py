@@ -39,7 +39,7 @@ async def test_whatever_gathers_during_one_commit_shares_the_next(store):
     slow = asyncio.ensure_future(store.write(lambda tx: begun.set() or release.wait(30)))
     await asyncio.to_thread(begun.wait, 30)
     gathered = []
-    for _ in range(50):
+    for _ in range(40):  # A larger batch goes in two halves.
         gathered.append(asyncio.ensure_future(store.write(lambda tx: tx)))
         await asyncio.sleep(0)
     release.set()

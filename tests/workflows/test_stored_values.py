@@ -165,14 +165,14 @@ assert isinstance(error, Refused) and error.args == (Point(2),)
 
 
 @workflow.define
-async def weigh(size):
+async def measure(size):
     array = await make.remote(lambda: numpy.full(size, 7, "uint8"))
     return hashlib.sha1(array).hexdigest()
 
 
 async def test_a_step_may_return_200_megabytes_without_losing_its_node(storage, caplog):
     async with af.Node():
-        assert await weigh(200_000_000) == hashlib.sha1(b"\7" * 200_000_000).hexdigest()
+        assert await measure(200_000_000) == hashlib.sha1(b"\7" * 200_000_000).hexdigest()
     assert sql("SELECT epoch, deaths FROM {runs}") == [(1, 0)]
     assert "taken for dead" not in caplog.text
 
@@ -180,12 +180,12 @@ async def test_a_step_may_return_200_megabytes_without_losing_its_node(storage, 
 async def test_a_value_past_the_limit_is_refused_once_with_its_size_the_limit_and_the_step(monkeypatch):
     monkeypatch.setattr(_stored, "MAX_SIZE", 1_000_000)
     async with af.Node():
-        run = await weigh.start(2_000_000)
+        run = await measure.start(2_000_000)
         with pytest.raises(SerializationError, match=r"step make is 2,000,\d+ bytes, past the limit of 1,000,000"):
             await run.result()
         assert [(step.status, step.attempts) for step in await run.steps()] == [("FAILED", 1)]
-        with pytest.raises(SerializationError, match=r"argument of weigh is 2,000,\d+ bytes"):
-            await weigh.start(bytes(2_000_000))
+        with pytest.raises(SerializationError, match=r"argument of measure is 2,000,\d+ bytes"):
+            await measure.start(bytes(2_000_000))
 
 
 IDS = ["a/b", 'it\'s "quoted"', "two  words", "../..", "-x", "--all", "🙂", "100%_", "a" * 512]
