@@ -33,7 +33,7 @@ def notebook(project):
         kernel = project.start("-m", "ipykernel_launcher", "-f", file, env=env, stdout=sys.__stderr__, stderr=None)
         client = BlockingKernelClient(connection_file=file)
         client.load_connection_file()
-        client.start_channels()
+        client.start_channels(hb=False)  # It would take a kernel that needs a second to start for dead.
         stack.callback(client.stop_channels)
         client.wait_for_ready(60)
         yield Notebook(client)
