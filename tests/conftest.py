@@ -22,11 +22,12 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.setenv("ACTORFLOW_STORAGE", str(tmp_path / "store"))
     monkeypatch.setenv("ACTORFLOW_TEMP_DIR", str(scratch))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    defined = dict(_programs.defined)
+    before = set(_programs.defined)
     yield
     af.shutdown()
-    for home in _programs.defined.keys() - defined.keys():  # Or a later test's node would run this one's schedules.
-        if getattr(_programs.defined.get(home), "_schedule", None):
+    # Until they were collected, a later test's node would run this one's schedules, and its API list these workflows.
+    for home, definition in list(_programs.defined.items()):
+        if home not in before and not definition.__module__.startswith("actorflow."):
             del _programs.defined[home]
     try:
         for process in started_processes():

@@ -150,11 +150,14 @@ async def test_paging_streams_and_other_sites(monkeypatch):
             return web.Response(text=form, content_type="text/html")
 
         (other := web.Application()).router.add_get("/", lure)
-        async with TestServer(other) as server, await page.context.new_page() as lured:
+        lured = await page.context.new_page()  # It ends with the browser: closing a page as it navigates can hang.
+        async with TestServer(other) as server:
             await lured.goto(str(server.make_url("/")))
-            async with lured.expect_response(re.compile("cancel")) as answer:
-                await lured.get_by_role("button").click()
-            assert (await answer.value).status == 403
+        async with lured.expect_response(re.compile("cancel")) as answer:
+            await lured.get_by_role("button").click()
+        assert (await answer.value).status == 403
+        await lured.wait_for_url(re.compile("cancel"))
+        await page.bring_to_front()
 
         await run.send("say", None)
         await page.wait_for_function("() => source.readyState === EventSource.CLOSED")
