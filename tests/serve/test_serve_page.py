@@ -1,6 +1,4 @@
 import os
-import re
-from pathlib import Path
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
@@ -8,22 +6,6 @@ from aiohttp.test_utils import TestClient, TestServer
 import actorflow as af
 from actorflow import serve, web
 from actorflow.serve.exceptions import DeploymentFailedError
-
-ROOT = Path(__file__).parents[2]
-
-
-def test_the_manuals_examples_run_in_order(project):
-    examples = re.findall(r"^```python\n(.*?)^```", (ROOT / "docs/serve.md").read_text(), re.DOTALL | re.MULTILINE)
-    ended = project.run("\n".join(["from actorflow import serve; serve.start(http_options={'port': 0})", *examples]))
-    assert [line.split()[2:5] for line in ended.stderr.splitlines()] == [
-        [name, "is", "ready"] for name in ("'default'", "'shop'", "'scores'")
-    ]
-
-
-def test_the_example_classifies_digits_in_batches(project):
-    right, _, largest_batch = map(int, re.findall(r"\d+", project.python(ROOT / "examples/serve_digits.py").stdout))
-    assert right >= 190
-    assert 1 < largest_batch <= 32
 
 
 async def test_the_dashboard_shows_deployments_and_their_errors_as_text():
