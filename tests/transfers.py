@@ -81,6 +81,29 @@ async def transfer(number, source, target, amount):
     return "made"
 
 
+async def check_books(orders, outcomes):
+    """Every balance, audit entry and line of the ledger follows from these transfers. Gives their counts."""
+    changes, refused = Counter(), set()
+    for (number, source, target, amount), outcome in zip(orders, outcomes, strict=True):
+        if outcome == "refused":
+            refused.add((number, source, -amount))
+        else:
+            changes.update([(number, source, -amount), (number, target if outcome == "made" else source, amount)])
+    for key in range(ACCOUNTS):
+        own = [change for change in changes if change[1] == key]
+        expected = OPENING + sum(change[2] for change in own), Counter(change[0] for change in own)
+        assert await Account.get(key).read.remote() == expected
+    audited = Counter()
+    for key in range(AUDITORS):
+        audited.update(await Audit.get(key).read.remote())
+    assert set(audited.values()) == {1}
+    # A withdrawal that was killed after telling the auditor may find too little money when it is made again.
+    assert changes.keys() <= audited.keys() <= changes.keys() | refused
+    made = [order[0] for order, outcome in zip(orders, outcomes, strict=True) if outcome == "made"]
+    assert await ledger(False) == sorted(made)
+    return Counter(outcomes) + Counter({"audited, then refused": len(audited) - len(changes)})
+
+
 async def transfer_under_kills(project, kills, seed):
     """Checks every balance, and gives the counts."""
     chance, orders, runs, counts = random.Random(seed), [], [], Counter(kills=kills)
@@ -117,26 +140,7 @@ async def transfer_under_kills(project, kills, seed):
             nodes[place] = asyncio.ensure_future(start_node())
         await asyncio.gather(*nodes)
         outcomes = [await outcome_of(run) for run in runs]
-
-        changes, refused = Counter(), set()
-        for (number, source, target, amount), outcome in zip(orders, outcomes, strict=True):
-            if outcome == "refused":
-                refused.add((number, source, -amount))
-            else:
-                changes.update([(number, source, -amount), (number, target if outcome == "made" else source, amount)])
-        for key in range(ACCOUNTS):
-            own = [change for change in changes if change[1] == key]
-            expected = OPENING + sum(change[2] for change in own), Counter(change[0] for change in own)
-            assert await Account.get(key).read.remote() == expected
-        audited = Counter()
-        for key in range(AUDITORS):
-            audited.update(await Audit.get(key).read.remote())
-        assert set(audited.values()) == {1}
-        # A withdrawal that was killed after telling the auditor may find too little money when it is made again.
-        assert changes.keys() <= audited.keys() <= changes.keys() | refused
-        counts["audited, then refused"] = len(audited) - len(changes)
-        assert await ledger(False) == [number for number, outcome in enumerate(outcomes) if outcome == "made"]
-    return counts + Counter(outcomes)
+        return counts + await check_books(orders, outcomes)
 
 
 async def serve():

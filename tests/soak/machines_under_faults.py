@@ -15,7 +15,7 @@ from pathlib import Path
 import psutil
 from databases import Postgres
 from runs_support import live
-from soaked_app import chain
+from soaked_app import chain, judge
 from support import until
 
 import actorflow as af
@@ -131,29 +131,6 @@ async def soak(faults, machines, database, url):
     return counts, dict(zip(accepted, results, strict=True))
 
 
-def judge(results):
-    effects = collections.defaultdict(list)
-    for line in Path("effects").read_text().splitlines():
-        workflow_id, *effect = json.loads(line)
-        effects[workflow_id].append(effect)
-    counts = collections.Counter({"accepted runs": len(results), "lost runs": 0})
-    for workflow_id, tokens in results.items():
-        if isinstance(tokens, BaseException):
-            counts["lost runs"] += 1
-            print(workflow_id, repr(tokens))
-            continue
-        turn_of = {token: turn for _, turn, _, token, _, _ in effects[workflow_id]}
-        counts["runs taken over"] += len({epoch for epoch, _ in turn_of.values()}) > 1
-        for index, turn, previous, token, owner, host in effects[workflow_id]:
-            counts["steps"] += 1
-            counts["steps on another machine"] += owner not in (None, host)
-            counts["interrupted steps"] += token != tokens[index]
-            counts["recorded steps repeated"] += turn > turn_of[tokens[index]]
-            # A body goes on only once its write is accepted, so a second history shows as a second predecessor.
-            counts["writes of replaced owners"] += previous != [None, *tokens][index]
-    return counts
-
-
 def main():
     shell("ip link set lo up", "ip link add hub up type bridge", f"ip address add {HUB}/24 dev hub")
     with ExitStack() as stack:
@@ -168,7 +145,7 @@ def main():
         stack.callback(script.kill)
         counts, results = asyncio.run(soak(int(sys.argv[1]), machines, database, url))
         Path("stop").touch()
-        counts = {**counts, **judge(results), **json.loads(script.communicate(timeout=600)[0])}
+        counts = {**counts, **judge(results, "."), **json.loads(script.communicate(timeout=600)[0])}
     Path("counts.json").write_text(json.dumps(counts))
 
 

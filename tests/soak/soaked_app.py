@@ -1,4 +1,4 @@
-"""What the cluster soak runs. Every step writes to a log outside the store."""
+"""What the cluster soak runs, and the mixed soak builds on. Every step writes to a log outside the store."""
 
 import asyncio
 import json
@@ -7,6 +7,8 @@ import socket
 import sys
 import time
 import uuid
+from collections import Counter, defaultdict
+from pathlib import Path
 
 import actorflow as af
 from actorflow import workflow
@@ -45,6 +47,30 @@ async def chain():
         token, host = await (in_a_worker if index % 2 else on_the_loop).remote(index, tokens[-1], host)
         tokens.append(token)
     return tokens[1:]
+
+
+def judge(results, folder):
+    """Counts what the log says against each run's result, which is the tokens of its steps."""
+    effects = defaultdict(list)
+    for line in Path(folder, "effects").read_text().splitlines():
+        workflow_id, *effect = json.loads(line)
+        effects[workflow_id].append(effect)
+    counts = Counter({"accepted runs": len(results), "lost runs": 0})
+    for workflow_id, tokens in results.items():
+        if isinstance(tokens, BaseException):
+            counts["lost runs"] += 1
+            print(workflow_id, repr(tokens))
+            continue
+        turn_of = {token: turn for _, turn, _, token, _, _ in effects[workflow_id]}
+        counts["runs taken over"] += len({epoch for epoch, _ in turn_of.values()}) > 1
+        for index, turn, previous, token, owner, host in effects[workflow_id]:
+            counts["steps"] += 1
+            counts["steps on another machine"] += owner not in (None, host)
+            counts["interrupted steps"] += token != tokens[index]
+            counts["recorded steps repeated"] += turn > turn_of[tokens[index]]
+            # A body goes on only once its write is accepted, so a second history shows as a second predecessor.
+            counts["writes of replaced owners"] += previous != [None, *tokens][index]
+    return counts
 
 
 def keep_computing():

@@ -15,6 +15,7 @@ from pathlib import Path
 
 import psutil
 import pytest
+from soak_support import role_of
 from support import started_processes
 
 MINUTES = float(os.environ.get("SOAK_MINUTES", 60))
@@ -23,12 +24,6 @@ APP = Path(__file__).with_name("steady_app.py")
 # Each of a node's three connections to SQLite fills a cache of 2 MB.
 ALLOWED = {"MB": 6, "objects": 1000, "handles": 2, "threads": 1, "processes": 1, "shared files": 2, "WAL MB": 4}
 LARGEST_WAL = 32
-
-
-def role_of(process):
-    command = " ".join(process.cmdline())
-    roles = {"actorflow-janitor": "janitor", "_context_node": "context", "worker_main": "worker", "--block": "manager"}
-    return next((role for sign, role in roles.items() if sign in command), "app")
 
 
 def sample(folders):

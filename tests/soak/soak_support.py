@@ -1,0 +1,17 @@
+import os
+
+SEED = int(os.environ.get("SEED", 1))
+_ROLES = {
+    "actorflow-janitor": "janitor",
+    "actorflow._context_node": "context",
+    "actorflow._core.worker_main": "worker",
+    "actorflow._cluster.manager": "manager",
+    "start --block": "manager",
+    ".py script": "script",
+    ".py witness": "witness",
+}
+
+
+def role_of(process):
+    command = " ".join(process.cmdline())
+    return next((role for sign, role in _ROLES.items() if sign in command), "app")
