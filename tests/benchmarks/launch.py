@@ -41,6 +41,7 @@ def _run(workload, log):
         folder = Path(stack.enter_context(tempfile.TemporaryDirectory(dir=BENCH_FOLDER, ignore_cleanup_errors=True)))
         environment = stack.enter_context(isolation.quiet_environment())
         environment |= {"BENCH_LIBRARY": workload.library, "ACTORFLOW_STORAGE": str(folder / "store")}
+        environment["PYTHONPATH"] = str(SCRIPTS)  # So that the workers of other nodes find the samples' classes.
         if workload.needs_postgres:
             environment["BENCH_POSTGRES_URL"] = stack.enter_context(postgres.server(log))
             environment["ACTORFLOW_STORAGE"] = environment["BENCH_POSTGRES_URL"]

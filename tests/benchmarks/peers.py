@@ -18,6 +18,7 @@ REQUIREMENTS = [
     "numpy",
     "psutil",
     "psycopg[binary]",
+    "pydantic",
 ]
 
 

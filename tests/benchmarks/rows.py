@@ -4,6 +4,7 @@ from functools import partial
 
 from model import Row, Workload
 from targets import Beats, Bound, CostsWithin
+from workloads.samples import SAMPLES
 
 ours = partial(Workload, "actorflow")
 DISK = {"disk's commits": [Workload("sqlite3", "disk", "commits")]}
@@ -202,5 +203,61 @@ CLUSTER = [
     load_row("idle-node", "for an idle node with an app", "%", "idle_node", (30,), *PER_NODE),
 ]
 
-GROUPS = {"workflows": WORKFLOWS, "tasks": TASKS, "cluster": CLUSTER, "serve": SERVE, "tune": TUNE, "growth": GROWTH}
+
+def step_rows(name, title, function, argument, peer_function=None):
+    beside = {"DBOS": dbos(peer_function or function, argument)}
+    return [
+        Row(f"{name}{suffix}", f"{title}{where}", "/s", ours(script, function, (argument,)), beside, [Beats("DBOS", 2)])
+        for suffix, where, script in (("", "", "embedded"), ("-manager", ", through the manager", "managed"))
+    ]
+
+
+def call_row(name, title, script, function, argument):
+    ray, own = (Workload(library, script, function, (argument,)) for library in ("ray", "actorflow"))
+    return Row(name, title, "/s", own, {"Ray": [ray]}, [Beats("Ray", 2)])
+
+
+def value_rows(name):
+    on_postgres = {"DBOS": dbos("step_values", name, needs_postgres=True)}
+    embedded = ours("embedded", "step_values", (name,), needs_postgres=True)
+    return [
+        call_row(f"task-{name}", f"Task, {name} there and back", "tasks", "task_values", name),
+        call_row(f"actor-{name}", f"Actor, {name} there and back", "tasks", "actor_values", name),
+        call_row(f"remote-{name}", f"Task on another node, {name} there and back", "two_nodes", "task_values", name),
+        *step_rows(f"step-{name}", f"Step, {name} in and out", "step_values", name),
+        Row(f"step-{name}-postgres", "The same, on PostgreSQL", "/s", embedded, on_postgres, [Beats("DBOS", 2)]),
+    ]
+
+
+def cold_row(name, title):
+    beside = {"DBOS": [Workload("dbos", "cold", "first_run", ("dbos",))]}
+    return Row(f"cold-{name}", title, "s", ours("cold", "first_run", (name,)), beside, [Beats("DBOS", 2)])
+
+
+def command_row(name, factor):
+    beside = {"import asyncio": [ours("cold", "command", ("asyncio",))]}
+    title = f"The command line: {name}"
+    return Row(f"cli-{name}", title, "s", ours("cold", "command", (name,)), beside, [CostsWithin(*beside, factor)])
+
+
+WIDE = [
+    *(row for name in SAMPLES for row in value_rows(name)),
+    call_row("task-failing", "Tasks that raise, one at a time", "tasks", "task_failures", 300),
+    *step_rows("step-plain", "Plain steps in a worker, one run of 500", "plain_steps", 500, "lone_run"),
+    *step_rows("step-failing", "Steps that raise, one run of 300", "failing_steps", 300),
+    cold_row("embedded", "A new program and store, to the first run's result"),
+    cold_row("script", "The same, through a new manager"),
+    command_row("help", 3),
+    command_row("list", 10),
+]
+
+GROUPS = {
+    "workflows": WORKFLOWS,
+    "tasks": TASKS,
+    "cluster": CLUSTER,
+    "serve": SERVE,
+    "tune": TUNE,
+    "wide": WIDE,
+    "growth": GROWTH,
+}
 DEFAULT_GROUPS = ["workflows", "tasks", "serve", "tune"]

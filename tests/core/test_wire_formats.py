@@ -90,6 +90,10 @@ def marked(content):
 WRAPPERS = [
     lambda x: [*range(300), x, *range(300)],
     lambda x: ("a", x),
+    lambda x: [x] * 7,
+    lambda x: [{"id": index, "of": x if index == 3 else [index]} for index in range(7)],
+    lambda x: [Box(x) if index == 3 else Slotted(index) if index % 2 else None for index in range(14)],
+    lambda x: [[*range(index), x] if index == 3 else [index] for index in range(7)],
     lambda x: {**dict.fromkeys(range(200)), 77: x},
     lambda x: {("key", 1): x, None: 2},
     lambda x: collections.OrderedDict(a=1, b=x),
@@ -111,9 +115,9 @@ LEAVES = [
 
 def test_a_change_at_any_depth_changes_the_fingerprint_and_a_copy_does_not():
     rng = random.Random(2)
-    for _ in range(25):
+    for _ in range(40):
         values = LEAVES
-        for wrap in rng.choices(WRAPPERS, k=rng.randrange(5)):
+        for wrap in rng.choices(WRAPPERS, k=rng.randrange(4)):
             values = list(map(wrap, values))
         prints = list(map(fingerprint, values))
         assert len(set(prints)) == len(values)
@@ -133,8 +137,19 @@ def test_one_changed_item_of_a_large_value_changes_the_fingerprint(large):
 def test_sharing_and_cycles_do_not_upset_a_fingerprint():
     part = [Box("x" * 200)]
     assert fingerprint([part, part]) == fingerprint([part, copy.deepcopy(part)])
+    rows = [{"a": part, "b": 1}] * 9
+    assert fingerprint(rows) == fingerprint([{"b": 1, "a": copy.deepcopy(part)} for _ in rows])
     part.append(part)
     assert fingerprint(part) == fingerprint(copy.deepcopy(part)) != fingerprint([part[0], []])
+
+
+def test_what_is_shared_many_times_over_is_not_unfolded():
+    def nest(leaf):
+        for _ in range(20):
+            leaf = [leaf] * 8
+        return leaf
+
+    assert fingerprint(nest(1)) == fingerprint(nest(1)) != fingerprint(nest(2))
 
 
 def test_closures_differ_by_what_they_hold():

@@ -1,6 +1,7 @@
 """The workflow rows in DBOS's async style."""
 
 import asyncio
+import contextlib
 
 import uvloop
 from dbos import DBOS, SetWorkflowID
@@ -17,6 +18,7 @@ from measuring import (
     timed,
     typical,
 )
+from samples import sample
 
 
 @DBOS.step()
@@ -28,6 +30,31 @@ async def step(index):
 async def sequence(steps):
     for index in range(steps):
         await step(index)
+    return steps
+
+
+@DBOS.step()
+async def same(value):
+    return value
+
+
+@DBOS.workflow()
+async def relay(value, steps):
+    for _ in range(steps):
+        value = await same(value)
+    return steps
+
+
+@DBOS.step()
+async def fail():
+    raise LookupError("no such order")
+
+
+@DBOS.workflow()
+async def failures(steps):
+    for _ in range(steps):
+        with contextlib.suppress(LookupError):
+            await fail()
     return steps
 
 
@@ -46,6 +73,15 @@ async def many_runs(runs, steps):
 
 async def short_runs(runs, steps):
     return await in_turn_async(runs, lambda: sequence(steps))
+
+
+async def step_values(name):
+    value, steps = sample(name)
+    return steps / await duration_async(lambda: relay(value, steps))
+
+
+async def failing_steps(steps):
+    return steps / await duration_async(lambda: failures(steps))
 
 
 async def message():

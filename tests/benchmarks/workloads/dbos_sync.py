@@ -1,10 +1,12 @@
 """The workflow rows in DBOS's blocking style."""
 
+import contextlib
 import time
 
 from dbos import DBOS
 from dbos_setup import launched
 from measuring import MESSAGES, PAUSE_BEFORE_MESSAGE, duration, expect, in_turn, main, timed, typical
+from samples import sample
 
 
 @DBOS.step()
@@ -16,6 +18,31 @@ def step(index):
 def sequence(steps):
     for index in range(steps):
         step(index)
+    return steps
+
+
+@DBOS.step()
+def same(value):
+    return value
+
+
+@DBOS.workflow()
+def relay(value, steps):
+    for _ in range(steps):
+        value = same(value)
+    return steps
+
+
+@DBOS.step()
+def fail():
+    raise LookupError("no such order")
+
+
+@DBOS.workflow()
+def failures(steps):
+    for _ in range(steps):
+        with contextlib.suppress(LookupError):
+            fail()
     return steps
 
 
@@ -38,6 +65,15 @@ def many_runs(runs, steps):
 
 def short_runs(runs, steps):
     return in_turn(runs, lambda: sequence(steps))
+
+
+def step_values(name):
+    value, steps = sample(name)
+    return steps / duration(lambda: relay(value, steps))
+
+
+def failing_steps(steps):
+    return steps / duration(lambda: failures(steps))
 
 
 def message():

@@ -3,7 +3,7 @@
 import asyncio
 
 import uvloop
-from definitions import Account, echo, on_node, sequence
+from definitions import Account, echo, failures, on_node, plain_sequence, relay, sequence
 from measuring import (
     MESSAGES,
     PAUSE_BEFORE_MESSAGE,
@@ -16,6 +16,7 @@ from measuring import (
     timed,
     typical,
 )
+from samples import sample
 
 
 async def lone_run(steps):
@@ -28,6 +29,19 @@ async def many_runs(runs, steps):
 
 async def short_runs(runs, steps):
     return await in_turn_async(runs, lambda: sequence(steps))
+
+
+async def step_values(name):
+    value, steps = sample(name)
+    return steps / await duration_async(lambda: relay(value, steps))
+
+
+async def plain_steps(steps):
+    return steps / await duration_async(lambda: plain_sequence(steps))
+
+
+async def failing_steps(steps):
+    return steps / await duration_async(lambda: failures(steps))
 
 
 async def message():

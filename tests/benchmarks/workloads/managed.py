@@ -1,7 +1,8 @@
 """Workflows started from a script, which run under the manager."""
 
-from definitions import sequence
+from definitions import failures, plain_sequence, relay, sequence
 from measuring import duration, expect, in_turn, main
+from samples import sample
 
 import actorflow as af
 from actorflow import workflow
@@ -27,6 +28,19 @@ def many_runs(runs, steps):
 
 def short_runs(runs, steps):
     return in_turn(runs, lambda: workflow.run(sequence.bind(steps)))
+
+
+def step_values(name):
+    value, steps = sample(name)
+    return steps / duration(lambda: workflow.run(relay.bind(value, steps)))
+
+
+def plain_steps(steps):
+    return steps / duration(lambda: workflow.run(plain_sequence.bind(steps)))
+
+
+def failing_steps(steps):
+    return steps / duration(lambda: workflow.run(failures.bind(steps)))
 
 
 def wide_graph(size):

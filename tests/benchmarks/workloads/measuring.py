@@ -1,6 +1,6 @@
 """What every workload script shares, on both sides: its entry point, the clock and the memory gauge.
 
-A script is run as `python SCRIPT FUNCTION [INTEGER...]`. The function returns its figure, or several by name.
+A script is run as `python SCRIPT FUNCTION [ARGUMENT...]`. The function returns its figure, or several by name.
 """
 
 import asyncio
@@ -22,7 +22,7 @@ PAUSE_BEFORE_MESSAGE = 0.05
 
 def main(functions, run=asyncio.run):
     name, *arguments = sys.argv[1:]
-    figures = functions[name](*map(int, arguments))
+    figures = functions[name](*(int(text) if text.isdecimal() else text for text in arguments))
     if inspect.iscoroutine(figures):
         figures = run(figures)
     if not isinstance(figures, dict):

@@ -1,9 +1,11 @@
 """Tasks and actors, called from a script. The same code runs on actorflow and on Ray."""
 
+import contextlib
 import importlib
 import os
 
 from measuring import duration, expect, in_turn, main
+from samples import sample
 
 library = importlib.import_module(os.environ["BENCH_LIBRARY"])
 
@@ -14,12 +16,25 @@ def increment(value):
 
 
 @library.remote
+def same(value):
+    return value
+
+
+@library.remote
+def fail():
+    raise LookupError("no such order")
+
+
+@library.remote
 def last(array):
     return float(array[-1])
 
 
 @library.remote
 class Adder:
+    def same(self, value):
+        return value
+
     def increment(self, value):
         return value + 1
 
@@ -77,6 +92,29 @@ def async_create(count):
         library.get([actor.increment.remote(1) for actor in actors])
 
     return count / duration(work)
+
+
+def there_and_back(name, function):
+    value, count = sample(name)
+    expect(library.get(function.remote(value)) == value, True)
+    return in_turn(count, lambda: library.get(function.remote(value)))
+
+
+def task_values(name):
+    return there_and_back(name, same)
+
+
+def actor_values(name):
+    actor = Adder.remote()
+    return there_and_back(name, actor.same)
+
+
+def task_failures(count):
+    def call():
+        with contextlib.suppress(LookupError):
+            expect(library.get(fail.remote()), "an error")
+
+    return in_turn(count, call)
 
 
 def put_array(count):

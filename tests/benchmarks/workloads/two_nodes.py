@@ -7,7 +7,7 @@ import subprocess
 import sys
 
 from measuring import main
-from tasks import library, task_batch, task_serial  # noqa: F401
+from tasks import library, task_batch, task_serial, task_values  # noqa: F401
 
 
 @contextlib.contextmanager
