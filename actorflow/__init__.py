@@ -15,7 +15,14 @@ from actorflow._start import Node, init, is_initialized, shutdown
 from actorflow._version import __version__
 
 if TYPE_CHECKING:
-    from actorflow import cluster_utils, serve, telemetry, train, tune, util, web, workflow
+    from actorflow import cluster_utils as cluster_utils
+    from actorflow import serve as serve
+    from actorflow import telemetry as telemetry
+    from actorflow import train as train
+    from actorflow import tune as tune
+    from actorflow import util as util
+    from actorflow import web as web
+    from actorflow import workflow
     from actorflow._durable.classes import durable
 else:
 
@@ -28,6 +35,7 @@ else:
         raise AttributeError(f"module 'actorflow' has no attribute {name!r}")
 
 
+# Without the modules that need an extra or are slow to load, which `import *` would import.
 __all__ = [
     "Node",
     "ObjectRef",
@@ -37,7 +45,6 @@ __all__ = [
     "available_resources",
     "cancel",
     "cluster_resources",
-    "cluster_utils",
     "durable",
     "exceptions",
     "get",
@@ -52,13 +59,7 @@ __all__ = [
     "put",
     "remote",
     "runtime_context",
-    "serve",
     "shutdown",
-    "telemetry",
-    "train",
-    "tune",
-    "util",
     "wait",
-    "web",
     "workflow",
 ]

@@ -39,6 +39,10 @@ def parse_since(text: str) -> datetime | float:
     except ValueError:
         if sum(text.count(mark) for mark in "-/.") > 1:
             raise ValueError(f"since {text!r} is not a date that reads one way only; write it as 2027-01-31") from None
+        if not _AMOUNT.match(text.lower()):
+            raise ValueError(
+                f"since {text!r} is neither a duration, such as 2h, nor a date, such as 2027-01-31"
+            ) from None
         return duration(text)
 
 

@@ -11,7 +11,7 @@ import threading
 from collections.abc import Awaitable, Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 from actorflow import _adoption
 from actorflow._cluster.directory import Directory
@@ -307,6 +307,11 @@ class Node:
         node, self._node = self._node, None
         if node:
             await close_node(node, self._grace)
+
+    def __enter__(self) -> NoReturn:
+        raise TypeError("write `async with af.Node():` in async code, or `with af.init():` in a script")
+
+    def __exit__(self, *_: object) -> None: ...
 
     async def __aenter__(self) -> Self:
         return await self.start()

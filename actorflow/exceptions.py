@@ -2,6 +2,39 @@
 
 from __future__ import annotations
 
+__all__ = [
+    "ActorDiedError",
+    "ActorUnavailableError",
+    "ActorUnschedulableError",
+    "ActorflowError",
+    "CallCycleError",
+    "GetTimeoutError",
+    "NoClusterError",
+    "NodeDiedError",
+    "ObjectLostError",
+    "ObjectStoreFullError",
+    "OwnerDiedError",
+    "PendingCallsLimitExceeded",
+    "RayActorError",
+    "RayError",
+    "RayTaskError",
+    "SerializationError",
+    "StoreError",
+    "TaskCancelledError",
+    "TaskError",
+    "TaskTimeoutError",
+    "TaskUnschedulableError",
+    "UnschedulableError",
+    "WorkerCrashedError",
+    "WorkflowBlockedError",
+    "WorkflowCancellationError",
+    "WorkflowConflictError",
+    "WorkflowError",
+    "WorkflowExecutionError",
+    "WorkflowNotFoundError",
+    "WorkflowStillActiveError",
+]
+
 
 class ActorflowError(Exception):
     """The base of every error below."""

@@ -1,4 +1,5 @@
 import os
+import signal
 import threading
 import uuid
 from contextlib import suppress
@@ -10,6 +11,9 @@ from support import MARK, Project, started_processes, until
 
 import actorflow as af
 from actorflow.workflow import _programs
+
+# A shell starts a background job with Ctrl-C ignored, and every process that a test starts would inherit that.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(autouse=True)

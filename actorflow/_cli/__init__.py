@@ -2,6 +2,13 @@
 
 
 def main() -> None:
+    import gc
+
     from actorflow._cli.app import app
 
-    app(prog_name="actorflow")
+    # Most commands spend their short life importing, which makes no garbage.
+    gc.set_threshold(50_000)
+    try:
+        app(prog_name="actorflow")
+    finally:
+        gc.freeze()  # Spares the last collection, at exit.

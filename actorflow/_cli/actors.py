@@ -11,7 +11,7 @@ app = common.group("See the actors of a store's nodes.")
 @app.command("list")
 def list_actors(as_json: Json = False, storage: Storage = None) -> None:
     """List the live actors of the nodes that use the store: detached actors, and those of a cluster."""
-    with common.node(storage):
+    with common.reader(storage):
         from actorflow._cluster.survey import actors, durable_classes
 
         found, durable = common.ask(actors), common.ask(durable_classes)

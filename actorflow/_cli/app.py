@@ -9,7 +9,13 @@ import typer
 from actorflow._cli import actors, common, dashboard, nodes, serve, trials, workflows
 from actorflow._version import __version__
 
-app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["--help", "-h"]},
+)
 app.add_typer(workflows.app, name="workflow")
 app.add_typer(actors.app, name="actor")
 app.add_typer(serve.app, name="serve")

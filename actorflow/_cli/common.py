@@ -7,7 +7,7 @@ import json
 import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from datetime import datetime
 from typing import Annotated, Any, NoReturn
 
@@ -58,6 +58,11 @@ def node(storage: str | None, **options: Any) -> Iterator[None]:
     """A node that runs nothing itself: it reads the store, and gives any work to a manager."""
     with errors_reported(), af.init(storage=storage or storage_before_command, **options):
         yield
+
+
+def reader(storage: str | None) -> AbstractContextManager[None]:
+    """A node that starts no work either, and so need not count the CPUs."""
+    return node(storage, num_cpus=0)
 
 
 def ask(method: str | Callable[..., Any], *args: Any) -> Any:

@@ -96,7 +96,7 @@ def stop(
     storage: Storage = None,
 ) -> None:
     """Stop this machine's managers of a store. Running steps get ten seconds; unfinished runs can be resumed."""
-    with common.node(storage):
+    with common.reader(storage):
         from actorflow._cluster.survey import live_nodes
 
         live = common.ask(live_nodes)
@@ -120,7 +120,7 @@ def stop(
 @app.command()
 def status(as_json: Json = False, storage: Storage = None) -> None:
     """Show the live nodes of a store."""
-    with common.node(storage):
+    with common.reader(storage):
         from actorflow._cluster.survey import live_nodes
 
         live = common.ask(live_nodes)

@@ -36,7 +36,7 @@ def list_runs(
     """List runs, newest first."""
     from actorflow.workflow._handle import search_for
 
-    with common.node(storage):
+    with common.reader(storage):
         wanted = [part for given in status or () for part in given.split(",")]
         found = ask("find", search_for(status=wanted, name=name, since=since and parse_since(since), limit=limit + 1))
         runs = found[:limit]
@@ -57,7 +57,7 @@ def list_runs(
 @command
 def show(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> None:
     """Show a run: its steps with their times and attempts, and its error."""
-    with common.node(storage):
+    with common.reader(storage):
         info, steps = ask("info", _id(workflow_id)), ask("steps", workflow_id)
         if as_json:
             return common.print_json(dataclasses.asdict(info) | {"steps": steps})
@@ -183,7 +183,7 @@ def logs(
     """Print what a run's steps have printed."""
     import json
 
-    with common.node(storage):
+    with common.reader(storage):
         from actorflow._store.queries import output
 
         after = -1
@@ -213,7 +213,7 @@ def cancel(
 @command
 def delete(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> None:
     """Remove a run that nothing is carrying on."""
-    with common.node(storage):
+    with common.reader(storage):
         ask("delete", _id(workflow_id))
         common.print_json({"id": workflow_id, "deleted": True}) if as_json else print(f"Deleted {workflow_id}")
 
@@ -259,7 +259,7 @@ def send(
     storage: Storage = None,
 ) -> None:
     """Send a run a message."""
-    with common.node(storage):
+    with common.reader(storage):
         sent = af.workflow.send(workflow_id, topic, common.parse_json(value), key)
         common.print_json({"sent": sent}) if as_json else print("Sent." if sent else "That key was sent before.")
 
@@ -305,7 +305,7 @@ def prune(
     storage: Storage = None,
 ) -> None:
     """Delete the runs that ended long ago, and durable actors' replies of the same age."""
-    with common.node(storage):
+    with common.reader(storage):
         from actorflow._cluster.pruning import prune
 
         count = ask(prune, common.duration(older_than))

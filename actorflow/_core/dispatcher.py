@@ -26,7 +26,10 @@ log = logging.getLogger("actorflow")
 
 
 def spell(amounts: dict[str, float]) -> str:
-    return ", ".join(f"{amount:,.15g} {name}" for name, amount in amounts.items()) or "nothing"
+    def one(name: str, amount: float) -> str:
+        return f"{amount / 2**30:,.4g} GiB memory" if name == "memory" else f"{amount:,.15g} {name}"
+
+    return ", ".join(map(one, amounts, amounts.values())) or "nothing"
 
 
 class Dispatcher:

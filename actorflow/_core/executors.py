@@ -83,7 +83,7 @@ class _Lodger(Occupant):
             raise SerializationError(
                 f"{what} holds a ref or an actor's handle, which cannot come back from an executor"
             )
-        return _inline([pickled.data, *(bytes(buffer.raw()) for buffer in pickled.buffers)])
+        return _inline([pickled.data(), *map(bytes, pickled.buffers)])
 
 
 @functools.lru_cache(maxsize=256)
@@ -162,8 +162,8 @@ class ExecutorHost:
         try:
             payloads: list[Payload] = [
                 parts[0]
-                if len(parts) == 1 and len(parts[0]) < 4 * LARGE
-                else Parcel(b"", (), self._node.segments.write(parts))
+                if len(parts) == 1 and len(parts[0]) < LARGE
+                else Parcel(b"", (), self._node.segments.write(parts[:1], parts[1:]))
                 for parts in items
             ]
         except Exception as error:  # No room for it here.

@@ -24,7 +24,11 @@ for group in $groups; do kill -s KILL -- "-$group"; done
 rm -rf -- "$@" "$2".*
 """
 # It leaves no name in `__main__`, where one would be taken for a notebook's function of that name.
-_BOOT = "exec('import sys, json; sys.path[:] = json.loads(sys.argv.pop()); from {module} import main; main()', dict())"
+# Imports make no garbage, so the collector is kept from looking through what they load, then and later.
+_BOOT = (
+    "exec('import gc, sys, json; gc.disable(); sys.path[:] = json.loads(sys.argv.pop()); from {module} import main; "
+    "gc.freeze(); gc.enable(); main()', dict())"
+)
 # Containers are often given 64 MB of /dev/shm, where a file on disk serves better.
 _ENOUGH_SHARED_MEMORY = 1 << 30
 

@@ -22,7 +22,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 from actorflow._core import runtime
 from actorflow._core.segments import Segment
 from actorflow._wire import errors
-from actorflow._wire.values import LARGE, Shared, dumps, explain
+from actorflow._wire.values import Shared, dumps, explain
 from actorflow.exceptions import ActorflowError, ObjectLostError, SerializationError, TaskError
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ class Parcel:
 
 
 Payload = bytes | Parcel
-_SCALARS = frozenset({int, float, bool, str, bytes})
+_SCALARS = frozenset({int, float, bool})
 NONE: bytes = pickle.dumps(None, 5)
 
 
@@ -65,7 +65,7 @@ class Failure:
             pickled = dumps(errors.tamed(error))
         except BaseException:  # Its own methods raise, and the caller must still get an answer.
             pickled = dumps(TaskError(type(error).__qualname__, "<this exception cannot be described>"))
-        return cls(pickled if isinstance(pickled, bytes) else Parcel(pickled.data, pickled.shared, None), kind, label)
+        return cls(pickled if isinstance(pickled, bytes) else Parcel(pickled.data(), pickled.shared, None), kind, label)
 
     def seen(self) -> None:
         if self._report:
@@ -101,13 +101,10 @@ def pack(value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, ob
         reason = explain(error, parts(value) if parts else [(type(value).__name__, value)])
         raise SerializationError(f"{what} cannot be pickled: {reason}") from None
     if isinstance(pickled, bytes):
-        if len(pickled) < 4 * LARGE:
-            return pickled
-        return Parcel(b"", (), runtime.current().segments.write([pickled]))
-    if not pickled.buffers and len(pickled.data) < 4 * LARGE:
-        return Parcel(pickled.data, pickled.shared, None)
-    segment = runtime.current().segments.write([pickled.data, *(buffer.raw() for buffer in pickled.buffers)])
-    return Parcel(b"", pickled.shared, segment)
+        return pickled
+    if not pickled.is_large():
+        return Parcel(pickled.data(), pickled.shared, None)
+    return Parcel(b"", pickled.shared, runtime.current().segments.write(pickled.chunks, pickled.buffers))
 
 
 def unpack(payload: Payload) -> Any:

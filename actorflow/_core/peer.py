@@ -10,6 +10,7 @@ from __future__ import annotations
 import functools
 import weakref
 from collections.abc import Callable, Sequence
+from pickle import PickleBuffer
 from typing import Any
 
 from actorflow._core import objects
@@ -111,10 +112,10 @@ class Peer:
             return Parcel(data, refs, self._copy_of(path, parts))
         return Parcel(data, refs, path and self.segments.adopt(path, parts))
 
-    def _parts_to_copy(self, segment: Segment) -> list[bytes] | None:
+    def _parts_to_copy(self, segment: Segment) -> list[PickleBuffer] | None:
         if (path := segment.path) in self._copied or self.gone:
             return None
-        parts = [bytes(view) for view in segment.views()]
+        parts = list(map(PickleBuffer, segment.views()))  # Being read-only, they arrive as bytes.
         self._copied[path] = weakref.finalize(segment, functools.partial(self.post, lambda: self._drop(path)))
         self._copied[path].atexit = False
         return parts
@@ -122,7 +123,7 @@ class Peer:
     def _copy_of(self, path: str, parts: list[bytes] | None) -> Segment:
         try:
             if parts is not None:
-                self._copies[path] = self.segments.write(parts)
+                self._copies[path] = self.segments.write(parts[:1], parts[1:])
             if path not in self._copies:
                 raise ObjectLostError("a large value could not be copied to this node")
         except Exception:

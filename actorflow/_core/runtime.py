@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
@@ -97,6 +98,12 @@ def current() -> Runtime:
 
 def refuse_on_loop(call: str, instead: str) -> None:
     if active and active.on_own_loop():
+        for frame, _ in traceback.walk_stack(None):
+            if frame.f_code.co_name == "<module>" and getattr(frame.f_globals.get("__spec__"), "_initializing", False):
+                raise RuntimeError(
+                    f"{frame.f_globals['__name__']} calls {call} when it is imported, and a node must import it to "
+                    'run its code. Put that call under `if __name__ == "__main__":`'
+                )
         raise RuntimeError(
             f"{call} blocks, and this code runs on the node's own event loop, which would freeze. Write `{instead}`"
         )

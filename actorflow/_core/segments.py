@@ -17,6 +17,7 @@ from contextlib import suppress
 
 from actorflow.exceptions import ObjectLostError, ObjectStoreFullError
 
+Pieces = Sequence[bytes | memoryview]
 _ALIGNMENT = 64
 _SPARE = "spare"
 _numbers = itertools.count()
@@ -50,9 +51,11 @@ class Segments:
         self.folder, self._prepare, self._on_spare = folder, prepare, on_spare
         self._owned: set[str] = set()
 
-    def write(self, parts: Sequence[bytes | memoryview]) -> Segment:
+    def write(self, chunks: Pieces, buffers: Pieces) -> Segment:
+        """Its parts are a pickle, given in chunks, and that pickle's buffers."""
         self._prepare()
-        sizes = [len(part) for part in parts]
+        parts = [chunks, *([buffer] for buffer in buffers)]
+        sizes = [sum(map(len, part)) for part in parts]
         offsets = _offsets(sizes)
         path = os.path.join(self.folder, f"{os.getpid()}-{next(_numbers)}")
         try:
@@ -63,22 +66,23 @@ class Segments:
             if error.errno not in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
                 raise
             if self.drop_spares():
-                return self.write(parts)
+                return self.write(chunks, buffers)
             raise ObjectStoreFullError(
                 f"no room for a value of {offsets[-1]:,} bytes in {os.path.dirname(self.folder)}. Let go of refs "
                 "that you no longer need, or set ACTORFLOW_TEMP_DIR to a folder with more room"
             ) from None
         return self.adopt(path, sizes)
 
-    def _fill(self, path: str, parts: Sequence[bytes | memoryview], offsets: list[int]) -> None:
+    def _fill(self, path: str, parts: Sequence[Pieces], offsets: list[int]) -> None:
         self._take_spare(path, offsets[-1])
         descriptor = os.open(path, os.O_WRONLY | os.O_CREAT, 0o600)
         try:
             os.ftruncate(descriptor, offsets[-1])
             for part, offset in zip(parts, offsets, strict=False):
-                view, done = memoryview(part), 0
-                while done < len(view):  # Unlike a mapping, a write reports a full device instead of dying by SIGBUS.
-                    done += os.pwrite(descriptor, view[done:], offset + done)
+                for view in map(memoryview, part):
+                    while view:  # Unlike a mapping, a write reports a full device instead of dying by SIGBUS.
+                        written = os.pwrite(descriptor, view, offset)
+                        view, offset = view[written:], offset + written
         finally:
             os.close(descriptor)
 

@@ -92,8 +92,10 @@ def find(tx: Tx, search: Search) -> list[RunRow] | Exception:
     cover, wanted = Cover(tx), set(search.statuses)
     stored = wanted - {"RESUMABLE"} | set(ACTIVE if "RESUMABLE" in wanted else ())
     stored |= {"BLOCKED"} if "RUNNING" in wanted else set()
+    if search.waiting_for:  # The runs that have ended wait for nothing, and there may be millions.
+        stored = stored.difference(ENDED) if stored else set(ACTIVE)
     found: list[RunRow] = []
-    for status in stored or (ACTIVE if search.waiting_for else [None]):
+    for status in stored if wanted or search.waiting_for else [None]:
         found += _find_some(tx, search, cover, status, before)
     return sorted(found, reverse=True)[: search.limit]
 

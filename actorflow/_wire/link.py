@@ -13,6 +13,7 @@ from typing import Any, cast
 Message = tuple[Any, ...]
 HEADER = struct.Struct("!Q")
 MAX_FRAME = 16 << 30
+_WORTH_A_VIEW = 1 << 14
 
 log = logging.getLogger("actorflow")
 
@@ -24,6 +25,13 @@ class FrameError(Exception):
 def frame(messages: list[Message]) -> bytes:
     body = pickle.dumps(messages, 5)
     return HEADER.pack(len(body)) + body
+
+
+def _load(data: bytes | bytearray, start: int, end: int) -> Any:
+    if end - start < _WORTH_A_VIEW:
+        return pickle.loads(data[start:end])
+    with memoryview(data) as whole, whole[start:end] as body:
+        return pickle.loads(body)
 
 
 class Frames:
@@ -46,7 +54,7 @@ class Frames:
             if (end := start + 8 + length) > size:
                 break
             try:
-                messages += pickle.loads(data[start + 8 : end])
+                messages += _load(data, start + 8, end)
             except Exception as error:
                 raise FrameError(f"a frame cannot be read: {error!r}") from error
             start = end

@@ -47,11 +47,17 @@ class Shared:
 
 
 class Pickled(NamedTuple):
-    """A pickle that needs more than its own bytes. The buffers are still the caller's memory."""
+    """A pickle that is large, or needs more than its own bytes. Chunks and buffers may still be the caller's memory."""
 
-    data: bytes
-    buffers: list[pickle.PickleBuffer]
+    chunks: list[memoryview]
+    buffers: list[memoryview]
     shared: list[Any]
+
+    def is_large(self) -> bool:
+        return bool(self.buffers) or sum(map(len, self.chunks)) >= LARGE
+
+    def data(self) -> bytes:
+        return b"".join(self.chunks)
 
 
 class Snapshot:
@@ -122,7 +128,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         self.shared: list[Any] = []
         self.open_errors: set[int] = set()
         # cloudpickle's table is a ChainMap, whose misses cost more than pickling the object does.
-        self.dispatch_table = dict(cloudpickle.Pickler.dispatch_table)
+        self.dispatch_table = copyreg.dispatch_table | cloudpickle.Pickler.dispatch_table.maps[0]
         if snapshot:  # As a global of some code it means the reader's own, and this one may hold secrets.
             self.dispatch_table[os._Environ] = _reduce_environ
         self.registered = len(copyreg.dispatch_table)
@@ -266,9 +272,11 @@ def dumps(value: object) -> bytes | Pickled:
     except IndexError:
         pickler = _Pickler()
     pickler.dump(value)
-    data = b"".join(pickler.chunks)
-    if pickler.shared or pickler.buffers:
-        return Pickled(data, pickler.buffers, pickler.shared)
+    if pickler.shared or pickler.buffers or len(pickler.chunks) > 1:
+        chunks = [pickle.PickleBuffer(chunk).raw() for chunk in pickler.chunks]
+        pickled = Pickled(chunks, [buffer.raw() for buffer in pickler.buffers], pickler.shared)
+        return pickled if pickled.shared or pickled.is_large() else pickled.data()
+    data = pickler.chunks[0]
     if len(data) < 16384 and not pickler.globals_ref:  # Clearing a memo that once grew large stays slow.
         pickler.chunks.clear()
         pickler.clear_memo()
