@@ -14,7 +14,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, Protocol
 
 from actorflow._core.calls import Call, Host
-from actorflow._core.execute import LoopHost, Result, ThreadHost
+from actorflow._core.execute import Result
+from actorflow._core.hosts import LoopHost, ThreadHost
 from actorflow._core.objects import NONE, Failure, Lifeline, ObjectRef
 from actorflow._core.options import back_off
 from actorflow._core.scheduler import Grant

@@ -9,7 +9,8 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from actorflow._core.calls import CREATE, Call
-from actorflow._core.execute import LoopHost, Result, ThreadHost
+from actorflow._core.execute import Result
+from actorflow._core.hosts import LoopHost, ThreadHost
 from actorflow._core.objects import Failure, ObjectRef
 from actorflow._core.scheduler import UNIT, Grant, Scheduler
 from actorflow._core.worker import MAX_PIPELINE, Setup, Worker

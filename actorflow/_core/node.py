@@ -17,7 +17,7 @@ from actorflow._core import output, resources, runtime
 from actorflow._core.actors import EXIT_GRACE, Actor
 from actorflow._core.calls import Call
 from actorflow._core.dispatcher import Dispatcher
-from actorflow._core.execute import scope_of
+from actorflow._core.hosts import scope_of
 from actorflow._core.janitor import Janitor
 from actorflow._core.lifecycle import Lifecycle
 from actorflow._core.line import Line

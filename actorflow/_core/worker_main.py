@@ -18,7 +18,8 @@ from typing import Any
 
 from actorflow._core import imports, output, runtime
 from actorflow._core.calls import CREATE, Call
-from actorflow._core.execute import LoopHost, Occupant, Result, ThreadHost, cancel_leftovers, run_blocking, run_until
+from actorflow._core.execute import Occupant, Result, cancel_leftovers, run_blocking, run_until
+from actorflow._core.hosts import LoopHost, ThreadHost
 from actorflow._core.objects import Failure, ObjectRef, Payload
 from actorflow._core.peer import CANCEL, DIRECT, OUTPUT, READY, RESULT, RUN, SMALL, TICKETED, WELCOME, Peer
 from actorflow._core.segments import Segments

@@ -19,7 +19,7 @@ from hashlib import sha256
 from itertools import chain, compress
 from operator import itemgetter, not_
 from types import CodeType, FunctionType, ModuleType
-from typing import Any
+from typing import Any, cast
 
 import cloudpickle
 
@@ -89,7 +89,7 @@ class _Speller:
         return spelling
 
     def _column(self, items: Row, reach: int) -> bytes:
-        parts, kinds = [], set(map(type, items))
+        parts, kinds = list[bytes](), set(map(type, items))
         if kinds & _SCALARS:
             are_plain = bytes(map(_SCALARS.__contains__, map(type, items)))
             parts += _plain(are_plain), _plain(list(compress(items, are_plain)))
@@ -131,7 +131,7 @@ class _Speller:
             return ("dict", *sorted([self.spell(key) + self.spell(item) for key, item in value.items()]))
         if kind is set or kind is frozenset:
             return ("set", *sorted(value if set(map(type, value)) == {str} else map(self.spell, value)))
-        return _taker_apart(kind)(value)
+        return _taker_apart(cast(Any, kind))(value)
 
 
 @functools.lru_cache(maxsize=1024)

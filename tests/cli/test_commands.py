@@ -84,6 +84,7 @@ def test_runs_are_listed_shown_and_deleted(two_runs, monkeypatch):
     [
         (["list", "--status", "done"], "'done' is not a status"),
         (["list", "--since", "01/02/2027"], "write it as"),
+        (["list", "--since", "yesterday"], "neither a duration"),
         (["prune", "--older-than", "30"], "a number and a unit"),
         (["prune", "--older-than", "3 months"], "the unit 'months'"),
         (["send", "id", "topic", "yes"], "is not JSON"),
@@ -93,6 +94,14 @@ def test_runs_are_listed_shown_and_deleted(two_runs, monkeypatch):
 )
 def test_wrong_use_names_its_cause(arguments, cause):
     assert cause in cli("workflow", *arguments, code=2).stderr
+
+
+async def test_a_module_that_blocks_as_a_node_imports_it_is_told_to_guard_the_call(project, monkeypatch):
+    project.write("unguarded.py", "from actorflow import workflow\nworkflow.list_all()")
+    monkeypatch.syspath_prepend(project.path)
+    async with af.Node():
+        with pytest.raises(RuntimeError, match=r"unguarded calls workflow.list_all.. when it is imported"):
+            import unguarded  # noqa: F401
 
 
 @pytest.mark.parametrize(

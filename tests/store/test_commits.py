@@ -34,17 +34,18 @@ async def history(store, run):
     return [fact.payload for fact in (await store.read(journal.facts_of, [run.key]))[run.key]]
 
 
-async def test_whatever_gathers_during_one_commit_shares_the_next(store):
+@pytest.mark.parametrize(("writes", "commits"), [(40, 1), (200, 2)])  # The loop works on one half as the other commits.
+async def test_whatever_gathers_during_one_commit_shares_the_next(store, writes, commits):
     begun, release = threading.Event(), threading.Event()
     slow = asyncio.ensure_future(store.write(lambda tx: begun.set() or release.wait(30)))
     await asyncio.to_thread(begun.wait, 30)
     gathered = []
-    for _ in range(40):  # A larger batch goes in two halves.
+    for _ in range(writes):
         gathered.append(asyncio.ensure_future(store.write(lambda tx: tx)))
         await asyncio.sleep(0)
     release.set()
     assert await slow
-    assert len(set(await asyncio.gather(*gathered))) == 1
+    assert len(set(await asyncio.gather(*gathered))) == commits
 
 
 async def test_nothing_that_a_replaced_owner_writes_is_kept(store):
