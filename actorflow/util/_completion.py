@@ -7,9 +7,11 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import actorflow as af
-from actorflow.util._common import Timeout, at_least
+from actorflow._core import options as opts
+from actorflow.util._common import Timeout
 
 T = TypeVar("T")
+_DELAY = 2e-5
 
 
 class _Waiting(TypedDict, total=False):
@@ -36,9 +38,9 @@ def as_completed(
 ) -> Iterator[Any]:
     """The values of the refs as they are ready, or with `yield_obj_refs` the refs themselves.
 
-    While hundreds are pending, it saves work by waiting for up to `chunk_size` at a time, for at most `timeout`.
+    While hundreds are pending, it saves work by gathering `chunk_size` for each 200, for a moment or for `timeout`.
     """
-    done = _completed(iter(refs), None, at_least(1, "chunk_size", chunk_size), timeout)
+    done = _completed(iter(refs), None, opts.whole(1)("chunk_size", chunk_size), timeout)
     return done if yield_obj_refs else map(af.get, done)
 
 
@@ -56,8 +58,8 @@ def map_unordered(
 
     Items are read as they are needed: at most `backpressure_size` calls are ahead of the consumer.
     """
-    limit = None if backpressure_size is None else at_least(1, "backpressure_size", backpressure_size)
-    done = _completed(map(fn.remote, items), limit, at_least(1, "chunk_size", chunk_size), timeout)
+    limit = None if backpressure_size is None else opts.whole(1)("backpressure_size", backpressure_size)
+    done = _completed(map(fn.remote, items), limit, opts.whole(1)("chunk_size", chunk_size), timeout)
     return done if yield_obj_refs else map(af.get, done)
 
 
@@ -66,9 +68,11 @@ def _completed(
 ) -> Iterator[af.ObjectRef[T]]:
     pending: list[af.ObjectRef[T]] = []
     while pending := [*pending, *itertools.islice(source, limit and limit - len(pending))]:
-        # A wait costs as much as the list is long.
-        if not af.wait(pending, num_returns=min(chunk_size, 1 + len(pending) // 200), timeout=timeout)[0]:
-            af.wait(pending)
+        # A wait costs as much as the list is long, so a long list gathers more, for about as long as that takes.
+        if (gathered := len(pending) // 200 * chunk_size) > 1:
+            patience = len(pending) * _DELAY if timeout is None else timeout
+            af.wait(pending, num_returns=min(gathered, len(pending)), timeout=patience)
+        af.wait(pending)
         done, pending = af.wait(pending, num_returns=len(pending), timeout=0)
         done.reverse()
         while done:  # Each value can be freed as soon as the consumer has had it.

@@ -16,8 +16,9 @@ from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
 import actorflow as af
+from actorflow._core import options as opts
 from actorflow.exceptions import NodeDiedError
-from actorflow.util._common import at_least, can_block
+from actorflow.util._common import can_block
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -53,7 +54,7 @@ class Executor(concurrent.futures.Executor):
         self._options = options
         if max_workers is None:
             max_workers = _CALLS_PER_CPU * max(math.ceil(af.cluster_resources().get("CPU", 0)), 1)
-        self._max_workers = at_least(1, "max_workers", max_workers)
+        self._max_workers = opts.whole(1)("max_workers", max_workers)
         self._lock = threading.RLock()
         self._backlog: deque[tuple[Future[Any], Callable[[], af.ObjectRef[Any]]]] = deque()
         self._running: dict[af.ObjectRef[Any], Future[Any]] = {}
@@ -67,13 +68,12 @@ class Executor(concurrent.futures.Executor):
         task = task.options(**{"name": getattr(fn, "__name__", "executor"), **self._options})
         work = af.put(functools.partial(fn, *args, **kwargs))  # Copied now: the caller may change its arguments.
         future: Future[T] = Future()
-        context = af.get_runtime_context()
         with self._lock:
             if self._closed:
                 raise RuntimeError("this executor has been shut down, and takes no more calls")
             if self._thread is None:
                 # In the caller's context, so that the tasks are its children and it can lend them its CPU.
-                serve = functools.partial(self._serve, context.get_task_id() is not None)
+                serve = functools.partial(self._serve, af.get_runtime_context().get_task_id() is not None)
                 thread = threading.Thread(
                     target=contextvars.copy_context().run, args=(serve,), name="actorflow-executor"
                 )
@@ -92,7 +92,7 @@ class Executor(concurrent.futures.Executor):
         **options: Any,
     ) -> Iterator[T]:
         """Like the built-in `map`. Each task of a plain function takes `chunksize` items."""
-        if at_least(1, "chunksize", chunksize) == 1 or inspect.iscoroutinefunction(fn):
+        if opts.whole(1)("chunksize", chunksize) == 1 or inspect.iscoroutinefunction(fn):
             return super().map(fn, *iterables, timeout=timeout, **options)
         rows = zip(*iterables, strict=False)
         chunks = iter(lambda: list(itertools.islice(rows, chunksize)), [])

@@ -12,6 +12,8 @@ from actorflow.actor import ActorHandle
 from actorflow.exceptions import ActorDiedError, GetTimeoutError
 from actorflow.util._common import Deadline, Timeout
 
+__all__ = ["ActorPool"]
+
 V = TypeVar("V")
 Outcome = tuple[Any, Exception | None]
 
@@ -124,8 +126,9 @@ class ActorPool:
         while not (oldest in self._finished if in_order else self._finished):
             if not self._running:
                 raise ActorDiedError("the pool has work but no live actor; give it one with push()")
-            if done := af.wait(list(self._running), timeout=deadline.left())[0]:
-                self._collect(done[0])
+            if af.wait(running := list(self._running), timeout=deadline.left())[0]:
+                for ref in af.wait(running, num_returns=len(running), timeout=0)[0]:
+                    self._collect(ref)
                 continue
             if skip:
                 del self._wanted[oldest]

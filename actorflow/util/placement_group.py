@@ -14,6 +14,7 @@ from actorflow._core.objects import ObjectRef
 from actorflow._core.scheduler import Shape
 from actorflow._core.strategies import GroupSpec, InGroup
 from actorflow.exceptions import GetTimeoutError
+from actorflow.util._common import refuse_in_body
 
 if TYPE_CHECKING:
     from actorflow._core.node import LocalNode
@@ -87,11 +88,6 @@ def _shape_of(bundle: Mapping[str, float]) -> Shape:
     return shape
 
 
-def _refuse_in_body(what: str) -> None:
-    if (within := runtime.scope.get()) and within.is_body:
-        raise within.refuse(f"it calls {what}, which a replay would do again; move that into a step")
-
-
 def placement_group(
     bundles: Sequence[Mapping[str, float]], strategy: str = "PACK", name: str = "", lifetime: str | None = None
 ) -> PlacementGroup:
@@ -100,7 +96,7 @@ def placement_group(
     `PACK` and `SPREAD` use as few or as many nodes as they can, `STRICT_PACK` one node, and `STRICT_SPREAD` one for
     each bundle. The group lasts until `remove_placement_group`, or until the node that made it stops.
     """
-    _refuse_in_body("placement_group")
+    refuse_in_body("placement_group")
     opts.one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")("strategy", strategy)
     opts.one_of(None, "non_detached")("a placement group's lifetime", lifetime)
     if not isinstance(bundles, list | tuple) or not bundles:
@@ -112,7 +108,7 @@ def placement_group(
 
 def remove_placement_group(placement_group: PlacementGroup) -> None:
     """Give a group's resources back. Its actors and tasks are killed."""
-    _refuse_in_body("remove_placement_group")
+    refuse_in_body("remove_placement_group")
     if not isinstance(placement_group, PlacementGroup):
         raise TypeError(f"remove_placement_group takes a PlacementGroup, not {type(placement_group).__name__}")
     api._do(None, _remove, placement_group.id)

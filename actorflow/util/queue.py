@@ -9,9 +9,10 @@ from queue import Empty, Full
 from typing import Any, Generic, TypeVar
 
 import actorflow as af
+from actorflow._core import options as opts
 from actorflow.actor import ActorHandle
 from actorflow.exceptions import ActorDiedError
-from actorflow.util._common import Deadline, Timeout, at_least, can_block
+from actorflow.util._common import Deadline, Timeout, can_block
 
 __all__ = ["Empty", "Full", "Queue"]
 
@@ -108,7 +109,7 @@ class Queue(Generic[T]):
     """
 
     def __init__(self, maxsize: int = 0, actor_options: Mapping[str, Any] | None = None) -> None:
-        self.maxsize = at_least(0, "maxsize", max(maxsize, 0))
+        self.maxsize: int = opts.whole(0)("maxsize", max(maxsize, 0))
         self.actor: ActorHandle[Any] | None = _Actor.options(**actor_options or {}).remote(self.maxsize)
 
     def put(self, item: T, block: bool = True, timeout: Timeout = None) -> None:
@@ -138,7 +139,7 @@ class Queue(Generic[T]):
 
     def get_nowait_batch(self, num_items: int) -> list[T]:
         """Remove that many items, or raise `Empty` and remove none."""
-        return _block_on(self._take, "get_async()", at_least(0, "num_items", num_items), 0)
+        return _block_on(self._take, "get_async()", opts.whole(0)("num_items", num_items), 0)
 
     def size(self) -> int:
         return _block_on(self._size, "size_async()")

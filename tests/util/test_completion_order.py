@@ -28,6 +28,15 @@ def test_each_value_comes_as_soon_as_it_is_ready():
     assert list(values) == []
 
 
+def test_one_value_is_not_held_back_by_hundreds_that_are_pending():
+    gate = Queue()
+    values = as_completed([take.remote(gate) for _ in range(450)])
+    gate.put("first")
+    assert next(values) == "first"
+    gate.put_nowait_batch(range(449))
+    assert sorted(values) == list(range(449))
+
+
 def test_an_error_does_not_cost_the_other_results():
     refs = [invert.remote(x) for x in (0, 1, 2)]
     af.wait(refs, num_returns=3)
