@@ -14,7 +14,7 @@ import typer
 import actorflow as af
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage
-from actorflow._wire.errors import describe, printable
+from actorflow._wire.errors import printable
 
 app = common.group("Run and watch HTTP deployments.")
 
@@ -30,10 +30,8 @@ def _application(target: str, serve: Any) -> Any:
     module, _, name = target.rpartition(":" if ":" in target else ".")
     if not (module and name):
         raise ValueError(f"{target!r} does not name an application; write MODULE:NAME, as in main:app")
-    try:
-        found = getattr(importlib.import_module(module.removesuffix(".py").replace(os.sep, ".")), name)
-    except Exception as error:
-        common.fail(f"{target} cannot be loaded:\n{describe(error).rstrip()}")
+    if (found := getattr(common.import_module(module.removesuffix(".py").replace(os.sep, ".")), name, None)) is None:
+        common.fail(f"the module {module} has no attribute {name!r}")
     return found.bind() if isinstance(found, serve.Deployment) else found
 
 
@@ -55,6 +53,7 @@ def run(
     serve = _serve()
     if not (blocking or address):
         common.fail("without a cluster the application ends with this command, so --non-blocking needs --address", 2)
+    common.import_from_here()
     sys.path.insert(0, os.path.abspath(app_dir))
     with common.node(storage, address=address):
         from actorflow.serve._api import start_serve
@@ -76,18 +75,9 @@ def status(as_json: Json = False, storage: Storage = None) -> None:
             return common.print_json(dataclasses.asdict(found))
         print(f"Serve listens at {found.url}" if found.url else "Serve is not running.")
         rows = [
-            (
-                name,
-                app.route_prefix,
-                app.status,
-                own,
-                one.status,
-                one.replicas,
-                one.ongoing_requests,
-                one.queued_requests,
-            )
+            (name, app.route_prefix, app.status, own, d.status, d.replicas, d.ongoing_requests, d.queued_requests)
             for name, app in found.applications.items()
-            for own, one in app.deployments.items()
+            for own, d in app.deployments.items()
         ]
         if rows:
             headings = ("APPLICATION", "ROUTE", "STATUS", "DEPLOYMENT", "HEALTH", "REPLICAS", "ONGOING", "QUEUED")

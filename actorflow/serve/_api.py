@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import asyncio
 import dataclasses
+import logging
 import sys
 from collections.abc import Mapping
 from contextlib import suppress
@@ -12,7 +14,7 @@ import actorflow as af
 from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._wire.errors import hide_frames, printable
-from actorflow.exceptions import ActorDiedError, NodeDiedError
+from actorflow.exceptions import ActorDiedError, ActorflowError, NodeDiedError
 from actorflow.serve import _replica
 from actorflow.serve._deployment import Application, spec_of
 from actorflow.serve._hosting import CLUSTER, Hosting, load, on_node, require_hub
@@ -21,8 +23,11 @@ from actorflow.serve.config import HTTPOptions, built
 from actorflow.serve.exceptions import ServeError
 from actorflow.serve.handle import DeploymentHandle
 from actorflow.serve.schema import ServeStatus
+from actorflow.util._common import refuse_in_body
 
 DEFAULT_APP = "default"
+_SAY_AFTER = 15.0
+log = logging.getLogger("actorflow.serve")
 
 
 @on_node
@@ -40,7 +45,24 @@ async def _deploy(spec: AppSpec) -> str:
     for name, deployment in spec.deployments.items():
         if hub._namespace == CLUSTER and isinstance(code := deployment.code, af.ObjectRef):
             spec.deployments[name] = deployment._replace(code=await (await load("_keeper")).storable(code, name))
-    return await hub.deploy.remote(spec)  # type: ignore[no-any-return]
+    telling = asyncio.create_task(_tell_of_delays(hub, spec.name))
+    try:
+        return await hub.deploy.remote(spec)  # type: ignore[no-any-return]
+    finally:
+        telling.cancel()
+
+
+async def _tell_of_delays(hub: Any, app: str) -> None:
+    """Here, since a cluster's controller logs where the caller does not look. Each thing once, and ever more seldom."""
+    told, pause = set[str](), _SAY_AFTER
+    with suppress(ActorflowError):
+        while True:
+            await asyncio.sleep(pause)
+            for wait in await hub.waits.remote(app, _SAY_AFTER / 2):
+                if wait not in told:
+                    told.add(wait)
+                    log.warning("%s", printable(wait))
+            pause *= 2
 
 
 @on_node
@@ -75,13 +97,8 @@ async def _outlive() -> None:
         await (await require_hub()).live.remote()
 
 
-def _outside_body(name: str) -> None:
-    if (within := runtime.scope.get()) and within.is_body:
-        raise within.refuse(f"it calls serve.{name}, which a replay would do again; move that into a step")
-
-
 def _blocking(name: str, task: Any, *args: Any) -> Any:
-    _outside_body(name)
+    refuse_in_body(f"serve.{name}")
     runtime.refuse_on_loop(f"serve.{name}()", f"await serve.{name}_async(...)")
     try:
         return af.get(task.remote(*args))
@@ -102,7 +119,8 @@ def start(*, http_options: HTTPOptions | Mapping[str, Any] | None = None, **othe
 
 
 async def start_async(*, http_options: HTTPOptions | Mapping[str, Any] | None = None, **others: Any) -> str:
-    _outside_body("start_async")
+    """`start`, for code on an event loop."""
+    refuse_in_body("serve.start_async")
     return await start_serve.remote(*_http(http_options, others))
 
 
@@ -132,7 +150,8 @@ def run(
 
 
 async def run_async(target: Application, name: str = DEFAULT_APP, route_prefix: str | None = "/") -> DeploymentHandle:
-    _outside_body("run_async")
+    """`run`, for code on an event loop."""
+    refuse_in_body("serve.run_async")
     return _announced(spec := spec_of(target, name, route_prefix), await _deploy.remote(spec))
 
 
@@ -142,6 +161,7 @@ def status() -> ServeStatus:
 
 
 async def status_async() -> ServeStatus:
+    """`status`, for code on an event loop."""
     return await _status.remote()
 
 
@@ -151,6 +171,7 @@ def delete(name: str) -> None:
 
 
 async def delete_async(name: str) -> None:
+    """`delete`, for code on an event loop."""
     await _delete.remote(opts.text("name", name))
 
 
@@ -161,6 +182,7 @@ def shutdown() -> None:
 
 
 async def shutdown_async() -> None:
+    """`shutdown`, for code on an event loop."""
     if af.is_initialized():
         await shut_down.remote(False)
 

@@ -3,16 +3,10 @@
 from __future__ import annotations
 
 import asyncio
-import dataclasses
 import json
 import math
 from collections.abc import Callable, Iterable
-from datetime import date, time
-from decimal import Decimal
-from enum import Enum
-from pathlib import PurePath
 from typing import Any
-from uuid import UUID
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -51,23 +45,23 @@ def scope_of(head: tuple[Any, ...], client: Any, server: Any, state: dict[str, A
     }
 
 
-def _as_json(value: Any) -> Any:
-    if hasattr(value, "model_dump"):
-        return value.model_dump(mode="json", by_alias=True)
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    if dataclasses.is_dataclass(value):
-        return {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    if isinstance(value, date | time):
-        return value.isoformat()
-    if isinstance(value, UUID | Decimal | PurePath):
-        return str(value)
-    if isinstance(value, Enum | set | frozenset):
-        return value.value if isinstance(value, Enum) else list(value)
-    raise TypeError(f"a {type(value).__name__} cannot be sent as JSON; return plain data, text, bytes or a Response")
+def _listed(value: Any) -> Any:
+    if not hasattr(value, "tolist"):
+        raise TypeError(f"a {type(value).__name__} cannot be sent as JSON; return data, text, bytes or a Response")
+    return value.tolist()
 
 
-_encode = json.JSONEncoder(default=_as_json, allow_nan=False, separators=(",", ":")).encode
+def _no_number(word: str) -> None:
+    raise ValueError(f"{word} cannot be sent as JSON")
+
+
+def _as_json(value: Any) -> bytes:
+    import pydantic_core  # Only here, since it takes a good part of what a replica needs to start.
+
+    data = pydantic_core.to_json(value, by_alias=True, fallback=_listed)
+    if b"NaN" in data or b"Infinity" in data:  # Perhaps only within a text.
+        json.loads(data, parse_constant=_no_number)
+    return data
 
 
 def _headers(raw: Iterable[tuple[bytes, bytes]]) -> Headers:
@@ -95,14 +89,14 @@ def whole_reply(value: Any) -> Reply | None:
         return 200, _TEXT, (value or "").encode(), False
     if isinstance(value, bytes | bytearray):
         return 200, _BYTES, bytes(value), False
-    return 200, _JSON, _encode(value).encode(), False
+    return 200, _JSON, _as_json(value), False
 
 
 def refusal(error: BaseException) -> Reply | None:
     """The reply for an error that is no fault."""
     if isinstance(error, HTTPException):
         raw = [(name.encode(), value.encode()) for name, value in (error.headers or {}).items()]
-        return error.status_code, _JSON + _headers(raw), _encode({"detail": error.detail}).encode(), False
+        return error.status_code, _JSON + _headers(raw), _as_json({"detail": error.detail}), False
     if isinstance(error, BackPressureError | DeploymentUnavailableError):
         return 503, _TEXT, str(error).encode(), False
     return None

@@ -29,6 +29,7 @@ class Batcher:
     def __init__(self, batched: Batched, function: Function) -> None:
         self._batched, self._function, self._signature = batched, function, inspect.signature(function)
         self._max_size, self._wait = batched.max_batch_size, batched.batch_wait_timeout_s
+        self._next: list[_Item] = []  # It is filled only while it could run.
         self._waiting: deque[_Item] = deque()
         self._running: set[asyncio.Task[None]] = set()
         self._timer: asyncio.TimerHandle | None = None
@@ -41,58 +42,60 @@ class Batcher:
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bound, loop = self._signature.bind(*args, **kwargs), asyncio.get_running_loop()
-        if self._batched.batch_size_fn:
-            self._require_fit(next(iter(bound.arguments.values())))
-        self._waiting.append(item := _Item(bound.arguments, loop.create_future(), loop.time()))
+        item = _Item(bound.arguments, loop.create_future(), loop.time())
+        if (size := self._size([item])) > self._max_size:
+            raise ValueError(f"one item has the size {size}, above the max_batch_size of {self._max_size}")
+        self._waiting.append(item)
         self._look()
         return await item.answer
 
-    def _require_fit(self, value: Any) -> None:
-        assert self._batched.batch_size_fn
-        if (size := self._batched.batch_size_fn([value])) > self._max_size:
-            raise ValueError(f"one item has the size {size}, above the max_batch_size of {self._max_size}")
-
-    def _next_batch(self) -> tuple[list[_Item], bool]:
-        """The first items that fit together, and whether waiting could add no more."""
-        self._waiting = deque(item for item in self._waiting if not item.answer.done())
-        batch: list[_Item] = []
+    def _size(self, batch: list[_Item]) -> int:
         measure = self._batched.batch_size_fn
-        for item in self._waiting:
+        return measure([next(iter(item.arguments.values())) for item in batch]) if measure else len(batch)
+
+    def _fill(self) -> bool:
+        """Move the items that fit to the next batch. Says whether waiting could add no more."""
+        batch, waiting = self._next, self._waiting
+        while waiting:
+            if (item := waiting.popleft()).answer.done():
+                continue
             batch.append(item)
-            size = measure([next(iter(one.arguments.values())) for one in batch]) if measure else len(batch)
+            size = self._size(batch)
             if len(batch) > 1 and (size > self._max_size or item.arguments.keys() != batch[0].arguments.keys()):
-                return batch[:-1], True
+                waiting.appendleft(batch.pop())
+                return True
             if size >= self._max_size:
-                return batch, True
-        return batch, False
+                return True
+        return False
+
+    def _is_due(self, overdue: bool) -> bool:
+        if not (self._fill() or overdue):
+            return False
+        # Callers may have left since it began to fill, and its limit may have changed.
+        if any(item.answer.done() for item in self._next) or (self._next and self._size(self._next) > self._max_size):
+            self._waiting.extendleft(reversed(self._next))
+            self._next = []
+            if not self._fill() and not overdue:
+                return False
+        return bool(self._next)
 
     def _look(self, overdue: bool = False) -> None:
         loop = asyncio.get_running_loop()
-        if overdue:
-            self._timer = None
-        elif self._timer and len(self._waiting) < self._max_size and not self._batched.batch_size_fn:
-            return None
-        while self._waiting and len(self._running) < self._batched.max_concurrent_batches:
+        if self._timer:
+            self._timer.cancel()
+        while len(self._running) < self._batched.max_concurrent_batches:
             try:
-                batch, full = self._next_batch()
+                if not self._is_due(overdue):
+                    break
             except Exception as error:  # From batch_size_fn. Nobody else would ever answer these.
-                _fail(list(self._waiting), error)
-                return self._waiting.clear()
-            if self._timer:
-                self._timer.cancel()
-                self._timer = None
-            if not batch:
-                break
-            if not (full or overdue):
-                self._timer = loop.call_later(max(batch[0].arrived + self._wait - loop.time(), 0), self._look, True)
-                break
-            for _ in batch:
-                self._waiting.popleft()
-            # In a context of its own, so that what it calls is not cancelled along with any one request.
-            self._running.add(task := loop.create_task(self._run(batch), context=contextvars.Context()))
-            task.add_done_callback(self._ended)
-            overdue = False
-        return None
+                _fail(self._next, error)
+            else:
+                # In a context of its own, so that what it calls is not cancelled along with any one request.
+                self._running.add(task := loop.create_task(self._run(self._next), context=contextvars.Context()))
+                task.add_done_callback(self._ended)
+            self._next, overdue = [], False
+        if self._next:
+            self._timer = loop.call_later(max(self._next[0].arrived + self._wait - loop.time(), 0), self._look, True)
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)

@@ -186,8 +186,7 @@ class Pool:
     def overview(self, deploying: bool) -> DeploymentStatusOverview:
         status, message = DeploymentStatus.HEALTHY, self.failure or self.trouble
         if not message and (starting := self._those(STARTING, True)):
-            unplaced = self.spec.reserved() and not all(replica.placed for replica in starting)
-            message = f"waiting for {self.spec.reserved()}" if unplaced else "waiting for a replica's constructor"
+            message = f"waiting for {min(starting, key=lambda replica: replica.placed).awaited()}"
         if self.failure:
             status = DeploymentStatus.UNHEALTHY if self.retired_at is None else DeploymentStatus.DEPLOY_FAILED
         elif self.retired_at is not None or (deploying and not self.is_ready()) or self._those(RUNNING, False):

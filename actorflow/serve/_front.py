@@ -10,8 +10,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aiohttp import web
-from aiohttp.http import HttpProcessingError
 
+from actorflow._http import server_log
 from actorflow._wire.errors import printable
 from actorflow.exceptions import ActorflowError
 from actorflow.serve._dispatch import Visit
@@ -20,9 +20,6 @@ from actorflow.serve.config import HTTPOptions
 from actorflow.serve.exceptions import BackPressureError, DeploymentUnavailableError, ServeError
 
 log = logging.getLogger("actorflow.serve")
-# A malformed request gets its 400. It is no fault of the application's, and anybody could fill the log with them.
-_server_log = log.getChild("http")
-_server_log.addFilter(lambda record: not (record.exc_info and isinstance(record.exc_info[1], HttpProcessingError)))
 
 
 class Route(NamedTuple):
@@ -45,7 +42,7 @@ class Front:
         self._server = web.Server(
             handler,
             handler_cancellation=True,
-            logger=_server_log,
+            logger=server_log,
             access_log=None,
             auto_decompress=False,
             keepalive_timeout=options.keep_alive_timeout_s,

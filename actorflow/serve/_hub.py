@@ -18,7 +18,7 @@ from actorflow.serve._specs import AppSpec, Invocation, Outcome, Wanted
 from actorflow.serve._supervision import Supervisor
 from actorflow.serve.config import HTTPOptions
 from actorflow.serve.exceptions import DeploymentFailedError, ServeError
-from actorflow.serve.schema import ApplicationStatus, ServeStatus
+from actorflow.serve.schema import ApplicationStatus, ReplicaState, ServeStatus
 
 TICK = 0.1
 log = logging.getLogger("actorflow.serve")
@@ -158,6 +158,16 @@ class ServeController:
 
     async def status(self) -> ServeStatus:
         return ServeStatus(self._front.url, {name: app.overview() for name, app in self._apps.items()})
+
+    async def waits(self, name: str, seconds: float) -> list[str]:
+        """What an application's replicas lack that have been starting for this long."""
+        before = time.monotonic() - seconds
+        return [
+            f"{own} of {name!r} is still waiting for {replica.awaited()}"
+            for own, pool in (self._apps[name].pools.items() if name in self._apps else ())
+            for replica in pool.replicas
+            if replica.state is ReplicaState.STARTING and replica.began < before
+        ]
 
     async def require(self, name: str, deployment: str | None) -> str:
         """The name of a deployment that exists."""

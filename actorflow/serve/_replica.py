@@ -10,13 +10,10 @@ import contextvars
 import functools
 import inspect
 import logging
-import os
-import signal
 import sys
-import threading
-from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import aclosing, contextmanager, suppress
+from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, Self
 
 from starlette.requests import Request
@@ -25,10 +22,11 @@ from starlette.types import ASGIApp, Scope
 
 from actorflow._core.functions import signature_of
 from actorflow._wire.errors import describe, printable, tamed
-from actorflow.serve import _asgi, _ingress
+from actorflow.serve import _asgi, _ingress, _startup
 from actorflow.serve._pipe import Pipe
 from actorflow.serve._specs import DeploymentSpec, Invocation, Outcome, opened, seal, unseal
 from actorflow.serve.exceptions import ServeError
+from actorflow.util.queue import Queue
 
 log = logging.getLogger("actorflow.serve")
 _END = object()
@@ -50,30 +48,6 @@ def get_replica_context() -> ReplicaContext:
     return in_process
 
 
-class _Overdue(BaseException):
-    """Not an `Exception`, which a constructor that retries for ever would catch."""
-
-
-@contextmanager
-def _alarm(limit: float | None) -> Iterator[None]:
-    """Interrupt code that blocks, so that the traceback shows where."""
-
-    def ring(*_: object) -> None:
-        raise _Overdue(f"the constructor did not return within its startup_timeout_s of {limit:g}")
-
-    if limit is None:
-        yield
-        return
-    before = signal.signal(signal.SIGALRM, ring)
-    signal.setitimer(signal.ITIMER_REAL, limit)
-    try:
-        yield
-    finally:
-        if signal.getsignal(signal.SIGALRM) is ring:
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            signal.signal(signal.SIGALRM, before)
-
-
 def _is_cancelling(error: BaseException) -> bool:
     """A handler may also raise `CancelledError` because something that it awaited was cancelled."""
     task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
@@ -86,7 +60,7 @@ async def _why_not(work: Coroutine[Any, Any, Any]) -> str | None:
     except BaseException as error:
         if _is_cancelling(error):
             raise
-        return describe(error).replace(f"{__name__}._Overdue", "TimeoutError").rstrip()
+        return describe(error).rstrip()
     return None
 
 
@@ -117,24 +91,23 @@ class ServeReplica:
             task.cancel()
         await self.close()
 
-    async def start(self, spec: DeploymentSpec, context: ReplicaContext) -> str | None:
-        return await _why_not(self._start(spec, context))
+    async def start(self, spec: DeploymentSpec, context: ReplicaContext, delays: Queue[_startup.Delay]) -> str | None:
+        with _startup.watched(spec.settings.startup_timeout_s, delays):
+            return await _why_not(self._start(spec, context))
 
     async def _start(self, spec: DeploymentSpec, context: ReplicaContext) -> None:
         global in_process
         self._name = spec.name
-        alone = spec.actor_options["mode"] == "process" and threading.current_thread() is threading.main_thread()
-        if alone:
+        if spec.actor_options["mode"] == "process":
             in_process = context
-            _move_in(spec)
+            _startup.move_in(spec)
         target, args, kwargs = await unseal(spec.code)
         self._is_class = inspect.isclass(target)
         if self._is_class and inspect.iscoroutinefunction(target.__init__):
             instance = target.__new__(target)
             await instance.__init__(*args, **kwargs)
         else:
-            with _alarm(spec.settings.startup_timeout_s if alone else None):
-                instance = target(*args, **kwargs) if self._is_class else target
+            instance = target(*args, **kwargs) if self._is_class else target
         self._instance, self._app = instance, _ingress.app_of(target)
         if spec.user_config is not None:
             await self._hook("reconfigure", await unseal(spec.user_config))
@@ -332,13 +305,3 @@ class ServeReplica:
             pipe.close()
 
         self._spawn(number, pour())
-
-
-def _move_in(spec: DeploymentSpec) -> None:
-    """Import from where the deploying script did. On a cluster, this process descends from some other one."""
-    env = spec.actor_options["runtime_env"] or {}
-    own = bool(env.get("working_dir")) + len(env.get("py_modules", ()))
-    sys.path[:] = dict.fromkeys([*sys.path[:own], *filter(os.path.exists, spec.path), *sys.path[own:]])
-    if not env.get("working_dir"):
-        with suppress(OSError):
-            os.chdir(spec.folder)

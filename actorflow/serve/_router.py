@@ -18,13 +18,20 @@ class Replica:
     actor: Any = None
     state = ReplicaState.STARTING
     placed = False  # It has its resources and its process.
+    stuck_at = ""  # The stack of a start that is slow.
     has_run = reconfiguring = False
     ongoing = 0
     last_request = 0
 
     def __init__(self, spec: DeploymentSpec, now: float, failed_tries: int) -> None:
         self.spec, self.version, self.user_config = spec, spec.version, spec.user_config
-        self.since, self.failed_tries = now, failed_tries
+        self.began, self.since, self.failed_tries = now, now, failed_tries
+
+    def awaited(self) -> str:
+        """What a replica that is starting lacks."""
+        if not self.placed:
+            return str(self.spec.reserved() or "a process")
+        return "a replica's constructor" + f", which is at:\n{self.stuck_at}" * bool(self.stuck_at)
 
 
 class Router:

@@ -16,9 +16,12 @@ from actorflow.exceptions import ActorflowError
 from actorflow.serve._controller import Order, Pool, Verb
 from actorflow.serve._replica import ReplicaContext, ServeReplica
 from actorflow.serve._router import Replica
+from actorflow.serve._startup import Delay
+from actorflow.util.queue import Queue
 
 FAILED_CHECKS = 3  # In a row, so that one slow moment does not cost a replica.
-SLOW_PLACING, SLOW_START = 10.0, 30.0
+LEAST_PLACING = 30.0  # A short startup_timeout_s is meant for the constructor, and a process may be slow to come.
+SLOW_START = 30.0
 _replicas = af.remote(ServeReplica)
 log = logging.getLogger("actorflow.serve")
 
@@ -52,7 +55,7 @@ class Supervisor:
 
     async def _live(self, pool: Pool, replica: Replica, app: str, awaited: Callable[[], bool]) -> None:
         name, earlier = f"{pool.spec.name} of {app!r}", pool.trouble
-        slow = asyncio.create_task(_warn_if_slow(pool, replica, name))
+        slow = asyncio.create_task(_warn_if_slow(replica, name, awaited))
         try:
             why = await self._start(replica, ReplicaContext(app, pool.spec.name, os.urandom(4).hex()))
         finally:
@@ -79,14 +82,19 @@ class Supervisor:
         try:
             # Its requests are limited by the router. Checks and orders must never wait behind them.
             replica.actor = _replicas.options(**spec.actor_options, max_concurrency=2**30).remote()
-            async with asyncio.timeout(max(limit, SLOW_START)):
+            async with asyncio.timeout(max(limit, LEAST_PLACING)):
                 await replica.actor.__ray_ready__.remote()
             replica.placed = True
-            async with asyncio.timeout(limit + 5):  # The replica's own alarm comes first, and can name the line.
-                return await replica.actor.start.remote(spec, context)  # type: ignore[no-any-return]
+            # The replica says when its time is up, and where. This is for one that is too stuck even for that.
+            async with asyncio.timeout(limit + 10) as deadline:
+                listening = asyncio.create_task(_hear_delays(delays := Queue[Delay](), replica, deadline))
+                try:
+                    return await replica.actor.start.remote(spec, context, delays)  # type: ignore[no-any-return]
+                finally:
+                    listening.cancel()
+                    delays.shutdown()
         except TimeoutError:
-            late = "it was not ready" if replica.placed else f"it did not get {spec.reserved() or 'a process'}"
-            return f"{late} within its startup_timeout_s of {limit:g}"
+            return f"its startup_timeout_s of {limit:g} passed while waiting for {replica.awaited()}"
         except (ActorflowError, ValueError, TypeError) as error:
             return str(error)
 
@@ -136,9 +144,16 @@ async def _reason(call: af.ObjectRef[str | None], limit: float | None, option: s
         return str(error)
 
 
-async def _warn_if_slow(pool: Pool, replica: Replica, name: str) -> None:
-    await asyncio.sleep(SLOW_PLACING)
-    if replica.placed:
-        await asyncio.sleep(SLOW_START - SLOW_PLACING)
-    limit = pool.spec.settings.startup_timeout_s
-    log.warning("%s is not ready yet: %s. Its startup_timeout_s is %g", name, pool.overview(True).message, limit)
+async def _hear_delays(delays: Queue[Delay], replica: Replica, deadline: asyncio.Timeout) -> None:
+    is_overdue = False
+    with suppress(ActorflowError):
+        while not is_overdue:
+            replica.stuck_at, is_overdue = await delays.get_async()
+        if not deadline.expired():
+            deadline.reschedule(0)
+
+
+async def _warn_if_slow(replica: Replica, name: str, awaited: Callable[[], bool]) -> None:
+    await asyncio.sleep(SLOW_START)
+    if not awaited():
+        log.warning("%s is still waiting for %s", name, printable(replica.awaited()))

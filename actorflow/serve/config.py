@@ -8,6 +8,8 @@ from typing import Any, TypeVar
 
 from actorflow._core import options as opts
 
+__all__ = ["AutoscalingConfig", "HTTPOptions"]
+
 T = TypeVar("T")
 
 

@@ -2,6 +2,15 @@
 
 from actorflow.exceptions import ActorflowError, TaskCancelledError
 
+__all__ = [
+    "BackPressureError",
+    "DeploymentFailedError",
+    "DeploymentUnavailableError",
+    "RayServeException",
+    "RequestCancelledError",
+    "ServeError",
+]
+
 
 class ServeError(ActorflowError):
     """The base of the errors below. Raised itself if Serve is not running, or lacks the application asked for."""

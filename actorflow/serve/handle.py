@@ -16,6 +16,8 @@ from actorflow.exceptions import ActorDiedError, NodeDiedError
 from actorflow.serve._hosting import on_node, require_hub
 from actorflow.serve._specs import Invocation, Outcome, Target, opened, seal
 
+__all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]
+
 
 @on_node
 async def _call(invocation: Invocation) -> Any:

@@ -5,6 +5,15 @@ from __future__ import annotations
 import dataclasses
 from enum import StrEnum
 
+__all__ = [
+    "ApplicationStatus",
+    "ApplicationStatusOverview",
+    "DeploymentStatus",
+    "DeploymentStatusOverview",
+    "ReplicaState",
+    "ServeStatus",
+]
+
 
 class ApplicationStatus(StrEnum):
     DEPLOYING = "DEPLOYING"

@@ -3,6 +3,7 @@
 import http.client
 import json
 import threading
+import time
 from contextlib import closing, contextmanager
 from typing import NamedTuple
 from urllib.parse import urlsplit
@@ -23,6 +24,12 @@ class Reply(NamedTuple):
 
     def json(self):
         return json.loads(self.body)
+
+
+class Exchange(NamedTuple):
+    sent_at: float
+    status: int
+    text: str
 
 
 def start(**options):
@@ -48,16 +55,17 @@ def fetch(*arguments, **options):
 
 @contextmanager
 def traffic(url, clients=4):
-    """Gives the list to which each reply is added, as its status and text."""
+    """Gives the list to which each `Exchange` is added."""
     replies, done = [], threading.Event()
 
     def client():
         while not done.wait(0.005):
+            now = time.monotonic()
             try:
                 reply = fetch(url)
-                replies.append((reply.status, reply.text))
+                replies.append(Exchange(now, reply.status, reply.text))
             except OSError as error:
-                replies.append((0, repr(error)))
+                replies.append(Exchange(now, 0, repr(error)))
 
     threads = [threading.Thread(target=client) for _ in range(clients)]
     for thread in threads:

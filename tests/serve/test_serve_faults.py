@@ -5,7 +5,7 @@ import time
 
 import pytest
 from serve_support import fetch, overview, receive, send, start, traffic, until_load
-from support import is_alive, until
+from support import eventually, is_alive, until
 
 import actorflow as af
 from actorflow import serve
@@ -47,7 +47,7 @@ def test_a_constructor_that_cannot_import_fails_loudly_once(project):
 def test_constructors_that_hang_die_or_fail_in_part(node, tmp_path):
     url = start()
 
-    @serve.deployment(max_constructor_retry_count=2, startup_timeout_s=1)
+    @serve.deployment(max_constructor_retry_count=2)
     class Faulty:
         def __init__(self, fault):
             with open(tmp_path / fault, "a") as file:
@@ -63,11 +63,11 @@ def test_constructors_that_hang_die_or_fail_in_part(node, tmp_path):
         def __call__(self):
             return "working"
 
-    patient = Faulty.options(startup_timeout_s=60)
+    hasty = Faulty.options(startup_timeout_s=3, max_constructor_retry_count=1)
     for app, tries, message in [
-        (Faulty.bind("hangs"), 2, r"(?s)time\.sleep\(1000\).*startup_timeout_s of 1"),
-        (patient.bind("dies"), 2, "SIGKILL"),
-        (patient.options(num_replicas=2).bind("second"), 3, "the disk is busy"),
+        (hasty.bind("hangs"), 1, r"(?s)startup_timeout_s of 3.*in __init__\s+time\.sleep\(1000\)$"),
+        (Faulty.bind("dies"), 2, "SIGKILL"),
+        (Faulty.options(num_replicas=2).bind("second"), 3, "the disk is busy"),
     ]:
         with pytest.raises(DeploymentFailedError, match=message):
             serve.run(app)
@@ -79,9 +79,31 @@ def test_constructors_that_hang_die_or_fail_in_part(node, tmp_path):
     with pytest.raises(DeploymentUnavailableError):
         serve.get_app_handle("default").remote().result()
     with pytest.raises(DeploymentFailedError, match="GPU"):
-        serve.run(patient.options(ray_actor_options={"num_gpus": 64}).bind("none"))
-    serve.run(patient.bind("once"))
+        serve.run(Faulty.options(ray_actor_options={"num_gpus": 64}).bind("none"))
+    serve.run(Faulty.bind("once"))
     assert (len(noted(tmp_path / "once")), fetch(url).text) == (2, "working")
+
+
+async def test_a_slow_constructor_shows_where_it_waits(monkeypatch, caplog, tmp_path):
+    monkeypatch.setattr("actorflow.serve._api._SAY_AFTER", 0.05)
+    monkeypatch.setattr("actorflow.serve._startup._TELL_EVERY", 0.01)
+
+    async def load_weights():
+        await eventually((tmp_path / "go").exists, 100)
+
+    @serve.deployment(actor_options={"mode": "loop"})
+    class Slow:
+        async def __init__(self):
+            await load_weights()
+
+    async with af.Node():
+        await serve.start_async(http_options={"port": 0})
+        running = asyncio.create_task(serve.run_async(Slow.bind()))
+        await eventually(lambda: "await load_weights()" in caplog.text)
+        assert "Slow of 'default' is still waiting for a replica's constructor" in caplog.text
+        assert "in load_weights" in (await serve.status_async()).applications["default"].messages[0]
+        (tmp_path / "go").touch()
+        await running
 
 
 def test_steady_traffic_survives_a_good_update_a_broken_one_and_a_kill(node):
@@ -103,9 +125,9 @@ def test_steady_traffic_survives_a_good_update_a_broken_one_and_a_kill(node):
             return await self.version.remote()
 
     def next_texts(count=30):
-        seen = len(replies)
-        until(lambda: len(replies) > seen + count + 4)
-        return {text for _, text in replies[seen + 4 :]}  # Each client may have had a request under way.
+        now = time.monotonic()
+        until(lambda: len([reply for reply in replies if reply.sent_at > now]) >= count)
+        return {reply.text for reply in replies if reply.sent_at > now}
 
     url = start()
     serve.run(Version.bind("one"))
@@ -119,17 +141,17 @@ def test_steady_traffic_survives_a_good_update_a_broken_one_and_a_kill(node):
         with pytest.raises(DeploymentFailedError, match=r"(?s)earlier version goes on serving.*AttributeError"):
             serve.run(Proxy.bind(Version.bind(None)))
         assert next_texts() == second
-        assert {status for status, _ in replies} == {200}
+        assert {reply.status for reply in replies} == {200}
 
         os.kill(int(min(second)[4:]), signal.SIGKILL)
         until(lambda: next_texts(5) - second - {"Internal Server Error"})
-        assert len([status for status, _ in replies if status != 200]) <= 4
-        failed = len([status for status, _ in replies if status != 200])
+        replaced_at = time.monotonic()
 
         serve.run(Proxy.bind(Version.options(name="Other", num_replicas=1).bind("six")))
         assert {text[:3] for text in next_texts()} == {"SIX"}
         until(lambda: set(serve.status().applications["default"].deployments) == {"Proxy", "Other"})
-    assert len([status for status, _ in replies if status != 200]) == failed
+    failed = [reply.sent_at for reply in replies if reply.status != 200]
+    assert len(failed) <= 4 and all(sent_at < replaced_at for sent_at in failed)  # At most one for each client.
 
 
 def test_settings_change_in_place_and_a_sick_replica_is_replaced(node, tmp_path):
@@ -204,6 +226,7 @@ def test_an_update_makes_room_when_the_old_replica_holds_the_resources():
     url = start()
     serve.run(Model.bind("1"))
     with traffic(url, clients=1) as replies:
+        until(lambda: replies)
         serve.run(Model.bind("2"))
-        until(lambda: replies[-1] == (200, "m2"))
-    assert set(replies) == {(200, "m1"), (200, "m2")}
+        until(lambda: replies[-1].text == "m2")
+    assert {reply[1:] for reply in replies} == {(200, "m1"), (200, "m2")}

@@ -227,6 +227,20 @@ async def test_batches_close_by_size_or_time_and_share_their_errors():
         await join("abcdef")
 
 
+async def test_a_batch_is_not_measured_anew_for_each_item_and_drops_those_who_left():
+    measured = []
+
+    @serve.batch(max_batch_size=50, batch_wait_timeout_s=100, batch_size_fn=lambda xs: measured.append(1) or len(xs))
+    async def gather(values):
+        return [values] * len(values)
+
+    calls = [asyncio.create_task(gather(n)) for n in range(49)]
+    await asyncio.sleep(0)
+    calls.pop(0).cancel()
+    assert await asyncio.gather(*calls, gather(49), gather(50)) == [list(range(1, 51))] * 50
+    assert len(measured) < 4 * 51
+
+
 class Plain:
     def __init__(self, size=0):
         pass

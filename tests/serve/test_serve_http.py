@@ -2,6 +2,7 @@ import asyncio
 import dataclasses
 import datetime
 import http.client
+import math
 import os
 import socket
 import time
@@ -42,7 +43,7 @@ def test_requests_arrive_whole_and_results_become_replies(node, capfd, caplog):
             raise KeyError("the secret")
         if kind == "exit":
             raise SystemExit(3)
-        values = {"text": "héllo", "bytes": b"\0\1", "none": None, "odd": object()}
+        values = {"text": "héllo", "bytes": b"\0\1", "none": None, "odd": object(), "nan": [math.nan], "word": ["NaN"]}
         if kind in values:
             return values[kind]
         seen = [request.method, request.url.path, request.headers["x-token"], len(await request.body())]
@@ -56,6 +57,7 @@ def test_requests_arrive_whole_and_results_become_replies(node, capfd, caplog):
         "point": {"x": 1, "day": "2020-01-02"},
     }
     assert fetch(url, "/api?kind=text").text == "héllo"
+    assert fetch(url, "/api?kind=word").json() == ["NaN"]
     assert fetch(url, "/api?kind=bytes").body == b"\0\1"
     assert fetch(url, "/api?kind=none")[::2] == (200, b"")
     head = fetch(url, "/api?kind=text", "HEAD")
@@ -63,7 +65,7 @@ def test_requests_arrive_whole_and_results_become_replies(node, capfd, caplog):
     cookies = fetch(url, "/api?kind=cookies")
     assert (cookies.status, [c[:3] for c in cookies.headers.get_all("set-cookie")]) == (201, ["a=1", "b=2"])
     assert fetch(url, "/api?kind=teapot")[::2] == (418, b'{"detail":"no coffee"}')
-    for kind in ("crash", "odd", "exit", "split"):
+    for kind in ("crash", "odd", "nan", "exit", "split"):
         assert fetch(url, f"/api?kind={kind}")[::2] == (500, b"Internal Server Error")
     assert fetch(url, "/apiary").status == 404
     assert fetch(url, "/-/routes").json() == {"/api": "default"}

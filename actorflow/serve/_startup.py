@@ -1,0 +1,72 @@
+"""A replica's process before it is ready: moving in, and telling where its start is stuck."""
+
+from __future__ import annotations
+
+import asyncio
+import os
+import sys
+import threading
+import time
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from types import FrameType
+from typing import Any, NamedTuple
+
+from actorflow._wire.errors import _users_frames
+from actorflow.exceptions import ActorflowError
+from actorflow.serve._specs import DeploymentSpec
+from actorflow.util.queue import Queue
+
+_TELL_EVERY = 5.0
+_MOST_FRAMES = 20
+
+
+class Delay(NamedTuple):
+    stack: str
+    is_overdue: bool
+
+
+def move_in(spec: DeploymentSpec) -> None:
+    """Import from where the deploying script did. On a cluster, this process descends from some other one."""
+    env = spec.actor_options["runtime_env"] or {}
+    own = bool(env.get("working_dir")) + len(env.get("py_modules", ()))
+    sys.path[:] = dict.fromkeys([*sys.path[:own], *filter(os.path.exists, spec.path), *sys.path[own:]])
+    if not env.get("working_dir"):
+        with suppress(OSError):
+            os.chdir(spec.folder)
+
+
+def _frames(task: asyncio.Task[Any], thread: int) -> list[FrameType]:
+    """Those of a task that blocks its thread, or else of what it awaits."""
+    awaited: Any = task.get_coro()
+    if awaited.cr_running:
+        stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
+        return stack[::-1][-1 - stack.index(awaited.cr_frame) :] if awaited.cr_frame in stack else []
+    frames = []
+    while frame := getattr(awaited, "cr_frame", None):
+        frames.append(frame)
+        awaited = awaited.cr_await
+    return frames
+
+
+@contextmanager
+def watched(limit: float, delays: Queue[Delay]) -> Iterator[None]:
+    """While the block lasts, tell `delays` where the current task is. From a thread, since it may block its loop."""
+    task, thread, ended = asyncio.current_task(), threading.get_ident(), threading.Event()
+    deadline = time.monotonic() + limit
+
+    def watch() -> None:
+        assert task
+        is_overdue = False
+        while not (is_overdue or ended.wait(min(_TELL_EVERY, deadline - time.monotonic()))):
+            stack = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in _frames(task, thread))
+            text = "".join(traceback.format_list(_users_frames(stack)[:_MOST_FRAMES])).rstrip()
+            with suppress(ActorflowError):
+                delays.put(Delay(text, is_overdue := time.monotonic() >= deadline))
+
+    threading.Thread(target=watch, name="actorflow-startup", daemon=True).start()
+    try:
+        yield
+    finally:
+        ended.set()
