@@ -15,10 +15,10 @@ from collections.abc import Coroutine
 from contextlib import closing, suppress
 from typing import Any, ClassVar
 
+import actorflow as af
 from actorflow import workflow
-from actorflow._core.api import remote
 from actorflow._core.objects import unpack
-from actorflow._trials.config import RunConfig
+from actorflow._trials.config import CheckpointConfig, FailureConfig, RunConfig
 from actorflow._trials.ledger import Ledger, workflow_name
 from actorflow._trials.record import TRAIN, TUNE, Record
 from actorflow._trials.values import Fault
@@ -34,6 +34,17 @@ class Job:
     name: str
     path: str
     run_config: RunConfig
+
+    @property
+    def keeping(self) -> CheckpointConfig:
+        return self.run_config.checkpoint_config or CheckpointConfig()
+
+    @property
+    def on_failure(self) -> FailureConfig:
+        return self.run_config.failure_config or FailureConfig()
+
+    def allows_retry(self, failures: int) -> bool:
+        return not 0 <= self.on_failure.max_failures < failures
 
     async def run(self, ledger: Ledger, life: str) -> None:
         """Do what the record says is left. Whatever way this ends, it leaves no worker running."""
@@ -118,7 +129,7 @@ async def first_of(*work: Coroutine[Any, Any, Any]) -> Any:
 attached: dict[str, Conductor] = {}
 
 
-@remote(name="conduct", max_retries=1)
+@af.remote(name="conduct", max_retries=1)
 async def _conduct(life: str, job: bytes | None) -> bool:
     conductor = Conductor(unpack(job), life) if job else attached.get(life)
     return await conductor.conduct() if conductor else False

@@ -49,9 +49,6 @@ class FailureConfig:
         if self.fail_fast and self.max_failures:
             raise ValueError("fail_fast ends the search at the first failure, so max_failures must be 0")
 
-    def allows_retry(self, failures: int) -> bool:
-        return self.max_failures < 0 or failures <= self.max_failures
-
 
 @dataclasses.dataclass
 class CheckpointConfig:

@@ -132,7 +132,7 @@ async def _leave(node: LocalNode, workflow_id: str, life: str, reason: str) -> N
 
 
 def read(kind: str, path: str, workflow_id: str) -> Record:
-    ledger.catch_up(record := Record(kind, path), ask_node(ledger.read_events, workflow_id, 0)[1])
+    ledger.catch_up(record := Record(kind, path), ask_node(ledger.read_events, workflow_id, 0))
     return record
 
 
@@ -162,7 +162,7 @@ def fit(job: Job, workflow_id: str) -> tuple[Record, Exception | None]:
         with Progress(job.name, record, config.verbose) as progress:
             while True:
                 finish = ask_node(_wait, workflow_id, _LOOK_EVERY)
-                ledger.catch_up(record, ask_node(ledger.read_events, workflow_id, record.offset)[1], progress.hear)
+                ledger.catch_up(record, ask_node(ledger.read_events, workflow_id, record.offset), progress.hear)
                 progress.refresh()
                 if finish:
                     progress.close(ask_node(ledger.find_run, job.kind, workflow_id))

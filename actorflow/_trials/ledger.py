@@ -13,7 +13,7 @@ from typing import Any
 from actorflow._core import runtime
 from actorflow._core.node import LocalNode
 from actorflow._display import elapsed, gist
-from actorflow._store.records import ACTIVE, RunInfo, RunRow, Search, StepTag
+from actorflow._store.records import ACTIVE, RunInfo, Search, StepTag
 from actorflow._trials import checkpoint as files
 from actorflow._trials.config import CheckpointConfig
 from actorflow._trials.record import PENDING, RUNNING, Event, Record, RunStatus, Trial
@@ -61,19 +61,19 @@ class Overview:
         is_known = self.ended_at or self.run_status == RunStatus.RUNNING
         return elapsed(self.started_at, self.ended_at) if is_known else None
 
-    @classmethod
-    def of(cls, info: RunInfo, summary: dict[str, Any]) -> Overview:
-        if info.status in (*ACTIVE, "RESUMABLE") and summary.get("ended"):  # That was an earlier `fit`.
-            summary = {"facts": summary["facts"]}
-        detail, error = summary.get("detail"), summary.get("error")
-        if info.status == "RESUMABLE":
-            detail = LOST
-        elif info.status in ("CANCELED", "FAILED", "BLOCKED") and not summary.get("ended"):
-            detail = gist(info.error)
-            error = error if info.status == "CANCELED" else info.error
-        about = info.id, info.metadata["name"], info.metadata["path"], _STATUSES[info.status]
-        times = info.created_at, info.ended_at
-        return cls(*about, detail, summary.get("failed_rank"), error, *times, summary.get("facts", {}))
+
+def _overview(info: RunInfo, summary: dict[str, Any]) -> Overview:
+    if info.status in (*ACTIVE, "RESUMABLE") and summary.get("ended"):  # That was an earlier `fit`.
+        summary = {"facts": summary["facts"]}
+    detail, error = summary.get("detail"), summary.get("error")
+    if info.status == "RESUMABLE":
+        detail = LOST
+    elif info.status in ("CANCELED", "FAILED", "BLOCKED") and not summary.get("ended"):
+        detail = gist(info.error)
+        error = error if info.status == "CANCELED" else info.error
+    about = info.id, info.metadata["name"], info.metadata["path"], _STATUSES[info.status]
+    times = info.created_at, info.ended_at
+    return Overview(*about, detail, summary.get("failed_rank"), error, *times, summary.get("facts", {}))
 
 
 def _published(tx: Any, ids: Sequence[str], name: str) -> list[Any]:
@@ -92,7 +92,7 @@ async def _overviews(node: LocalNode, infos: list[RunInfo]) -> list[Overview]:
     if not infos:
         return []
     summaries = await (await load_runs(node)).access.store.read(_published, [info.id for info in infos], _SUMMARY)
-    return [Overview.of(info, pickle.loads(data) if data else {}) for info, data in zip(infos, summaries, strict=True)]
+    return [_overview(info, pickle.loads(data) if data else {}) for info, data in zip(infos, summaries, strict=True)]
 
 
 async def list_runs(node: LocalNode, kind: str, limit: int | None, after: str | None = None) -> list[Overview]:
@@ -112,16 +112,14 @@ async def find_run(node: LocalNode, kind: str, name: str) -> Overview:
     return (await _overviews(node, infos))[0]
 
 
-async def read_events(node: LocalNode, workflow_id: str, offset: int) -> tuple[RunRow, list[bytes]]:
-    """The run as it stands, and all that it had written from `offset` on by then."""
+async def read_events(node: LocalNode, workflow_id: str, offset: int) -> list[bytes]:
+    """All that a run has written from `offset` on."""
     from actorflow._store import queries
 
     store, found = await (await load_runs(node)).access.open(), list[bytes]()
-    row, items = await store.read(queries.items, workflow_id, _EVENTS, offset)
-    while items:
+    while items := (await store.read(queries.items, workflow_id, _EVENTS, offset + len(found)))[1]:
         found += [item[1] for item in items]
-        _, items = await store.read(queries.items, workflow_id, _EVENTS, offset + len(found))
-    return row, found
+    return found
 
 
 def catch_up(record: Record, items: list[bytes], heard: Callable[[Event], object] | None = None) -> None:
@@ -137,7 +135,7 @@ async def read_run(node: LocalNode, kind: str, name: str) -> tuple[Overview, Rec
     """For showing. A trial that was running when its run stopped reads PENDING."""
     overview = await find_run(node, kind, name)
     record = Record(kind, overview.path)
-    await asyncio.to_thread(catch_up, record, (await read_events(node, overview.id, 0))[1])
+    await asyncio.to_thread(catch_up, record, await read_events(node, overview.id, 0))
     if overview.run_status != RunStatus.RUNNING:
         for trial in record.trials:
             if trial.status == RUNNING:
@@ -175,7 +173,7 @@ class Ledger:
         self._due = asyncio.Event()
 
     async def load(self) -> None:
-        catch_up(self.record, (await on_node(read_events, self._tag.workflow_id, 0))[1])
+        catch_up(self.record, await on_node(read_events, self._tag.workflow_id, 0))
 
     async def value(self, name: str) -> bytes | None:
         return await on_node(published, self._tag.workflow_id, name)  # type: ignore[no-any-return]

@@ -163,7 +163,10 @@ class Session:
         for request in reversed(unanswered):
             answer(request)
 
-    def report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None, waits: bool = True) -> None:
+    def report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
+        self._send_report(metrics, checkpoint, waits=True)
+
+    def _send_report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None, waits: bool) -> None:
         kept = keep(metrics, "a reported metric")
         self.send(REPORT, kept, checkpoint and files.stage(checkpoint, self.context.trial_dir), waits=waits)
 

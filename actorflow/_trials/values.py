@@ -60,7 +60,10 @@ def flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
     """Nested keys joined with slashes."""
     found: dict[str, Any] = {}
     for key, value in values.items():
-        found |= flat(value, f"{prefix}{key}/") if isinstance(value, dict) and value else {f"{prefix}{key}": value}
+        if isinstance(value, dict) and value:
+            found |= flat(value, f"{prefix}{key}/")
+        else:
+            found[f"{prefix}{key}"] = value
     return found
 
 

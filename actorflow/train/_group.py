@@ -9,12 +9,12 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from actorflow._core.api import remote
+import actorflow as af
 from actorflow._core.dispatcher import spell
 from actorflow._core.objects import ObjectRef, value_of
 from actorflow._core.options import back_off
 from actorflow._trials.conduct import Job
-from actorflow._trials.config import CheckpointConfig, FailureConfig, require, task_options
+from actorflow._trials.config import task_options
 from actorflow._trials.ledger import Ledger
 from actorflow._trials.record import ERROR, PENDING, TERMINATED, TRAIN, Trial
 from actorflow._trials.session import ENDED, REPORT, Context, Line
@@ -29,7 +29,7 @@ from actorflow.util.scheduling_strategies import PlacementGroupSchedulingStrateg
 _DEATH_NEWS = 1.0
 _SAY_AFTER = 10.0
 log = logging.getLogger("actorflow")
-_worker = remote(max_retries=0, max_calls=1)(train_worker)
+_worker = af.remote(max_retries=0, max_calls=1)(train_worker)
 
 
 class TrainingFailedError(ActorflowError):
@@ -52,7 +52,7 @@ class TrainingJob(Job):
     backend: BackendConfig
 
     async def run(self, ledger: Ledger, life: str) -> None:
-        record, rules = ledger.record, require("", self.run_config.failure_config, FailureConfig)
+        record = ledger.record
         if not record.trials:
             ledger.add("trial", self.name, plain(self.arguments[0]) if self.arguments else {}, ({}, None))
         trial = record.trials[0]
@@ -60,7 +60,7 @@ class TrainingJob(Job):
         ledger.add("began", life, None, None, None)
         while failure := await self._attempt(ledger, trial):
             (rank, fault), failures = failure, trial.num_failures + 1
-            again, why = rules.allows_retry(failures), f"rank {rank} failed: {fault.line}"
+            again, why = self.allows_retry(failures), f"rank {rank} failed: {fault.line}"
             ledger.end_attempt(trial, PENDING if again else ERROR, fault._replace(line=why), failures)
             if not again:
                 ledger.say(ended=True, detail=why, failed_rank=rank, error=fault.text)
@@ -102,7 +102,6 @@ class _Group:
 
     def __init__(self, job: TrainingJob, ledger: Ledger, trial: Trial) -> None:
         self._job, self._ledger, self._trial = job, ledger, trial
-        self._keeping = require("", job.run_config.checkpoint_config, CheckpointConfig)
         self.line = Line()
         self.calls: dict[int, ObjectRef[None]] = {}
         self._round: dict[int, tuple[Any, ...]] = {}
@@ -168,7 +167,7 @@ class _Group:
         reply = None
         if messages[0][1] == REPORT:
             staged = [message[3] for message in messages if message[3]]
-            await self._ledger.report(self._trial, messages[0][2], staged, self._keeping)
+            await self._ledger.report(self._trial, messages[0][2], staged, self._job.keeping)
         else:
             reply = [message[2] for message in messages]
         for message in messages:

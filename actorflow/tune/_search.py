@@ -11,11 +11,10 @@ from collections import Counter, deque
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+import actorflow as af
 from actorflow._core import runtime
-from actorflow._core.api import cancel
-from actorflow._core.context import cluster_resources
 from actorflow._core.objects import Failure, ObjectRef, value_of
-from actorflow._trials.config import CheckpointConfig, FailureConfig, require, task_options
+from actorflow._trials.config import task_options
 from actorflow._trials.ledger import Ledger
 from actorflow._trials.record import ERROR, PENDING, RUNNING, TERMINATED, Trial
 from actorflow._trials.session import ENDED, STOP, Context, Line
@@ -45,15 +44,13 @@ class _Attempt:
 
 async def _known_resources(node: object) -> dict[str, float]:
     """On the node's loop, this waits for neither the store nor other nodes."""
-    return cluster_resources()
+    return af.cluster_resources()
 
 
 class Search:
     def __init__(self, job: SearchJob, ledger: Ledger) -> None:
         self._job, self._ledger, self._record, self._plan = job, ledger, ledger.record, job.plan
         plan, config = job.plan, job.run_config
-        self._failures: FailureConfig = require("", config.failure_config, FailureConfig)
-        self._keeping: CheckpointConfig = require("", config.checkpoint_config, CheckpointConfig)
         self._stop, self._callbacks = config.stop, config.callbacks or ()
         metric, mode = plan.goal_of(plan.searcher)
         self._sampling = Sampling(job.space, plan.searcher, metric, mode, job.seed)
@@ -81,7 +78,7 @@ class Search:
             )
             why = await self._conduct()
             for attempt in self._running.values():
-                cancel(attempt.call, force=True)
+                af.cancel(attempt.call, force=True)
             for trial in [*(attempt.trial for attempt in self._running.values()), *self._waiting]:
                 self._end(trial, None)
             self._call("on_experiment_end", trials=self._record.trials)
@@ -124,7 +121,7 @@ class Search:
                 ledger.rewind(trial)
                 self._waiting.append(trial)
             self._recall(trial)
-        self._capacity = cluster_resources()
+        self._capacity = af.cluster_resources()
 
     def _recall(self, trial: Trial) -> None:
         """Show the scheduler and the stopper what they had seen."""
@@ -215,10 +212,10 @@ class Search:
     async def _reported(self, attempt: _Attempt, metrics: Kept, staged: str | None) -> bool:
         """Whether the trial should stop."""
         if attempt.stopped:  # It caught what should have ended it.
-            cancel(attempt.call, force=True)
+            af.cancel(attempt.call, force=True)
             return True
         trial = attempt.trial
-        await self._ledger.report(trial, metrics, [staged] if staged else (), self._keeping)
+        await self._ledger.report(trial, metrics, [staged] if staged else (), self._job.keeping)
         attempt.stopped = metrics[0].get("done") is True
         if self._pruning or self._stop or self._callbacks:
             attempt.stopped |= self._should_stop(trial, result := self._result(trial, metrics))
@@ -249,12 +246,12 @@ class Search:
             if isinstance(error, NodeDiedError) and (limit < 0 or self._lost[trial.number] < limit):
                 self._lost[trial.number] += 1
                 return self._again(trial, fault, trial.num_failures)
-        if fault and self._failures.allows_retry(trial.num_failures + 1):
+        if fault and self._job.allows_retry(trial.num_failures + 1):
             return self._again(trial, fault, trial.num_failures + 1)
         self._end(trial, fault)
-        if fault and self._failures.fail_fast:
+        if fault and (fail_fast := self._job.on_failure.fail_fast):
             self._ledger.say(ended=True, detail=f"trial {trial} failed: {fault.line}", error=fault.text)
-            raise fault.error() if self._failures.fail_fast == "raise" else FailedFast(f"trial {trial} failed")
+            raise fault.error() if fail_fast == "raise" else FailedFast(f"trial {trial} failed")
         return None
 
     def _again(self, trial: Trial, fault: Fault, failures: int) -> None:

@@ -118,7 +118,7 @@ class Sampling:
 @dataclasses.dataclass
 class _Judged:
     trial: optuna.Trial
-    step: int = -1
+    due: int  # The next step to report.
     count: int = 0
     total: float = 0.0
 
@@ -137,13 +137,14 @@ class Pruning:
         if value is None:
             return time >= self._scheduler.max_t
         if not (judged := self._open.get(number)):
-            judged = self._open[number] = _Judged(self._studies[number % len(self._studies)].ask())
+            study = self._studies[number % len(self._studies)]
+            judged = self._open[number] = _Judged(study.ask(), self._scheduler._step_after(-1))
         if not math.isfinite(value):  # It must not set a bar for the others.
             return time >= self._scheduler.grace_period
         count, total = result["training_iteration"], judged.total + value
         step, value = self._scheduler._entry(time, count, value, total / (judged.count + 1))
-        if is_new := step > judged.step:  # A trial that starts again repeats the reports since its checkpoint.
-            judged.step, judged.count, judged.total = step, judged.count + 1, total
+        if is_new := step >= judged.due:  # A trial that starts again repeats the reports since its checkpoint.
+            judged.due, judged.count, judged.total = self._scheduler._step_after(step), judged.count + 1, total
             judged.trial.report(value, step)
         may_judge = is_new and time >= self._scheduler.grace_period
         return (may_judge and judged.trial.should_prune()) or time >= self._scheduler.max_t

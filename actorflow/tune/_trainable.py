@@ -9,8 +9,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
-from actorflow._core.api import get, put, remote
-from actorflow._core.objects import ObjectRef
+import actorflow as af
 from actorflow._trials import session
 from actorflow._trials.checkpoint import Checkpoint
 from actorflow._trials.config import task_options
@@ -50,13 +49,15 @@ class Trainable:
     def task(self, fresh_workers: bool) -> Any:
         """Its code goes to each worker once, and each trial gets a copy of the parameters."""
         function = self.function
-        refs = {name: put([value]) for name, value in self.parameters.items()}
+        refs = {name: af.put([value]) for name, value in self.parameters.items()}
 
-        def attempt(line: list[ObjectRef[None]], order: Order, config: dict[str, Any]) -> Fault | None:
-            return _attempt(lambda: function(config, **{name: get(ref)[0] for name, ref in refs.items()}), line, order)
+        def attempt(line: list[af.ObjectRef[None]], order: Order, config: dict[str, Any]) -> Fault | None:
+            return _attempt(
+                lambda: function(config, **{name: af.get(ref)[0] for name, ref in refs.items()}), line, order
+            )
 
         attempt.__name__ = label_of(function)
-        return remote(max_retries=0, max_calls=int(fresh_workers))(attempt)
+        return af.remote(max_retries=0, max_calls=int(fresh_workers))(attempt)
 
 
 def with_parameters(trainable: Callable[..., Any], **kwargs: Any) -> Callable[[dict[str, Any]], Any]:
@@ -83,21 +84,21 @@ class Order(NamedTuple):
 
 
 class _TrialSession(Session):
-    def __init__(self, line: ObjectRef[None], order: Order) -> None:
+    def __init__(self, line: af.ObjectRef[None], order: Order) -> None:
         super().__init__(line, order.sender, order.context, order.checkpoint)
         self._order, self._count = order, order.reports
         self._began = self._last = time.monotonic()
 
-    def report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None, waits: bool = True) -> None:
+    def report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         now = time.monotonic()
         total, lap = self._order.seconds + now - self._began, now - self._last
         stamps = {"training_iteration": self._count + 1, "time_total_s": total, "time_this_iter_s": lap}
         waits = bool(self._order.may_be_stopped or checkpoint or "done" in metrics)
-        super().report({**metrics, **stamps, "timestamp": time.time()}, checkpoint, waits)
+        self._send_report({**metrics, **stamps, "timestamp": time.time()}, checkpoint, waits)
         self._last, self._count = now, self._count + 1
 
 
-def _attempt(function: Callable[[], Any], line: list[ObjectRef[None]], order: Order) -> Fault | None:
+def _attempt(function: Callable[[], Any], line: list[af.ObjectRef[None]], order: Order) -> Fault | None:
     with _TrialSession(line[0], order):
         try:
             value = session.call(function)

@@ -30,6 +30,10 @@ class TrialScheduler:
         """For a trial's `count`-th report: the step and the value that its pruner gets."""
         raise NotImplementedError
 
+    def _step_after(self, step: int) -> int:
+        """The next step that its pruner cares about. A report costs a pruner more for each earlier one."""
+        return step + 1
+
 
 class FIFOScheduler:
     """Stops no trial, which is the default."""
@@ -64,6 +68,12 @@ class AsyncHyperBandScheduler(TrialScheduler):
 
     def _entry(self, time: float, count: int, value: float, mean: float) -> tuple[int, float]:
         return round(time * _TICKS), value
+
+    def _step_after(self, step: int) -> int:
+        rung = round(self.grace_period * _TICKS)
+        while rung <= step:
+            rung *= int(self.reduction_factor)
+        return rung
 
 
 ASHAScheduler = AsyncHyperBandScheduler

@@ -88,7 +88,7 @@ def test_a_killed_search_runs_exactly_the_trials_that_remain(project, storage):
     shown = project.json("tune", "show", "s")
     assert shown["status_detail"] == "the process that ran it is gone"
     assert [trial["status"] for trial in shown["trials"]] == ["TERMINATED"] * 120 + ["PENDING"] * 2
-    assert (shown["trials"][0]["config"]["kind"], shown["trials"][0]["reports"][0]["odd"]) == ("Kind", "nan")
+    assert (shown["trials"][0]["config"]["kind"], shown["trials"][0]["reports"][0]["odd"]) == ("Kind", "NaN")
     output = project.run(SEARCH, "s", 0, "never").stdout
     assert sorted(map(int, project.lines("s.log"))) == sorted([*range(200), 120, 121])
     assert output.splitlines()[-1] == str(numpy.random.RandomState(7).uniform(0, 1, 200).tolist())
@@ -138,6 +138,9 @@ def test_a_training_run_whose_driver_is_stopped_reads_aborted(project, sign, rea
         until(lambda: len(project.lines("pids")) == 2)
         assert train.get_run("job").run_status == "RUNNING"
         script.send_signal(sign)
+        with suppress(OSError):  # A terminal that nobody reads would hold the script up.
+            while screen.read(4096):
+                pass
         assert script.wait(30) != 0
     run = train.get_run("job")
     assert (run.run_status, reason in run.status_detail) == ("ABORTED", True)
