@@ -47,12 +47,15 @@ async def _serve(application: Any, host: str, port: int | None, token: str) -> N
     from yarl import URL
 
     from actorflow._cluster.survey import live_nodes
+    from actorflow._http import server_log
     from actorflow.workflow._bridge import on_node
 
     stopped = asyncio.Event()
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stopped.set)
-    runner = web.AppRunner(application, access_log=None, handler_cancellation=True, shutdown_timeout=5)
+    runner = web.AppRunner(
+        application, logger=server_log, access_log=None, handler_cancellation=True, shutdown_timeout=5
+    )
     await runner.setup()
     try:
         await on_node(live_nodes)  # A store that cannot be used is reported now, and not page by page.

@@ -90,7 +90,7 @@ async def show(request: web.Request, query: models.OneRun) -> models.RunDetail:
 
 
 @operation("GET", "/api/run/result")
-async def result(request: web.Request, query: models.Wait) -> models.Result:
+async def result(request: web.Request, query: models.Wait) -> models.Result | web.Response:
     """Give a run's status, and its result or error if it has one.
 
     A client that stops waiting does not touch the run.
@@ -103,8 +103,9 @@ async def result(request: web.Request, query: models.Wait) -> models.Result:
             if info.status not in ENDED:
                 return models.Result(id=info.id, status=info.status, error=info.error)
             finish = await on_node("finish", query.id, None, None)
-    value = await asyncio.to_thread(_values.as_json, finish.result) if finish.status == "SUCCESSFUL" else None
-    return models.Result(id=finish.id, status=finish.status, result=value, error=finish.error)
+    fields = {"id": finish.id, "status": finish.status, "error": finish.error}
+    value = finish.result if finish.status == "SUCCESSFUL" else None
+    return web.json_response(text=await asyncio.to_thread(_values.json_with, fields, "result", value))
 
 
 @operation("POST", "/api/run/send")
@@ -133,8 +134,8 @@ async def resume(request: web.Request, query: models.OneRun, body: models.Resume
 def _events(items: list[Any]) -> bytes:
     events = []
     for offset, payload, step_key, attempt in items:
-        item = {"offset": offset, "value": _values.as_json(payload), "step_key": step_key, "attempt": attempt}
-        events.append(f"id: {offset}\ndata: {to_json(item)}\n\n")
+        item = _values.json_with({"offset": offset, "step_key": step_key, "attempt": attempt}, "value", payload)
+        events.append(f"id: {offset}\ndata: {item}\n\n")
     return "".join(events).encode()
 
 

@@ -39,7 +39,8 @@ def operation(method: str, path: str, status: int = 200) -> Callable[[F], F]:
 
     def declare(function: F) -> F:
         hints = typing.get_type_hints(function)
-        reply = hints["return"] if issubclass(hints["return"], BaseModel) else None
+        kinds = typing.get_args(hints["return"]) or [hints["return"]]
+        reply = next((kind for kind in kinds if issubclass(kind, BaseModel)), None)
         declared = _Operation(method, path, status, function, hints.get("query", Given), hints.get("body"), reply)
         _operations.append(declared)
 
@@ -49,7 +50,9 @@ def operation(method: str, path: str, status: int = 200) -> Callable[[F], F]:
             if declared.body:
                 given["body"] = declared.body.model_validate(await _body_of(request))
             answer = await function(request, **{name: value for name, value in given.items() if name in hints})
-            return web.json_response(answer, status=status, dumps=to_json) if reply else answer
+            if isinstance(answer, web.StreamResponse):
+                return answer
+            return web.json_response(vars(answer), status=status, dumps=to_json)
 
         return function
 
@@ -84,6 +87,8 @@ async def _body_of(request: web.Request) -> dict[str, Any]:
         data = await request.clone(client_max_size=MAX_BODY).read()
     except web.HTTPRequestEntityTooLarge:
         raise web.HTTPRequestEntityTooLarge(MAX_BODY, 0, text=f"the body is over {MAX_BODY:,} bytes") from None
+    except (web.RequestPayloadError, ConnectionError):
+        raise ValueError("the body is cut short, or its encoding is malformed") from None
     if data and request.content_type != "application/json":
         raise web.HTTPUnsupportedMediaType(text="the body must be JSON, sent with `Content-Type: application/json`")
     return parse_object(data, "the body") if data else {}
@@ -105,10 +110,8 @@ def document(root: str) -> dict[str, Any]:
 
     paths: dict[str, dict[str, Any]] = {}
     for each in _operations:
-        query, (summary, _, more) = (
-            each.query.model_json_schema(),
-            (inspect.getdoc(each.function) or "").partition("\n"),
-        )
+        query = each.query.model_json_schema()
+        summary, _, more = (inspect.getdoc(each.function) or "").partition("\n")
         described = paths.setdefault(each.path, {})[each.method.lower()] = {
             "operationId": each.function.__name__,
             "summary": summary,

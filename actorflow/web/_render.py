@@ -85,13 +85,10 @@ def _number(value: Any) -> Any:
     return f"{value:,.0f}" if isinstance(value, int) or 1000 <= abs(value) < 1e15 else f"{value:.4g}"
 
 
-def _plotted(lines: Mapping[str, Iterable[tuple[Any, Any]]], width: int, height: int) -> dict[str, Any] | None:
+def _plotted(lines: Mapping[str, Iterable[tuple[int, float | None]]], width: int, height: int) -> dict[str, Any] | None:
     """The lines scaled into a box, without what is not a finite number and with at most 400 points each."""
-
-    def is_finite(point: tuple[Any, Any]) -> bool:
-        return all(isinstance(value, int | float) and math.isfinite(value) for value in point)
-
-    kept = {name: points for name, line in lines.items() if (points := list(filter(is_finite, line)))}
+    finite = {name: [(x, y) for x, y in line if y is not None and math.isfinite(y)] for name, line in lines.items()}
+    kept = {name: line for name, line in finite.items() if line}
     if not kept:
         return None
     xs, ys = zip(*(point for line in kept.values() for point in line), strict=True)
@@ -102,7 +99,7 @@ def _plotted(lines: Mapping[str, Iterable[tuple[Any, Any]]], width: int, height:
         up = (y - low) / (high - low) if high > low else 0.5
         return f"{across * width:.1f},{(1 - up) * height:.1f}"
 
-    # The last point comes twice, so that a lone one shows as a dot.
+    # The last point always comes, and a lone one twice, so that it shows as a dot.
     paths = {
         name: " ".join(scaled(*point) for point in (*line[:: math.ceil(len(line) / 400)], line[-1]))
         for name, line in kept.items()

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import io
-import json
 import pickle
 import pprint
 import sys
@@ -98,8 +97,9 @@ def load(data: bytes) -> Any:
         raise SerializationError(f"the value cannot be read here: {type(error).__name__}: {error}") from error
 
 
-def as_json(data: bytes) -> Any:
-    return json.loads(to_json(load(data)))
+def json_with(fields: dict[str, Any], name: str, data: bytes | None) -> str:
+    """A JSON object of some fields and a stored value. That is written apart, since it may come out as its `repr`."""
+    return f'{to_json(fields)[:-1]}, "{name}": {to_json(data and load(data))}}}'
 
 
 def preview(data: bytes | int, is_call: bool = False) -> str:

@@ -23,6 +23,16 @@ from actorflow._cluster.survey import live_nodes
 from actorflow.workflow._bridge import on_node
 
 payments = runpy.run_path(str(EXAMPLES / "order_service" / "payments.py"))
+# A short time for uvicorn's pings kills slow workers, and a long one is waited out if a worker dies just then.
+# It finds dead workers without them.
+UNPINGED = """
+    import uvicorn
+    from uvicorn.supervisors.multiprocess import Process
+
+    if __name__ == "__main__":
+        Process.ping = lambda *_, **__: True
+        uvicorn.main()
+"""
 
 
 class Shop:
@@ -88,6 +98,7 @@ async def open_shop(project):
         return response
 
     shutil.copy(EXAMPLES / "order_service" / "orders.py", project.path)
+    project.write("unpinged.py", UNPINGED)
     (provider := payments["make_app"]()).middlewares.append(hold)
     async with AsyncExitStack() as stack:
         listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
@@ -109,14 +120,14 @@ async def has_workers(count):
 
 
 def uvicorn(*options):
-    return "uvicorn", "orders:app", "--fd", "{fd}", "--no-access-log", *options
+    return "unpinged", "orders:app", "--fd", "{fd}", "--no-access-log", *options
 
 
 @pytest.mark.timeout(240)
 async def test_each_order_is_charged_once_under_four_workers(project):
     async with open_shop(project) as shop:
         shop.edit("af.Node()", "af.Node(grace=60)")  # Enough for a loaded machine.
-        server = shop.start(*uvicorn("--workers", "4", "--timeout-worker-healthcheck", "60"))
+        server = shop.start(*uvicorn("--workers", "4"))
         assert (await shop.ship("clicked"))[0] == 404
         assert await shop.order("first") == 202
         await eventually(lambda: has_workers(4), 90)
@@ -296,20 +307,28 @@ async def test_the_command_shows_values_without_importing_their_code(project):
         # It only starts the run, which then waits for a node that has the workflow.
         await client.post("api/runs", json={"workflow": "later", "id": "later", "args": [1]})
         assert (await (await client.get("api/run/result?id=later")).json())["status"] == "RESUMABLE"
+        garbled = {"Content-Type": "application/json", "Content-Encoding": "gzip"}
+        assert (await client.post("api/runs", data=b"not gzip", headers=garbled)).status == 400
+    with socket.create_connection((link.host, link.port)) as raw:
+        raw.sendall(b"GET / HTTP/1.1\r\nContent-Length: none\r\n\r\n")
+        assert b" 400 " in raw.recv(100)
     assert project.lines("imports") == ["imported"]
     assert "cannot listen" in project.cli("dashboard", "--port", link.port, code=1).stderr
     server.send_signal(signal.SIGINT)
     assert (server.communicate(timeout=30), server.returncode) == (("", ""), 0)
 
 
-async def test_a_scripts_failed_run_is_resumed_under_a_manager(project):
+async def test_a_scripts_failed_run_is_resumed_under_a_manager_which_shows_what_it_uses(project):
     script = """
-        import os
+        import asyncio, os
         import actorflow as af
 
-        @af.remote
+        @af.remote(mode="loop", num_cpus=0.25)
         async def read():
-            return open("answer").read(), os.getpid()
+            answer = open("answer").read()
+            while not os.path.exists("go"):
+                await asyncio.sleep(0.02)
+            return answer, os.getpid()
 
         af.init(detach=False)
         af.workflow.run(read.bind(), workflow_id="reader")
@@ -317,6 +336,15 @@ async def test_a_scripts_failed_run_is_resumed_under_a_manager(project):
     assert "FileNotFoundError" in project.run(script, code=1).stderr
     project.write("answer", "42")
     async with serving(adopt=False) as client:
+
+        async def nodes():
+            return await (await client.get("/admin/nodes")).text()
+
+        async def shows_use():
+            return (await nodes()).count("0.25 CPU") == 2  # The manager's, and that of the script's code context.
+
         assert (await client.post("/admin/api/run/resume?id=reader")).status == 202
+        await eventually(shows_use, 60)
+        project.write("go", "")
         answer, pid = (await (await client.get("/admin/api/run/result?id=reader&timeout=60")).json())["result"]
-        assert answer == "42" and str(pid) in await (await client.get("/admin/nodes")).text()
+        assert answer == "42" and str(pid) in await nodes()

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import asyncio
+from collections.abc import Callable
 from typing import Any
 
 from aiohttp import web
@@ -24,26 +26,22 @@ async def _runs(request: web.Request, kind: str) -> dict[str, Any]:
     return {"rows": rows, "older": found[PAGE - 1].id if len(found) > PAGE else None}
 
 
+def _line(reports: list[dict[str, Any]], name: str) -> list[tuple[int, float | None]]:
+    return [(at, score(report, name)) for at, report in enumerate(reports, 1) if name in report]
+
+
 def _over_reports(record: Record, trials: list[Trial]) -> dict[str, dict[str, Any]]:
     """For each metric, a line for each trial."""
     reports = {str(trial): [flat(metrics) for metrics, _ in trial.reports] for trial in trials}
     names = tables.columns((report for line in reports.values() for report in line), record.metric, PLOTS)
-    return {
-        name: {
-            trial: [(at, score(report, name)) for at, report in enumerate(line, 1)] for trial, line in reports.items()
-        }
-        for name in names
-    }
+    return {name: {trial: _line(line, name) for trial, line in reports.items()} for name in names}
 
 
-async def _run(request: web.Request, kind: str) -> dict[str, Any]:
+async def _run(request: web.Request, kind: str, figures: Callable[[Record], dict[str, Any]]) -> dict[str, Any]:
     run, record = await on_node(ledger.read_run, kind, opts.text("id", request.query.get("id", "")))
-    return {
-        "run": run,
-        "record": record,
-        "progress": tables.progress_of(run.facts),
-        "error": tables.error_of(run, record),
-    }
+    about = {"run": run, "record": record, "progress": tables.progress_of(run.facts)}
+    # On a thread, since a record may be long and the loop may be an application's.
+    return about | await asyncio.to_thread(lambda: figures(record) | {"error": tables.error_of(run, record)})
 
 
 @page("tune", "searches.html", nav="Tune", place=60)
@@ -56,22 +54,22 @@ async def trainings(request: web.Request) -> dict[str, Any]:
     return await _runs(request, TRAIN)
 
 
+def _of_search(record: Record) -> dict[str, Any]:
+    best, points = record.ranked()[:PAGE], record.best_over_trials()
+    progress = {"best so far": [(n, so_far) for n, _, so_far in points], "each trial": [point[:2] for point in points]}
+    return {"best": progress, "plots": _over_reports(record, best[:LINES]), "table": tables.of_trials(record, best)}
+
+
+def _of_training(record: Record) -> dict[str, Any]:
+    table = tables.of_reports(record.trials[0], PAGE) if record.trials else [[]]
+    return {"plots": _over_reports(record, record.trials), "table": table}
+
+
 @page("search", "search.html")
 async def search(request: web.Request) -> dict[str, Any]:
-    values = await _run(request, TUNE)
-    record, points = values["record"], values["record"].best_over_trials()
-    best = record.ranked()[:PAGE]
-    progress = {"best so far": [(n, so_far) for n, _, so_far in points], "each trial": [point[:2] for point in points]}
-    return values | {
-        "best": progress,
-        "plots": _over_reports(record, best[:LINES]),
-        "table": tables.of_trials(record, best),
-    }
+    return await _run(request, TUNE, _of_search)
 
 
 @page("training", "training.html")
 async def training(request: web.Request) -> dict[str, Any]:
-    values = await _run(request, TRAIN)
-    trials = values["record"].trials
-    table = tables.of_reports(trials[0], PAGE) if trials else [[]]
-    return values | {"plots": _over_reports(values["record"], trials), "table": table}
+    return await _run(request, TRAIN, _of_training)
