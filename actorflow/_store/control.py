@@ -6,7 +6,7 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import delete, func, select, update
+from sqlalchemy import case, delete, func, select, update
 
 from actorflow._store import journal, mail, queues, runs, schema
 from actorflow._store.records import ACTIVE, ENDED, MANAGER_HOME, Fact, Kind, NewRun, RunRow, Topic, new_key
@@ -56,7 +56,9 @@ def _revive(key: Int, home: Str, code: Bytes, status: Str, generation: Int, wake
         update(table)
         .where(table.c.key == key)
         .values(runs.UNOWNED | cleared | values)
-        .values(deaths=0, mark=0, resumed_at=resumed_at)
+        .values(
+            deaths=0, streak=0, resumed_at=resumed_at, passed=case((table.c.generation == generation, table.c.passed))
+        )
     )
 
 
@@ -183,8 +185,8 @@ _CLEAR = {part: _clearing(part) for part in schema.OF_A_RUN}
 
 @Statement
 def _begin_again(key: Int, epoch: Int, now: Float) -> Any:
-    values = {"generation": table.c.generation + 1, "wake_at": now, "deaths": 0, "mark": 0}
-    cleared = dict.fromkeys(("started_at", "resumed_at", "waiting_for", "tried"))
+    values = {"generation": table.c.generation + 1, "wake_at": now, "deaths": 0}
+    cleared = dict.fromkeys(("started_at", "resumed_at", "waiting_for", "tried", "streak", "passed"))
     return update(table).where(table.c.key == key, table.c.epoch == epoch).values(runs.UNOWNED | cleared | values)
 
 

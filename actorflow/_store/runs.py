@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import queue
-from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from sqlalchemy import case, func, literal, null, select, update
@@ -14,9 +13,6 @@ from actorflow._store.records import (
     ENDED,
     SUSPECT,
     Ending,
-    Kind,
-    Letter,
-    Loaded,
     NewRun,
     Program,
     RunRow,
@@ -24,7 +20,7 @@ from actorflow._store.records import (
     new_key,
 )
 from actorflow._store.schema import code, runs
-from actorflow._store.sql import Bytes, Float, Insert, Int, Ints, Statement, Str, Strs, Tx, batched
+from actorflow._store.sql import Bytes, Float, Insert, Int, Statement, Str, Strs, Tx, batched
 from actorflow.exceptions import StoreError
 
 COLUMNS = [runs.c[name] for name in RunRow._fields]
@@ -149,7 +145,7 @@ def _start_one(tx: Tx, run: NewRun) -> float | RunRow | Exception:
 class Due(NamedTuple):
     claimable: bool
     poked: bool
-    suspects: bool
+    suspects: int  # The deaths of the one that is nearest to being blocked.
     next_time: float | None
 
 
@@ -157,27 +153,31 @@ def _is_due(homes: Strs, now: Float) -> Any:
     return runs.c.home.in_(homes) & (runs.c.wake_at <= now)
 
 
+def _is_suspect(homes: Strs, now: Float) -> Any:
+    return _is_due(homes, now) & runs.c.owner.is_(None) & (runs.c.deaths >= SUSPECT)
+
+
 @Statement
 def _due(node: Str, homes: Strs, now: Float, horizon: Float) -> Any:
     due = select(runs.c.key).where(_is_due(homes, now))
-    ownerless = due.where(runs.c.owner.is_(None))
     soon = (runs.c.home.in_(homes), runs.c.wake_at > now, runs.c.wake_at <= horizon)
     return select(
-        ownerless.where(runs.c.deaths < SUSPECT).exists(),
+        due.where(runs.c.owner.is_(None), runs.c.deaths < SUSPECT).exists(),
         due.where(runs.c.owner.concat("") == node).exists(),  # An expression, to keep off the index of owners.
-        ownerless.where(runs.c.deaths >= SUSPECT).exists(),
+        select(func.max(runs.c.deaths)).where(_is_suspect(homes, now)).scalar_subquery(),
         select(func.min(runs.c.wake_at)).where(*soon).scalar_subquery(),
     )
 
 
 def due(tx: Tx, node: str, homes: list[str], horizon: float) -> Due:
-    *flags, next_time = tx.one(_due, node, homes, tx.now, tx.now + horizon)
+    claimable, poked, suspects, next_time = tx.one(_due, node, homes, tx.now, tx.now + horizon)
     times = filter(None, (next_time, queues.next_time(tx)))
-    return Due(*map(bool, flags), min(times, default=None))  # type: ignore[call-arg]
+    return Due(bool(claimable), bool(poked), suspects or 0, min(times, default=None))
 
 
 def _claiming(candidates: Any, node: Str, now: Float) -> Any:
     values = {"owner": node, "epoch": runs.c.epoch + 1, "status": "RUNNING", "wake_at": None, "error": None}
+    values["mark"] = 1 << 62  # A longer log is no proof of innocence: only the owner can tell, and then it acquits.
     chosen = candidates.with_for_update(skip_locked=True, key_share=True).correlate(None)
     started_at = func.coalesce(runs.c.started_at, now)
     return update(runs).where(runs.c.key.in_(chosen)).values(started_at=started_at, **values).returning(*COLUMNS)
@@ -191,8 +191,8 @@ def _claim(node: Str, homes: Strs, now: Float, count: Int) -> Any:
 
 @Statement
 def _claim_suspect(node: Str, homes: Strs, now: Float) -> Any:
-    found = (_is_due(homes, now), runs.c.owner.is_(None), runs.c.deaths >= SUSPECT)
-    return _claiming(select(runs.c.key).where(*found).order_by(runs.c.deaths.desc()).limit(1), node, now)
+    first = select(runs.c.key).where(_is_suspect(homes, now)).order_by(runs.c.deaths.desc()).limit(1)
+    return _claiming(first, node, now)
 
 
 def _claimed(tx: Tx, rows: list[tuple[Any, ...]]) -> list[tuple[RunRow, bool]]:
@@ -207,6 +207,28 @@ def claim(tx: Tx, node: str, homes: list[str], count: int) -> list[tuple[RunRow,
 def claim_suspect(tx: Tx, node: str, homes: list[str]) -> list[tuple[RunRow, bool]]:
     """The one nearest to being blocked, so that it is tried before any other could be the death of it."""
     return _claimed(tx, tx.all(_claim_suspect, node, homes, tx.now))
+
+
+@Statement
+def _keep_waiting(homes: Strs, now: Float, why: Str) -> Any:
+    untold = func.coalesce(runs.c.waiting_for, "") != why
+    return update(runs).where(_is_suspect(homes, now), untold).values(waiting_for=why)
+
+
+def keep_suspects_waiting(tx: Tx, homes: list[str], why: str) -> None:
+    tx.run(_keep_waiting, homes, tx.now, why)
+
+
+@Statement
+def _acquit(key: Int, epoch: Int, deaths: Int, streak: Int) -> Any:
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(deaths=deaths, streak=streak)
+
+
+@batched(rank=1)
+def acquit(tx: Tx, rows: list[tuple[int, int, int, int]]) -> list[None]:
+    """Lower the counts of runs that have got past what they were doing when their last owner died."""
+    tx.each(_acquit, rows, whole=True)
+    return [None] * len(rows)
 
 
 def _is_untried(node: Str, homes: Strs) -> Any:
@@ -253,84 +275,36 @@ def owned_by(tx: Tx, node: str) -> dict[int, int]:
 
 
 @Statement
-def _inputs(keys: Ints) -> Any:
-    return select(runs.c.key, runs.c.input).where(runs.c.key.in_(keys))
-
-
-def load(tx: Tx, rows: Sequence[RunRow]) -> list[Loaded]:
-    keys = [row.key for row in rows]
-    inputs: dict[int, bytes | None] = dict(tx.all(_inputs, keys))
-    facts = journal.facts_of(tx, keys)
-    loaded = {}
-    for row in rows:
-        heard = [fact.origin for fact in facts[row.key] if fact.kind in (Kind.MESSAGE, Kind.CANCEL)]
-        letters = mail.letters(tx, row.key, max(heard, default=0)) if row.mail else []
-        given = journal.get(tx, row.key, journal.INPUT, inputs.get(row.key, b""))
-        loaded[row.key] = Loaded(row, given, facts[row.key], letters, {}, {})
-    for key, stream, step_key, place, attempt in journal.emitted(tx, keys):
-        run = loaded[key]
-        run.offsets[stream] = max(run.offsets.get(stream, 0), place + 1)
-        run.attempts[step_key] = max(run.attempts.get(step_key, 0), attempt)
-    return list(loaded.values())
-
-
-class Outcome(NamedTuple):
-    row: RunRow
-    result: bytes
-
-
-@Statement
-def _ended(keys: Ints) -> Any:
-    return select(*COLUMNS, runs.c.result).where(runs.c.key.in_(keys), runs.c.status.concat("").in_(ENDED))
-
-
-def outcomes(tx: Tx, keys: Sequence[int]) -> list[Outcome]:
-    """Of those among the runs that have ended."""
-    rows = tx.all(_ended, list(keys)) if keys else []
-    return [Outcome(RunRow._make(row[:-1]), journal.get(tx, row[0], journal.RESULT, row[-1])) for row in rows]
-
-
-class News(NamedTuple):
-    mail: int
-    letters: list[Letter]
-    ended: dict[int, Outcome | None]  # The runs that it waits for. None for one that was deleted.
-    admitted: list[str]
-
-
-@Statement
-def _mail(key: Int) -> Any:
-    return select(runs.c.mail).where(runs.c.key == key)
-
-
-def news(tx: Tx, key: int, after: int, watching: bool, queueing: bool) -> News:
-    count = next(iter(tx.column(_mail, key)), 0)  # First, so that whatever it counts is among what is read next.
-    ended: dict[int, Outcome | None] = dict.fromkeys(mail.ended_for(tx, key) if watching else ())
-    ended |= {outcome.row.key: outcome for outcome in outcomes(tx, list(ended))}
-    return News(count, mail.letters(tx, key, after), ended, queues.admitted_steps(tx, key) if queueing else [])
-
-
-@Statement
-def _show(key: Int, epoch: Int, waiting_for: Str, running: Str) -> Any:
-    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(waiting_for=waiting_for, running=running)
+def _show(key: Int, epoch: Int, waiting_for: Str, running: Str, passed: Int) -> Any:
+    values = {"waiting_for": waiting_for, "running": running, "passed": passed}
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(values)
 
 
 @batched(rank=1)
-def show(tx: Tx, rows: list[tuple[int, int, str | None, str | None]]) -> list[None]:
+def show(tx: Tx, rows: list[tuple[int, int, str | None, str | None, int]]) -> list[None]:
     """Say what runs are waiting for, and which of their steps are running."""
     tx.each(_show, rows, whole=True)
     return [None] * len(rows)
 
 
 @Statement
-def _release(key: Int, epoch: Int, mail: Int, wake_at: Float, waiting_for: Str, now: Float) -> Any:
+def _release(
+    key: Int, epoch: Int, mail: Int, wake_at: Float, waiting_for: Str, passed: Int, blamed: Int, now: Float
+) -> Any:
     wake = case((runs.c.mail != mail, now), else_=wake_at)  # Something came that its owner has not read.
-    values = {"wake_at": wake, "waiting_for": waiting_for, "deaths": 0, "tried": None}
+    values = {
+        "wake_at": wake,
+        "waiting_for": waiting_for,
+        "passed": func.coalesce(passed, runs.c.passed),
+        "tried": None,
+    }
+    values |= {"deaths": runs.c.deaths * blamed, "streak": runs.c.streak * blamed}
     return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(UNOWNED | values)
 
 
 @batched(rank=2)
-def release(tx: Tx, rows: list[tuple[int, int, int, float | None, str | None]]) -> list[None]:
-    """Give runs up until they have mail, or until a time."""
+def release(tx: Tx, rows: list[tuple[int, int, int, float | None, str | None, int | None, int]]) -> list[None]:
+    """Give runs up until they have mail, or until a time. One that is no longer `blamed` loses its deaths."""
     tx.each(_release, [(*row, tx.now) for row in rows], whole=True)
     tx.topics |= Topic.WORK
     return [None] * len(rows)

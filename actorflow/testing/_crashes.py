@@ -10,7 +10,8 @@ from typing import Any
 
 from actorflow._core.calls import Call
 from actorflow._core.node import LocalNode
-from actorflow._store.records import ENDED, Fact, Kind, Loaded, RunRow
+from actorflow._store.history import Loaded
+from actorflow._store.records import ENDED, Fact, Kind, RunRow
 from actorflow._wire.fingerprint import fingerprint
 from actorflow.testing._clock import Clock, clock_of, is_running
 from actorflow.workflow._body import Restart, Returned
@@ -22,16 +23,6 @@ MAX_CRASHES = 2000
 ENDINGS = 4  # How often a whole log is replayed, to see that it ends the same way.
 GRACE = 2.0  # For the steps that run beside the one that committed. Those that take longer run again.
 _ADVICE = "Use workflow.now(), workflow.random() and workflow.uuid4() in a body, and read anything else in a step"
-
-
-class _AllPatched(dict[str, bool]):
-    """The whole history was made by the code under test, so the run has passed no point before its patch."""
-
-    def __contains__(self, name: object) -> bool:
-        return True
-
-    def __missing__(self, name: str) -> bool:
-        return True
 
 
 class _Saboteur:
@@ -67,7 +58,6 @@ class _Saboteur:
     def _load(self, load: Callable[..., None], loaded: Loaded, *args: Any, **kwargs: Any) -> None:
         load(loaded, *args, **kwargs)
         if execution := self._engine.executions.get(loaded.row.key):
-            execution.body.patches = _AllPatched()
             vars(execution).update(
                 _recorded=functools.partial(self._committed, execution, execution._recorded),
                 _end=functools.partial(self._ending, execution, execution._end),

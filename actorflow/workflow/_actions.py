@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._core.calls import Call
 from actorflow._core.objects import NONE, Failure, Payload
-from actorflow._store import journal, mail, queues, runs
+from actorflow._store import history, journal, mail, queues
 from actorflow._store.records import Kind, Limits, patient
 from actorflow._store.sql import Tx
 from actorflow.exceptions import NodeDiedError
@@ -147,7 +147,7 @@ class Actions:
         await await_values(getattr(parcel, "refs", ()))
         self.record(step, Kind.RESULT, freeze(parcel, f"the result of the step {step.action.plan.label}"), step.note)
 
-    def hear(self, news: runs.News) -> None:
+    def hear(self, news: history.News) -> None:
         for step_key in news.admitted:
             if not (step := self.queued.pop(step_key, None)):
                 continue

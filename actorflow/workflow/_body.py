@@ -60,6 +60,8 @@ class Body(BodyLoop, runtime.Scope):
     replaying = True
     outcome: Returned | Restart | BaseException | None = None
     copying = False  # What is pickled just now comes straight back to this body.
+    # An earlier owner acted on each position before this one. Any patch that it met there would be in the log.
+    passed = 0
     undone = False  # Undo steps have run.
     final_fault = False  # Other code would not mend its fault.
     check_arguments: Callable[[tuple[Any, ...], dict[str, Any]], None]

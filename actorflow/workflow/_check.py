@@ -7,8 +7,9 @@ from typing import Any
 
 from actorflow._cluster.access import Access
 from actorflow._core.node import LocalNode
-from actorflow._store import queries, runs
-from actorflow._store.records import Loaded, Search
+from actorflow._store import history, queries, runs
+from actorflow._store.history import Loaded
+from actorflow._store.records import Search
 from actorflow._wire.errors import describe, printable
 from actorflow.workflow import _programs
 from actorflow.workflow._replay import dry_run
@@ -43,7 +44,7 @@ async def check_runs(node: LocalNode) -> list[dict[str, Any]]:
         search = search._replace(after=rows[-1].id)
         for digest in {row.code for row in rows} - codes.keys():
             codes[digest] = _own_code(json.loads((await store.read(runs.program, digest)).details))
-        for loaded in await store.read(runs.load, [row for row in rows if codes[row.code]]):
+        for loaded in await store.read(history.load, [row for row in rows if codes[row.code]]):
             done = node.loop.create_future()
             node.loop.call_soon(
                 lambda *given: given[0].set_result(_verdict(*given[1:])), done, loaded, codes[loaded.row.code]

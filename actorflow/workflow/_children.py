@@ -8,7 +8,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
 from actorflow._core.objects import Failure
-from actorflow._store import control, journal, mail, runs
+from actorflow._store import control, history, journal, mail, runs
 from actorflow._store.records import ACTIVE, Finish, Kind, RunRow, patient
 from actorflow._store.sql import Tx
 from actorflow.exceptions import WorkflowConflictError, WorkflowNotFoundError
@@ -107,7 +107,7 @@ class OtherRuns:
         if self._forget(step):
             self._execution.store.send(_unwatch, (*self._execution.pen[:2], step.awaited_run))
 
-    def hear(self, ended: dict[int, runs.Outcome | None]) -> None:
+    def hear(self, ended: dict[int, history.Outcome | None]) -> None:
         for key, outcome in ended.items():
             for step, since in list(self.watched.get(key, {}).items()):
                 if since >= self._execution.reads:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import logging
-import math
 import time
 from collections import OrderedDict
 from collections.abc import Callable
@@ -17,12 +16,13 @@ from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
 from actorflow._core.observing import observers
 from actorflow._core.output import Printed
-from actorflow._store import control, queues, runs
-from actorflow._store.records import APP_HOME, CONVICTED, Finish, Loaded, Program, RunRow, StepTag, Topic, patient
+from actorflow._store import control, history, queues, runs
+from actorflow._store.history import Loaded
+from actorflow._store.records import APP_HOME, Finish, Program, RunRow, StepTag, Topic, patient
 from actorflow._store.store import Store
 from actorflow._wire.errors import describe, printable
 from actorflow.exceptions import StoreError
-from actorflow.workflow import _programs
+from actorflow.workflow import _programs, _suspects
 from actorflow.workflow._body import Body
 from actorflow.workflow._execution import Execution
 
@@ -34,7 +34,6 @@ UNLOAD_AFTER = 5.0
 # Past this many loaded runs, one that only waits is unloaded at once.
 COMFORTABLY_LOADED = 2000
 _BUSY = 3
-TRIAL_LENGTH = 5.0
 _SHOW_DELAY = 0.05
 _SHOWN_AGAIN = 25  # Runs with steps under way take turns, so that watching them costs the same however many they are.
 _AUDIT_PERIOD = 3.0
@@ -62,8 +61,8 @@ class Engine:
         self._idle: dict[Execution, float] = {}
         self._show_timer: asyncio.TimerHandle | None = None
         self._sweeping: asyncio.Task[None] | None = None
-        self._trial: tuple[int, float] = (0, 0.0)  # A run, and until when it is the only suspect here.
-        self._audit_at = self._retry_blocked_at = 0.0
+        self._turns = _suspects.Turns(self.executions)
+        self._audit_at = self._retry_blocked_at = self._tell_suspects_at = 0.0
         self._loading = False
         self._poked_early: set[int] = set()
         node.printers.append(self.keep_output)
@@ -140,25 +139,23 @@ class Engine:
             if len(taken) < CLAIM_BATCH and len(self.executions) > _BUSY:
                 await asyncio.sleep(0.01)  # Runs that keep coming are claimed together, and then share their commits.
             return 0
-        if due.suspects and self._may_hold_trial(now) and (taken := await self._take(runs.claim_suspect)):
-            self._trial = taken[0].key, now + TRIAL_LENGTH if taken[0].deaths < CONVICTED - 1 else math.inf
+        if tries := due.suspects and (self.alone or self.adopts or not self.node.settings.manager):
+            await self._try_suspect(due.suspects, now)
         if self.adopts and now >= self._retry_blocked_at:
             if await store.read(runs.any_untried, me, self._homes):
                 await self._take(runs.claim_untried, CLAIM_BATCH)
             else:
                 self._retry_blocked_at = now + POLL
-        wait = 0.02 if due.suspects and self.adopts else POLL
+        wait = 0.02 if tries else POLL
         return wait if due.next_time is None else min(wait, due.next_time - store.now())
 
-    def _may_hold_trial(self, now: float) -> bool:
-        """Under a manager a suspect gets a process of its own. An application's steps need the application's process,
-        so there the suspects take turns: the next is loaded once the last has made progress or, unless that was its
-        last chance, has had some seconds."""
-        if self.alone:
-            return not self._trial[0]
-        accused = self.executions.get(self._trial[0])
-        on_trial = accused and not accused.progressed and accused.is_working() and now < self._trial[1]
-        return (self.adopts or not self.node.settings.manager) and not on_trial
+    async def _try_suspect(self, deaths: int, now: float) -> None:
+        if self._turns.is_free(deaths, self.alone):
+            for row in await self._take(runs.claim_suspect):
+                self._turns.give(row)
+        elif now >= self._tell_suspects_at:
+            self._tell_suspects_at = now + 2 * POLL
+            await self.store.write(runs.keep_suspects_waiting, self._homes, _suspects.WAITING)
 
     async def _take(self, claim: Callable[..., list[tuple[RunRow, bool]]], *arguments: object) -> list[RunRow]:
         self._loading = True
@@ -175,7 +172,7 @@ class Engine:
     async def _load_all(self, claimed: list[tuple[RunRow, bool]]) -> None:
         """An outage is waited out, so an error here is the fault of one run's rows, and must not hold up the others."""
         try:
-            found = await self.store.read(runs.load, [row for row, _ in claimed]) if claimed else []
+            found = await self.store.read(history.load, [row for row, _ in claimed]) if claimed else []
         except StoreError as error:
             if len(claimed) == 1:
                 return self._unloadable(claimed[0][0], error)
@@ -194,10 +191,7 @@ class Engine:
 
     async def _load(self, loaded: Loaded, fresh: bool) -> None:
         row = loaded.row
-        if row.deaths >= CONVICTED:
-            why = (
-                f"the process that ran it died {row.deaths} times in a row with no step finished. Mend it, then resume"
-            )
+        if why := _suspects.verdict(loaded):
             return self.block(row, why, retry=False)
         if code := self._code.get(row.code):
             return self.load(loaded, code, fresh)
@@ -317,7 +311,7 @@ class Engine:
         if strays := owned.keys() - self.executions.keys():
             await self.store.write(lambda tx: None)  # Starts that were on their way are loaded by then.
             for key in strays - self.executions.keys():
-                self.store.send(runs.release, (key, owned[key], -1, None, None))
+                self.store.send(runs.release, (key, owned[key], -1, None, None, None, 0))
 
     def _abandon_all(self) -> None:
         for execution in list(self.executions.values()):

@@ -13,15 +13,17 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._core.objects import Failure
 from actorflow._core.output import Printed
-from actorflow._store import control, journal, runs
-from actorflow._store.records import Ending, Fact, Finish, Kind, Letter, Loaded
+from actorflow._store import control, history, journal, runs
+from actorflow._store.history import Loaded
+from actorflow._store.records import Ending, Fact, Finish, Kind, Letter
 from actorflow._wire.errors import printable
 from actorflow.workflow._actions import Actions
 from actorflow.workflow._body import Restart, Returned, Timer
 from actorflow.workflow._programs import Code
-from actorflow.workflow._replay import Spares, body_for
+from actorflow.workflow._replay import Spares, body_for, is_news
 from actorflow.workflow._steps import Step
 from actorflow.workflow._stored import encode, stored_error
+from actorflow.workflow._suspects import Probation
 
 if TYPE_CHECKING:
     from actorflow.workflow._engine import Engine
@@ -42,7 +44,7 @@ class Execution:
     in_flight = 0  # Facts on their way to the disk.
     holds = 0  # Reasons to start no step just now.
     reads = 0  # How many times it has asked for its news.
-    progressed = False
+    probation: Probation | None = None
     _alarm: asyncio.TimerHandle | None = None
     _alarm_for: float | None = None
     _reading = _read_again = False
@@ -60,8 +62,10 @@ class Execution:
         self._offsets, self._letters, self._mail = loaded.offsets, loaded.letters, row.mail
         self._heard = max((f.origin for f in loaded.facts if f.kind in (Kind.MESSAGE, Kind.CANCEL)), default=0)
         self._mail_read_at = self.store.now()
-        self._shown = row.waiting_for, None
+        self._shown, self._passed, self._shown_passed = (row.waiting_for, None), self.body.passed, loaded.passed
         self._catching_up = True
+        if row.deaths:
+            self.probation = Probation(self, loaded.streak)
 
     def advance_soon(self) -> None:
         self.loop.call_soon(self.advance, context=self.engine.context)
@@ -94,6 +98,7 @@ class Execution:
             self.holds += 1  # No step of either branch starts before the choice is on disk.
             name = body.fresh_patches.pop()
             self.record(Kind.PATCH, (0, name, int(body.patches[name])), then=self.release_hold)
+        self._passed = body.position + 1
         if body.outcome is not None:
             return self._end()
         while self._spares and (spare := self._spares.take()):  # Those that must keep their place behind other facts.
@@ -199,8 +204,9 @@ class Execution:
         self.in_flight -= 1
         if written is not True:
             return self.check_written(written)
-        self.progressed = True
-        if self.body.retracing and fact.kind != Kind.PATCH and fact.name not in control.EFFECTS:
+        if self.probation:
+            self.probation.note(fact)
+        if self.body.retracing and is_news(fact):
             self.body.retracing = False
         self._ready.append(fact)
         if then and not self.closed:
@@ -221,9 +227,9 @@ class Execution:
             self._reading, self.reads = True, self.reads + 1
             heard = max([self._heard, *(letter.number for letter in self._letters)])
             request = (self.row.key, heard, bool(self.actions.others.watched), bool(self.actions.queued))
-            self.store.fetch(runs.news, request, functools.partial(self._got_news, self.store.now()))
+            self.store.fetch(history.news, request, functools.partial(self._got_news, self.store.now()))
 
-    def _got_news(self, asked_at: float, news: runs.News | Exception) -> None:
+    def _got_news(self, asked_at: float, news: history.News | Exception) -> None:
         self._reading = False
         if self.closed:
             return None
@@ -272,15 +278,17 @@ class Execution:
         attempts = [(step, getattr(step.action, "attempt", 1)) for step in old]
         self._errors = {key: self._errors.get(key) or _last_error(key[0]) for key in attempts}
         running = [(step.key and step.key[1], step.began_at, n, error) for (step, n), error in self._errors.items()]
-        if (shown := (self.waiting_for(), json.dumps(running) if running else None)) != self._shown:
-            self._shown = shown  # type: ignore[assignment]
-            self.store.send(runs.show, (*self.pen[:2], *shown))
+        shown = self.waiting_for(), json.dumps(running) if running else None
+        if shown != self._shown or (any(shown) and self._passed != self._shown_passed):
+            self._shown, self._shown_passed = shown, self._passed  # type: ignore[assignment]
+            self.store.send(runs.show, (*self.pen[:2], *shown, self._passed))
         return bool(steps)
 
     def hand_back(self) -> None:
         """Leave it to the store until it has mail or its next timer is due."""
         wake_at = self.store.now() if self.body.fresh or self.is_working() else self.body.next_deadline()
-        self.store.send(runs.release, (*self.pen[:2], self._mail, wake_at, self.waiting_for()))
+        blamed = int(bool(self.probation and self.probation.accused))
+        self.store.send(runs.release, (*self.pen[:2], self._mail, wake_at, self.waiting_for(), self._passed, blamed))
         self.abandon()
 
     def abandon(self) -> None:

@@ -149,7 +149,7 @@ def patched(name: str) -> bool:
     """False in runs that had passed this point before the patch was written, and true in all others."""
     body = current_body("patched")
     if name not in body.patches:
-        body.patches[opts.text("name", name)] = not (body.replaying or body.retracing)
+        body.patches[opts.text("name", name)] = body.position >= body.passed and not body.retracing
         body.fresh_patches.append(name)  # It is no step, so that removing a patch later is a safe edit.
     return body.patches[name]
 

@@ -7,7 +7,9 @@ from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
-from actorflow._store.records import Fact, Kind, Loaded
+from actorflow._store.control import EFFECTS
+from actorflow._store.history import Loaded
+from actorflow._store.records import Fact, Kind
 from actorflow._wire.naming import PYTHON
 from actorflow.exceptions import StoreError
 from actorflow.workflow._body import Body, Timer
@@ -23,7 +25,10 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
         raise StoreError("its history has a gap")
     body = Body(row, code.namespace, on_fault)
     body.replaying = bool(facts and facts[-1].position > 0) or not (fresh or row.resumed_at)
-    body.patches = {fact.name: bool(fact.occurrence) for fact in facts if fact.kind == Kind.PATCH}
+    if facts or loaded.passed:
+        body.patches = {fact.name: bool(fact.occurrence) for fact in facts if fact.kind == Kind.PATCH}
+        later = (fact.seen + 1 for fact in facts if fact.position > 0 and fact.kind != Kind.PATCH)
+        body.passed = max(loaded.passed, max(later, default=0))
     if not code.is_graph:
         body.check_arguments = code.definitions[0]._check
     if (code.python == "3.11") != (PYTHON == "3.11"):
@@ -35,6 +40,11 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
     if not code.is_graph:
         body.check_arguments(*given)
     return body, entry_point(code, given)
+
+
+def is_news(fact: Fact) -> bool:
+    """Whether recording it takes a run off the path of its earlier generation."""
+    return fact.kind != Kind.PATCH and fact.name not in EFFECTS
 
 
 class Spares:
@@ -54,7 +64,8 @@ class Spares:
         }
         self._matched: list[tuple[int, Fact, Step | Timer]] = []
         self._scanned: tuple[list[Step], int] = ([], 0)
-        body.fresh_timers, body.retracing = [], bool(spares) and facts[-1].position < 0
+        anew = (fact for fact in facts if fact.position > 0 and fact.at >= (body.row.resumed_at or 0))
+        body.fresh_timers, body.retracing = [], bool(spares) and not any(map(is_news, anew))
 
     def _match(self, made: Step | Timer) -> None:
         if made.key and (fact := self._unmatched.pop((made.key[1], made.fingerprint, made.repeat), None)):

@@ -13,6 +13,7 @@ from actorflow._cluster.access import Access
 from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
 from actorflow._store import control, mail, queries, runs
+from actorflow._store.history import Loaded
 from actorflow._store.records import (
     ACTIVE,
     ENDED,
@@ -20,7 +21,6 @@ from actorflow._store.records import (
     PINNED_HOME,
     Finish,
     Limits,
-    Loaded,
     NewRun,
     RunInfo,
     RunRow,

@@ -10,7 +10,7 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING
 
 from actorflow._core.output import Printed
-from actorflow._store import queries, runs
+from actorflow._store import history, queries
 from actorflow._store.records import ENDED, MANAGER_HOME, PINNED_HOME, Finish, RunRow, Topic, key_at, patient
 from actorflow._store.sql import Tx
 from actorflow.exceptions import ActorflowError, GetTimeoutError, NodeDiedError, StoreError, WorkflowNotFoundError
@@ -27,7 +27,7 @@ log = logging.getLogger("actorflow")
 
 def _look(tx: Tx, keys: list[int]) -> tuple[dict[int, RunRow], dict[int, bytes]]:
     rows = queries.standing(tx, keys)
-    ended = runs.outcomes(tx, [key for key, row in rows.items() if row.status in ENDED])
+    ended = history.outcomes(tx, [key for key, row in rows.items() if row.status in ENDED])
     return rows | {outcome.row.key: outcome.row for outcome in ended}, {o.row.key: o.result for o in ended}
 
 

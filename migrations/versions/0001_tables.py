@@ -254,6 +254,8 @@ def upgrade() -> None:
         sa.Column("mail", sa.BigInteger(), nullable=False),
         sa.Column("deaths", sa.BigInteger(), nullable=False),
         sa.Column("mark", sa.BigInteger(), nullable=False),
+        sa.Column("streak", sa.BigInteger(), nullable=True),
+        sa.Column("passed", sa.BigInteger(), nullable=True),
         sa.Column("tried", sa.Text()),
         sa.Column("tied", sa.BigInteger(), nullable=False),
         sa.Column("parent", sa.BigInteger()),

@@ -6,6 +6,7 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
+from actorflow.testing import crash_at_every_step
 
 deploy = workflow.define(name="order")  # The latest definition of a name is the one that a node uses.
 
@@ -109,6 +110,18 @@ async def test_a_patch_applies_to_the_runs_that_had_not_passed_it(step):
     async with a_node():
         await last.send("last")
         assert await last.result() == "tidy"
+
+
+async def test_a_patch_applies_to_a_run_that_began_with_it_and_crashed_just_before_it(step):
+    @workflow.define
+    async def job():
+        first = workflow.patched("first")
+        await asyncio.gather(step("a"), step("b"))
+        second = workflow.patched("second")
+        await asyncio.sleep(60)
+        return first, second, workflow.patched("third")
+
+    assert await crash_at_every_step(job) == (True, True, True)
 
 
 async def test_the_choice_of_a_patch_is_stored_before_anything_that_follows_from_it(gates):

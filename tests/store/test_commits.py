@@ -59,8 +59,8 @@ async def test_nothing_that_a_replaced_owner_writes_is_kept(store):
         assert await store.write_one(runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)) is False
     await store.write_one(journal.emit, (run.key, 0, "stream", 0, None, 1, b"stale"))
     await store.write_one(journal.keep_output, (run.key, 0, 0, 1.0, 1, "step", 1, "stale"))
-    await store.write_one(runs.show, (run.key, 0, "stale", None))
-    await store.write_one(runs.release, (run.key, 0, 0, None, None))
+    await store.write_one(runs.show, (run.key, 0, "stale", None, 0))
+    await store.write_one(runs.release, (run.key, 0, 0, None, None, None, 0))
     await store.write(runs.block, run.key, 0, "stale", None)
     assert await store.read(runs.by_id, "a") == row
     assert [sql(f"SELECT * FROM {{{table}}}") for table in ("items", "output", "payloads")] == [[], [], []]

@@ -1,0 +1,83 @@
+"""Telling a run that kills its process from those that only had the bad luck to be in it.
+
+Each death of its owner counts against a run. At `SUSPECT` it is tried apart from other suspects, and at `CONVICTED` it
+is blocked. It clears itself in two stages:
+
+- The steps that were under way at the death come to an end. Timers, messages and other steps do not stand in for them.
+  That leaves only a fraction of the death against it, in case it kills by what its steps leave behind.
+- It then stays alive for a moment, which leaves nothing.
+"""
+
+from __future__ import annotations
+
+import math
+import time
+from typing import TYPE_CHECKING
+
+from actorflow._core.calls import Call
+from actorflow._store import runs
+from actorflow._store.records import CONVICTED, Fact, Kind, RunRow
+
+if TYPE_CHECKING:
+    from actorflow._store.history import Loaded
+    from actorflow.workflow._execution import Execution
+    from actorflow.workflow._steps import Key
+
+TURN = 5.0
+PROBATION = 2.0
+STREAK_PER_DEATH = 5
+# How long a process must have lived before it tries a run with this many deaths. If processes are dying for some other
+# reason, this one dies first, and the run keeps its last chances.
+CALM = {CONVICTED - 2: 1.0, CONVICTED - 1: 5.0}
+WAITING = "its turn to be tried after its process died"
+
+
+def verdict(loaded: Loaded) -> str | None:
+    if loaded.row.deaths < CONVICTED:
+        return None
+    deaths = max(loaded.row.deaths, loaded.streak + 1)
+    return f"the process that ran it died {deaths} times in a row, so it may be the cause. Mend it, then resume"
+
+
+class Probation:
+    """Watches what a run records after a death."""
+
+    def __init__(self, execution: Execution, streak: int) -> None:
+        self._execution, self._streak = execution, streak
+        self.accused: set[str] | None = None  # By name, since a step that timed out may be called anew.
+        self._not_run: set[Key] = set()  # Those that run at most once, and so end without running.
+
+    def note(self, fact: Fact) -> None:
+        """Called before the body hears the fact."""
+        execution = self._execution
+        if self.accused is None:
+            calls = {key: step for key, step in execution.body.steps.items() if type(step.action) is Call}
+            self.accused, self._not_run = {key[1] for key in calls}, {key for key in calls if calls[key].begun}
+        if fact.kind <= Kind.ERROR and fact[4:7] not in self._not_run:
+            self.accused.discard(fact.name)
+        if not self.accused:
+            execution.probation = None
+            self._acquit(self._streak + 1)
+            execution.loop.call_later(PROBATION, self._acquit, 0, context=execution.engine.context)
+
+    def _acquit(self, streak: int) -> None:
+        if not (execution := self._execution).closed:
+            execution.store.send(runs.acquit, (*execution.pen[:2], streak // STREAK_PER_DEATH, streak))
+
+
+class Turns:
+    """Suspects are loaded one at a time: the next once the last has cleared itself or, unless that was its last chance,
+    has had some seconds. A manager keeps processes apart for this, but an application's steps need its own process."""
+
+    def __init__(self, executions: dict[int, Execution]) -> None:
+        self._executions, self._since = executions, time.monotonic()
+        self._run, self._until = 0, 0.0
+
+    def is_free(self, deaths: int, alone: bool) -> bool:
+        now, last = time.monotonic(), self._executions.get(self._run)
+        if last and last.probation and last.is_working() and now < self._until:
+            return False
+        return alone or now - self._since >= CALM.get(deaths, 0)
+
+    def give(self, row: RunRow) -> None:
+        self._run, self._until = row.key, time.monotonic() + TURN if row.deaths < CONVICTED - 1 else math.inf

@@ -1,0 +1,113 @@
+"""Which runs are blocked when their processes keep dying. A death is what the store makes of one: a burial."""
+
+import asyncio
+import contextlib
+
+import pytest
+from replay_support import a_node, reaches, why_blocked
+from support import eventually
+
+import actorflow as af
+from actorflow import workflow
+from actorflow._core import runtime
+from actorflow._store import nodes
+from actorflow.workflow import _suspects
+from actorflow.workflow._engine import Engine
+
+
+@pytest.fixture
+def lives(monkeypatch, gates):
+    """Gives one run a node after another, each of which dies once the gate "die" is open. Counts the deaths."""
+    monkeypatch.setattr(_suspects, "CALM", {})
+    monkeypatch.setattr(_suspects, "STREAK_PER_DEATH", 2)
+    monkeypatch.setattr(_suspects, "PROBATION", 600)
+
+    async def lives(job, most):
+        for deaths in range(most):
+            async with a_node():
+                run, engine = await job.options(workflow_id="run").start(), runtime.active.part(Engine)
+
+                async def is_over(run=run):
+                    return gates["die"].is_set() or await run.status() == workflow.BLOCKED
+
+                await eventually(is_over)
+                if not gates["die"].is_set():
+                    assert f"died {deaths} times in a row" in await why_blocked(run)
+                    return deaths
+                engine.draining = True
+                engine._abandon_all()
+                await engine.store.write(nodes.bury, engine.node.node_id, True, True)
+            gates["die"].clear()
+        return most
+
+    return lives
+
+
+@pytest.mark.parametrize("beside", ["timers and steps", "errors that it catches"])
+async def test_a_step_that_kills_is_not_excused_by_what_else_is_recorded(lives, gates, calls, beside):
+    @af.remote
+    async def beat():
+        calls.append("beat")
+
+    @af.remote
+    async def kill():
+        calls.clear()
+        await eventually(lambda: len(calls) > 1 or beside != "timers and steps")
+        gates["die"].set()
+        await gates["never"].wait()
+
+    async def keep_beating():
+        while True:
+            await asyncio.sleep(0.005)
+            await beat.remote()
+
+    @workflow.define
+    async def job():
+        if beside == "timers and steps":
+            await asyncio.gather(kill.remote(), keep_beating())
+        while True:
+            with contextlib.suppress(af.exceptions.NodeDiedError):
+                await kill.options(max_retries=0).remote()
+
+    assert await lives(job, 6) == 5
+
+
+@pytest.mark.parametrize(("probation", "deaths"), [(600, 9), (0, 11)], ids=["dies at once", "lives a while"])
+async def test_a_run_that_gets_on_is_blocked_only_if_it_never_lasts(
+    lives, gates, calls, monkeypatch, probation, deaths
+):
+    monkeypatch.setattr(_suspects, "PROBATION", probation)
+
+    @af.remote
+    async def work():
+        calls.append(node := af.get_runtime_context().node_id)
+        if calls.count(node) > 2:
+            gates["die"].set()
+
+    @workflow.define
+    async def job():
+        while True:
+            await asyncio.sleep(0.005)
+            await work.remote()
+
+    assert await lives(job, 11) == deaths
+
+
+async def test_a_last_chance_waits_for_a_process_that_stays_up_and_says_so(lives, gates):
+    @af.remote
+    async def work():
+        gates["die"].set()
+        await gates["go"].wait()
+
+    @workflow.define
+    async def job():
+        await work.remote()
+
+    await lives(job, 4)
+    _suspects.CALM[4] = 600
+    async with a_node():
+        await reaches(run := workflow.handle("run"), waiting_for=_suspects.WAITING)
+        assert not gates["die"].is_set()
+        gates["go"].set()
+        _suspects.CALM[4] = 0
+        await run.result()
