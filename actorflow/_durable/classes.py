@@ -21,7 +21,7 @@ from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, k
 from actorflow._store.records import GIVEN_KEY
 from actorflow._wire.fingerprint import fingerprint
 from actorflow._wire.naming import ClassDefinition, Definition
-from actorflow.workflow._bridge import in_transaction
+from actorflow.workflow._bridge import refuse_in_transaction
 
 T = TypeVar("T")
 if TYPE_CHECKING:
@@ -73,6 +73,12 @@ class DurableClass(ClassDefinition, Generic[T]):
             terms = Terms(timeout=info.given.get("timeout") or Terms().timeout)
             plans[method] = plan, Checker(label, info.signature), terms
         return plans[method]
+
+    def __getattr__(self, name: str) -> Any:
+        if name in ("remote", "options", "bind") and not hasattr(self.__wrapped__, name):
+            own = self.__name__
+            raise AttributeError(f"{own} is a durable class: write {own}.get(key) in place of {own}.{name}(...)")
+        return super().__getattr__(name)
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         raise TypeError(f"{self.__name__} is a durable class: write {self.__name__}.get(key) to reach an instance")
@@ -138,13 +144,12 @@ class DurableMethod:
         cls, key = self._handle._class, self._handle._key
         plan, checker, terms = cls._plan(self._name)
         checker.check(args, kwargs)
-        if in_transaction.get():
-            raise RuntimeError(
-                "a transactional step cannot make a durable call, which would wait for its own transaction"
-            )
+        refuse_in_transaction()
         terms, within = self._terms or terms, runtime.scope.get()
         if within is not None and within.is_body:
-            return within.step(plan, (key, terms._replace(is_step=True), None, *args), kwargs)  # type: ignore[no-any-return]
+            step = within.step(plan, (key, terms._replace(is_step=True), None, *args), kwargs)
+            step.actor = self._handle
+            return step  # type: ignore[no-any-return]
         node, call = runtime.active or runtime.current(), new_call(plan, args, kwargs)
         if not isinstance(node, LocalNode):
             return _from_worker(plan, key, terms, call)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -16,7 +17,7 @@ from actorflow._durable import classes
 from actorflow._durable.classes import DurableClass
 from actorflow._durable.inbox import Inbox, visit_of
 from actorflow._durable.resident import Resident
-from actorflow._durable.visits import Desk, Visit
+from actorflow._durable.visits import TIMEOUT, Desk, Visit
 from actorflow._store import actors
 from actorflow._store.records import Topic, patient
 from actorflow._store.store import Store
@@ -28,6 +29,7 @@ IDLE_LIFE = 10.0
 IDLE_LIFE_UNDER_MANAGER = 0.1
 MAX_IDLE = 5000
 _TIDY_PERIOD = 600.0
+log = logging.getLogger("actorflow")
 
 
 class Keeper:
@@ -124,10 +126,15 @@ class Keeper:
                 if (now := time.monotonic()) > tidy_at:
                     tidy_at = now + _TIDY_PERIOD
                     self.store.send(actors.drop_expired, ())
+                    self.store.fetch(actors.overdue, (TIMEOUT,), self._warn_of)
                 with suppress(StoreError):
                     if await self._take_due() == actors.DUE_AT_ONCE and len(self.in_hand) < MAX_IDLE:
                         pulse.ring()
                 await pulse.wait(POLL if self.next_due is None else self.next_due - self.store.now())
+
+    def _warn_of(self, overdue: dict[str, int] | Exception) -> None:
+        for kind in () if isinstance(overdue, Exception) else overdue.keys() - self.known():
+            log.warning("stored calls wait for a node that has the durable class %s; none has taken them up", kind)
 
     async def _take_due(self) -> int:
         if not (known := self.known()):

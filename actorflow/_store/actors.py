@@ -228,6 +228,17 @@ def due(tx: Tx, kinds: list[str], node: str, in_hand: list[int]) -> tuple[list[W
 
 
 @Statement
+def _overdue(before: Float) -> Any:
+    taken = select(actors.c.key).where(_is(actors, calls.c.kind, calls.c.key), actors.c.owner.is_not(None)).exists()
+    return select(calls.c.kind, func.count()).where(calls.c.due_at < before, ~taken).group_by(calls.c.kind)
+
+
+def overdue(tx: Tx, by: float) -> dict[str, int]:
+    """By class, how many calls have been due for that many seconds with no node taking them up."""
+    return dict(tx.all(_overdue, tx.now - by))
+
+
+@Statement
 def _replies(ids: Ints) -> Any:
     return select(calls.c.id, calls.c.failed, calls.c.reply).where(calls.c.id.in_(ids), calls.c.due_at.is_(None))
 

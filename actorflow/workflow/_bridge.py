@@ -89,9 +89,13 @@ class _Errand:
             self._node.post(lambda: self._task and self._task.cancel())
 
 
-def _is_in_step() -> bool:
+def refuse_in_transaction() -> None:
     if in_transaction.get():
         raise RuntimeError("a transactional step cannot make a durable call, which would wait for its own transaction")
+
+
+def _is_in_step() -> bool:
+    refuse_in_transaction()
     return getattr(runtime.scope.get(), "tag", None) is not None
 
 

@@ -24,7 +24,8 @@ def _own_code(details: dict[str, Any]) -> _programs.Code | None:
         ((origin, qualname),) = details["addresses"]
         parts = origin.removesuffix(".py").split("/")
         addresses = {(".".join(parts[start:]), qualname) for start in range(len(parts))}
-        live = [item for item in _programs.defined.values() if item._address in addresses]
+        homes = [item._home for item in _programs.defined.values() if item._address in addresses]
+        live = _programs.find_live(details | {"app_home": homes[0]}) if homes else None
     return _programs.Code(live, details["is_graph"], {}, details["python"]) if live else None
 
 

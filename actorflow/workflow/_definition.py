@@ -8,7 +8,7 @@ import json
 import logging
 import os
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from typing import Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from actorflow._core import observing, runtime
 from actorflow._core import options as opts
@@ -123,14 +123,20 @@ class StartChild(NamedTuple):
 class Workflow(Definition, Generic[P, R]):
     """An `async def` whose remote calls are recorded, so that it can go on where it was after any crash."""
 
-    _caches = (*Definition._caches, "_checker", "_source", "_replaced")
+    _caches = (*Definition._caches, "_checker", "_source", "_replaced", "_node_id")
     _checker: Checker | None = None
     _source: _programs.Source | None = None
     _replaced = False  # A later definition has taken its name, and nobody has been told.
+    # Of one that a function made and did not name: what it closed over, and a mark of this very one.
+    _variety: dict[str, str] | None = None
+    _serial: str | None = None
+    _node_id: str | None = None
 
     def __init__(
         self, body: Callable[P, Awaitable[R]], name: str | None, given: dict[str, Any], schedule: Schedule | None
     ) -> None:
+        if isinstance(body, str):
+            raise TypeError(f"write @workflow.define(name={body!r}), not @workflow.define({body!r})")
         if not inspect.iscoroutinefunction(body):
             raise TypeError(f"@workflow.define goes on an `async def`, which {getattr(body, '__name__', body)} is not")
         super().__init__(body)
@@ -140,10 +146,7 @@ class Workflow(Definition, Generic[P, R]):
         if schedule:
             self._check((None,), {})
             self._require_own_schedule()
-        self._variety = _programs.variety_of(body) if name is None and "<locals>" in self.__qualname__ else ""
-        if earlier := _programs.siblings.get((self._home, self._variety)):
-            earlier._replaced = True
-        _programs.defined[self._home] = _programs.siblings[self._home, self._variety] = self
+        _programs.register(self, name is not None)
 
     def _require_own_schedule(self) -> None:
         """A schedule goes by the workflow's name. One file may still be both the script and an imported module."""
@@ -163,7 +166,12 @@ class Workflow(Definition, Generic[P, R]):
     def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         base = self._base
         base._checker = base._checker or Checker(self.name, signature_of(self.__wrapped__))
-        base._checker.check(args, kwargs)
+        try:
+            base._checker.check(args, kwargs)
+        except TypeError as error:
+            if option := next((name for name in kwargs if name in _RUN_OPTIONS and repr(name) in str(error)), None):
+                raise TypeError(f"{error}; an option goes in {self.__name__}.options({option}=...)") from None
+            raise
 
     def _request(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
         base = self._base
@@ -174,6 +182,9 @@ class Workflow(Definition, Generic[P, R]):
                 "these are different workflows, give each its own with @workflow.define(name=...)",
                 self.name,
             )
+        if base._variety is not None and not travels() and base._node_id != (node_id := runtime.current().node_id):
+            _programs.require_distinct(base, node_id)
+            base._node_id = node_id
         if travels() or not base._source:  # A copy that will be run has the globals as they are now.
             base._source = _programs.capture([base], False, self._home, travels())
         return request_of(
@@ -225,6 +236,17 @@ class Workflow(Definition, Generic[P, R]):
         self._check(args, kwargs)
         return Bound(self, args, kwargs)
 
+    if not TYPE_CHECKING:  # Or a type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Any:
+            if name not in ("remote", "run", "run_async"):
+                return object.__getattribute__(self, name)
+            own = self.__name__
+            raise AttributeError(
+                f"{own} is a workflow: in place of {own}.{name}(...), write `await {own}(...)`, "
+                f"`await {own}.start(...)` or, in a script, workflow.run({own}.bind(...))"
+            )
+
     def __repr__(self) -> str:
         return f"<workflow {self.name}>"
 
@@ -246,7 +268,7 @@ def define(
     """Make a workflow of an `async def`. In its body every remote call is a recorded step.
 
     With a `name`, runs find the workflow by that alone, wherever its code moves. A function that makes several
-    workflows should name each: without names they are told apart only by the numbers and text that they close over.
+    workflows should name each: without names they are told apart only by the data that they close over.
     With `cron`, every node that adopts work calls it at the due times, read in `timezone` (UTC by default).
     """
     opts.refuse_unknown(options, ("name", "timeout", "queue", "cron", "timezone"), "workflow.define")

@@ -262,8 +262,13 @@ class Execution:
         waits = self.in_flight or self.holds or self._reading or self._entry or self._ready or self._letters
         return bool(waits or self.actions.working or (self.body.fresh and not self.engine.draining))
 
+    def _slow_steps(self) -> list[Step]:
+        before = self.store.now() - _SHOW_STEPS_AFTER
+        return [step for step in itertools.islice(self.actions.working, 50) if step.began_at < before and step.key]
+
     def waiting_for(self) -> str | None:
         waits = [*self.body.receivers, *self.actions.waits()]
+        waits += [f"durable actor {step.actor!r}" for step in self._slow_steps() if step.actor][:5]
         if not waits and self.body.timers and not self.actions.working:
             waits = ["timer"]
         elif not waits and not self.is_working():
@@ -272,17 +277,15 @@ class Execution:
 
     def show(self) -> bool:
         """Tell the store what it is doing, if that has changed. True if it should be asked again soon."""
-        steps: list[Step] = list(itertools.islice(self.actions.working, 50))
-        old = [step for step in steps if self.store.now() - step.began_at > _SHOW_STEPS_AFTER and step.key]
         # Describing an error is dear, so only those of new attempts are described.
-        attempts = [(step, getattr(step.action, "attempt", 1)) for step in old]
+        attempts = [(step, getattr(step.action, "attempt", 1)) for step in self._slow_steps()]
         self._errors = {key: self._errors.get(key) or _last_error(key[0]) for key in attempts}
         running = [(step.key and step.key[1], step.began_at, n, error) for (step, n), error in self._errors.items()]
         shown = self.waiting_for(), json.dumps(running) if running else None
         if shown != self._shown or (any(shown) and self._passed != self._shown_passed):
             self._shown, self._shown_passed = shown, self._passed  # type: ignore[assignment]
             self.store.send(runs.show, (*self.pen[:2], *shown, self._passed))
-        return bool(steps)
+        return bool(self.actions.working)
 
     def hand_back(self) -> None:
         """Leave it to the store until it has mail or its next timer is due."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 from actorflow._core import options as opts
 from actorflow._core import runtime
@@ -95,15 +95,23 @@ class _InBody(NamedTuple):
     name: str
 
 
+class _WaitNode(Bound[Any]):
+    def __await__(self) -> NoReturn:
+        instead = "asyncio.sleep(seconds)" if self.target.run is _sleep else "workflow.receive(topic)"
+        raise TypeError(
+            f"workflow.{self.target.name} makes a node of a graph, for .bind(); in a body, write `await {instead}` in "
+            f"place of `await workflow.{self.target.name}(...)`"
+        )
+
+
 async def _sleep(duration: opts.Duration) -> None:
     await asyncio.sleep(opts.seconds("duration", duration))
 
 
 def sleep(duration: opts.Duration) -> Bound[None]:
     """A node that is done after this long. It is a durable timer, and holds no worker."""
-    return Bound(
-        _InBody(_sleep, "sleep"), (duration if isinstance(duration, Bound) else opts.seconds("duration", duration),), {}
-    )
+    length = duration if isinstance(duration, Bound) else opts.seconds("duration", duration)
+    return _WaitNode(_InBody(_sleep, "sleep"), (length,), {})
 
 
 class EventListener:
@@ -136,7 +144,7 @@ def wait_for_event(event_listener_type: type[EventListener], /, *args: Any, **kw
     """A node whose result is what the listener's `poll_for_event(*args, **kwargs)` returns."""
     if not (isinstance(event_listener_type, type) and issubclass(event_listener_type, EventListener)):
         raise TypeError(f"wait_for_event takes a subclass of workflow.EventListener, not {event_listener_type!r}")
-    return Bound(_InBody(_await_event, "wait_for_event"), (event_listener_type, *args), kwargs)
+    return _WaitNode(_InBody(_await_event, "wait_for_event"), (event_listener_type, *args), kwargs)
 
 
 class _Named(NamedTuple):

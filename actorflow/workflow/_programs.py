@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import dataclasses
+import inspect
 import json
+import os
 import pickle
 import weakref
 from collections.abc import Sequence
@@ -15,24 +18,78 @@ from actorflow._cluster.contexts import Context
 from actorflow._core import functions, objects
 from actorflow._core.node import Settings
 from actorflow._store.records import APP_HOME, Program
-from actorflow._wire.fingerprint import fingerprint
 from actorflow._wire.naming import INTERACTIVE, PYTHON, Definition, find_here, is_script, require_python
 from actorflow._wire.values import Namespace, Snapshot, explain, load_snapshot
 from actorflow.exceptions import SerializationError
+from actorflow.workflow._closures import Closure, differences
 from actorflow.workflow._stored import value_behind
 
 # The workflows that this process defines, by the home of their runs.
 defined: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-siblings: weakref.WeakValueDictionary[tuple[str, str], Any] = weakref.WeakValueDictionary()  # Also by variety.
+# Those with no name that a function made, oldest first.
+_made: dict[str, weakref.WeakKeyDictionary[Any, _Making]] = {}
+_NAME_THEM = "give each its own name with @workflow.define(name=...)"
 
 
-def variety_of(function: Any) -> str:
-    """What tells apart the workflows that one factory makes: the plain values that each has closed over."""
-    values = list(function.__defaults__ or ()) if hasattr(function, "__defaults__") else []
-    for cell in getattr(function, "__closure__", None) or ():
-        with suppress(ValueError):  # Not yet assigned.
-            values.append(cell.cell_contents)
-    return fingerprint([value for value in values if isinstance(value, str | bytes | int | float)]).hex()
+@dataclasses.dataclass
+class _Making:
+    identity: tuple[int, ...]  # What tells it apart within this process, beyond its data.
+    node: str | None = None  # The last that started it.
+
+
+def register(workflow: Any, named: bool) -> None:
+    earlier, defined[workflow._home] = defined.get(workflow._home), workflow
+    if named or "<locals>" not in workflow.__qualname__:
+        if earlier:
+            earlier._replaced = True
+        return
+    closure, code = Closure(workflow.__wrapped__), inspect.unwrap(workflow.__wrapped__).__code__
+    workflow._variety = closure.digests
+    workflow._serial = os.urandom(8).hex() if closure.objects else None
+    family = _made.setdefault(workflow._home, weakref.WeakKeyDictionary())
+    if earlier and workflow._address[0] == INTERACTIVE and inspect.unwrap(earlier.__wrapped__).__code__ is not code:
+        family.clear()  # Its cell was run again.
+    family[workflow] = _Making((code.co_firstlineno, *closure.objects))
+
+
+def _alike(home: str, variety: dict[str, str]) -> dict[Any, _Making]:
+    family = list(_made.get(home, {}).items())
+    return {other: making for other, making in family if not differences(other._variety, variety)}
+
+
+def require_distinct(workflow: Any, node: str) -> None:
+    """Before a node first starts a workflow that a function made."""
+    alike = _alike(workflow._home, workflow._variety)
+    if own := alike.get(workflow):
+        if any(other.node == node and other.identity != own.identity for other in alike.values()):
+            raise ValueError(
+                f"{workflow.__qualname__} was made more than once, with no data that differs, so after a restart its "
+                f"runs could not be told apart; {_NAME_THEM}"
+            )
+        own.node = node
+
+
+def _own_workflow(details: dict[str, Any]) -> Any:
+    """Raises `SerializationError` rather than give one that may have closed over something else."""
+    home, variety = details["app_home"], details["variety"]
+    latest = defined.get(home)
+    if variety is None or latest is None or latest._variety is None:
+        return latest
+    take_all = f"@workflow.define(name={home.removeprefix(APP_HOME)!r}) makes one workflow take up all these runs"
+    if not (alike := _alike(home, variety)):
+        changed = ", ".join(differences(latest._variety, variety))
+        raise SerializationError(
+            f"{latest.__qualname__} was started with another value of {changed} than it has in this process. Make it "
+            f"again with that value; or {take_all}"
+        )
+    if same := [workflow for workflow in alike if details["serial"] and workflow._serial == details["serial"]]:
+        return same[0]
+    if len({making.identity for making in alike.values()}) > 1:
+        raise SerializationError(
+            f"{latest.__qualname__} is made more than once, with no data that differs, so it is not known which one "
+            f"was started. {take_all}; for new runs, {_NAME_THEM}"
+        )
+    return next(reversed(alike))
 
 
 def graph_home(origin: str) -> str:
@@ -91,6 +148,7 @@ def program_of(source: Source, settings: Settings) -> Program:
         "is_graph": source.is_graph,
         "app_home": source.app_home,
         "variety": None if source.is_graph else getattr(source.definitions[0], "_variety", None),
+        "serial": None if source.is_graph else getattr(source.definitions[0], "_serial", None),
         "python": PYTHON,
         "by_value": any(is_script(origin) or "<locals>" in name for origin, name in addresses),
         "scripts": {path: script_digest(path) for path, _ in addresses if is_script(path) and path != INTERACTIVE},
@@ -108,8 +166,9 @@ def program_of(source: Source, settings: Settings) -> Program:
 def find_live(details: dict[str, Any]) -> list[Any] | None:
     """This process's own definitions of a stored program, if it has them all."""
     if not details["is_graph"]:
-        own = siblings.get((details["app_home"], details["variety"])) or defined.get(details["app_home"])
-        return [own] if own else None
+        with suppress(SerializationError):
+            return [own] if (own := _own_workflow(details)) else None
+        return None
     found = [find_here(tuple(address)) for address in details["addresses"]]
     return [item._base for item in found] if all(isinstance(item, Definition) for item in found) else None
 
@@ -119,6 +178,8 @@ def load(program: Program, prefer_copy: bool) -> Code:
     details = json.loads(program.details)
     if (live := find_live(details)) and not (details["by_value"] and prefer_copy and program.data):
         return Code(live, details["is_graph"], {}, details["python"])
+    if not (details["is_graph"] or (prefer_copy and program.data)):
+        _own_workflow(details)  # Says why none fits. A copy would go on with stale code and clients.
     names = ", ".join(f"{name} of {origin}" for origin, name in details["addresses"][:3])
     if program.data is None:
         raise SerializationError(f"{names} is not defined in this process, and could not be copied; start its program")

@@ -33,6 +33,7 @@ class Step(Future):
     note: str | None = None
     needs: Sequence[Any] = ()  # Unrecorded calls whose results are among its arguments.
     awaited_run = 0
+    actor: object = None  # The durable actor that it calls, for which it waits however long that takes.
 
     def cancel(self, msg: Any = None) -> bool:
         if cancelled := super().cancel(msg):

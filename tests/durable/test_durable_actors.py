@@ -15,6 +15,7 @@ from actorflow import workflow
 from actorflow._cluster.access import Access
 from actorflow._cluster.pruning import prune
 from actorflow._core import runtime
+from actorflow._durable import keeper
 from actorflow._store import actors
 from actorflow.exceptions import CallCycleError, NodeDiedError, SerializationError, TaskCancelledError, TaskTimeoutError
 from actorflow.testing import crash_at_every_step
@@ -117,6 +118,42 @@ async def test_a_workflows_calls_count_once_and_go_with_the_run(actorflow_node):
     assert await count_calls() == 7
     assert await prune(runtime.active, 0)
     assert await count_calls() == 0
+
+
+async def test_a_call_that_no_node_can_serve_shows_what_it_waits_for(caplog, monkeypatch):
+    @workflow.define
+    async def remind():
+        return await alice.add.options(delay=0).remote(1)
+
+    async with af.Node():
+        with monkeypatch.context() as patch:
+            patch.setattr(keeper.Keeper, "known", lambda self: {})
+            patch.setattr(keeper, "TIMEOUT", 0)
+            patch.setattr(keeper, "_TIDY_PERIOD", 0)
+            run = await remind.start()
+            await eventually(lambda: workflow.find(waiting_for=f"durable actor {alice!r}"))
+            await eventually(lambda: f"a node that has the durable class {Account.name}" in caplog.text)
+        assert await run.result() == 1
+
+
+async def test_chains_that_wait_for_each_other_end_by_the_timeout_and_say_so():
+    both = asyncio.Barrier(2)
+
+    @af.durable
+    class Diner:
+        async def dine(self, other):
+            await both.wait()
+            await Diner.get(other).rest.options(timeout=0.05).remote()
+
+        def rest(self): ...
+
+    @workflow.define
+    async def dinner():
+        await asyncio.gather(Diner.get(1).dine.remote(2), Diner.get(2).dine.remote(1))
+
+    async with af.Node():
+        with pytest.raises(TaskTimeoutError, match=r"Diner\('.'\).rest did not answer.*waiting for this very caller"):
+            await dinner()
 
 
 async def test_a_circle_raises_at_once_and_a_call_that_is_not_awaited_closes_none():

@@ -7,6 +7,7 @@ from support import eventually
 import actorflow as af
 from actorflow import workflow
 from actorflow.testing import crash_at_every_step
+from actorflow.workflow import _programs
 
 deploy = workflow.define(name="order")  # The latest definition of a name is the one that a node uses.
 
@@ -192,7 +193,7 @@ async def test_a_history_from_across_python_3_12_blocks_only_if_it_used_wait_for
 
 async def test_starting_a_workflow_whose_name_a_later_one_took_is_warned_of_once(caplog):
     def make(number):
-        @workflow.define
+        @workflow.define(name="numbered")
         async def numbered():
             return number[0]
 
@@ -243,18 +244,53 @@ def test_check_names_the_runs_that_new_code_would_block_and_changes_nothing(proj
     assert len(project.lines("effects")) == 2
 
 
-async def test_runs_of_one_factorys_workflows_each_go_on_with_their_own():
-    def multiplier(factor):
-        @workflow.define
-        async def multiply():
-            return factor * await workflow.receive("number")
+def multiplier(settings, client=None):
+    @af.remote
+    async def scale(number):
+        return client or number * settings["factors"][0]
 
-        return multiply
+    @workflow.define
+    async def multiply():
+        return await scale.remote(await workflow.receive("number"))
 
+    return multiply
+
+
+async def test_runs_of_one_factorys_workflows_go_on_with_their_own_or_are_blocked():
     async with af.Node():
-        runs = [await multiplier(factor).start() for factor in (2, 3)]
-    made_again = [multiplier(factor) for factor in (2, 3)]
+        runs = [await multiplier({"factors": [factor]}).start() for factor in (2, 3, 4)]
+    _programs._made.clear()  # As in a new process.
+    made_again = [multiplier({"factors": [factor]}) for factor in (2, 3)]
     async with af.Node():
         for run in runs:
             await run.send("number", 5)
-        assert [await run.result() for run in runs] == [10, 15] and made_again
+        assert [await run.result() for run in runs[:2]] == [10, 15] and made_again
+        assert "started with another value of scale.settings" in await why_blocked(runs[2])
+
+
+async def test_workflows_that_cannot_be_told_apart_are_refused_or_blocked():
+    async with af.Node():
+        first, second = (multiplier((), client=object()) for _ in range(2))
+        run = await first.start()
+        with pytest.raises(ValueError, match="give each its own name"):
+            await second.start()
+    _programs._made.clear()
+    made_again = [multiplier((), client=object()) for _ in range(2)]
+    async with af.Node():
+        await run.send("number", 5)
+        assert "not known which one was started" in await why_blocked(run) and made_again
+
+
+async def test_a_wrong_call_is_shown_the_right_one(app):
+    @workflow.define
+    async def nap():
+        await workflow.sleep(1)
+
+    with pytest.raises(AttributeError, match=r"in place of nap.remote\(...\), write `await nap\(...\)`"):
+        nap.remote()
+    with pytest.raises(TypeError, match=r"goes in nap.options\(workflow_id=...\)"):
+        await nap(workflow_id="a")
+    with pytest.raises(TypeError, match=r"write `await asyncio.sleep\(seconds\)`"):
+        await nap()
+    with pytest.raises(AttributeError, match=r"write Cart.get\(key\) in place of Cart.remote"):
+        af.durable(type("Cart", (), {})).remote()

@@ -1,0 +1,93 @@
+"""Telling apart the unnamed workflows that one function makes, by what each has closed over.
+
+Data is compared by value, in any process. Other objects, such as clients, can be compared only within one.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+import functools
+import inspect
+import numbers
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import date, time, timedelta, tzinfo
+from types import FunctionType, MethodType, ModuleType
+from typing import Any
+from uuid import UUID
+
+from actorflow._wire.fingerprint import fingerprint
+from actorflow._wire.naming import Definition
+
+_VALUES = (str, bytes, numbers.Number, type(None), enum.Enum, os.PathLike, date, time, timedelta, tzinfo, UUID, range)
+
+
+class Closure:
+    def __init__(self, body: Any) -> None:
+        self.digests: dict[str, str] = {}  # By variable, so that an edit may add or remove some.
+        self.objects: list[int] = []  # The ids of what is not data. The body keeps those alive.
+        self._seen: set[int] = set()
+        self._describe("", body)
+
+    def _describe(self, path: str, value: Any) -> Any:
+        if isinstance(value, _VALUES):
+            return value
+        if isinstance(value, ModuleType):
+            return value.__name__
+        if id(value) in self._seen:
+            return None
+        self._seen.add(id(value))
+        try:
+            return self._describe_parts(path, value)
+        finally:
+            self._seen.remove(id(value))
+
+    def _describe_parts(self, path: str, value: Any) -> Any:
+        if isinstance(value, Definition):
+            return self._describe(path, value.__wrapped__), getattr(value, "_given", {}).get("name")
+        if isinstance(value, FunctionType):
+            return self._describe_function(path, value)
+        if isinstance(value, functools.partial):
+            parts: Any = [value.func, value.args, value.keywords]
+        elif isinstance(value, MethodType):
+            parts = [value.__self__, value.__func__]
+        elif isinstance(value, type):
+            self.objects += [id(value)] * ("<locals>" in value.__qualname__)
+            return value.__qualname__
+        elif dataclasses.is_dataclass(value):
+            parts = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
+        else:
+            parts = vars(value) if hasattr(type(value), "model_fields") else value  # Of pydantic.
+        # An empty container is there to be filled, so two are not the same.
+        if isinstance(parts, dict) and parts:
+            places = {fingerprint(self._describe(path, key)).hex(): item for key, item in parts.items()}
+            return {place: self._describe(f"{path}[{place[:6]}]", item) for place, item in places.items()}
+        if isinstance(parts, list | tuple | set | frozenset) and (parts or isinstance(parts, tuple | frozenset)):
+            if isinstance(parts, set | frozenset):
+                return sorted(fingerprint(self._describe(path, item)) for item in parts)
+            return [self._describe(f"{path}[{index}]", item) for index, item in enumerate(parts)]
+        self.objects.append(id(value))
+        return getattr(value, "__qualname__", None) if inspect.isroutine(value) else None
+
+    def _describe_function(self, path: str, function: FunctionType) -> str:
+        """Its code is left out, since that may be edited."""
+        code = function.__code__
+        if "<" in code.co_qualname:
+            self.objects += [id(code)] * (code.co_name == "<lambda>")
+            defaults = zip(
+                reversed(code.co_varnames[: code.co_argcount]), reversed(function.__defaults__ or ()), strict=False
+            )
+            variables = dict(defaults) | (function.__kwdefaults__ or {})
+            for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+                with suppress(ValueError):  # Not yet assigned.
+                    variables[name] = cell.cell_contents
+            for name, value in variables.items():
+                self.digests[f"{path}.{name}"] = fingerprint(self._describe(f"{path}.{name}", value)).hex()
+        return function.__qualname__
+
+
+def differences(ours: Mapping[str, str], theirs: Mapping[str, str]) -> list[str]:
+    """The variables that both have, with other values."""
+    return [name.lstrip(".") for name, digest in ours.items() if theirs.get(name, digest) != digest]
