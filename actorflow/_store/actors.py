@@ -268,8 +268,8 @@ def drop_replies(tx: Tx, ids: list[int]) -> None:
     tx.run(_drop_read, ids)
 
 
-def drop_expired(tx: Tx) -> None:
-    tx.run(_drop_expired, tx.now - _REPLY_LIFE)
+def drop_expired(tx: Tx, before: float | None = None) -> None:
+    tx.run(_drop_expired, tx.now - _REPLY_LIFE if before is None else before)
 
 
 def prune(tx: Tx) -> None:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import case, delete, func, select, update
 
-from actorflow._store import journal, mail, queues, runs, schema
+from actorflow._store import actors, journal, mail, queues, runs, schema
 from actorflow._store.records import ACTIVE, ENDED, MANAGER_HOME, Fact, Kind, NewRun, RunRow, Topic, new_key
 from actorflow._store.sql import Bytes, Float, Int, Ints, Statement, Str, Strs, Tx
 from actorflow.exceptions import WorkflowConflictError, WorkflowStillActiveError
@@ -245,18 +245,13 @@ def _prune_code(before: Float) -> Any:
     return delete(schema.code).where(schema.code.c.used_at < before, schema.code.c.digest.not_in(select(table.c.code)))
 
 
-@Statement
-def _prune_replies(before: Float) -> Any:
-    return delete(schema.actor_calls).where(schema.actor_calls.c.answered_at < before)
-
-
 def prune(tx: Tx, before: float, after: int, count: int) -> list[int]:
     """Delete the next runs that ended before a time, each one whole. Gives their keys."""
     if keys := tx.column(_prunable, before, after, count):
         _erase(tx, keys)
     else:
         tx.run(_prune_code, tx.now - _UNUSED_CODE_LIFE)
-        tx.run(_prune_replies, before)
+        actors.drop_expired(tx, before)
     return keys
 
 

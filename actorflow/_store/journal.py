@@ -6,7 +6,7 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from sqlalchemy import delete, func, select
+from sqlalchemy import delete, func, null, select
 
 from actorflow._store.records import Fact, Topic
 from actorflow._store.schema import commits, items, log, output, payloads, published, runs
@@ -110,20 +110,25 @@ def append_with(tx: Tx, pen: Pen, fact: Fact, effect: Callable[..., object], *ar
     return bool(owned)
 
 
-@Statement
-def _facts(keys: Ints) -> Any:
-    current = log.join(runs, (runs.c.key == log.c.run) & (runs.c.generation == log.c.generation))
-    columns = [log.c[name] for name in Fact._fields]
-    return select(log.c.run, log.c.slot, *columns).select_from(current).where(runs.c.key.in_(keys))
+def _reading(slot: Any, payload: Any) -> Statement:
+    def build(keys: Ints) -> Any:
+        current = log.join(runs, (runs.c.key == log.c.run) & (runs.c.generation == log.c.generation))
+        columns = [log.c[name] for name in Fact._fields[:-1]]
+        return select(log.c.run, slot, *columns, payload).select_from(current).where(runs.c.key.in_(keys))
+
+    return Statement(build)
+
+
+_facts, _bare_facts = _reading(log.c.slot, log.c.payload), _reading(null(), null())
 
 
 def facts_of(tx: Tx, keys: Sequence[int], payloads_too: bool = True) -> dict[int, list[Fact]]:
     """The current generation of each run's log, spares first."""
     found: dict[int, list[Fact]] = {key: [] for key in keys}
-    for row in tx.all(_facts, list(keys)):
+    for row in tx.all(_facts if payloads_too else _bare_facts, list(keys)):
         fact = Fact._make(row[2:])
         if row[1] is not None:
-            fact = fact._replace(payload=get(tx, row[0], row[1], None) if payloads_too else b"")
+            fact = fact._replace(payload=get(tx, row[0], row[1], None))
         found[row[0]].append(fact)
     for facts in found.values():
         facts.sort()

@@ -172,6 +172,7 @@ def _info(name: str, workflow_id: str) -> RunInfo:
 
 
 def get_status(workflow_id: str) -> Status:
+    """How a run stands now."""
     return _info("get_status", workflow_id).status
 
 

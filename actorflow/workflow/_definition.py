@@ -188,7 +188,7 @@ class Workflow(Definition, Generic[P, R]):
         if travels() or not base._source:  # A copy that will be run has the globals as they are now.
             base._source = _programs.capture([base], False, self._home, travels())
         return request_of(
-            self.name, base._source, (args, kwargs), (self.name, self._by_name(args, kwargs)), self._given
+            self.name, base._source, (args, kwargs), (self.name, *self._by_name(args, kwargs)), self._given
         )
 
     def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
@@ -205,7 +205,8 @@ class Workflow(Definition, Generic[P, R]):
         def issue(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             request = self._request(args, kwargs)
             if not body.unfinished:
-                check = arguments_fingerprint(self.name, (self._given.get("workflow_id"), *args), kwargs)
+                given = (request.fingerprint,) if isinstance(request.fingerprint, bytes) else (args, kwargs)
+                check = arguments_fingerprint(self.name, (self._given.get("workflow_id"), *given), {})
                 body.call(self.name if wait else f"{self.name}.start", check, StartChild(request, wait), step)
 
         return defer(body, issue, args, kwargs)
@@ -217,7 +218,7 @@ class Workflow(Definition, Generic[P, R]):
             return await self._child(within, False, args, kwargs)  # type: ignore[no-any-return]
         request = self._request(args, kwargs)
         if self._given.get("connection") is not None:
-            from actorflow.workflow._transactions import start_within
+            from actorflow.workflow._enlisting import start_within
 
             return Run(await start_within(self._given["connection"], request))
         return Run(*await on_node("start", request))

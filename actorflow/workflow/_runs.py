@@ -124,11 +124,12 @@ class Runs:
             )
             self.engine.load(Loaded(row, run.input, [], [], {}, {}), code, fresh=True)
         elif self.node.settings.detach:
-            self._entrust(run.key, 0)
+            self._entrust(run.home, run.key, 0)
 
-    def _entrust(self, key: int, epoch: int) -> None:
-        self.entrusted.add(key)
-        self.waiters.follow(key, (epoch << 32) - 1)
+    def _entrust(self, home: str, key: int, epoch: int) -> None:
+        if home.startswith(MANAGER_HOME) and not self.engine.serves(home):
+            self.entrusted.add(key)
+            self.waiters.follow(key, (epoch << 32) - 1)
 
     async def start(self, request: Request, retry: bool = False) -> tuple[str, int]:
         """With `retry`, a failed or blocked run of this id goes on with the code just given."""
@@ -137,8 +138,8 @@ class Runs:
             row = await self.row(workflow_id)
             if row.status == "RESUMABLE" or (retry and row.status in ("FAILED", "BLOCKED")):
                 await self.revive(row, False, request)
-            elif row.status in ACTIVE and self.node.settings.detach and row.home.startswith(MANAGER_HOME):
-                self._entrust(key, row.epoch)
+            elif row.status in ACTIVE and self.node.settings.detach:
+                self._entrust(row.home, key, row.epoch)
         return workflow_id, key
 
     async def run(self, request: Request, retry: bool = False) -> Finish:
@@ -148,7 +149,7 @@ class Runs:
         if key is None or (timeout is not None and not self.is_loaded(key)):
             row = await self.row(workflow_id)
             key, timeout = row.key, None if row.status in (*ENDED, "BLOCKED") else timeout
-        return await self.waiters.wait(key, self.waiters.expect(workflow_id, key), timeout)
+        return await self.waiters.wait(workflow_id, key, timeout)
 
     async def resume(self, workflow_id: str, retry_failed: bool) -> int:
         row = await self.row(workflow_id)
@@ -178,24 +179,21 @@ class Runs:
         else:
             revival = control.Revival(row, *await self.placement.place_again(row))
         await store.write(control.resume, revival._replace(retry_failed=retry_failed))
-        if revival.home.startswith(MANAGER_HOME) and not self.engine.serves(revival.home):
-            self._entrust(row.key, row.epoch)
+        self._entrust(revival.home, row.key, row.epoch)
 
     async def start_over(self, row: RunRow, request: Request) -> None:
         """Run again, with these arguments and no history, what nobody carries on. Its streams and values stay."""
         placed = await self.placement.place(request, True)
         revival = control.Revival(row, placed.home, placed.program.digest, placed.input)
         await (await self.access.open()).write(control.start_over, revival)
-        if placed.home.startswith(MANAGER_HOME) and not self.engine.serves(placed.home):
-            self._entrust(row.key, row.epoch + 1)
+        self._entrust(placed.home, row.key, row.epoch + 1)
 
     async def fork(self, workflow_id: str, from_step: int, fork_id: str | None) -> str:
         row = await self.row(workflow_id)
         home, code = await self.placement.place_again(row)
         fork_id, key = fork_id or f"{workflow_id[:400]}-fork-{new_id()[:8]}", new_key()
         await (await self.access.open()).write(control.fork, row._replace(code=code), key, fork_id, home, from_step)
-        if home.startswith(MANAGER_HOME) and not self.engine.serves(home):
-            self._entrust(key, 0)
+        self._entrust(home, key, 0)
         return fork_id
 
     async def send(self, workflow_id: str, topic: str, payload: bytes, key: str | None) -> bool:

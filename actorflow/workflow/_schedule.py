@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Iterator
 from datetime import datetime
 from typing import Any, NamedTuple
-from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
 
 _NICKNAMES = {
     "@yearly": "0 0 1 1 *",
@@ -19,6 +18,8 @@ _NICKNAMES = {
 
 
 def _zone_name(timezone: Any) -> str:
+    from zoneinfo import ZoneInfo, ZoneInfoNotFoundError, available_timezones
+
     name = str(timezone or "UTC").strip()
     try:
         return ZoneInfo(name).key
@@ -46,6 +47,8 @@ class Schedule(NamedTuple):
         return schedule
 
     def _times_after(self, moment: float) -> Iterator[datetime]:
+        from zoneinfo import ZoneInfo
+
         from cronsim import CronSim
 
         # Within a repeated hour cronsim may give a time that has passed, so times are compared as timestamps.

@@ -44,29 +44,24 @@ class Waiters:
         self._polling = self._tailing = False
         self._showing = asyncio.Lock()
 
-    def expect(self, workflow_id: str, key: int) -> asyncio.Future[Finish]:
+    async def wait(self, workflow_id: str, key: int, timeout: float | None) -> Finish:
         future: asyncio.Future[Finish] = self._node.loop.create_future()
-        self._futures.setdefault(key, {})[future] = patient.get()
+        (futures := self._futures.setdefault(key, {}))[future] = patient.get()
         self._ids[key] = workflow_id
-        return future
-
-    async def wait(self, key: int, future: asyncio.Future[Finish], timeout: float | None) -> Finish:
-        workflow_id = self._ids.get(key)
         try:
-            if not future.done() and not self._runs.is_loaded(key):
+            if not self._runs.is_loaded(key):
                 self.left(key, None)
+            if timeout is None:
+                return await future
             async with asyncio.timeout(timeout):
                 return await future
         except TimeoutError:
             raise GetTimeoutError(f"workflow {workflow_id!r} has not ended after {timeout:g} s") from None
         finally:
-            self.forget(key, future)
-
-    def forget(self, key: int, future: asyncio.Future[Finish]) -> None:
-        if future in (futures := self._futures.get(key, {})):
-            del futures[future]
-            if not futures:
-                self._tell(key, None)
+            if self._futures.get(key) is futures:  # It gave up before the run ended.
+                del futures[future]
+                if not futures:
+                    self._tell(key, None)
 
     def left(self, key: int, finish: Finish | None) -> None:
         if finish:

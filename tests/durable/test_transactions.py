@@ -111,18 +111,18 @@ KILLED = """
     from sqlalchemy import text
     import actorflow as af
     from actorflow import workflow
-    from actorflow.workflow._transactions import Connections
+    from actorflow.workflow._connections import Connections
 
     def die_if(moment):
         if sys.argv[1] == moment:
             os.kill(os.getpid(), signal.SIGKILL)
 
-    async def attempt(*args, real=Connections.attempt):
+    async def attempt(*args, real=Connections._attempt):
         payload = await real(*args)
         die_if("committed")
         return payload
 
-    Connections.attempt = attempt
+    Connections._attempt = attempt
 
     @workflow.transaction
     async def insert(conn):
