@@ -140,6 +140,7 @@ class Links:
         self.connections: set[Connection] = set()
         self._server: asyncio.Future[asyncio.Server] | None = None
         self._door: socket.socket | None = None
+        self._strangers = tls.Strangers(node)
         self._keys: tls.Keys | None = None
         self._beat: asyncio.TimerHandle | None = None
 
@@ -158,7 +159,7 @@ class Links:
         with suppress(BlockingIOError):
             for descriptor in socket.recv_fds(door, 1, 1)[1]:
                 os.set_inheritable(descriptor, False)
-                self.node.spawn(self._admit(socket.socket(fileno=descriptor)))
+                self._strangers.add(self._admit(socket.socket(fileno=descriptor)))
 
     async def _admit(self, sock: socket.socket) -> None:
         try:

@@ -13,7 +13,9 @@ import re
 import socket
 import ssl
 import tempfile
+from collections.abc import Coroutine
 from contextlib import suppress
+from typing import Any
 
 from actorflow._core.janitor import private, socket_path, user_folder
 from actorflow._core.node import LocalNode
@@ -94,6 +96,21 @@ class Keys:
                     raise
 
 
+class Strangers:
+    """Connections that have proved nothing yet. The oldest make way, so idle ones never crowd out real ones."""
+
+    def __init__(self, node: LocalNode) -> None:
+        self._node = node
+        self._tasks: dict[asyncio.Task[None], None] = {}
+
+    def add(self, greeting: Coroutine[Any, Any, None]) -> None:
+        if len(self._tasks) >= _MOST_STRANGERS:
+            self._tasks.pop(oldest := next(iter(self._tasks)))
+            oldest.cancel()
+        self._tasks[task := self._node.spawn(greeting)] = None
+        task.add_done_callback(lambda task: self._tasks.pop(task, None))
+
+
 class Gate:
     """A server's port. It reads nothing from a connection but the id."""
 
@@ -108,7 +125,7 @@ class Gate:
         self._listener.setblocking(False)
         everywhere = address[0] in ("0.0.0.0", "::")
         self.address = [socket.gethostname() if everywhere else host, self._listener.getsockname()[1]]
-        self._strangers: dict[asyncio.Task[None], None] = {}
+        self._strangers = Strangers(node)
         self._accepting = node.spawn(self._accept())
 
     async def _accept(self) -> None:
@@ -118,11 +135,7 @@ class Gate:
             except OSError:  # The caller has left already, or this process is out of descriptors.
                 await asyncio.sleep(0.05)
                 continue
-            if len(self._strangers) >= _MOST_STRANGERS:  # Idle connections must not crowd out real ones.
-                self._strangers.pop(oldest := next(iter(self._strangers)))
-                oldest.cancel()
-            self._strangers[task := self._node.spawn(self._hand_over(sock))] = None
-            task.add_done_callback(lambda task: self._strangers.pop(task, None))
+            self._strangers.add(self._hand_over(sock))
 
     async def _hand_over(self, sock: socket.socket) -> None:
         with sock, suppress(OSError):

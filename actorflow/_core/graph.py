@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, NoReturn, TypeVar
 
 T_co = TypeVar("T_co", covariant=True)
 _CONTAINERS = (list, tuple, dict)
@@ -22,6 +22,9 @@ class Bound(Generic[T_co]):
             args, kwargs = fill((args, kwargs), results.__getitem__)
             results.append(target.remote(*args, **kwargs))
         return results[-1]
+
+    def __await__(self) -> NoReturn:
+        raise TypeError(f"{self!r} only describes a call; to make it, write .remote(...) in place of .bind(...)")
 
     def __reduce__(self) -> tuple[Any, ...]:
         return _rebuild, (flatten(self),)  # Pickle would follow a long chain by recursion.

@@ -18,7 +18,7 @@ from actorflow._core.calls import SERVICE, Call, Code, Plan, PlanKey
 from actorflow._core.execute import Result
 from actorflow._core.objects import Failure, ObjectRef, Parcel
 from actorflow._core.segments import Segment, Segments
-from actorflow._wire.link import Message
+from actorflow._wire.link import MAX_FRAME, Message
 from actorflow.exceptions import ObjectLostError
 
 DEFINE, FORGET, SUBMIT, PUT, WATCH, VALUE, RELEASE, RUN, CANCEL, READY, RESULT, OUTPUT, DROP, PULSE = range(14)
@@ -113,7 +113,7 @@ class Peer:
         return Parcel(data, refs, path and self.segments.adopt(path, parts))
 
     def _parts_to_copy(self, segment: Segment) -> list[PickleBuffer] | None:
-        if (path := segment.path) in self._copied or self.gone:
+        if (path := segment.path) in self._copied or self.gone or sum(segment.sizes) >= MAX_FRAME:
             return None
         parts = list(map(PickleBuffer, segment.views()))  # Being read-only, they arrive as bytes.
         self._copied[path] = weakref.finalize(segment, functools.partial(self.post, lambda: self._drop(path)))
@@ -125,7 +125,9 @@ class Peer:
             if parts is not None:
                 self._copies[path] = self.segments.write(parts[:1], parts[1:])
             if path not in self._copies:
-                raise ObjectLostError("a large value could not be copied to this node")
+                raise ObjectLostError(
+                    f"a large value could not be copied to this node; the most is {MAX_FRAME:,} bytes"
+                )
         except Exception:
             self.send((DROP, path))  # So that the next mention brings it again.
             raise

@@ -79,7 +79,8 @@ class Segments:
         try:
             os.ftruncate(descriptor, offsets[-1])
             for part, offset in zip(parts, offsets, strict=False):
-                for view in map(memoryview, part):
+                for piece in part:
+                    view = memoryview(piece)
                     while view:  # Unlike a mapping, a write reports a full device instead of dying by SIGBUS.
                         written = os.pwrite(descriptor, view, offset)
                         view, offset = view[written:], offset + written

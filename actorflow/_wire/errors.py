@@ -18,7 +18,8 @@ MAX_CHAIN = 30
 MAX_TEXT = 50_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
 _UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
-_RUNNERS = tuple(os.path.join(os.path.dirname(traceback.__file__), name, "") for name in ("asyncio", "concurrent"))
+_STANDARD = os.path.dirname(traceback.__file__)
+_RUNNERS = tuple(os.path.join(_STANDARD, name) for name in ("asyncio/", "concurrent/", "threading.py"))
 # Through the base class, because a frozen dataclass refuses ordinary assignment.
 _assign = BaseException.__setattr__
 
@@ -30,8 +31,8 @@ def _is_users(filename: str) -> bool:
     return not filename.startswith((_PACKAGE, "<frozen importlib"))
 
 
-def _users_frames(frames: Iterable[AnyFrame]) -> list[AnyFrame]:
-    """A frame of asyncio or of an executor belongs to whoever called it."""
+def users_frames(frames: Iterable[AnyFrame]) -> list[AnyFrame]:
+    """A frame of asyncio, an executor or a thread belongs to whoever called it."""
     kept, is_users = [], False
     for frame in frames:
         if not frame[0].startswith(_RUNNERS):
@@ -73,7 +74,7 @@ def describe_in_full(error: BaseException) -> str:
     pending = [report]
     while pending:
         part = pending.pop()
-        part.stack[:] = _users_frames(part.stack)
+        part.stack[:] = users_frames(part.stack)
         pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
     return "".join(report.format())
 
@@ -122,7 +123,7 @@ def reduce(error: BaseException, enclosing: set[int], dump: Callable[[object], b
     frames = [
         (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(error.__traceback__)
     ]
-    frames = _users_frames(frames)[-MAX_FRAMES:]
+    frames = users_frames(frames)[-MAX_FRAMES:]
     data = links = None
     if id(error) not in enclosing and len(enclosing) < MAX_CHAIN:
         enclosing.add(id(error))

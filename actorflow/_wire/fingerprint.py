@@ -28,7 +28,7 @@ from actorflow._wire.naming import Definition
 Row = Sequence[Any]
 _SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
 _STANDARD = sys.stdlib_module_names - {"__main__"}
-_SORTABLE = ({str}, {int}, set())
+_SORTABLE: tuple[set[type], ...] = ({str}, {int}, set())
 # Version 2 of marshal's format has no back-references, so equal values give equal bytes.
 _FORMAT = 2
 _MANY = 6

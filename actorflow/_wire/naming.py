@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import os
 import sys
 from typing import Any, Self
@@ -57,11 +58,14 @@ class ClassDefinition(Definition):
         raise TypeError(f"{self.__name__} is decorated; inherit from {self.__name__}.__wrapped__, the plain class")
 
 
+_real_path = functools.lru_cache(maxsize=16)(os.path.realpath)  # It is asked for with each class that is unpickled.
+
+
 def origin_of(module: str) -> str:
     if module != "__main__":
         return module
     path = getattr(sys.modules.get("__main__"), "__file__", None)
-    return os.path.realpath(path) if path and not path.startswith("<") else INTERACTIVE
+    return _real_path(path) if path and not path.startswith("<") else INTERACTIVE
 
 
 def is_script(origin: str) -> bool:
