@@ -18,9 +18,39 @@ __all__ = ["Empty", "Full", "Queue"]
 
 T = TypeVar("T")
 Fetch = Callable[[af.ObjectRef[Any]], Awaitable[Any]]
-Line = OrderedDict["asyncio.Future[None]", None]
-# How long a caller that was woken has to come back, before the others are woken too.
+# How long a caller that was woken has to come back, before more are woken.
 _TURN = 0.1
+
+
+class _Line:
+    """Callers that wait until `could_go` of them could. One that is woken may be gone, so more follow if none comes."""
+
+    def __init__(self, could_go: Callable[[], float]) -> None:
+        self._could_go = could_go
+        self._turns: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+        self._reminder: asyncio.TimerHandle | None = None
+        self.unanswered = 0  # Reminders since one of them last went on.
+
+    async def wait(self, patience: float | None) -> None:
+        if patience != 0:
+            self._turns[turn := asyncio.get_running_loop().create_future()] = None
+            try:
+                await asyncio.wait([turn], timeout=patience)
+            finally:
+                self._turns.pop(turn, None)
+
+    def wake(self, count: float) -> None:
+        for _ in range(int(min(count, len(self._turns)))):
+            self._turns.popitem(last=False)[0].set_result(None)
+        if self._turns and not self._reminder:
+            self._reminder = asyncio.get_running_loop().call_later(_TURN, self._remind)
+
+    def _remind(self) -> None:
+        """Not all at once: in a busy queue with a long line, they would do little else than come back."""
+        self._reminder = None
+        if (count := self._could_go()) > 0:
+            self.unanswered = min(self.unanswered + 1, 10)
+            self.wake(count * 8**self.unanswered)
 
 
 class _Buffer:
@@ -32,51 +62,31 @@ class _Buffer:
     def __init__(self, maxsize: int) -> None:
         self._maxsize = maxsize if maxsize > 0 else float("inf")
         self._items: deque[Any] = deque()
-        self._takers, self._givers = Line(), Line()
-        self._reminder: asyncio.TimerHandle | None = None
+        self._takers, self._givers = _Line(self.size), _Line(lambda: self._maxsize - len(self._items))
 
     def size(self) -> int:
         return len(self._items)
 
     async def give(self, patience: float | None, *items: Any) -> bool:
         if len(self._items) + len(items) > self._maxsize:
-            await self._wait(self._givers, patience)
+            await self._givers.wait(patience)
             return False
         self._items += items
-        self._wake(self._takers, len(items))
+        self._givers.unanswered = 0
+        self._takers.wake(len(items))
         return True
 
     async def take(self, patience: float | None, count: int) -> list[Any] | None:
         if len(self._items) < count:
-            await self._wait(self._takers, patience)
+            await self._takers.wait(patience)
             return None
-        self._wake(self._givers, count)
+        self._takers.unanswered = 0
+        self._givers.wake(count)
         return [self._items.popleft() for _ in range(count)]
 
-    def put_back(self, items: list[Any] | None) -> None:
-        self._items.extendleft(reversed(items or ()))
-        self._wake_all()
-
-    async def _wait(self, line: Line, patience: float | None) -> None:
-        if patience != 0:
-            line[turn := asyncio.get_running_loop().create_future()] = None
-            try:
-                await asyncio.wait([turn], timeout=patience)
-            finally:
-                line.pop(turn, None)
-
-    def _wake(self, line: Line, count: int) -> None:
-        for _ in range(min(count, len(line))):
-            line.popitem(last=False)[0].set_result(None)
-        if line and not self._reminder:
-            self._reminder = asyncio.get_running_loop().call_later(_TURN, self._wake_all)
-
-    def _wake_all(self) -> None:
-        self._reminder = None
-        if self._items:
-            self._wake(self._takers, len(self._takers))
-        if len(self._items) < self._maxsize:
-            self._wake(self._givers, len(self._givers))
+    def put_back(self, items: list[Any]) -> None:
+        self._items.extendleft(reversed(items))
+        self._takers.wake(len(items))
 
 
 # With a limit on calls, those that wait could shut out the one that they wait for.

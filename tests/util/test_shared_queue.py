@@ -77,6 +77,17 @@ async def test_more_waiters_than_an_actor_takes_by_default():
         assert sorted(await getters) == list(range(1100))
 
 
+async def test_an_item_gets_past_a_long_line_of_callers_who_left():
+    async with af.Node():
+        shared = Queue()
+        *leavers, last = (asyncio.ensure_future(shared.get_async()) for _ in range(60))
+        await asyncio.sleep(0)
+        for leaver in leavers:
+            leaver.cancel()
+        await shared.put_async("item")
+        assert await last == "item"
+
+
 async def test_a_cancelled_get_loses_no_item():
     async with af.Node():
         shared = Queue()
