@@ -27,6 +27,7 @@ from actorflow.util._common import refuse_in_body
 
 DEFAULT_APP = "default"
 _SAY_AFTER = 15.0
+_LOOKS = 10
 log = logging.getLogger("actorflow.serve")
 
 
@@ -78,11 +79,14 @@ async def shut_down(anywhere: bool) -> bool:
 
 @on_node
 async def _status() -> ServeStatus:
-    Hosting.here().forget()
-    with suppress(ActorDiedError, NodeDiedError):
-        if hub := await Hosting.here().find():
-            return await hub.status.remote()  # type: ignore[no-any-return]
-    return ServeStatus()
+    """A cluster's controller that is lost during the call comes back, so that is no reason to say there is none."""
+    for _ in range(_LOOKS):
+        Hosting.here().forget()
+        with suppress(ActorDiedError, NodeDiedError):
+            hub = await Hosting.here().find()
+            return await hub.status.remote() if hub else ServeStatus()
+        await asyncio.sleep(0.1)
+    raise ServeError("Serve's controller does not answer; see `actorflow status`")
 
 
 @on_node

@@ -146,4 +146,6 @@ class Hosting:
 async def require_hub() -> Any:
     if hub := await Hosting.here().find():
         return hub
+    if await Hosting.here().node.part(Access).existing() and (why := await (await load("_keeper")).why_absent()):
+        raise ServeError(why)
     raise ServeError("Serve is not running on this node or on its store; start an application with serve.run")

@@ -92,6 +92,15 @@ async def await_return(hosting: Hosting) -> Any:
     return None
 
 
+async def why_absent() -> str | None:
+    """If the store has applications that nothing serves."""
+    if (status := await _status()) is Status.RESUMABLE:
+        return "Serve is in this store, but no manager is running; it comes back with `actorflow start`"
+    if status in (Status.FAILED, Status.BLOCKED):
+        return f"Serve could not start; see `actorflow workflow show {NAME}`, and try again with serve.start"
+    return None
+
+
 async def launch(hosting: Hosting, http: HTTPOptions) -> Any:
     if (status := await _status()) is Status.CANCELED:
         await erase()

@@ -87,7 +87,8 @@ class Supervisor:
             replica.placed = True
             # The replica says when its time is up, and where. This is for one that is too stuck even for that.
             async with asyncio.timeout(limit + 10) as deadline:
-                listening = asyncio.create_task(_hear_delays(delays := Queue[Delay](), replica, deadline))
+                delays = Queue[Delay](actor_options={"mode": "loop"})
+                listening = asyncio.create_task(_hear_delays(delays, replica, deadline))
                 try:
                     return await replica.actor.start.remote(spec, context, delays)  # type: ignore[no-any-return]
                 finally:

@@ -70,6 +70,9 @@ def test_deployments_outlive_their_script_and_their_manager(project):
 
     project.cli("stop")
     assert text_at(url, "/one") is None
+    with pytest.raises(serve.exceptions.ServeError, match="comes back with `actorflow start`"):
+        serve.get_app_handle("two")
+    af.shutdown()
     project.cli("start", "--num-cpus", "2")
     assert until(lambda: text_at(url, "/two")) == "hi 0"
     assert set(project.json("serve", "status")["applications"]) == {"default", "two"}
