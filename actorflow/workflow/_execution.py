@@ -304,6 +304,8 @@ class Execution:
             return False
         self.closed, self.body.replaying = True, True
         self._set_alarm(None)
+        if self.probation:
+            self.probation.timer.cancel()
         self.actions.abandon()
         if self.body.tasks or self.body.has_generators():
             self.loop.call_soon(self.engine.unwind, self.body, context=self.engine.context)

@@ -6,11 +6,13 @@ is blocked. It clears itself in two stages:
 - The steps that were under way at the death come to an end. Timers, messages and other steps do not stand in for them.
   That leaves only a fraction of the death against it, in case it kills by what its steps leave behind.
 - It then stays alive for a moment, which leaves nothing.
+
+A death after those steps have run for a long while also counts as a fraction, since a long step meets many by chance.
 """
 
 from __future__ import annotations
 
-import math
+import asyncio
 import time
 from typing import TYPE_CHECKING
 
@@ -23,7 +25,7 @@ if TYPE_CHECKING:
     from actorflow.workflow._execution import Execution
     from actorflow.workflow._steps import Key
 
-TURN = 5.0
+TURN, LONG_WHILE = 5.0, 600.0
 PROBATION = 2.0
 STREAK_PER_DEATH = 5
 # How long a process must have lived before it tries a run with this many deaths. If processes are dying for some other
@@ -46,6 +48,7 @@ class Probation:
         self._execution, self._streak = execution, streak
         self.accused: set[str] | None = None  # By name, since a step that timed out may be called anew.
         self._not_run: set[Key] = set()  # Those that run at most once, and so end without running.
+        self.timer = self._acquit_after(LONG_WHILE, streak + 1)
 
     def note(self, fact: Fact) -> None:
         """Called before the body hears the fact."""
@@ -58,7 +61,11 @@ class Probation:
         if not self.accused:
             execution.probation = None
             self._acquit(self._streak + 1)
-            execution.loop.call_later(PROBATION, self._acquit, 0, context=execution.engine.context)
+            self.timer.cancel()
+            self._acquit_after(PROBATION, 0)
+
+    def _acquit_after(self, seconds: float, streak: int) -> asyncio.TimerHandle:
+        return self._execution.loop.call_later(seconds, self._acquit, streak, context=self._execution.engine.context)
 
     def _acquit(self, streak: int) -> None:
         if not (execution := self._execution).closed:
@@ -66,8 +73,8 @@ class Probation:
 
 
 class Turns:
-    """Suspects are loaded one at a time: the next once the last has cleared itself or, unless that was its last chance,
-    has had some seconds. A manager keeps processes apart for this, but an application's steps need its own process."""
+    """Suspects are loaded one at a time: the next once the last has cleared itself or has had its turn, which is
+    long for a last chance. A manager keeps processes apart for this; an application's steps need its own."""
 
     def __init__(self, executions: dict[int, Execution]) -> None:
         self._executions, self._since = executions, time.monotonic()
@@ -80,4 +87,4 @@ class Turns:
         return alone or now - self._since >= CALM.get(deaths, 0)
 
     def give(self, row: RunRow) -> None:
-        self._run, self._until = row.key, time.monotonic() + TURN if row.deaths < CONVICTED - 1 else math.inf
+        self._run, self._until = row.key, time.monotonic() + (TURN if row.deaths < CONVICTED - 1 else LONG_WHILE)

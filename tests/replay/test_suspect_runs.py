@@ -36,6 +36,7 @@ def lives(monkeypatch, gates):
                     return deaths
                 engine.draining = True
                 engine._abandon_all()
+                await engine.store.flush(30)
                 await engine.store.write(nodes.bury, engine.node.node_id, True, True)
             gates["die"].clear()
         return most
@@ -91,6 +92,22 @@ async def test_a_run_that_gets_on_is_blocked_only_if_it_never_lasts(
             await work.remote()
 
     assert await lives(job, 11) == deaths
+
+
+async def test_deaths_far_into_a_long_step_count_for_less(lives, gates, monkeypatch):
+    monkeypatch.setattr(_suspects, "LONG_WHILE", 0)
+
+    @af.remote
+    async def work():
+        await asyncio.sleep(0.01)
+        gates["die"].set()
+        await gates["never"].wait()
+
+    @workflow.define
+    async def job():
+        await work.remote()
+
+    assert await lives(job, 11) == 9
 
 
 async def test_a_last_chance_waits_for_a_process_that_stays_up_and_says_so(lives, gates):
