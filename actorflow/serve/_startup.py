@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from actorflow._wire.errors import _users_frames
+from actorflow._wire.errors import users_frames
 from actorflow.exceptions import ActorflowError
 from actorflow.serve._specs import DeploymentSpec
 from actorflow.util.queue import Queue
@@ -61,7 +61,7 @@ def watched(limit: float, delays: Queue[Delay]) -> Iterator[None]:
         is_overdue = False
         while not (is_overdue or ended.wait(min(_TELL_EVERY, deadline - time.monotonic()))):
             stack = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in _frames(task, thread))
-            text = "".join(traceback.format_list(_users_frames(stack)[:_MOST_FRAMES])).rstrip()
+            text = "".join(traceback.format_list(users_frames(stack)[:_MOST_FRAMES])).rstrip()
             with suppress(ActorflowError):
                 delays.put(Delay(text, is_overdue := time.monotonic() >= deadline))
 
