@@ -11,11 +11,13 @@ from manual_support import PAGES, blocks
 FILE_NAME = re.compile(r"# (\w+\.py)\n")
 # What a page takes for granted, or what a test must do otherwise than a reader.
 PRELUDES = {
-    "docs/dashboard.md": "import logging\nimport actorflow as af",
+    "docs/dashboard.md": "import actorflow as af",
     "docs/serve.md": "from actorflow import serve\nserve.start(http_options={'port': 0})",
 }
+# Warnings that something is slow depend on the machine's load.
+QUIET = "import logging\nlogging.getLogger('actorflow').setLevel('ERROR')"
 # The only lines that a page's script may write to stderr.
-NOTICES = re.compile(r"The application '\w+' is ready.*|SQLite \S+ can lose a commit.*")
+NOTICES = re.compile(r"The application '\w+' is ready.*")
 
 
 def type_in(project, command):
@@ -60,7 +62,7 @@ def test_the_code_on_a_page_runs(project, page):
     elif tests := re.findall(r"^(?:async )?def test_", source, re.MULTILINE):
         assert f"{len(tests)} passed" in project.python("-m", "pytest", project.write("test_page.py", source)).stdout
     else:
-        ended = project.run(f"{source}\nprint('finished')")
+        ended = project.run(f"{QUIET}\n{source}\nprint('finished')")
         assert ended.stdout.endswith("finished\n")
         assert [line for line in ended.stderr.splitlines() if not NOTICES.fullmatch(line)] == []
 
