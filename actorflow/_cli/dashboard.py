@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import asyncio
 import os
-import secrets
 import signal
 from typing import Annotated, Any
 
@@ -30,6 +28,9 @@ def dashboard(
 
     The token is $ACTORFLOW_DASHBOARD_TOKEN, or else a new one each time.
     """
+    import asyncio
+    import secrets
+
     from actorflow import web
 
     # Out of the environment, which the runs that are resumed from here inherit.
@@ -43,6 +44,8 @@ def dashboard(
 
 
 async def _serve(application: Any, host: str, port: int | None, token: str) -> None:
+    import asyncio
+
     from aiohttp import web
     from yarl import URL
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
+from contextlib import aclosing
 from typing import Any
 
 from starlette.exceptions import HTTPException
@@ -84,12 +85,22 @@ def whole_reply(value: Any) -> Reply | None:
     if isinstance(value, Response):
         if type(value).__call__ is not Response.__call__ or value.background:
             return None
+        if (b"content-length", b"%d" % len(value.body)) not in value.raw_headers:  # `Exchange` judges that.
+            return None
         return value.status_code, _headers(value.raw_headers), bytes(value.body), False
     if value is None or isinstance(value, str):
         return 200, _TEXT, (value or "").encode(), False
     if isinstance(value, bytes | bytearray):
         return 200, _BYTES, bytes(value), False
     return 200, _JSON, _as_json(value), False
+
+
+async def chunks_of(items: AsyncGenerator[Any, None]) -> AsyncIterator[Any]:
+    async with aclosing(items):
+        async for item in items:
+            if not isinstance(item, str | bytes | memoryview):
+                raise TypeError(f"over HTTP a generator must yield str or bytes, not {type(item).__name__}")
+            yield item
 
 
 def refusal(error: BaseException) -> Reply | None:
@@ -111,7 +122,8 @@ class Exchange:
     is_answered = False
     _unsent = math.inf  # Of the length that the headers state.
 
-    def __init__(self, body: bytes) -> None:
+    def __init__(self, method: str, body: bytes) -> None:
+        self._is_head = method == "HEAD"
         self._body: bytes | None = body
         self._start: tuple[int, Headers] | None = None
 
@@ -125,12 +137,16 @@ class Exchange:
         if message["type"] == "http.response.start":
             self._start = int(message["status"]), _headers(message.get("headers", ()))
             lengths = (int(value) for name, value in self._start[1] if name.lower() == "content-length")
-            self._unsent = next(lengths, math.inf)
+            is_bare = self._is_head or self._start[0] in (204, 304)  # The length is that of a body which is left out.
+            self._unsent = math.inf if is_bare else next(lengths, math.inf)
             return
         if self.is_answered or not self._start:
             return
         # Middleware sends even a small body as a stream. A client that has it all may leave before that is ended.
         self._unsent -= len(body := bytes(message.get("body", b"")))
+        # The client would wait for the rest, or take a part for the whole.
+        if self._unsent < 0 or (0 < self._unsent < math.inf and not message.get("more_body")):
+            raise ValueError("the response's body is not as long as its Content-Length says")
         if not (more := bool(message.get("more_body")) and self._unsent > 0):
             self.is_answered = True
             self.on_answered()

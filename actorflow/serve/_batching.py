@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, overload
 
 from actorflow._core import options as opts
+from actorflow._wire.errors import tamed
 from actorflow._wire.naming import Definition
 
 Function = Callable[..., Coroutine[Any, Any, Any]]
@@ -113,8 +114,8 @@ class Batcher:
             for item, result in zip(batch, results, strict=True):
                 if not item.answer.done():
                     item.answer.set_result(result)
-        except Exception as error:
-            _fail(batch, error)
+        except (Exception, SystemExit) as error:
+            _fail(batch, tamed(error))
         finally:
             for item in batch:
                 item.answer.cancel()

@@ -18,10 +18,11 @@ _leaving: set[asyncio.Task[None]] = set()
 class Visit:
     """If its block ends with an error, the request is cancelled, and keeps its place until it has really stopped."""
 
-    __slots__ = ("_replica", "_router", "actor", "number")
+    __slots__ = ("_replica", "_router", "actor", "is_dropped", "number")
 
     def __init__(self, router: Router, replica: Replica) -> None:
         self._router, self._replica, self.actor, self.number = router, replica, replica.actor, next(_numbers)
+        self.is_dropped = False  # Set to cancel the request without an error.
 
     def __enter__(self) -> Self:
         return self
@@ -31,7 +32,7 @@ class Visit:
             self._router.lose(self._replica)
             self._router.release(self._replica)
             raise ActorDiedError(f"a replica of {self._router.name} was lost during the request: {error}") from None
-        if error is None:
+        if error is None and not self.is_dropped:
             self._router.release(self._replica)
         else:
             _leaving.add(task := asyncio.create_task(self._leave()))

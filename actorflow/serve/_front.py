@@ -136,10 +136,13 @@ async def _stream(
     request: web.BaseRequest, reply: web.StreamResponse, first: bytes, visit: Visit
 ) -> web.StreamResponse:
     await reply.prepare(request)
+    if request.method == "HEAD":  # The client has all it asked for, and the stream may never end.
+        visit.is_dropped = True
+        return reply
     chunks: list[bytes | None]
     chunks, more = [first], True
     while True:
-        if (data := b"".join(filter(None, chunks))) and request.method != "HEAD":
+        if data := b"".join(filter(None, chunks)):
             await reply.write(data)
         if None in chunks:
             raise _Cut

@@ -11,7 +11,7 @@ import functools
 import inspect
 import logging
 import sys
-from collections.abc import AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncGenerator, Callable, Coroutine
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, suppress
 from typing import Any, NamedTuple, Self
@@ -215,7 +215,7 @@ class ServeReplica:
         return items, more
 
     async def http(self, number: int, head: tuple[Any, ...], client: Any, server: Any, body: bytes) -> _asgi.Reply:
-        scope, exchange = _asgi.scope_of(head, client, server, self._state), _asgi.Exchange(body)
+        scope, exchange = _asgi.scope_of(head, client, server, self._state), _asgi.Exchange(head[0], body)
         if app := self._app:
             scope[_ingress.INSTANCE] = self._instance
         else:
@@ -224,7 +224,7 @@ class ServeReplica:
                 takes_request = (self._methods.get("__call__") or self._method("__call__"))[2]
                 app = await self._run("__call__", (Request(scope, exchange.receive),) if takes_request else (), {})
                 if inspect.isgenerator(app) or inspect.isasyncgen(app):
-                    app = StreamingResponse(self._items(app))
+                    app = StreamingResponse(_asgi.chunks_of(self._items(app)))
                 if reply := _asgi.whole_reply(app):
                     return reply
             except BaseException as error:
@@ -255,7 +255,7 @@ class ServeReplica:
         except BaseException as error:
             await exchange.fail(self._reply_to(error, scope))
 
-    async def _items(self, generator: Any) -> AsyncIterator[Any]:
+    async def _items(self, generator: Any) -> AsyncGenerator[Any, None]:
         if inspect.isasyncgen(generator):
             async with aclosing(generator):
                 async for item in generator:
@@ -296,7 +296,7 @@ class ServeReplica:
 
         async def pour() -> None:
             try:
-                async with aclosing(self._items(await self._invoke(invocation, True))) as items:  # type: ignore[type-var]
+                async with aclosing(self._items(await self._invoke(invocation, True))) as items:
                     async for item in items:
                         sealed = seal(item, f"an item of {self._name}")
                         await pipe.put((True, sealed), len(sealed) if isinstance(sealed, bytes) else sys.maxsize)

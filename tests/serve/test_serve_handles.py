@@ -204,12 +204,16 @@ async def test_batches_close_by_size_or_time_and_share_their_errors():
         seen.append(values)
         if "short" in values:
             return []
+        if "exit" in values:
+            raise SystemExit(3)
         return [value * factor for value, factor in zip(values, factors or [1] * len(values), strict=True)]
 
     assert await asyncio.gather(*(scale(n, factors=2) for n in range(4)), scale(9)) == [0, 2, 4, 6, 9]
     assert seen == [[0, 1, 2], [3], [9]]
     errors = await asyncio.gather(scale("short"), scale(1), return_exceptions=True)
     assert [str(error) for error in errors] == ["scale must return a list of 2 results, not 0 results"] * 2
+    with pytest.raises(af.exceptions.TaskError, match=r"sys\.exit\(3\)"):
+        await scale("exit")
     scale.set_max_batch_size(1)
     await asyncio.gather(scale(5), scale(6))
     assert seen[-2:] == [[5], [6]]

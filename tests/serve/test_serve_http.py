@@ -37,6 +37,10 @@ def test_requests_arrive_whole_and_results_become_replies(node, capfd, caplog):
             return response
         if kind == "split":
             return Response(headers={"x-name": "a\r\nset-cookie: forged"})
+        if kind in ("1", "9"):
+            return Response("body", headers={"content-length": kind})
+        if kind == "dicts":
+            return ({"n": n} for n in range(2))
         if kind == "teapot":
             raise HTTPException(418, "no coffee")
         if kind == "crash":
@@ -65,7 +69,7 @@ def test_requests_arrive_whole_and_results_become_replies(node, capfd, caplog):
     cookies = fetch(url, "/api?kind=cookies")
     assert (cookies.status, [c[:3] for c in cookies.headers.get_all("set-cookie")]) == (201, ["a=1", "b=2"])
     assert fetch(url, "/api?kind=teapot")[::2] == (418, b'{"detail":"no coffee"}')
-    for kind in ("crash", "odd", "nan", "exit", "split"):
+    for kind in ("1", "9", "dicts", "crash", "odd", "nan", "exit", "split"):
         assert fetch(url, f"/api?kind={kind}")[::2] == (500, b"Internal Server Error")
     assert fetch(url, "/apiary").status == 404
     assert fetch(url, "/-/routes").json() == {"/api": "default"}
@@ -85,7 +89,7 @@ def test_requests_arrive_whole_and_results_become_replies(node, capfd, caplog):
     logged = []
     until(lambda: logged.append(capfd.readouterr().err) or "control character" in "".join(logged))
     assert 'raise KeyError("the secret")' in "".join(logged)
-    assert "cannot be sent as JSON" in "".join(logged)
+    assert all(why in "".join(logged) for why in ("cannot be sent as JSON", "Content-Length says", "yield str or"))
 
 
 def test_streams_flow_as_made_stop_with_their_client_and_show_a_break(node, tmp_path):
@@ -122,6 +126,11 @@ def test_streams_flow_as_made_stop_with_their_client_and_show_a_break(node, tmp_
     with closing(send(url, "/endless")) as connection, connection.getresponse() as response:
         assert response.readline() == b"first\n"
     until((tmp_path / "closed").exists)
+    with closing(send(url, "/endless", "HEAD")) as connection:
+        assert connection.getresponse().read() == b""
+        until_load("Streams", 0)
+        connection.request("HEAD", "/file")
+        assert connection.getresponse().headers["Content-Length"] == "3000000"
     with pytest.raises(http.client.IncompleteRead):
         fetch(url, "/broken")
     until_load("Streams", 0)
