@@ -7,6 +7,7 @@ import atexit
 import concurrent.futures
 import logging
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Mapping
 from concurrent.futures import Executor
@@ -321,4 +322,12 @@ class Node:
 
 
 runtime.start_default = _start_default
-atexit.register(shutdown)
+
+
+@atexit.register
+def _at_exit() -> None:
+    shutdown()
+    # Python forgets to exit by SIGINT if a string is executed meanwhile, as SQLAlchemy does. This reminds it.
+    if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):
+        with suppress(KeyboardInterrupt):
+            exec("raise KeyboardInterrupt")

@@ -27,7 +27,7 @@ from actorflow._store.sql import Row, Tx
 from actorflow._wire.link import Link, Message
 from actorflow.exceptions import NodeDiedError, StoreError
 
-MAX_TRIALS = 4  # Processes started at once for runs that are tried alone.
+MAX_TRIALS = 4  # A code context's processes for suspect runs, which take turns in them.
 FAILED_STARTS = 3
 log = logging.getLogger("actorflow")
 
@@ -40,11 +40,11 @@ def _orphans(tx: Tx, own: list[str]) -> list[Row]:
 
 
 class Child:
-    """The node of a code context, or one that tries a single suspect run alone."""
+    """The node of a code context, or one that tries suspect runs one at a time."""
 
     def __init__(self, homes: Homes, home: Home, alone: bool) -> None:
         self.homes, self.home, self.alone = homes, home, alone
-        self.node_id, self.started_at = os.urandom(8).hex(), time.monotonic()
+        self.node_id = os.urandom(8).hex()
         self.busy = True
         self.failure: str | None = None
         self.ready: asyncio.Future[bool] = homes.node.loop.create_future()
@@ -239,7 +239,7 @@ class Homes:
             await store.write(control.block_home, home.id, why)
         elif not home.child and (due.claimable or due.next_time or home.context.app) and home.may_start():
             self._ensure(home)
-        trials = [child for child in home.children if child.alone and time.monotonic() - child.started_at < 5]
+        trials = [child for child in home.children if child.alone]
         if due.suspects and len(trials) < MAX_TRIALS and all(child.ready.done() for child in trials):
             home.children.append(Child(self, home, alone=True))
             self.give_orders()

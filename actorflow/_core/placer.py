@@ -219,9 +219,8 @@ class Placer:
         before, self._still_for = self._still_for, self._still_for + TICK if still else 0.0
         if before < STALL_WARNING <= self._still_for:
             free = "; ".join(spell(s.pools[None].room().available()) for s in self.sites() if None in s.pools)
-            log.warning(
-                "nothing is running, and %s cannot start: the nodes have free %s", waiting[0], free or "nothing"
-            )
+            why = f"the nodes have free {free}" if free else "no node is alive"
+            log.warning("nothing is running, and %s cannot start: %s", waiting[0], why)
 
     def stop(self) -> None:
         if self._ticker:

@@ -27,6 +27,7 @@ from actorflow._store.sql import Float, Int, Ints, Statement, Str, Strs, Tx
 
 table = schema.runs
 _NEWEST = (1 << 63) - 1
+_PAGE_BYTES = 16 << 20
 
 
 class Cover:
@@ -207,7 +208,11 @@ def published(tx: Tx, workflow_id: str, name: str) -> tuple[RunRow, list[bytes]]
 def _items(key: Int, stream: Str, offset: Int) -> Any:
     c = schema.items.c
     found = (c.run == key, c.stream == stream, c.place >= offset)
-    return select(c.place, c.payload, c.step_key, c.attempt).where(*found).order_by(c.place).limit(256)
+    page = select(c.place, func.length(c.payload).label("size")).where(*found).order_by(c.place).limit(256).subquery()
+    before = func.sum(page.c.size).over(order_by=page.c.place) - page.c.size
+    sums = select(page.c.place, before.label("before")).subquery()
+    last = select(func.max(sums.c.place)).where(sums.c.before < _PAGE_BYTES).scalar_subquery()
+    return select(c.place, c.payload, c.step_key, c.attempt).where(*found, c.place <= last).order_by(c.place)
 
 
 def items(tx: Tx, workflow_id: str, stream: str, offset: int) -> tuple[RunRow, list[Any]] | Exception:

@@ -130,13 +130,13 @@ def test_retry_delay_is_waited_for_and_its_own_failure_is_reported():
 def test_a_timeout_kills_a_process_before_its_retry_starts(tmp_path):
     pids = Tally(tmp_path / "pids")
 
-    @af.remote(timeout=1, retry_exceptions=True, max_retries=1, retry_delay=0)
+    @af.remote(timeout=5, retry_exceptions=True, max_retries=1, retry_delay=0)  # It includes importing this module.
     def hang():
         assert not any(os.path.exists(f"/proc/{pid}") for pid in pids.all())
         pids.add(os.getpid())
         time.sleep(1000)
 
-    with pytest.raises(TaskTimeoutError, match=r"hang .* 1 s"):
+    with pytest.raises(TaskTimeoutError, match=r"hang .* 5 s"):
         af.get(hang.remote())
     until(lambda: not any(is_alive(int(pid)) for pid in pids.all()))
     assert len(pids.all()) == 2

@@ -6,7 +6,7 @@ import threading
 import pytest
 from runs_support import sql
 
-from actorflow._store import journal, location, mail, nodes, runs
+from actorflow._store import journal, location, mail, nodes, queries, runs
 from actorflow._store.database import open_database
 from actorflow._store.records import Ending, Fact, Kind, NewRun, NodeRow, new_key
 from actorflow._store.store import Store
@@ -123,3 +123,14 @@ async def test_a_caller_who_gives_up_never_hears_of_an_attempt_that_was_rolled_b
     await flushed
     assert sql("SELECT id FROM {runs}") == []
     assert not [answer for answer in heard if isinstance(answer, float)]
+
+
+async def test_a_page_of_a_stream_is_bounded_in_items_and_in_bytes(store):
+    await store.write_one(runs.start, run := new_run("a"))
+    sizes = [1] * 300 + [9 << 20] * 3
+    for place, size in enumerate(sizes):
+        store.send(journal.emit, (run.key, 0, "stream", place, None, 1, bytes(size)))
+    await store.flush(60)
+    for offset, end in ((0, 256), (256, 302), (302, 303), (303, 303)):
+        _, page = await store.read(queries.items, "a", "stream", offset)
+        assert [item[0] for item in page] == list(range(offset, end))

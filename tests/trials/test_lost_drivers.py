@@ -141,7 +141,7 @@ def test_a_training_run_whose_driver_is_stopped_reads_aborted(project, sign, rea
         with suppress(OSError):  # A terminal that nobody reads would hold the script up.
             while screen.read(4096):
                 pass
-        assert script.wait(30) != 0
+        assert script.wait(30) == -sign
     run = train.get_run("job")
     assert (run.run_status, reason in run.status_detail) == ("ABORTED", True)
     until(lambda: not any(is_alive(int(pid)) for pid in project.lines("pids")))
