@@ -130,13 +130,14 @@ def _answer(insert: Insert, id: Int, kind: Str, key: Str, call_key: Str, failed:
     values = {"due_at": None, "answered_at": at, "failed": failed, "reply": reply, "request": None}
     statement = insert(calls).values(id=id, kind=kind, key=key, call_key=call_key, tries=0, **values)
     unanswered = calls.c.reply.is_(None) | (calls.c.failed == 1)
-    return statement.on_conflict_do_update(index_elements=["kind", "key", "call_key"], set_=values, where=unanswered)
+    saving = statement.on_conflict_do_update(index_elements=["kind", "key", "call_key"], set_=values, where=unanswered)
+    return saving.returning(calls.c.id)
 
 
 def answer(tx: Tx, kind: str, key: str, call_key: str, reply: Reply) -> None:
     passing = call_key.startswith((MADE_UP_KEY, PASSING_KEY))
-    tx.run(_answer, new_key(), kind, key, call_key, *reply, tx.now if passing else None)
-    tx.topics |= Topic.REPLIES
+    if tx.column(_answer, row := new_key(), kind, key, call_key, *reply, tx.now if passing else None) != [row]:
+        tx.topics |= Topic.REPLIES  # Only a call that was in the inbox has a caller who waits there.
 
 
 @Statement

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections import Counter
+from collections import defaultdict
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
@@ -43,7 +43,7 @@ class OtherRuns:
         self._actions, self._execution, self._body = actions, actions.execution, actions.execution.body
         # The steps that wait for each run, with how many times the news had been asked for when each began to.
         self.watched: dict[int, dict[Step, int]] = {}
-        self._joining: dict[str, int] = Counter()  # The ids for which a watch is being written.
+        self._joining: dict[str, int] = defaultdict(int)  # The ids for which a watch is being written.
 
     def _id(self, step: Step) -> str:
         if isinstance(action := step.action, AwaitRun):
