@@ -227,7 +227,7 @@ def _acquit(key: Int, epoch: Int, deaths: Int, streak: Int) -> Any:
 @batched(rank=1)
 def acquit(tx: Tx, rows: list[tuple[int, int, int, int]]) -> list[None]:
     """Lower the counts of runs that have got past what they were doing when their last owner died."""
-    tx.each(_acquit, rows, whole=True)
+    tx.each(_acquit, list({row[0]: row for row in rows}.values()), whole=True)  # The last for each run holds.
     return [None] * len(rows)
 
 

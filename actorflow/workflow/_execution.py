@@ -194,6 +194,8 @@ class Execution:
         self._length += 1
         self.in_flight += 1
         fact = Fact(self._length, kind, self.store.now(), self.body.position, *about, payload=payload)  # type: ignore[misc]
+        if self.probation:
+            self.probation.note(fact)
         done = functools.partial(self._recorded, fact, then)
         if effect:
             self.store.send(journal.append_with, (self.pen, fact, *effect), done)
@@ -204,8 +206,6 @@ class Execution:
         self.in_flight -= 1
         if written is not True:
             return self.check_written(written)
-        if self.probation:
-            self.probation.note(fact)
         if self.body.retracing and is_news(fact):
             self.body.retracing = False
         self._ready.append(fact)

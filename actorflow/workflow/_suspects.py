@@ -1,13 +1,11 @@
 """Telling a run that kills its process from those that only had the bad luck to be in it.
 
 Each death of its owner counts against a run. At `SUSPECT` it is tried apart from other suspects, and at `CONVICTED` it
-is blocked. It clears itself in two stages:
+is blocked. What it does once it is loaded again decides how much of a death stays:
 
-- The steps that were under way at the death come to an end. Timers, messages and other steps do not stand in for them.
-  That leaves only a fraction of the death against it, in case it kills by what its steps leave behind.
-- It then stays alive for a moment, which leaves nothing.
-
-A death after those steps have run for a long while also counts as a fraction, since a long step meets many by chance.
+- All, if it records nothing.
+- A fraction, if it records anything or lives a long while. That may be a timer beside the step that kills.
+- Nothing, once the steps that were under way have ended, and it has finished a step or stayed alive for a moment.
 """
 
 from __future__ import annotations
@@ -48,21 +46,26 @@ class Probation:
         self._execution, self._streak = execution, streak
         self.accused: set[str] | None = None  # By name, since a step that timed out may be called anew.
         self._not_run: set[Key] = set()  # Those that run at most once, and so end without running.
+        self._waits_a_moment = False
         self.timer = self._acquit_after(LONG_WHILE, streak + 1)
 
     def note(self, fact: Fact) -> None:
-        """Called before the body hears the fact."""
+        """Called just before a fact is sent, so that a death after its commit cannot come before the acquittal."""
         execution = self._execution
         if self.accused is None:
             calls = {key: step for key, step in execution.body.steps.items() if type(step.action) is Call}
             self.accused, self._not_run = {key[1] for key in calls}, {key for key in calls if calls[key].begun}
+            self._acquit(self._streak + 1)
         if fact.kind <= Kind.ERROR and fact[4:7] not in self._not_run:
             self.accused.discard(fact.name)
-        if not self.accused:
-            execution.probation = None
-            self._acquit(self._streak + 1)
+        if self.accused:
+            return
+        if fact.kind == Kind.RESULT:
+            self._acquit(0)
+        elif not self._waits_a_moment:
+            self._waits_a_moment = True
             self.timer.cancel()
-            self._acquit_after(PROBATION, 0)
+            self.timer = self._acquit_after(PROBATION, 0)
 
     def _acquit_after(self, seconds: float, streak: int) -> asyncio.TimerHandle:
         return self._execution.loop.call_later(seconds, self._acquit, streak, context=self._execution.engine.context)
@@ -70,6 +73,9 @@ class Probation:
     def _acquit(self, streak: int) -> None:
         if not (execution := self._execution).closed:
             execution.store.send(runs.acquit, (*execution.pen[:2], streak // STREAK_PER_DEATH, streak))
+        if not streak:
+            self.timer.cancel()
+            execution.probation = None
 
 
 class Turns:
@@ -82,7 +88,7 @@ class Turns:
 
     def is_free(self, deaths: int, alone: bool) -> bool:
         now, last = time.monotonic(), self._executions.get(self._run)
-        if last and last.probation and last.is_working() and now < self._until:
+        if last and last.probation and last.probation.accused != set() and last.is_working() and now < self._until:
             return False
         return alone or now - self._since >= CALM.get(deaths, 0)
 

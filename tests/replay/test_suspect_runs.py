@@ -70,28 +70,31 @@ async def test_a_step_that_kills_is_not_excused_by_what_else_is_recorded(lives, 
             with contextlib.suppress(af.exceptions.NodeDiedError):
                 await kill.options(max_retries=0).remote()
 
-    assert await lives(job, 6) == 5
+    assert await lives(job, 11) == 9
 
 
-@pytest.mark.parametrize(("probation", "deaths"), [(600, 9), (0, 11)], ids=["dies at once", "lives a while"])
-async def test_a_run_that_gets_on_is_blocked_only_if_it_never_lasts(
-    lives, gates, calls, monkeypatch, probation, deaths
+@pytest.mark.parametrize(("how", "deaths"), [("only timers", 9), ("lives a while", 10), ("finishes steps", 10)])
+async def test_a_run_that_gets_on_is_blocked_only_if_it_neither_lasts_nor_finishes_a_step(
+    lives, gates, calls, how, deaths
 ):
-    monkeypatch.setattr(_suspects, "PROBATION", probation)
+    _suspects.PROBATION = 0 if how == "lives a while" else 600
 
     @af.remote
-    async def work():
-        calls.append(node := af.get_runtime_context().node_id)
-        if calls.count(node) > 2:
-            gates["die"].set()
+    async def work(): ...
 
     @workflow.define
     async def job():
+        loaded = runtime.active.part(Engine).store.now()
         while True:
             await asyncio.sleep(0.005)
-            await work.remote()
+            if how == "finishes steps":
+                await work.remote()
+            if workflow.now().timestamp() > loaded:
+                calls.append(loaded)
+            if calls.count(loaded) > 2:
+                runtime.active.loop.call_soon(gates["die"].set)
 
-    assert await lives(job, 11) == deaths
+    assert await lives(job, 10) == deaths
 
 
 async def test_deaths_far_into_a_long_step_count_for_less(lives, gates, monkeypatch):
