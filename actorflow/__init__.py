@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow import actor, exceptions, runtime_context
 from actorflow._core.api import cancel, get, kill, put, remote, wait
+from actorflow._core.classes import method
 from actorflow._core.context import available_resources, cluster_resources, get_gpu_ids, get_runtime_context, nodes
-from actorflow._core.handles import get_actor, method
+from actorflow._core.handles import get_actor
 from actorflow._core.objects import ObjectRef
 from actorflow._core.streams import ObjectRefGenerator
 from actorflow._start import Node, init, is_initialized, shutdown

@@ -1,127 +1,29 @@
-"""Starting and stopping this process's node: on a thread of its own, or on the application's loop."""
+"""The ways in which users start and stop this process's node."""
 
 from __future__ import annotations
 
-import asyncio
 import atexit
-import concurrent.futures
-import logging
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Mapping
+from collections.abc import Mapping
 from concurrent.futures import Executor
 from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from actorflow import _adoption
-from actorflow._cluster.directory import Directory
-from actorflow._cluster.pruning import keep_pruning
 from actorflow._core import options as opts
 from actorflow._core import runtime
-from actorflow._core.node import LocalNode, Settings
+from actorflow._core.node import LocalNode
+from actorflow._hosting import Background, close_node, open_node, or_close
+from actorflow._settings import Storage, settings_from
 from actorflow._store import location
 from actorflow.exceptions import NoClusterError
 
-Storage = str | os.PathLike[str]
-# Ray's options that ask for what already holds.
-_ALREADY_SO = {"configure_logging": False, "include_dashboard": False, "local_mode": False}
 _lock = threading.RLock()
-_background: _Background | None = None
+_background: Background | None = None
 # A test's node, which stands in for any that the code under test opens.
 stand_in: LocalNode | None = None
-
-
-def settings_from(
-    *,
-    storage: Storage | None = None,
-    num_cpus: float | None = None,
-    num_gpus: int | None = None,
-    resources: Mapping[str, float] | None = None,
-    namespace: str | None = None,
-    runtime_env: Mapping[str, Any] | None = None,
-    max_retries: int = 3,
-    max_workers: int | None = None,
-    log_to_driver: bool = True,
-    store_timeout: opts.Duration = 60,
-    retention: opts.Duration | None = None,
-    placement_timeout: opts.Duration = 30,
-    executor: Executor | None = None,
-    logging_level: int | str | None = None,
-    role: dict[str, bool],
-    **others: Any,
-) -> Settings:
-    unknown = [name for name, value in others.items() if value is not None and _ALREADY_SO.get(name, ...) != value]
-    opts.refuse_unknown(unknown, list(settings_from.__kwdefaults__ or ()), "a node")
-    if logging_level is not None:
-        level = logging_level.upper() if isinstance(logging_level, str) else logging_level
-        logging.getLogger("actorflow").setLevel(level)
-    job = runtime.Job(
-        os.urandom(8).hex(),
-        namespace and opts.text("namespace", namespace),
-        opts.whole(-1)("max_retries", max_retries),
-        opts.runtime_env("runtime_env", runtime_env or {}),
-        opts.seconds("placement_timeout", placement_timeout),
-    )
-    if executor is not None:
-        from actorflow._core.executors import require_executor
-
-        require_executor(executor)
-        if job.runtime_env:
-            raise ValueError("runtime_env cannot go with executor, whose processes are not this node's to set up")
-    return Settings(
-        job,
-        num_cpus=None if num_cpus is None else opts.amount("num_cpus", num_cpus),
-        num_gpus=None if num_gpus is None else opts.whole(0)("num_gpus", num_gpus),
-        resources=opts.custom_resources("resources", resources or {}),
-        max_workers=None if max_workers is None else opts.whole(1)("max_workers", max_workers),
-        log_to_driver=log_to_driver,
-        storage=location.locate(storage),
-        store_timeout=opts.seconds("store_timeout", store_timeout),
-        retention=opts.optional_seconds("retention", retention),
-        executor=executor,
-        **role,  # type: ignore[arg-type]
-    )
-
-
-def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
-    if settings.joined:  # Before the node, whose watchdog would take a slow import for a blocked loop.
-        from actorflow._cluster.team import Team
-    node = LocalNode(settings, node_id)
-    node.directory = Directory(node)
-    runtime.active = node
-    if settings.joined:
-        node.part(Team)
-    if settings.executor:
-        from actorflow._core.executors import ExecutorHost
-
-        node.part(ExecutorHost)
-    if settings.retention is not None:
-        node.spawn(keep_pruning(node, settings.retention))
-    return node
-
-
-async def close_node(node: LocalNode, grace: float) -> None:
-    try:
-        await node.stop(grace)
-    finally:
-        if runtime.active is node:
-            runtime.active = None
-
-
-async def _or_close(node: LocalNode, starting: Awaitable[None]) -> None:
-    try:
-        await starting
-    except BaseException:
-        await close_node(node, 0)
-        raise
-
-
-async def _join(node: LocalNode) -> None:
-    from actorflow._cluster.team import Team
-
-    if not await node.part(Team).enter():
-        raise NoClusterError(f"no node is running on {location.shown(node.settings.storage)}; run `actorflow start`")
 
 
 def _cluster_at(address: Storage, given: dict[str, Any]) -> Storage:
@@ -132,58 +34,6 @@ def _cluster_at(address: Storage, given: dict[str, Any]) -> Storage:
     if not (found := location.last_started()):
         raise NoClusterError("address='auto' found no store: run `actorflow start`, or set ACTORFLOW_STORAGE")
     return found
-
-
-class _Background:
-    """A node on a daemon thread."""
-
-    def __init__(self, settings: Settings, unasked: bool = False) -> None:
-        import uvloop
-
-        self.pid, self.unasked = os.getpid(), unasked
-        self.loop = uvloop.new_event_loop()
-        self.thread = threading.Thread(target=self._run, name="actorflow-node", daemon=True)
-        self._stopped = False
-        self.thread.start()
-        try:
-            self.node = asyncio.run_coroutine_threadsafe(self._open(settings), self.loop).result()
-        except BaseException:
-            self._end_loop()
-            raise
-
-    async def _open(self, settings: Settings) -> LocalNode:
-        node = open_node(settings)
-        if settings.joined:
-            await _or_close(node, _join(node))
-        return node
-
-    def _run(self) -> None:
-        while not self._stopped:
-            # asyncio lets these two out of any task that raises them, such as one that user code started.
-            with suppress(SystemExit, KeyboardInterrupt):
-                self.loop.run_forever()
-        for task in (tasks := asyncio.all_tasks(self.loop)):
-            task.cancel()
-        if tasks:
-            self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
-        self.loop.close()
-
-    def stop(self) -> None:
-        stopping = asyncio.run_coroutine_threadsafe(close_node(self.node, 0), self.loop)
-        while not concurrent.futures.wait([stopping], timeout=0.5).done:
-            if self.node.watchdog.stuck_for() > 3:  # User code blocks the loop, and must not block the exit too.
-                self.node.janitor.close()
-                runtime.active = None
-                return
-        self._end_loop()
-
-    def _end_loop(self) -> None:
-        def end() -> None:
-            self._stopped = True
-            self.loop.stop()
-
-        self.loop.call_soon_threadsafe(end)
-        self.thread.join(5)
 
 
 class Context:
@@ -241,7 +91,7 @@ def init(
             role={"detach": detach and executor is None, "joined": joined},
             **options,
         )
-        _background = _Background(settings)
+        _background = Background(settings)
     return Context()
 
 
@@ -258,7 +108,7 @@ def _start_default() -> runtime.Runtime:
     global _background
     with _lock:
         if not runtime.active:
-            _background = _Background(settings_from(role={"detach": True}), unasked=True)
+            _background = Background(settings_from(role={"detach": True}), unasked=True)
         assert runtime.active
         return runtime.active
 
@@ -300,7 +150,7 @@ class Node:
         if runtime.active:
             raise _second_node("af.Node", "stop it, or call af.shutdown(), before opening another")
         node = open_node(self._settings)
-        await _or_close(node, _adoption.take_up_work(node))
+        await or_close(node, _adoption.take_up_work(node))
         self._node = node
         return self
 

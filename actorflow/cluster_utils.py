@@ -12,7 +12,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any, Self
 
-from actorflow import _start
+from actorflow import _settings, _start
 from actorflow._cluster.contexts import launch_variables, launched_with
 from actorflow._core import janitor, runtime
 from actorflow._core import options as opts
@@ -102,7 +102,7 @@ class Cluster:
         """Start a node and wait until it serves. Its GPUs are numbered on from those of the nodes before it."""
         opts.refuse_unknown(others, ("num_cpus", "num_gpus", "resources"), "Cluster.add_node")
         sizes: dict[str, Any] = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}
-        settings = _start.settings_from(storage=self.address, role={}, **sizes)
+        settings = _settings.settings_from(storage=self.address, role={}, **sizes)
         gpus, self._gpus = tuple(map(str, range(self._gpus, self._gpus + num_gpus))), self._gpus + num_gpus
         self._nodes.append(node := ClusterNode(self._keeper, dataclasses.replace(settings, role="server", gpus=gpus)))
         self.wait_for_nodes()

@@ -48,7 +48,7 @@ def start(
     """Start a node on a store. It runs until `actorflow stop`, and takes up the runs whose manager is gone."""
     from actorflow._core.executors import Factory
     from actorflow._core.resources import find_gpus
-    from actorflow._start import settings_from
+    from actorflow._settings import settings_from
 
     if port and not host:
         raise typer.BadParameter("nothing listens on a port without --host", param_hint="--port")

@@ -60,9 +60,9 @@ async def actors(node: LocalNode) -> list[dict[str, Any]]:
     return sorted(found, key=lambda actor: (actor["name"] is None, actor["name"], actor["class"]))
 
 
-async def durable_classes(node: LocalNode) -> list[tuple[Any, ...]]:
+async def durable_classes(node: LocalNode, most: int = 1 << 62) -> list[tuple[str, int, int]]:
     if not (store := await node.part(Access).existing()):
         return []
-    from actorflow._store.actors import summary
+    from actorflow._store import overview
 
-    return await store.read(summary)
+    return await store.read(overview.durable_classes, most)

@@ -11,9 +11,10 @@ from actorflow._core import options as opts
 from actorflow._core import runtime, waiting
 from actorflow._core.actors import EXIT_GRACE, Actor
 from actorflow._core.calls import METHOD, Call, ask
+from actorflow._core.classes import ActorClass
 from actorflow._core.execute import ActorExit
 from actorflow._core.functions import RemoteFunction
-from actorflow._core.handles import ActorClass, ActorHandle
+from actorflow._core.handles import ActorHandle
 from actorflow._core.objects import Failure, ObjectRef, pack, unpack, value_of
 from actorflow._core.streams import ObjectRefGenerator
 from actorflow._wire.errors import hide_frames

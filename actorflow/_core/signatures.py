@@ -8,9 +8,10 @@ if TYPE_CHECKING:
     from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
     from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
+    from actorflow._core.classes import ActorClass
     from actorflow._core.functions import RemoteFunction
     from actorflow._core.graph import Bound
-    from actorflow._core.handles import ActorClass, ActorHandle
+    from actorflow._core.handles import ActorHandle
     from actorflow._core.objects import ObjectRef
     from actorflow._core.streams import ObjectRefGenerator
 

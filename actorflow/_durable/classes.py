@@ -13,8 +13,7 @@ from actorflow._core import options as opts
 from actorflow._core import runtime, waiting
 from actorflow._core.calls import TASK, Call, Code, Plan, new_call
 from actorflow._core.functions import Checker, submit
-from actorflow._core.graph import Bound
-from actorflow._core.handles import MethodInfo, methods_of
+from actorflow._core.handles import HandleMethod, MethodInfo, methods_of
 from actorflow._core.node import LocalNode
 from actorflow._core.objects import NONE, ObjectRef, value_of
 from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, key_within, serving
@@ -115,8 +114,9 @@ class DurableHandle(_Handle[T]):
         return f"{self._class.name}.get({self._key!r})"
 
 
-class DurableMethod:
-    __slots__ = ("_handle", "_name", "_terms")
+class DurableMethod(HandleMethod):
+    __slots__ = ("_terms",)
+    _handle: DurableHandle[Any]
 
     def __init__(self, handle: DurableHandle[Any], name: str, terms: Terms | None) -> None:
         self._handle, self._name, self._terms = handle, name, terms
@@ -168,16 +168,6 @@ class DurableMethod:
         if visit.stored:
             waiting.answer(visit.stored)
         return call.ref
-
-    def bind(self, *args: Any, **kwargs: Any) -> Bound[Any]:
-        """A node of a graph: this call, not yet made."""
-        return Bound(self, args, kwargs)
-
-    def _fingerprint(self) -> object:
-        return self._handle, self._name
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        raise TypeError(f"{self._name} is a method of an actor: write handle.{self._name}.remote(...) to call it")
 
 
 def _joins(outer: Visit, visit: Visit) -> bool:

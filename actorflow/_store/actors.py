@@ -276,15 +276,3 @@ def drop_expired(tx: Tx, before: float | None = None) -> None:
 def prune(tx: Tx) -> None:
     """Forget the calls of runs that are gone."""
     tx.run(_drop_of_deleted_runs)
-
-
-@Statement
-def _summary() -> Any:
-    return (
-        select(actors.c.kind, func.count(), func.count(actors.c.owner)).group_by(actors.c.kind).order_by(actors.c.kind)
-    )
-
-
-def summary(tx: Tx) -> list[tuple[Any, ...]]:
-    """Each class, with its number of keys and how many of them are loaded."""
-    return tx.all(_summary)

@@ -180,6 +180,8 @@ def _migrate(database: Database) -> None:
     folder = next(path for path in (package / "migrations", package.parent / "migrations") if path.is_dir())
     try:
         with database.migrating() as connection:
+            if _format_of(database) >= FORMAT:  # Another process had the lock first. Importing Alembic takes a while.
+                return
             from alembic import command
             from alembic.config import Config
 

@@ -7,11 +7,11 @@ import json
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import case, delete, func, select, update
+from sqlalchemy import delete, select, update
 
 from actorflow._store import location
 from actorflow._store.records import NodeRow, Topic
-from actorflow._store.schema import actors, log, names, nodes, runs
+from actorflow._store.schema import actors, names, nodes, runs
 from actorflow._store.sql import Float, Insert, Int, Statement, Str, Tx
 
 
@@ -93,11 +93,8 @@ def _seize(id: Str, before: Float) -> Any:
 
 @Statement
 def _free_runs(id: Str, now: Float, died: Int) -> Any:
-    of_run = (log.c.run == runs.c.key, log.c.generation == runs.c.generation)
-    length = select(func.coalesce(func.max(log.c.position), 0)).where(*of_run).scalar_subquery()
-    deaths = case((length > runs.c.mark, 0), else_=runs.c.deaths) + died
-    values = {"owner": None, "epoch": runs.c.epoch + 1, "wake_at": now, "running": None, "deaths": deaths}
-    return update(runs).where(runs.c.owner == id).values(mark=length, **values)
+    values = {"owner": None, "epoch": runs.c.epoch + 1, "wake_at": now, "running": None, "deaths": runs.c.deaths + died}
+    return update(runs).where(runs.c.owner == id).values(values)
 
 
 @Statement

@@ -10,7 +10,7 @@ from sqlalchemy import case, func, select
 
 from actorflow._store import control, journal, queries, queues, schema
 from actorflow._store.records import ENDED, Kind, RunRow
-from actorflow._store.schema import log, output, payloads, published, runs, tickets
+from actorflow._store.schema import actors, log, output, payloads, published, runs, tickets
 from actorflow._store.sql import Int, Statement, Str, Tx
 
 _BLANK = RunRow._make([None] * len(RunRow._fields))
@@ -185,3 +185,27 @@ def _owned(node: Str) -> Any:
 
 def loaded_runs(tx: Tx, nodes: list[str]) -> dict[str, int]:
     return {node: tx.one(_owned, node)[0] for node in nodes}
+
+
+@Statement
+def _next_class(after: Str) -> Any:
+    return select(actors.c.kind).where(actors.c.kind > after).order_by(actors.c.kind).limit(1)
+
+
+@Statement
+def _count_keys(kind: Str, most: Int) -> Any:
+    return select(func.count()).select_from(select(actors.c.key).where(actors.c.kind == kind).limit(most).subquery())
+
+
+@Statement
+def _loaded_keys() -> Any:
+    kind = actors.c.kind.concat("")  # An expression, so that the index of owners is the one used.
+    return select(kind, func.count()).where(actors.c.owner > "").group_by(kind)
+
+
+def durable_classes(tx: Tx, most: int) -> list[tuple[str, int, int]]:
+    """Each class, with its number of keys up to `most`, and how many are loaded."""
+    loaded, found = dict(tx.all(_loaded_keys)), list[tuple[str, int, int]]()
+    while row := tx.one(_next_class, found[-1][0] if found else ""):
+        found.append((row[0], tx.one(_count_keys, row[0], most)[0], loaded.get(row[0], 0)))
+    return found

@@ -16,6 +16,8 @@ from typing import Any, NamedTuple
 
 
 class Status(enum.StrEnum):
+    """Where a run or a step stands."""
+
     PENDING = "PENDING"
     RUNNING = "RUNNING"
     SUCCESSFUL = "SUCCESSFUL"
@@ -39,7 +41,7 @@ ACTIVE = ("PENDING", "RUNNING")
 APP_HOME, MANAGER_HOME = "app:", "manager:"
 # The home of runs that only the node that started them may ever carry on.
 PINNED_HOME = "pinned:"
-# After this many deaths of its owner with no progress, a run is tried alone; after the second number, it is blocked.
+# After this many deaths of its owner in a row, a run is tried alone; after the second number, it is blocked.
 SUSPECT, CONVICTED = 2, 5
 
 # What the key of a call to a durable actor begins with says how long its reply is kept. One that the user gave: until
@@ -159,17 +161,6 @@ class RunRow(NamedTuple):
     error: str | None
 
 
-class Loaded(NamedTuple):
-    """All that is needed to replay a run."""
-
-    row: RunRow
-    input: bytes
-    facts: list[Fact]
-    letters: list[Letter]
-    offsets: dict[str, int]  # The next offset of each stream.
-    attempts: dict[str, int]  # The last attempt that emitted anything, by step key.
-
-
 class Ending(NamedTuple):
     key: int
     epoch: int
@@ -228,6 +219,8 @@ class NodeRow(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class RunInfo:
+    """A run, as `find` and `Run.info` give it."""
+
     id: str
     name: str
     status: Status
@@ -239,15 +232,17 @@ class RunInfo:
     metadata: dict[str, Any]
     error: str | None
 
-    @classmethod
-    def of(cls, row: RunRow) -> RunInfo:
-        times = moment(row.created_at), optional_moment(row.started_at), optional_moment(row.ended_at)
-        metadata = json.loads(row.metadata or "{}")
-        return cls(row.id, row.name, Status(row.status), *times, row.owner, row.waiting_for, metadata, row.error)
+
+def info_of(row: RunRow) -> RunInfo:
+    times = moment(row.created_at), optional_moment(row.started_at), optional_moment(row.ended_at)
+    metadata = json.loads(row.metadata or "{}")
+    return RunInfo(row.id, row.name, Status(row.status), *times, row.owner, row.waiting_for, metadata, row.error)
 
 
 @dataclasses.dataclass(frozen=True)
 class StepInfo:
+    """A step of a run, as `Run.steps` gives it."""
+
     index: int
     name: str
     status: Status

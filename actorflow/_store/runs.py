@@ -90,7 +90,7 @@ def _insert(
     waiting_for: Str,
 ) -> Any:
     values = {name: value for name, value in locals().items() if name != "insert"}
-    values |= dict.fromkeys(("epoch", "generation", "mail", "deaths", "mark"), literal(0)) | {"seed": key}
+    values |= dict.fromkeys(("epoch", "generation", "mail", "deaths"), literal(0)) | {"seed": key}
     source = select(*values.values()).where(key.is_not(None))  # SQLite needs a WHERE before ON CONFLICT.
     return insert(runs).from_select(list(values), source).on_conflict_do_nothing()
 
@@ -177,7 +177,6 @@ def due(tx: Tx, node: str, homes: list[str], horizon: float) -> Due:
 
 def _claiming(candidates: Any, node: Str, now: Float) -> Any:
     values = {"owner": node, "epoch": runs.c.epoch + 1, "status": "RUNNING", "wake_at": None, "error": None}
-    values["mark"] = 1 << 62  # A longer log is no proof of innocence: only the owner can tell, and then it acquits.
     chosen = candidates.with_for_update(skip_locked=True, key_share=True).correlate(None)
     started_at = func.coalesce(runs.c.started_at, now)
     return update(runs).where(runs.c.key.in_(chosen)).values(started_at=started_at, **values).returning(*COLUMNS)

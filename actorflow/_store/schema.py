@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Table, Text
 
 metadata = MetaData()
+_indexes: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
 Key = BigInteger().with_variant(Integer, "sqlite")  # SQLite's row id, which must be declared INTEGER.
 
 
@@ -29,7 +30,15 @@ def _key(name: str, kind: Any, counted: bool = False) -> Column[Any]:
 
 
 def _index(name: str, *columns: Any, where: Any = None, unique: bool = False) -> None:
-    Index(f"af_{name}", *columns, unique=unique, sqlite_where=where, postgresql_where=where)
+    _indexes.append((f"af_{name}", columns, {"unique": unique, "sqlite_where": where, "postgresql_where": where}))
+
+
+def with_indexes() -> MetaData:
+    """No statement needs them, and making them imports the dialects of both databases."""
+    while _indexes:
+        name, columns, options = _indexes.pop()
+        Index(name, *columns, **options)
+    return metadata
 
 
 settings = _table("settings", _key("name", Text), value=Text)
@@ -59,7 +68,6 @@ runs = _table(
     wake_at=[Double],  # When somebody should look at it: claim it or, if it has an owner, read its inbox.
     mail=BigInteger,  # Rises with everything that it should hear of.
     deaths=BigInteger,
-    mark=BigInteger,  # The length of its log at the last death.
     streak=[BigInteger],  # Deaths in a row that counted only as a fraction.
     passed=[BigInteger],  # Its body is known to have acted on each position of the log before this one.
     tried=[Text],  # The nodes that could not replay it. Null if trying elsewhere is no use.

@@ -18,6 +18,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from actorflow._store.database import Database
 from actorflow._store.records import Topic, patient
+from actorflow._store.session import Job, Operation, Session
 from actorflow._store.sql import Batched, Tx
 from actorflow.exceptions import StoreError
 
@@ -26,43 +27,8 @@ T = TypeVar("T")
 READERS = 2
 MAX_BATCH = 2000
 _WORTH_OVERLAPPING = 24
-_TURNS_AT_THE_LOCK = 72  # About a second in all.
 _CLOSED = "the node has stopped, and its store is closed"
 log = logging.getLogger("actorflow")
-
-Operation = Batched | Callable[..., Any]
-
-
-class Job:
-    __slots__ = ("arguments", "awaited", "done", "operation", "result", "withdrawn")
-
-    def __init__(self, operation: Operation, arguments: Any, done: Callable[[Any], object] | None) -> None:
-        self.operation, self.arguments, self.done = operation, arguments, done
-        self.result: Any = None
-        self.awaited = self.withdrawn = False
-
-
-def _perform(tx: Tx, jobs: list[Job]) -> None:
-    groups: dict[Batched, list[Job]] = {}
-    plain: list[Job] = []
-    for job in jobs:
-        (groups.setdefault(job.operation, []) if isinstance(job.operation, Batched) else plain).append(job)
-    tx.solitary = len(groups) + len(plain) == 1
-    for operation in sorted(groups, key=lambda operation: operation.rank) if len(groups) > 1 else groups:
-        if operation.rank > 0:
-            _perform_plain(tx, plain)
-        group = groups[operation]
-        for job, result in zip(group, operation.function(tx, [job.arguments for job in group]), strict=True):
-            job.result = result
-    _perform_plain(tx, plain)
-    tx.commit()
-
-
-def _perform_plain(tx: Tx, jobs: list[Job]) -> None:
-    for job in jobs:
-        job.result = job.operation(tx, *job.arguments)  # type: ignore[operator]
-    jobs.clear()
-
 
 _LAST = Batched(lambda tx, items: items, rank=9)
 
@@ -79,7 +45,7 @@ class Store:
         self.on_recovery: list[Callable[[], None]] = []
         self._loop = asyncio.get_running_loop()
         self._context = contextvars.Context()
-        self._closing = threading.Event()
+        self.closing = threading.Event()
         self._writes: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
         self._reads: queue.SimpleQueue[list[Job] | None] = queue.SimpleQueue()
         self._gathered: list[Job] = []
@@ -132,7 +98,7 @@ class Store:
         self._reads.put([Job(operation, arguments, done)])
 
     async def _wait(self, job: Job) -> Any:
-        if self._closing.is_set():
+        if self.closing.is_set():
             raise StoreError(_CLOSED)
         future: asyncio.Future[Any] = self._loop.create_future()
 
@@ -159,7 +125,7 @@ class Store:
             timer.cancel()
 
     def _serve(self, source: queue.SimpleQueue[list[Job] | None], ended: asyncio.Future[None]) -> None:
-        session = _Session(self, writes=source is self._writes)
+        session = Session(self, writes=source is self._writes)
         with suppress(RuntimeError):  # The loop has closed.
             try:
                 while jobs := source.get():
@@ -173,7 +139,7 @@ class Store:
                 session.disconnect()
                 self._loop.call_soon_threadsafe(ended.set_result, None)
 
-    def _answer(self, tx: Tx | None, jobs: list[Job], batch: list[Job], session: _Session) -> None:
+    def _answer(self, tx: Tx | None, jobs: list[Job], batch: list[Job], session: Session) -> None:
         if is_last := session.writes and jobs[-1] is batch[-1]:
             self._writing = False
             if min(len(jobs), len(self._gathered)) >= _WORTH_OVERLAPPING:
@@ -191,7 +157,7 @@ class Store:
         if is_last and self._gathered and not self._writing:
             self._loop.call_soon(self._hand_over, context=self._context)
 
-    def _note_trouble(self, trouble: str | None) -> None:
+    def note_trouble(self, trouble: str | None) -> None:
         if trouble and not self.trouble:
             log.warning("the store at %s is not answering, and work waits for it: %s", self.database.name, trouble)
         if self.trouble and not trouble:
@@ -206,7 +172,7 @@ class Store:
         await asyncio.wait([flushed], timeout=min(patience, 1) if self.trouble else patience)
 
     async def close(self) -> None:
-        self._closing.set()
+        self.closing.set()
         for source in (self._writes, *[self._reads] * READERS):
             source.put(None)
         unsent, self._gathered = self._gathered, []
@@ -214,73 +180,3 @@ class Store:
         for job in unsent:
             if job.awaited and job.done:
                 job.done(StoreError(_CLOSED))
-
-
-class _Session:
-    """One thread's connection."""
-
-    def __init__(self, store: Store, writes: bool) -> None:
-        self.store, self.database, self.writes = store, store.database, writes
-        self._connection: Any = None
-        self._cursor: Any = None
-        self._present_until = 0.0
-
-    def transact(self, jobs: list[Job]) -> list[tuple[Tx | None, list[Job]]]:
-        store, pause, turns = self.store, 0.02, 0
-        while True:
-            try:
-                tx = self._attempt([job for job in jobs if not job.withdrawn])
-            except Exception as error:
-                self._roll_back()
-                for job in jobs:  # A caller may give up before the next attempt, and must not hear of this one.
-                    job.result = None
-                if self.database.is_contended(error) and (turns := turns + 1) < _TURNS_AT_THE_LOCK:
-                    time.sleep(0.0001 * 1.1**turns)
-                    continue
-                if self.database.is_passing(error) and not store._closing.is_set():
-                    if self.database.leases:  # After a failover, only a new connection finds the new primary.
-                        self.disconnect()
-                    store._note_trouble(self.database.explain(error))
-                    store._closing.wait(pause)
-                    pause = min(pause * 2, 0.5)
-                    continue
-                if len(jobs) > 1:  # Find the one at fault, so that it does not fail the others.
-                    return [outcome for job in jobs for outcome in self.transact([job])]
-                jobs[0].result = failure = StoreError(
-                    f"the store at {self.database.name}: {self.database.explain(error)}"
-                )
-                failure.__cause__ = error
-                return [(None, jobs)]
-            if store.trouble and (self.writes or pause > 0.02):
-                store._note_trouble(None)
-            return [(tx, jobs)]
-
-    def _attempt(self, jobs: list[Job]) -> Tx:
-        database = self.database
-        if time.monotonic() > self._present_until:  # A file that was removed would go on taking writes.
-            database.require_present()
-            self._present_until = time.monotonic() + 0.1
-        if self._connection is None:
-            self._connection = database.connect_writer() if self.writes else database.connect()
-            self._cursor = self._connection.cursor()
-        tx = Tx(database, self._cursor, database.begin_write if self.writes else database.begin_read, self.store.now())
-        tx.node = self.store.node
-        _perform(tx, jobs)
-        return tx
-
-    def _roll_back(self) -> None:
-        try:
-            if self._connection is not None:
-                self._connection.rollback()
-        except self.database.errors:
-            self.disconnect()
-
-    def tidy(self) -> None:
-        if self.writes and self._connection is not None:
-            self.database.committed(self._connection)
-
-    def disconnect(self) -> None:
-        connection, self._connection = self._connection, None
-        if connection is not None:
-            with suppress(self.database.errors):
-                connection.close()

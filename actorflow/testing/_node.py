@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
-from actorflow import _adoption, _start
+from actorflow import _adoption, _hosting, _settings, _start
 from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.calls import Call, Code, Plan
@@ -32,24 +32,24 @@ class TestNode:
     __test__ = False
     _node: LocalNode
 
-    def __init__(self, *, storage: _start.Storage, **options: Any) -> None:
-        self._settings = _start.settings_from(storage=storage, role={"adopt": True}, **options)
+    def __init__(self, *, storage: _settings.Storage, **options: Any) -> None:
+        self._settings = _settings.settings_from(storage=storage, role={"adopt": True}, **options)
         self.storage = self._settings.storage
         """The URL of the store's database."""
         self._stubs: dict[str, dict[Any, Code]] = {}
 
     async def __aenter__(self) -> Self:
         _require_no_node()
-        await self._take_charge(_start.open_node(self._settings))
+        await self._take_charge(_hosting.open_node(self._settings))
         return self
 
     async def __aexit__(self, *_: object) -> None:
         _start.stand_in = None
-        await _start.close_node(self._node, 0)
+        await _hosting.close_node(self._node, 0)
 
     def __enter__(self) -> Self:
         _require_no_node()
-        self._thread = _start._Background(self._settings)
+        self._thread = _hosting.Background(self._settings)
         try:
             asyncio.run_coroutine_threadsafe(self._take_charge(self._thread.node), self._thread.loop).result()
         except BaseException:
@@ -63,7 +63,7 @@ class TestNode:
 
     async def _take_charge(self, node: LocalNode) -> None:
         self._node = node
-        await _start._or_close(node, _adoption.take_up_work(node))
+        await _hosting.or_close(node, _adoption.take_up_work(node))
         _start.stand_in = node
 
     def stub(self, step: RemoteFunction[..., Any], function: Any = None) -> Mock:

@@ -11,9 +11,9 @@ from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.api import get
 from actorflow._core.calls import TASK, Call, new_call
+from actorflow._core.classes import ActorClass
 from actorflow._core.functions import RemoteFunction
 from actorflow._core.graph import Bound, Entry, Slot, fill, flatten, replaced, within
-from actorflow._core.handles import ActorClass
 from actorflow._core.objects import unpack
 from actorflow._wire.naming import Definition
 from actorflow.exceptions import SerializationError

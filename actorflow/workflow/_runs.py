@@ -27,6 +27,7 @@ from actorflow._store.records import (
     Search,
     StepInfo,
     Topic,
+    info_of,
     new_key,
 )
 from actorflow._store.store import Store
@@ -61,14 +62,14 @@ class Runs:
         return await (await self._store_of(workflow_id)).read(queries.look_up, workflow_id)
 
     async def info(self, workflow_id: str) -> RunInfo:
-        return RunInfo.of(await self.row(workflow_id))
+        return info_of(await self.row(workflow_id))
 
     async def steps(self, workflow_id: str) -> list[StepInfo]:
         return await (await self._store_of(workflow_id)).read(queries.steps, workflow_id)
 
     async def find(self, search: Search) -> list[RunInfo]:
         store = await self.access.existing()
-        return list(map(RunInfo.of, await store.read(queries.find, search))) if store else []
+        return list(map(info_of, await store.read(queries.find, search))) if store else []
 
     async def set_default_queue(self, limits: Limits | None) -> None:
         self.default_queue = limits
@@ -220,7 +221,7 @@ class Runs:
 
     async def progress(self, workflow_id: str) -> tuple[RunInfo, int]:
         row = await self.row(workflow_id)
-        return RunInfo.of(row), await (await self.access.open()).read(queries.count_steps, row)
+        return info_of(row), await (await self.access.open()).read(queries.count_steps, row)
 
     async def code_path(self, workflow_id: str) -> list[str]:
         """Where the run's own modules were imported from."""

@@ -253,7 +253,6 @@ def upgrade() -> None:
         sa.Column("wake_at", sa.Double()),
         sa.Column("mail", sa.BigInteger(), nullable=False),
         sa.Column("deaths", sa.BigInteger(), nullable=False),
-        sa.Column("mark", sa.BigInteger(), nullable=False),
         sa.Column("streak", sa.BigInteger(), nullable=True),
         sa.Column("passed", sa.BigInteger(), nullable=True),
         sa.Column("tried", sa.Text()),

@@ -20,7 +20,8 @@ from pathlib import Path
 import actorflow as af
 from actorflow import workflow
 from actorflow._store.records import ENDED, Kind, StepTag
-from actorflow._store.store import Store, _Session
+from actorflow._store.session import Session
+from actorflow._store.store import Store
 
 TOPICS = ("red", "green")
 narrow = workflow.Queue("narrow", concurrency=2)
@@ -226,7 +227,7 @@ def query(file, sql):
 
 async def record(folder, seeds):
     """Two bodies to a store: enough to share commits and a queue, and few enough that most facts commit alone."""
-    tidy, recordings = _Session.tidy, []
+    tidy, recordings = Session.tidy, []
 
     def copy_the_store(session):
         pair, cuts, _ = recordings[-1]
@@ -237,7 +238,7 @@ async def record(folder, seeds):
                 session._connection.backup(copy)
         tidy(session)
 
-    _Session.tidy = copy_the_store
+    Session.tidy = copy_the_store
     for pair in zip(seeds[::2], seeds[1::2], strict=True):
         recordings.append((pair, [], {}))
         observations.clear()

@@ -4,7 +4,7 @@ SCRIPT = """
     import asyncio, json, os, random, signal
     import actorflow as af
     from actorflow import workflow
-    from actorflow._store import sqlite, store
+    from actorflow._store import sqlite, session
     from actorflow.workflow import _upkeep
 
     @af.remote
@@ -40,7 +40,7 @@ SCRIPT = """
         async with af.Node():
             await branches.options(workflow_id="run")()
 
-    store._Session.tidy = die_once_the_log_has_grown
+    session.Session.tidy = die_once_the_log_has_grown
     while pid := os.fork():  # Forked, to pay once for the imports above.
         if (code := os.waitstatus_to_exitcode(os.waitpid(pid, 0)[1])) != -signal.SIGKILL:
             raise SystemExit(code)

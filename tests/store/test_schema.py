@@ -34,7 +34,7 @@ def test_the_migrations_give_exactly_the_schema(storage):
     with database.migrating() as connection:
         connection.dialect.default_schema_name = "actorflow" if database.leases else "main"
         context = MigrationContext.configure(connection, opts={"version_table": "af_version"})
-        assert compare_metadata(context, schema.metadata) == []
+        assert compare_metadata(context, schema.with_indexes()) == []
         migrated = definitions(connection)  # Alembic's comparison leaves out the conditions of indexes.
         schema.metadata.drop_all(connection)
         schema.metadata.create_all(connection)
@@ -58,9 +58,9 @@ SMALL = "af_nodes|af_names"
 SAMPLES = {"Int": 7, "Float": 7.0, "Str": "rare", "Bytes": b"7", "Ints": [7], "Strs": ["rare"]}
 HISTORY = """
     WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 5000)
-    INSERT INTO {runs} (key, id, name, status, home, code, fingerprint, epoch, generation, seed, mail, deaths, mark,
+    INSERT INTO {runs} (key, id, name, status, home, code, fingerprint, epoch, generation, seed, mail, deaths,
         tied, priority, created_at)
-    SELECT n, 'run' || n, 'common', 'SUCCESSFUL', 'app:common', ?, ?, 1, 0, n, 0, 0, 0, 0, 0, n FROM numbers
+    SELECT n, 'run' || n, 'common', 'SUCCESSFUL', 'app:common', ?, ?, 1, 0, n, 0, 0, 0, 0, n FROM numbers
 """
 
 

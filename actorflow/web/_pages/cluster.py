@@ -22,7 +22,7 @@ from actorflow.workflow._bridge import on_node
 from actorflow.workflow._schedule import Schedule
 
 MOST_ACTORS = 500
-MOST_TICKETS = 10_000
+MOST_COUNTED = 10_000
 _PATIENCE = 2.0
 
 
@@ -56,13 +56,13 @@ async def nodes(request: web.Request) -> dict[str, Any]:
 
 @page("actors", "actors.html", nav="Actors", place=20)
 async def actors(request: web.Request) -> dict[str, Any]:
-    found, durable = await on_node(survey.actors), await on_node(survey.durable_classes)
-    return {"actors": found[:MOST_ACTORS], "total": len(found), "durable": durable}
+    found, durable = await on_node(survey.actors), await on_node(survey.durable_classes, MOST_COUNTED)
+    return {"actors": found[:MOST_ACTORS], "total": len(found), "durable": durable, "most": MOST_COUNTED}
 
 
 @page("queues", "queues.html", nav="Queues", place=30)
 async def queues(request: web.Request) -> dict[str, Any]:
-    return {"queues": await read([], overview.queue_loads, MOST_TICKETS), "most": MOST_TICKETS}
+    return {"queues": await read([], overview.queue_loads, MOST_COUNTED), "most": MOST_COUNTED}
 
 
 @page("schedules", "schedules.html", nav="Schedules", place=40)

@@ -1,8 +1,11 @@
 """A store that holds many runs or keys: the cost of one more, of doing nothing, and of listing."""
 
 import asyncio
+import os
+import sqlite3
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import uvloop
@@ -26,6 +29,25 @@ async def fill(size, create):
         for first in range(0, size, BATCH):
             await asyncio.gather(*[create(f"item-{index}") for index in range(first, min(first + BATCH, size))])
     return sum(samples) / size * 1e6
+
+
+async def fill_with_finished_runs(size):
+    """One batch is really run. The rest are later copies of its rows, which takes seconds in place of minutes."""
+    await fill(BATCH, lambda name: sequence.options(workflow_id=name)(1))
+    await asyncio.to_thread(copy_runs, size // BATCH)
+
+
+def copy_runs(times):
+    with closing(sqlite3.connect(Path(os.environ["ACTORFLOW_STORAGE"], "actorflow.db"), timeout=60)) as store:
+        last, span = store.execute("SELECT max(key), max(key) - min(key) + 1 FROM af_runs").fetchone()
+        for table, key in (("af_runs", "key"), ("af_log", "run")):
+            changed = {key: f"{key} + :copy * {span}", "id": "id || '-' || :copy"}
+            columns = ", ".join(changed.get(row[1], row[1]) for row in store.execute(f"PRAGMA table_info({table})"))
+            for copy in range(1, times):
+                with store:
+                    store.execute(
+                        f"INSERT INTO {table} SELECT {columns} FROM {table} WHERE {key} <= {last}", {"copy": copy}
+                    )
 
 
 def cpu_seconds():
@@ -65,7 +87,7 @@ async def listing(size):
 
         return await duration_async(find, rounds=50) * 1e3
 
-    await fill(size, lambda name: sequence.options(workflow_id=name)(0))
+    await fill_with_finished_runs(size)
     command = [Path(sys.executable).with_name("actorflow"), "workflow", "list", "--json"]
     seconds = await asyncio.to_thread(duration, lambda: subprocess.run(command, stdout=subprocess.DEVNULL, check=True))
     return {

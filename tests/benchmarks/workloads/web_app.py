@@ -4,7 +4,7 @@ import uvloop
 from aiohttp import web
 from aiohttp.test_utils import TestClient, TestServer
 from definitions import on_node, sequence
-from growth_store import fill
+from growth_store import fill_with_finished_runs
 from http_load import requests_per_second
 from measuring import duration_async, expect, main
 
@@ -20,7 +20,7 @@ async def http_starts(clients, count):
 
 
 async def pages(size):
-    await fill(size, lambda name: sequence.options(workflow_id=name)(1))
+    await fill_with_finished_runs(size)
     (app := web.Application()).add_subapp("/admin", af.web.dashboard(TOKEN))
     async with TestClient(TestServer(app), headers={"Authorization": f"Bearer {TOKEN}"}) as client:
 

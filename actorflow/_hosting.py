@@ -1,0 +1,109 @@
+"""Opening and closing this process's node, on the running loop or on a thread of its own."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import os
+import threading
+from collections.abc import Awaitable
+from contextlib import suppress
+
+from actorflow._cluster.directory import Directory
+from actorflow._cluster.pruning import keep_pruning
+from actorflow._core import runtime
+from actorflow._core.node import LocalNode, Settings
+from actorflow._store import location
+from actorflow.exceptions import NoClusterError
+
+
+def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
+    if settings.joined:  # Before the node, whose watchdog would take a slow import for a blocked loop.
+        from actorflow._cluster.team import Team
+    node = LocalNode(settings, node_id)
+    node.directory = Directory(node)
+    runtime.active = node
+    if settings.joined:
+        node.part(Team)
+    if settings.executor:
+        from actorflow._core.executors import ExecutorHost
+
+        node.part(ExecutorHost)
+    if settings.retention is not None:
+        node.spawn(keep_pruning(node, settings.retention))
+    return node
+
+
+async def close_node(node: LocalNode, grace: float) -> None:
+    try:
+        await node.stop(grace)
+    finally:
+        if runtime.active is node:
+            runtime.active = None
+
+
+async def or_close(node: LocalNode, starting: Awaitable[None]) -> None:
+    try:
+        await starting
+    except BaseException:
+        await close_node(node, 0)
+        raise
+
+
+async def _join(node: LocalNode) -> None:
+    from actorflow._cluster.team import Team
+
+    if not await node.part(Team).enter():
+        raise NoClusterError(f"no node is running on {location.shown(node.settings.storage)}; run `actorflow start`")
+
+
+class Background:
+    """A node on a daemon thread."""
+
+    def __init__(self, settings: Settings, unasked: bool = False) -> None:
+        import uvloop
+
+        self.pid, self.unasked = os.getpid(), unasked
+        self.loop = uvloop.new_event_loop()
+        self.thread = threading.Thread(target=self._run, name="actorflow-node", daemon=True)
+        self._stopped = False
+        self.thread.start()
+        try:
+            self.node = asyncio.run_coroutine_threadsafe(self._open(settings), self.loop).result()
+        except BaseException:
+            self._end_loop()
+            raise
+
+    async def _open(self, settings: Settings) -> LocalNode:
+        node = open_node(settings)
+        if settings.joined:
+            await or_close(node, _join(node))
+        return node
+
+    def _run(self) -> None:
+        while not self._stopped:
+            # asyncio lets these two out of any task that raises them, such as one that user code started.
+            with suppress(SystemExit, KeyboardInterrupt):
+                self.loop.run_forever()
+        for task in (tasks := asyncio.all_tasks(self.loop)):
+            task.cancel()
+        if tasks:
+            self.loop.run_until_complete(asyncio.wait(tasks, timeout=1))
+        self.loop.close()
+
+    def stop(self) -> None:
+        stopping = asyncio.run_coroutine_threadsafe(close_node(self.node, 0), self.loop)
+        while not concurrent.futures.wait([stopping], timeout=0.5).done:
+            if self.node.watchdog.stuck_for() > 3:  # User code blocks the loop, and must not block the exit too.
+                self.node.janitor.close()
+                runtime.active = None
+                return
+        self._end_loop()
+
+    def _end_loop(self) -> None:
+        def end() -> None:
+            self._stopped = True
+            self.loop.stop()
+
+        self.loop.call_soon_threadsafe(end)
+        self.thread.join(5)
