@@ -24,17 +24,19 @@ demo: $(VENV)/usable
 test: install
 	$(BIN)/python -m pytest --numprocesses 4 --dist worksteal -rs
 
-# Replay leans on asyncio's internals, so it is checked on every supported Python. This needs micromamba.
+# Replay leans on asyncio's internals, and sending code on bytecode, so both are checked on every supported Python.
+# This needs micromamba.
+ON_EVERY_PYTHON := tests/replay/test_generated_bodies.py tests/util/test_ray_programs.py
 PYTHONS ?= 3.11 3.12 3.13 3.14
 .PRECIOUS: .pythons/%/installed
 
 .pythons/%/installed: pyproject.toml
 	micromamba create --yes --quiet --prefix $(CURDIR)/$(@D) --override-channels --channel conda-forge python=$* pip
-	$(@D)/bin/python -m pip install --quiet --editable ".[postgres]" pytest pytest-asyncio pytest-timeout
+	$(@D)/bin/python -m pip install --quiet --editable ".[postgres]" numpy pytest pytest-asyncio pytest-timeout
 	touch $@
 
 test-pythons: $(PYTHONS:%=.pythons/%/installed)
-	set -e; for version in $(PYTHONS); do .pythons/$$version/bin/python -m pytest tests/replay/test_generated_bodies.py; done
+	set -e; for version in $(PYTHONS); do .pythons/$$version/bin/python -m pytest $(ON_EVERY_PYTHON); done
 
 lint: install
 	$(BIN)/ruff check .

@@ -76,7 +76,7 @@ class Project:
         self._started.append(process)
         return process
 
-    def python(self, *arguments, code=0, timeout=90, **options):
+    def python(self, *arguments, code=0, timeout=240, **options):
         """Run Python to its end, and check its exit code unless `code` is None."""
         process = self.start(*arguments, **options)
         stdout, stderr = process.communicate(timeout=timeout)

@@ -65,13 +65,17 @@ def _contains(column: Any, text: Str) -> Any:
 
 
 @functools.cache
-def _page(by_status: bool, by_name: bool, unserved: bool, by_metadata: bool, by_wait: bool) -> Statement:
+def _page(by_status: bool, by_name: bool, unserved: bool, by_metadata: bool, by_wait: bool, common: bool) -> Statement:
+    """Of a status and a name, the status picks the index unless it is the `common` one. The other is an expression."""
+    statuses = table.c.status.concat("") if by_name and common else table.c.status
+    names = table.c.name.concat("") if by_status and not common else table.c.name
+
     def build(
         before: Int, floor: Int, since: Float, status: Str, name: Str, homes: Strs, pair: Str, wait: Str, count: Int
     ) -> Any:
         optional = (
-            (by_status, table.c.status == status),
-            (by_name, (table.c.name.concat("") if by_status and by_wait else table.c.name) == name),
+            (by_status, statuses == status),
+            (by_name, names == name),
             (unserved, table.c.home.not_in(homes)),
             (by_metadata, _contains(table.c.metadata, pair)),
             (by_wait, _contains(table.c.waiting_for, wait)),
@@ -104,7 +108,8 @@ def find(tx: Tx, search: Search) -> list[RunRow] | Exception:
 def _find_some(tx: Tx, search: Search, cover: Cover, status: str | None, before: int) -> list[RunRow]:
     metadata, wait, since = search.metadata or {}, search.waiting_for, search.since or 0.0
     unserved = status in ACTIVE and bool(search.statuses) and status not in search.statuses
-    statement = _page(status is not None, search.name is not None, unserved, bool(metadata), bool(wait))
+    filters = (status is not None, search.name is not None, unserved, bool(metadata), bool(wait))
+    statement = _page(*filters, status == "SUCCESSFUL")
     pair = metadata_text(dict(list(metadata.items())[:1]))[1:-1]
     # Keys come from the clocks of the nodes, which may differ from the store's.
     values = (key_at(since - 3600), since, status, search.name, list(cover.homes), pair, wait)

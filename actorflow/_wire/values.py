@@ -146,7 +146,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if isinstance(value, BaseException):
             return errors.reduce(value, self.open_errors, self.dump_error)
         if isinstance(value, CodeType):
-            return _load_bytecode, (PYTHON, marshal.dumps(value, 2))
+            return _load_bytecode, (PYTHON, _bytecode(value))
         if isinstance(value, Definition):
             return self.reduce_definition(value)
         named = find(value.__module__ or "", value.__qualname__)
@@ -210,6 +210,14 @@ def _reduce_environ(value: object) -> Any:
 
 def _import(module: str, qualname: str) -> Any:
     return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
+
+
+def _bytecode(code: CodeType) -> bytes:
+    """Version 2 gives equal bytes for equal code, but cannot hold the constant slices of Python 3.14."""
+    try:
+        return marshal.dumps(code, 2)
+    except ValueError:
+        return marshal.dumps(code)
 
 
 def _load_bytecode(python: str, data: bytes) -> Any:

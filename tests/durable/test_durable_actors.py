@@ -16,7 +16,7 @@ from actorflow._cluster.access import Access
 from actorflow._cluster.pruning import prune
 from actorflow._core import runtime
 from actorflow._durable import keeper
-from actorflow._store import actors
+from actorflow._store import overview
 from actorflow.exceptions import CallCycleError, NodeDiedError, SerializationError, TaskCancelledError, TaskTimeoutError
 from actorflow.testing import crash_at_every_step
 
@@ -232,7 +232,9 @@ async def test_idle_actors_are_dropped_and_come_back(storage, monkeypatch):
     monkeypatch.setattr("actorflow._durable.keeper.MAX_IDLE", 3)
 
     async def loaded(count):
-        return await runtime.active.part(Access).store.read(actors.summary) == [(Account.name, 10, count)]
+        return await runtime.active.part(Access).store.read(overview.durable_classes, 100) == [
+            (Account.name, 10, count)
+        ]
 
     async with af.Node():
         await asyncio.gather(*(Account.get(key).add.remote(key) for key in range(10)))

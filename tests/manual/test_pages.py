@@ -53,7 +53,6 @@ def follow(project, page):
             assert doctest.OutputChecker().check_output(shown or "...", printed, flags), f"$ {command}\n{printed}"
 
 
-@pytest.mark.timeout(300)  # The tutorial starts a dozen programs in turn.
 @pytest.mark.parametrize("page", [page for page in PAGES if blocks(page, "python")])
 def test_the_code_on_a_page_runs(project, page):
     source = "\n".join([PRELUDES.get(page, ""), *(text for _, text in blocks(page, "python"))])

@@ -34,7 +34,6 @@ def text_at(url, path):
     return None
 
 
-@pytest.mark.timeout(300)  # It starts three managers, each with its nodes and replicas.
 def test_deployments_outlive_their_script_and_their_manager(project):
     project.write("greeter.py", MODULE.format(word="hello"))
     project.write("elsewhere/greeter.py", MODULE.format(word="hi"))

@@ -42,11 +42,13 @@ def test_the_migrations_give_exactly_the_schema(storage):
 
 
 def searches():
-    plain = {"by_status": False, "by_name": False, "unserved": False, "by_metadata": False, "by_wait": False}
+    plain = dict.fromkeys(inspect.signature(queries._page).parameters, False)
     for index, wanted in [
         ("af_runs_status", ["by_status"]),
         ("af_runs_status", ["by_status", "unserved"]),
         ("af_runs_status", ["by_status", "by_wait", "by_name"]),
+        ("af_runs_status", ["by_status", "by_name"]),
+        ("af_runs_name", ["by_status", "by_name", "common"]),
         ("af_runs_name", ["by_name"]),
         ("PRIMARY KEY|af_runs_pkey", []),
     ]:

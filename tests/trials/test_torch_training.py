@@ -9,8 +9,6 @@ from support import is_alive, until
 from actorflow import train
 from actorflow.train.torch import TorchTrainer
 
-pytestmark = pytest.mark.timeout(300)
-
 
 @pytest.fixture(autouse=True)
 def needs_torch():

@@ -123,7 +123,6 @@ def uvicorn(*options):
     return "unpinged", "orders:app", "--fd", "{fd}", "--no-access-log", *options
 
 
-@pytest.mark.timeout(240)
 async def test_each_order_is_charged_once_under_four_workers(project):
     async with open_shop(project) as shop:
         shop.edit("af.Node()", "af.Node(grace=60)")  # Enough for a loaded machine.
