@@ -159,7 +159,7 @@ async def tasks_and_actors(number):
 
 
 async def seldom(number):
-    assert await Box.options(mode="process", name=f"box-{number}").remote(number).open.remote() == number
+    assert await Box.options(mode="process", name=f"box-{number % 7}").remote(number).open.remote() == number
     assert await bulky(number) == number
     await census()
     await count_objects.remote()

@@ -51,7 +51,9 @@ class Stage:
     def start_the_dead(self):
         for role, process in list(self.processes.items()):
             if process.poll() is not None:
-                assert process.returncode == -signal.SIGKILL, f"the {role} ended by itself; see its log"
+                if process.returncode != -signal.SIGKILL:  # `start --app` fails if its app dies before it is ready.
+                    assert "could not start: its process was killed" in self.project.lines(f"{role}.log")[-1]
+                    self.counts["starts of a manager that a kill undid"] += 1
                 self.start(role)
 
     def survey(self):

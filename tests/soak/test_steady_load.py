@@ -22,7 +22,8 @@ MINUTES = float(os.environ.get("SOAK_MINUTES", 60))
 APP = Path(__file__).with_name("steady_app.py")
 # By how much the last quarter's median may pass the second quarter's. The first is the warm-up.
 # Each of a node's three connections to SQLite fills a cache of 2 MB.
-ALLOWED = {"MB": 6, "objects": 1000, "handles": 2, "threads": 1, "processes": 1, "shared files": 2, "WAL MB": 4}
+ALLOWED = {"MB": 6, "objects": 1000, "handles": 2, "threads": 1, "processes": 1, "shared files": 2}
+# The log's file is as long as the log has ever been, and is cut back only to 16 MB. So it has a ceiling, not a slope.
 LARGEST_WAL = 32
 
 
@@ -99,8 +100,9 @@ def test_memory_handles_and_the_log_stay_flat_under_steady_load(project, postgre
         assert manager.wait(60) == 0
 
     found = trends(file)
-    assert {name for _, name in found} == ALLOWED.keys()
-    assert not [key for key, (medians, _) in found.items() if medians[3] - medians[1] > ALLOWED[key[1]]]
+    assert {name for _, name in found} == {*ALLOWED, "WAL MB"}
+    growth = {key: medians[3] - medians[1] for key, (medians, _) in found.items() if key[1] in ALLOWED}
+    assert not {key: amount for key, amount in growth.items() if amount > ALLOWED[key[1]]}
     assert max(peak for (_, name), (_, peak) in found.items() if name == "WAL MB") < LARGEST_WAL
     assert not [left for folder in apps for left in (folder / "scratch").iterdir()]
 
