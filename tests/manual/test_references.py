@@ -1,4 +1,5 @@
 import re
+import runpy
 from urllib.parse import urlsplit
 
 import pytest
@@ -55,3 +56,9 @@ def test_the_reference_gives_every_command_with_its_options_and_no_other():
         flags = {flag for one in shown for flag in one.opts + one.secondary_opts if flag.startswith("-")}
         real[name] = flags - {"--storage", "--json"}
     assert listed == real
+
+
+def test_the_chart_shows_the_figures_on_its_page():
+    chart = runpy.run_path(str(ROOT / "tests/benchmarks/chart.py"))["draw"]((ROOT / "docs/speed.md").read_text())
+    assert chart.count("<rect") > 20
+    assert chart == (ROOT / "docs/speed.svg").read_text(), "run tests/benchmarks/chart.py"
