@@ -205,7 +205,8 @@ def _loaded_keys() -> Any:
 
 def durable_classes(tx: Tx, most: int) -> list[tuple[str, int, int]]:
     """Each class, with its number of keys up to `most`, and how many are loaded."""
-    loaded, found = dict(tx.all(_loaded_keys)), list[tuple[str, int, int]]()
+    loaded: dict[str, int] = dict(tx.all(_loaded_keys))
+    found: list[tuple[str, int, int]] = []
     while row := tx.one(_next_class, found[-1][0] if found else ""):
         found.append((row[0], tx.one(_count_keys, row[0], most)[0], loaded.get(row[0], 0)))
     return found
