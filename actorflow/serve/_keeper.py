@@ -12,7 +12,13 @@ from typing import Any
 
 import actorflow as af
 from actorflow import workflow
-from actorflow.exceptions import ActorflowError, WorkflowConflictError, WorkflowError, WorkflowNotFoundError
+from actorflow.exceptions import (
+    ActorDiedError,
+    ActorflowError,
+    WorkflowConflictError,
+    WorkflowError,
+    WorkflowNotFoundError,
+)
 from actorflow.serve._hosting import CLUSTER, NAME, Hosting
 from actorflow.serve._specs import Wanted
 from actorflow.serve.config import HTTPOptions
@@ -109,8 +115,12 @@ async def launch(hosting: Hosting, http: HTTPOptions) -> Any:
             await keep.options(workflow_id=NAME).start(Wanted(http))
         elif status in (Status.FAILED, Status.BLOCKED):
             await _run.resume()
-    if hub := await await_return(hosting):
-        return hub
+    while hub := await await_return(hosting):
+        # It has its name before it has its port. If it gets none, its run fails with the cause.
+        with suppress(ActorDiedError):
+            await hub.address.remote()
+            return hub
+        await asyncio.sleep(0.05)
     try:
         await _run.result(timeout=0)
     except ActorflowError:
