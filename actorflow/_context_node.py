@@ -18,8 +18,8 @@ from actorflow._cluster.links import Links
 from actorflow._cluster.manager import GRACE, log_to_stderr
 from actorflow._core import imports, output, runtime
 from actorflow._core.node import LocalNode, Settings
+from actorflow._format.errors import describe
 from actorflow._hosting import close_node, open_node
-from actorflow._wire.errors import describe
 from actorflow._wire.link import Link, Message
 from actorflow.workflow._runs import Runs
 

@@ -13,8 +13,8 @@ from actorflow._core.calls import CREATE, TASK, Call
 from actorflow._core.node import LocalNode
 from actorflow._core.objects import Failure, unpack
 from actorflow._core.output import Printed
+from actorflow._format.errors import describe
 from actorflow._version import __version__
-from actorflow._wire.errors import describe
 from actorflow.exceptions import SerializationError
 
 if TYPE_CHECKING:

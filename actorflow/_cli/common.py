@@ -17,7 +17,7 @@ import actorflow as af
 from actorflow._display import duration as duration
 from actorflow._display import elapsed as elapsed
 from actorflow._display import to_json
-from actorflow._wire.errors import describe, printable
+from actorflow._format.errors import describe, printable
 from actorflow.exceptions import ActorflowError
 
 Storage = Annotated[

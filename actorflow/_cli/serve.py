@@ -14,7 +14,7 @@ import typer
 import actorflow as af
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage
-from actorflow._wire.errors import printable
+from actorflow._format.errors import printable
 
 app = common.group("Run and watch HTTP deployments.")
 

@@ -8,7 +8,7 @@ import typer
 
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage
-from actorflow._wire.errors import printable
+from actorflow._format.errors import printable
 
 Name = Annotated[str, typer.Argument(help="Its name, or the id of its workflow.")]
 Limit = Annotated[int, typer.Option(min=1, help="At most this many.")]

@@ -13,8 +13,8 @@ from actorflow._cli import common
 from actorflow._cli.common import Json, Storage, ask, fail
 from actorflow._core import options as opts
 from actorflow._display import gist, parse_since
+from actorflow._format.errors import printable
 from actorflow._store.records import ENDED, Topic
-from actorflow._wire.errors import printable
 from actorflow.exceptions import WorkflowError
 
 app = common.group("List, inspect and steer the runs of workflows.")

@@ -17,10 +17,10 @@ from actorflow._core.node import LocalNode
 from actorflow._core.objects import Failure, value_of
 from actorflow._core.output import Printed
 from actorflow._core.peer import OUTPUT, PULSE, READY, Peer
+from actorflow._format.naming import PYTHON
 from actorflow._store.records import NodeRow
 from actorflow._version import __version__
 from actorflow._wire.link import Link, Message
-from actorflow._wire.naming import PYTHON
 from actorflow.exceptions import NodeDiedError
 
 _KIND = "link"

@@ -16,12 +16,12 @@ from typing import Any, BinaryIO
 from actorflow._cluster.access import Access
 from actorflow._core.node import LocalNode
 from actorflow._core.resources import try_lock
+from actorflow._format.naming import PYTHON
 from actorflow._store import nodes
 from actorflow._store.records import NodeRow, Topic
 from actorflow._store.sql import Tx
 from actorflow._store.store import Store
 from actorflow._version import __version__
-from actorflow._wire.naming import PYTHON
 from actorflow.exceptions import StoreError
 
 # A node whose loop has been stuck this long stops renewing its lease, so that others take over its runs.

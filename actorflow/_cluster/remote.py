@@ -28,7 +28,7 @@ from actorflow._core.rooms import Room
 from actorflow._core.scheduler import Lane, Load, Shape
 from actorflow._core.sites import AHEAD, LENT
 from actorflow._core.strategies import PoolKey
-from actorflow._wire.naming import PYTHON
+from actorflow._format.naming import PYTHON
 from actorflow.exceptions import NodeDiedError
 
 if TYPE_CHECKING:

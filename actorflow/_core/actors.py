@@ -20,7 +20,7 @@ from actorflow._core.objects import NONE, Failure, Lifeline, ObjectRef
 from actorflow._core.options import back_off
 from actorflow._core.scheduler import Grant
 from actorflow._core.worker import MAX_PIPELINE, Setup, Worker
-from actorflow._wire.errors import message_of
+from actorflow._format.errors import message_of
 from actorflow.exceptions import ActorDiedError, PendingCallsLimitExceeded
 
 if TYPE_CHECKING:

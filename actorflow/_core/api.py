@@ -17,7 +17,7 @@ from actorflow._core.functions import RemoteFunction
 from actorflow._core.handles import ActorHandle
 from actorflow._core.objects import Failure, ObjectRef, pack, unpack, value_of
 from actorflow._core.streams import ObjectRefGenerator
-from actorflow._wire.errors import hide_frames
+from actorflow._format.errors import hide_frames
 from actorflow.exceptions import GetTimeoutError
 
 if TYPE_CHECKING:

@@ -13,7 +13,7 @@ from actorflow._core import runtime
 from actorflow._core.objects import Failure, ObjectRef, Outcome, Parcel, Payload, pack, unpack
 from actorflow._core.options import Options
 from actorflow._core.scheduler import UNIT, Grant, Lane, Shape
-from actorflow._wire.naming import Definition
+from actorflow._format.naming import Definition
 
 if TYPE_CHECKING:
     import asyncio

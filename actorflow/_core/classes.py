@@ -13,7 +13,7 @@ from actorflow._core.functions import Checker, Configurable, signature_of, submi
 from actorflow._core.graph import Bound
 from actorflow._core.handles import ActorHandle, methods_of
 from actorflow._core.objects import ObjectRef, pack
-from actorflow._wire.naming import ClassDefinition
+from actorflow._format.naming import ClassDefinition
 
 if TYPE_CHECKING:
     from actorflow._core.signatures import ManyReturnsMethod, Method, MethodDecorator

@@ -15,7 +15,7 @@ from typing import Any, NoReturn, TypeVar
 from actorflow._core import observing, runtime, streams
 from actorflow._core.calls import CREATE, Call
 from actorflow._core.objects import NONE, Failure, Outcome, Payload, pack, unpack, value_of
-from actorflow._wire.errors import describe
+from actorflow._format.errors import describe
 from actorflow.exceptions import TaskCancelledError
 
 T = TypeVar("T")

@@ -17,8 +17,8 @@ from actorflow._core.calls import TASK, Call, Code, Plan, PlanKey
 from actorflow._core.execute import Occupant, Result, run_blocking
 from actorflow._core.objects import Failure, ObjectRef, Parcel, Payload
 from actorflow._core.strategies import InGroup
-from actorflow._wire.naming import PYTHON, require_python
-from actorflow._wire.values import LARGE, dumps
+from actorflow._format.naming import PYTHON, require_python
+from actorflow._format.values import LARGE, dumps
 from actorflow.exceptions import SerializationError, TaskCancelledError, WorkerCrashedError
 
 if TYPE_CHECKING:

@@ -12,7 +12,7 @@ from actorflow._core.calls import TASK, Call, Code, Plan, new_call
 from actorflow._core.graph import Bound
 from actorflow._core.objects import ObjectRef
 from actorflow._core.signatures import starts_task
-from actorflow._wire.naming import Definition
+from actorflow._format.naming import Definition
 
 P = ParamSpec("P")
 R = TypeVar("R")

@@ -28,7 +28,7 @@ from actorflow._core.scheduler import UNIT, Grant, Scheduler
 from actorflow._core.segments import Segments
 from actorflow._core.watchdog import Watchdog
 from actorflow._core.worker import Worker
-from actorflow._wire.errors import describe
+from actorflow._format.errors import describe
 from actorflow.exceptions import NodeDiedError
 
 T = TypeVar("T")

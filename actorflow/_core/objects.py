@@ -21,8 +21,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from actorflow._core import runtime
 from actorflow._core.segments import Segment
-from actorflow._wire import errors
-from actorflow._wire.values import Shared, dumps, explain
+from actorflow._format import errors
+from actorflow._format.values import Shared, dumps, explain
 from actorflow.exceptions import ActorflowError, ObjectLostError, SerializationError, TaskError
 
 if TYPE_CHECKING:

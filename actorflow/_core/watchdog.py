@@ -8,7 +8,7 @@ import threading
 import traceback
 from collections.abc import Callable
 
-from actorflow._wire.errors import users_frames
+from actorflow._format.errors import users_frames
 
 PATIENCE = 2.0
 _PERIOD = 0.5

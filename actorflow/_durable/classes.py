@@ -17,9 +17,9 @@ from actorflow._core.handles import HandleMethod, MethodInfo, methods_of
 from actorflow._core.node import LocalNode
 from actorflow._core.objects import NONE, ObjectRef, value_of
 from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, key_within, serving
+from actorflow._format.fingerprint import fingerprint
+from actorflow._format.naming import ClassDefinition, Definition
 from actorflow._store.records import GIVEN_KEY
-from actorflow._wire.fingerprint import fingerprint
-from actorflow._wire.naming import ClassDefinition, Definition
 from actorflow.workflow._bridge import refuse_in_transaction
 
 T = TypeVar("T")

@@ -18,10 +18,10 @@ from actorflow._durable.classes import DurableClass
 from actorflow._durable.inbox import Inbox, visit_of
 from actorflow._durable.resident import Resident
 from actorflow._durable.visits import TIMEOUT, Desk, Visit
+from actorflow._format.naming import is_script
 from actorflow._store import actors
 from actorflow._store.records import Topic, patient
 from actorflow._store.store import Store
-from actorflow._wire.naming import is_script
 from actorflow.exceptions import StoreError
 
 IDLE_LIFE = 10.0

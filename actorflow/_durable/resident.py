@@ -16,10 +16,10 @@ from actorflow._core.objects import NONE, Failure, Outcome, pack, unpack
 from actorflow._durable import state
 from actorflow._durable.inbox import reply_of, visit_of
 from actorflow._durable.visits import DELETE, Visit, serving
+from actorflow._format.errors import describe, printable
 from actorflow._store import actors
 from actorflow._store.actors import Commit, Posted
 from actorflow._store.records import patient
-from actorflow._wire.errors import describe, printable
 from actorflow.exceptions import ActorDiedError, CallCycleError, NodeDiedError, StoreError, TaskCancelledError
 from actorflow.workflow._stored import await_values, freeze
 

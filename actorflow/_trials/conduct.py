@@ -18,11 +18,11 @@ from typing import Any, ClassVar
 import actorflow as af
 from actorflow import workflow
 from actorflow._core.objects import unpack
+from actorflow._format.errors import tamed
 from actorflow._trials.config import CheckpointConfig, FailureConfig, RunConfig
 from actorflow._trials.ledger import Ledger, workflow_name
 from actorflow._trials.record import TRAIN, TUNE, Record
 from actorflow._trials.values import Fault
-from actorflow._wire.errors import tamed
 from actorflow.exceptions import TaskCancelledError
 
 

@@ -6,10 +6,10 @@ import sys
 from collections import deque
 from typing import TYPE_CHECKING, Any, Self
 
+from actorflow._format.errors import printable
 from actorflow._trials.ledger import Overview
 from actorflow._trials.record import PENDING, RUNNING, TERMINATED, TUNE, Event, Record, Trial
 from actorflow._trials.tables import of_reports, of_trials, pairs, progress_of
-from actorflow._wire.errors import printable
 
 if TYPE_CHECKING:
     from rich.live import Live

@@ -5,11 +5,11 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from actorflow._format.errors import printable
 from actorflow._trials.checkpoint import path_of
 from actorflow._trials.ledger import Overview
 from actorflow._trials.record import ERROR, Record, Trial
 from actorflow._trials.values import flat
-from actorflow._wire.errors import printable
 
 # What a search adds to every report.
 AUTOMATIC = ("training_iteration", "time_total_s", "time_this_iter_s", "timestamp")

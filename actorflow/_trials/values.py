@@ -10,7 +10,7 @@ from decimal import Decimal
 from typing import Any, NamedTuple
 
 from actorflow._core.objects import Failure, unpack
-from actorflow._wire.errors import MAX_TEXT, describe_in_full, message_of, printable
+from actorflow._format.errors import MAX_TEXT, describe_in_full, message_of, printable
 from actorflow.exceptions import SerializationError, TaskError
 from actorflow.workflow._stored import encode, stored_error
 

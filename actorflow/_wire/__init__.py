@@ -1,1 +1,1 @@
-"""How values, code and errors become bytes, and how bytes cross a socket."""
+"""How bytes cross a socket."""

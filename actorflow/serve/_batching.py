@@ -12,8 +12,8 @@ from contextlib import suppress
 from typing import Any, NamedTuple, overload
 
 from actorflow._core import options as opts
-from actorflow._wire.errors import tamed
-from actorflow._wire.naming import Definition
+from actorflow._format.errors import tamed
+from actorflow._format.naming import Definition
 
 Function = Callable[..., Coroutine[Any, Any, Any]]
 

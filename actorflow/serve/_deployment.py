@@ -16,7 +16,7 @@ from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.functions import Checker, signature_of
 from actorflow._core.objects import pack
-from actorflow._wire.naming import Definition
+from actorflow._format.naming import Definition
 from actorflow.serve._batching import Batched
 from actorflow.serve._ingress import make_portable
 from actorflow.serve._specs import AppSpec, DeploymentSpec, Sealed, Settings, Target, seal

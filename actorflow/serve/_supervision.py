@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 import actorflow as af
-from actorflow._wire.errors import printable
+from actorflow._format.errors import printable
 from actorflow.exceptions import ActorflowError
 from actorflow.serve._controller import Order, Pool, Verb
 from actorflow.serve._replica import ReplicaContext, ServeReplica

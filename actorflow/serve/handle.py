@@ -11,7 +11,7 @@ import actorflow as af
 from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.objects import unpack
-from actorflow._wire.errors import hide_frames
+from actorflow._format.errors import hide_frames
 from actorflow.exceptions import ActorDiedError, NodeDiedError
 from actorflow.serve._hosting import on_node, require_hub
 from actorflow.serve._specs import Invocation, Outcome, Target, opened, seal

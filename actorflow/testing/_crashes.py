@@ -10,9 +10,9 @@ from typing import Any
 
 from actorflow._core.calls import Call
 from actorflow._core.node import LocalNode
+from actorflow._format.fingerprint import fingerprint
 from actorflow._store.history import Loaded
 from actorflow._store.records import ENDED, Fact, Kind, RunRow
-from actorflow._wire.fingerprint import fingerprint
 from actorflow.testing._clock import Clock, clock_of, is_running
 from actorflow.workflow._body import Restart, Returned
 from actorflow.workflow._definition import Workflow

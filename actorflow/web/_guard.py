@@ -11,7 +11,7 @@ from aiohttp import web
 from yarl import URL
 
 from actorflow import exceptions as errors
-from actorflow._wire.errors import printable
+from actorflow._format.errors import printable
 from actorflow.web._render import render, root_of
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]

@@ -15,9 +15,9 @@ from aiohttp import web
 from actorflow._cluster.access import Access
 from actorflow._core.node import LocalNode
 from actorflow._display import elapsed, gist
+from actorflow._format.errors import printable
 from actorflow._store.records import moment
 from actorflow._version import __version__
-from actorflow._wire.errors import printable
 from actorflow.web._values import preview
 from actorflow.workflow._bridge import on_node
 

@@ -12,7 +12,7 @@ from typing import Any, Self
 
 from actorflow._core.objects import substitutes
 from actorflow._display import to_json
-from actorflow._wire.naming import Address, find_here
+from actorflow._format.naming import Address, find_here
 from actorflow.exceptions import SerializationError
 
 _LONGEST = 20_000
@@ -77,7 +77,7 @@ def _thaw(data: bytes, buffers: Sequence[bytes], values: dict[int, bytes]) -> An
         substitutes.reset(token)
 
 
-_OWN = {("actorflow._wire.values", "_load_copy"): _copied, ("actorflow.workflow._stored", "thaw"): _thaw}
+_OWN = {("actorflow._format.values", "_load_copy"): _copied, ("actorflow.workflow._stored", "thaw"): _thaw}
 
 
 class _Reader(pickle.Unpickler):

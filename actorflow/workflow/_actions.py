@@ -8,7 +8,7 @@ from collections.abc import Coroutine
 from typing import TYPE_CHECKING, Any
 
 from actorflow._core.calls import Call
-from actorflow._core.objects import NONE, Failure, Payload
+from actorflow._core.objects import Failure, Payload
 from actorflow._store import history, journal, mail, queues
 from actorflow._store.records import Kind, Limits, patient
 from actorflow._store.sql import Tx
@@ -18,10 +18,12 @@ from actorflow.workflow._definition import StartChild
 from actorflow.workflow._handle import AwaitRun
 from actorflow.workflow._inside import Emit, Publish
 from actorflow.workflow._steps import Step
-from actorflow.workflow._stored import await_values, freeze, stored_error
+from actorflow.workflow._stored import await_values, encode, freeze, stored_error
 
 if TYPE_CHECKING:
     from actorflow.workflow._execution import Execution
+
+_NONE = encode(None, "None")
 
 
 def _enter_queue(tx: Tx, run: int, epoch: int, limits: Limits, step_key: str, key: str | None, priority: int) -> bool:
@@ -58,12 +60,12 @@ class Actions:
             action.tag = self.tag(step)
             self._run(step) if action.plan.options.queue is None else self._enqueue(step)
         elif isinstance(action, Publish):
-            self.record(step, Kind.RESULT, NONE, effect=(journal.publish, *action))
+            self.record(step, Kind.RESULT, _NONE, effect=(journal.publish, *action))
         elif isinstance(action, Emit):
             self.record(
                 step,
                 Kind.RESULT,
-                NONE,
+                _NONE,
                 effect=(journal.emit_one, *execution.item(action.name, None, 1, action.payload)),
             )
         else:
@@ -132,7 +134,7 @@ class Actions:
     def _ended(self, step: Step) -> None:
         outcome = step.action.ref._outcome
         if type(outcome) is bytes:
-            self.record(step, Kind.RESULT, outcome, step.note)
+            self.record(step, Kind.RESULT, freeze(outcome, step.action.plan.the_result), step.note)
         elif step.done() or self.execution.closed:
             return
         elif not isinstance(outcome, Failure):

@@ -14,14 +14,14 @@ from actorflow._core.graph import Bound
 from actorflow._core.node import LocalNode
 from actorflow._core.objects import NONE, Failure, ObjectRef, pack, unpack
 from actorflow._core.waiting import answer
+from actorflow._format.errors import hide_frames
 from actorflow._store.records import Finish, Limits, RunInfo, Search, Status
-from actorflow._wire.errors import hide_frames
 from actorflow.exceptions import WorkflowConflictError, WorkflowExecutionError, WorkflowNotFoundError
 from actorflow.workflow._bridge import blocking, load_runs
 from actorflow.workflow._definition import Request, run_options
 from actorflow.workflow._graphs import request_for
 from actorflow.workflow._handle import error_from, statuses
-from actorflow.workflow._stored import block_for_values, freeze
+from actorflow.workflow._stored import as_payload, block_for_values, decode, freeze
 
 T = TypeVar("T")
 _CANCEL_PATIENCE = 10.0
@@ -38,7 +38,7 @@ def _error_of(finish: Finish) -> Exception | None:
 def _value_of(finish: Finish) -> Any:
     if error := _error_of(finish):
         raise error
-    return unpack(finish.result)
+    return decode(finish.result)
 
 
 class _Awaited:
@@ -60,7 +60,7 @@ class _Awaited:
         try:
             finish = await getattr(await load_runs(self._node), method)(self._id, *args)
             error = _error_of(finish)
-            ref._settle(Failure.of(error) if error else finish.result)
+            ref._settle(Failure.of(error) if error else as_payload(finish.result))
         except Exception as error:
             ref._settle(Failure.of(error))
         finally:

@@ -18,12 +18,12 @@ from typing import Any, NamedTuple
 
 from actorflow._core import runtime
 from actorflow._core.calls import Plan, new_call
-from actorflow._core.objects import Payload, unpack
+from actorflow._format.values import Namespace, preferred
 from actorflow._store.records import Fact, Kind, RunRow, StepTag
-from actorflow._wire.values import Namespace, preferred
 from actorflow.exceptions import SerializationError, TaskTimeoutError
 from actorflow.workflow._loop import BodyLoop, Future, Handle, is_sleep, within_wait_for
 from actorflow.workflow._steps import Key, Step, arguments_fingerprint, defer
+from actorflow.workflow._stored import decode
 
 SLEEP, TIMEOUT = "<sleep>", "<timeout>"
 _ADVICE = 'Restore the old code, or put the change behind `if workflow.patched("name"):`, and resume the run'
@@ -139,12 +139,13 @@ class Body(BodyLoop, runtime.Scope):
                 raise TaskTimeoutError(f"the run did not finish within its timeout of {self.row.timeout:g} s") from None
             raise
 
-    def decode(self, payload: Payload) -> Any:
+    def decode(self, payload: Any, load: Callable[[Any], Any] = decode) -> Any:
+        """Load a stored value, or with `unpack` a copied one, with the classes of this run's own code."""
         if not self.namespace:
-            return unpack(payload)
+            return load(payload)
         token = preferred.set(self.namespace)
         try:
-            return unpack(payload)
+            return load(payload)
         finally:
             preferred.reset(token)
 

@@ -7,10 +7,10 @@ from typing import Any
 
 from actorflow._cluster.access import Access
 from actorflow._core.node import LocalNode
+from actorflow._format.errors import describe, printable
 from actorflow._store import history, queries, runs
 from actorflow._store.history import Loaded
 from actorflow._store.records import Search
-from actorflow._wire.errors import describe, printable
 from actorflow.workflow import _programs
 from actorflow.workflow._replay import dry_run
 

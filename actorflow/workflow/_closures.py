@@ -18,8 +18,8 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 from uuid import UUID
 
-from actorflow._wire.fingerprint import fingerprint
-from actorflow._wire.naming import Definition
+from actorflow._format.fingerprint import fingerprint
+from actorflow._format.naming import Definition
 
 _VALUES = (str, bytes, numbers.Number, type(None), enum.Enum, os.PathLike, date, time, timedelta, tzinfo, UUID, range)
 

@@ -15,8 +15,8 @@ from actorflow._core import options as opts
 from actorflow._core.functions import Checker, signature_of
 from actorflow._core.graph import Bound
 from actorflow._core.objects import Payload, pack
+from actorflow._format.naming import Definition
 from actorflow._store.records import APP_HOME, Limits, metadata_text
-from actorflow._wire.naming import Definition
 from actorflow.workflow import _programs
 from actorflow.workflow._body import Body
 from actorflow.workflow._bridge import on_node

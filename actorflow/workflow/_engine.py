@@ -16,11 +16,11 @@ from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
 from actorflow._core.observing import observers
 from actorflow._core.output import Printed
+from actorflow._format.errors import describe, printable
 from actorflow._store import control, history, queues, runs
 from actorflow._store.history import Loaded
 from actorflow._store.records import APP_HOME, Finish, Program, RunRow, StepTag, Topic, patient
 from actorflow._store.store import Store
-from actorflow._wire.errors import describe, printable
 from actorflow.exceptions import StoreError
 from actorflow.workflow import _programs, _suspects
 from actorflow.workflow._body import Body

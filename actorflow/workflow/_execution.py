@@ -13,10 +13,10 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._core.objects import Failure
 from actorflow._core.output import Printed
+from actorflow._format.errors import printable
 from actorflow._store import control, history, journal, runs
 from actorflow._store.history import Loaded
 from actorflow._store.records import Ending, Fact, Finish, Kind, Letter
-from actorflow._wire.errors import printable
 from actorflow.workflow._actions import Actions
 from actorflow.workflow._body import Restart, Returned, Timer
 from actorflow.workflow._programs import Code

@@ -14,8 +14,7 @@ from actorflow._core.calls import TASK, Call, new_call
 from actorflow._core.classes import ActorClass
 from actorflow._core.functions import RemoteFunction
 from actorflow._core.graph import Bound, Entry, Slot, fill, flatten, replaced, within
-from actorflow._core.objects import unpack
-from actorflow._wire.naming import Definition
+from actorflow._format.naming import Definition
 from actorflow.exceptions import SerializationError
 from actorflow.workflow import _programs
 from actorflow.workflow._body import current_body
@@ -23,6 +22,7 @@ from actorflow.workflow._bridge import step_plan
 from actorflow.workflow._definition import Request, Workflow, check_metadata, request_of, travels
 from actorflow.workflow._inside import publish
 from actorflow.workflow._steps import Step, arguments_fingerprint
+from actorflow.workflow._stored import decode
 
 
 class StepOptions(NamedTuple):
@@ -78,7 +78,7 @@ def continuation(node: Bound[Any]) -> Any:
 
 def is_continuation(result: bytes) -> bool:
     try:
-        return isinstance(unpack(result), Bound)
+        return isinstance(decode(result), Bound)
     except SerializationError:  # Whoever asked for the value will be told.
         return False
 

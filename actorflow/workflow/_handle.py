@@ -12,9 +12,9 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from actorflow._core import options as opts
 from actorflow._core import runtime
-from actorflow._core.objects import pack, unpack
+from actorflow._core.objects import pack
+from actorflow._format.errors import hide_frames
 from actorflow._store.records import Finish, RunInfo, Search, Status, StepInfo, metadata_text
-from actorflow._wire.errors import hide_frames
 from actorflow.exceptions import (
     GetTimeoutError,
     SerializationError,
@@ -24,7 +24,7 @@ from actorflow.exceptions import (
 )
 from actorflow.workflow._body import Body
 from actorflow.workflow._bridge import anywhere, on_node, step_plan
-from actorflow.workflow._stored import frozen
+from actorflow.workflow._stored import decode, frozen
 
 R_co = TypeVar("R_co", covariant=True)
 
@@ -45,7 +45,7 @@ class AwaitRun(NamedTuple):
 def error_from(finish: Finish) -> Exception | None:
     if finish.status == "FAILED":
         try:
-            return unpack(finish.result)  # type: ignore[no-any-return]
+            return decode(finish.result)  # type: ignore[no-any-return]
         except SerializationError:
             return TaskError("Exception", finish.error or "", finish.error or "")
     if finish.status == "CANCELED":
@@ -58,7 +58,7 @@ def error_from(finish: Finish) -> Exception | None:
 def value_from(finish: Finish) -> Any:
     if error := error_from(finish):
         raise error
-    return unpack(finish.result)
+    return decode(finish.result)
 
 
 async def _within(timeout: opts.Duration | None, waiting: Any, late: str) -> Any:
@@ -80,7 +80,7 @@ async def _send_once(workflow_id: str, topic: str, value: Any, key: str | None) 
 
 
 async def _get_value(workflow_id: str, key: str) -> Any:
-    return unpack(await on_node("published", workflow_id, key))
+    return decode(await on_node("published", workflow_id, key))
 
 
 class Run(Generic[R_co]):
@@ -127,7 +127,7 @@ class Run(Generic[R_co]):
         if isinstance(body := runtime.scope.get(), Body):
             step = body.step(step_plan("Run.get", _get_value), (self.id, key), {})
             return await _within(timeout, step, f"workflow {self.id!r} has not published {key!r}")
-        return unpack(await on_node("published", self.id, key, opts.optional_seconds("timeout", timeout)))
+        return decode(await on_node("published", self.id, key, opts.optional_seconds("timeout", timeout)))
 
     async def stream(self, name: str, offset: int = 0) -> AsyncIterator[Item]:
         """What the run and its steps emit under `name`, from `offset` on, until the run ends."""
@@ -135,7 +135,7 @@ class Run(Generic[R_co]):
         offset = opts.whole(0)("offset", offset)
         while items := await on_node("items", self.id, name, offset):
             for offset, payload, step_key, attempt in items:
-                yield Item(offset, unpack(payload), step_key, attempt)
+                yield Item(offset, decode(payload), step_key, attempt)
             offset += 1
 
     async def cancel(self) -> None:

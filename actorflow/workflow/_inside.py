@@ -12,8 +12,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
 from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.calls import Call, ask, service_call
+from actorflow._format.errors import describe
 from actorflow._store.records import StepTag, moment
-from actorflow._wire.errors import describe
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._body import Body, Restart, current_body
 from actorflow.workflow._steps import Step, arguments_fingerprint, defer

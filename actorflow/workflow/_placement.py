@@ -13,16 +13,15 @@ from actorflow._cluster.access import Access
 from actorflow._cluster.contexts import Context
 from actorflow._cluster.launcher import Launcher
 from actorflow._core.node import LocalNode
-from actorflow._core.objects import unpack
+from actorflow._format.fingerprint import fingerprint
+from actorflow._format.naming import PYTHON
 from actorflow._store import queries, runs
 from actorflow._store.records import APP_HOME, MANAGER_HOME, PINNED_HOME, Program, RunRow
-from actorflow._wire.fingerprint import fingerprint
-from actorflow._wire.naming import PYTHON
 from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow import _programs
 from actorflow.workflow._definition import Request
 from actorflow.workflow._engine import Engine
-from actorflow.workflow._stored import await_values, frozen
+from actorflow.workflow._stored import await_values, decode, frozen
 
 # Pruning spares unused code for an hour, so code that is still being started is saved again well before that.
 _SAVED_FOR = 600.0
@@ -48,7 +47,7 @@ class Placement:
 
     async def place(self, request: Request, save: bool) -> Placed:
         source, what = request.source, f"an argument of {request.name}"
-        given = request.input if type(request.input) is bytes else await frozen(request.input, what)
+        given = await frozen(request.input, what)
         program = await self._program(source, save)
         code = _programs.Code(source.definitions, source.is_graph, {}, PYTHON)
         if self._settings.manager:
@@ -56,7 +55,7 @@ class Placement:
         else:
             self._engine.remember(program.digest, code)
         if not isinstance(check := request.fingerprint, bytes):
-            check = fingerprint(unpack(await frozen(check, what)))
+            check = fingerprint(decode(await frozen(check, what)))
         home = await (self._pinned_home() if request.options.get("pinned") else self._home(source, program, save))
         return Placed(home, program, code, given, check)
 

@@ -7,10 +7,10 @@ from collections.abc import Callable, Sequence
 from heapq import heappop, heappush
 from typing import Any
 
+from actorflow._format.naming import PYTHON
 from actorflow._store.control import EFFECTS
 from actorflow._store.history import Loaded
 from actorflow._store.records import Fact, Kind
-from actorflow._wire.naming import PYTHON
 from actorflow.exceptions import StoreError
 from actorflow.workflow._body import Body, Timer
 from actorflow.workflow._graphs import entry_point

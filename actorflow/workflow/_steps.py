@@ -7,8 +7,8 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from actorflow._core import runtime
-from actorflow._core.objects import pack
-from actorflow._wire.fingerprint import fingerprint
+from actorflow._core.objects import pack, unpack
+from actorflow._format.fingerprint import fingerprint
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._loop import Future
 
@@ -89,7 +89,7 @@ def _copy(body: Body, item: Any) -> Any:
         return item
     body.copying, body.unfinished = True, []
     try:
-        return body.decode(pack(item, "an argument of a step"))
+        return body.decode(pack(item, "an argument of a step"), unpack)
     finally:
         body.copying = False
 

@@ -8,8 +8,8 @@ from typing import Any
 
 from actorflow._core import waiting
 from actorflow._core.actors import Actor
-from actorflow._core.objects import Failure, ObjectRef, Payload, pack, substitutes
-from actorflow._wire.errors import describe, printable
+from actorflow._core.objects import Failure, ObjectRef, Payload, pack, substitutes, unpack
+from actorflow._format.errors import describe, printable
 from actorflow.exceptions import SerializationError, TaskError
 
 # SQLite and PostgreSQL both stop at about a gigabyte, and PostgreSQL counts some values twice.
@@ -89,6 +89,16 @@ async def frozen(payload: Payload, what: str) -> bytes:
 
 def encode(value: object, what: str) -> bytes:
     return freeze(pack(value, what), what)
+
+
+def decode(stored: bytes) -> Any:
+    """The value that `encode` or `freeze` stored. Raises `SerializationError` if it cannot be loaded."""
+    return unpack(stored)
+
+
+def as_payload(stored: bytes) -> Payload:
+    """A stored value in the form that a ref holds, without loading it."""
+    return stored
 
 
 def stored_error(failure: Failure) -> tuple[str, bytes]:

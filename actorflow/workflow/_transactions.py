@@ -12,8 +12,9 @@ from actorflow._core import runtime
 from actorflow._core.calls import Call
 from actorflow._core.functions import RemoteFunction
 from actorflow._core.node import LocalNode
-from actorflow._core.objects import ObjectRef, unpack
+from actorflow._core.objects import ObjectRef
 from actorflow.workflow._bridge import in_transaction, load_part
+from actorflow.workflow._stored import decode
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -30,7 +31,7 @@ async def _run(name: str, work: Callable[[Any], Awaitable[Any]]) -> Any:
     call.stop_timer()  # Its time counts only while it has its transaction.
     pool = await load_part(node, "actorflow.workflow._connections", "Connections")
     in_transaction.set(True)
-    return unpack(await pool.run(call, work))
+    return decode(await pool.run(call, work))
 
 
 _Step = Callable[Concatenate[Any, P], Coroutine[Any, Any, R]]

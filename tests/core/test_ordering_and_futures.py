@@ -4,7 +4,7 @@ import math
 from support import until
 
 import actorflow as af
-from actorflow._wire.fingerprint import fingerprint
+from actorflow._format.fingerprint import fingerprint
 
 
 @af.remote

@@ -10,7 +10,7 @@ from core_support import MODES, Tally
 from support import until
 
 import actorflow as af
-from actorflow._wire.errors import describe
+from actorflow._format.errors import describe
 from actorflow.exceptions import SerializationError, TaskCancelledError, TaskError
 
 pytestmark = pytest.mark.usefixtures("node")

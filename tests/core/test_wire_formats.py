@@ -11,7 +11,7 @@ import numpy as np
 import pydantic
 import pytest
 
-from actorflow._wire.fingerprint import fingerprint
+from actorflow._format.fingerprint import fingerprint
 from actorflow._wire.link import HEADER, MAX_FRAME, FrameError, Frames, frame
 
 
@@ -40,7 +40,7 @@ def test_a_fingerprint_is_the_same_under_any_hash_seed(project):
         "script.py",
         """
         import dataclasses, enum
-        from actorflow._wire.fingerprint import fingerprint
+        from actorflow._format.fingerprint import fingerprint
 
         class Colour(enum.Enum):
             RED = 1

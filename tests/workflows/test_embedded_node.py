@@ -11,7 +11,7 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._wire.naming import PYTHON
+from actorflow._format.naming import PYTHON
 from actorflow.workflow._execution import Execution
 
 calls, opened = [], set()

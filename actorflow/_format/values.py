@@ -24,8 +24,8 @@ from typing import Any, NamedTuple
 
 import cloudpickle
 
-from actorflow._wire import errors
-from actorflow._wire.naming import PYTHON, Address, Definition, find, find_here, origin_of, require_python
+from actorflow._format import errors
+from actorflow._format.naming import PYTHON, Address, Definition, find, find_here, origin_of, require_python
 
 # Below this, copying a buffer through a socket is cheaper than mapping it.
 LARGE = 256 * 1024

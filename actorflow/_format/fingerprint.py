@@ -23,7 +23,7 @@ from typing import Any, cast
 
 import cloudpickle
 
-from actorflow._wire.naming import Definition
+from actorflow._format.naming import Definition
 
 Row = Sequence[Any]
 _SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
