@@ -17,7 +17,6 @@ from actorflow._core.handles import HandleMethod, MethodInfo, methods_of
 from actorflow._core.node import LocalNode
 from actorflow._core.objects import NONE, ObjectRef, value_of
 from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, key_within, serving
-from actorflow._format.fingerprint import fingerprint
 from actorflow._format.naming import ClassDefinition, Definition
 from actorflow._store.records import GIVEN_KEY
 from actorflow.workflow._bridge import refuse_in_transaction
@@ -181,8 +180,8 @@ def _joins(outer: Visit, visit: Visit) -> bool:
         return True
     if (outer_key := outer.terms.call_key) and not visit.terms.call_key:
         outer.calls += 1  # If the outer call is made again, this one still counts once.
-        digest = fingerprint((outer.cls.name, outer.key, outer_key, outer.calls, visit.method)).hex()
-        visit.terms = visit.terms._replace(call_key=key_within(outer_key, digest))
+        call_key = key_within(outer.cls.name, outer.key, outer_key, outer.calls, visit.method)
+        visit.terms = visit.terms._replace(call_key=call_key)
     return False
 
 

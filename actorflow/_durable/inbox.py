@@ -6,7 +6,6 @@ import asyncio
 import functools
 import heapq
 import os
-import pickle
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
@@ -21,15 +20,15 @@ from actorflow._store.actors import Posted, Posting, Reply, Waiting
 from actorflow._store.records import MADE_UP_KEY, Topic, new_key
 from actorflow._store.store import Store
 from actorflow.exceptions import NodeDiedError, StoreError
-from actorflow.workflow._stored import stored_error
+from actorflow.workflow._stored import as_payload, decode, encode, freeze, stored_error
 
 if TYPE_CHECKING:
     from actorflow._durable.classes import DurableClass
 
 
 def visit_of(cls: DurableClass[Any], found: Waiting) -> Visit:
-    method, delay, timeout, chain, args = pickle.loads(found.request)
-    call = Call(cls._plan(method)[0], args, ObjectRef())
+    method, delay, timeout, chain, args = decode(found.request)
+    call = Call(cls._plan(method)[0], as_payload(args), ObjectRef())
     visit = Visit(cls, found.key, method, Terms(found.call_key, delay, timeout), call)
     visit.found, visit.row, visit.tries, visit.chain = True, found.id, found.tries, chain
     return visit
@@ -38,8 +37,7 @@ def visit_of(cls: DurableClass[Any], found: Waiting) -> Visit:
 def reply_of(outcome: Outcome) -> Reply:
     if isinstance(outcome, Failure):
         return Reply(1, stored_error(Failure(outcome.payload, outcome.kind, None))[1])
-    assert isinstance(outcome, bytes)
-    return Reply(0, outcome)
+    return Reply(0, freeze(outcome, "the result of a durable actor's method"))
 
 
 class Inbox:
@@ -57,8 +55,8 @@ class Inbox:
         return self._last_at
 
     def posting(self, visit: Visit) -> Posting:
-        terms = visit.terms
-        request = pickle.dumps((visit.method, terms.delay, terms.timeout, visit.waiting(), visit.args), 5)
+        terms, what = visit.terms, visit.call.plan.an_argument
+        request = encode((visit.method, terms.delay, terms.timeout, visit.waiting(), freeze(visit.args, what)), what)
         call_key = terms.call_key or MADE_UP_KEY + os.urandom(12).hex()
         visit.sent, visit.args, visit.call.args, visit.outer = True, b"", b"", None
         return Posting(new_key(), visit.cls.name, visit.key, call_key, request, self.now() + (terms.delay or 0))
@@ -110,7 +108,8 @@ class Inbox:
                 self._desk.deadlines.pop(visit, None)
 
     def _deliver(self, replies: dict[int, Reply]) -> None:
-        for row, (failed, payload) in replies.items():
+        for row, (failed, stored) in replies.items():
+            payload = as_payload(stored)
             for visit in self._awaited.pop(row, ()):
                 # A delayed call's error is logged where it ran.
                 label = str(visit) if visit.terms.delay is None else None

@@ -21,7 +21,7 @@ from actorflow._store import actors
 from actorflow._store.actors import Commit, Posted
 from actorflow._store.records import patient
 from actorflow.exceptions import ActorDiedError, CallCycleError, NodeDiedError, StoreError, TaskCancelledError
-from actorflow.workflow._stored import await_values, freeze
+from actorflow.workflow._stored import as_payload, frozen
 
 if TYPE_CHECKING:
     from actorflow._durable.keeper import Keeper
@@ -135,7 +135,7 @@ class Resident:
             if visit.found and (reply or not known or self.keeper.stopping):
                 return self._finish(visit, NONE)
             if reply and not reply.failed:
-                return self._finish(visit, reply.payload)
+                return self._finish(visit, as_payload(reply.payload))
         if visit.call.settled:  # Its caller has given up.
             return self._finish(visit, NONE)
         try:
@@ -180,8 +180,7 @@ class Resident:
                 value = await value
             result = NONE if value is None else pack(value, f"the result of {call.plan.name}")
             if type(result) is not bytes:
-                await await_values(getattr(result, "refs", ()))
-                result = freeze(result, f"the result of {visit}")
+                result = as_payload(await frozen(result, f"the result of {visit}"))
             for item in visit.later or ():
                 await item.gather_arguments()
         finally:

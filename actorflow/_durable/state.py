@@ -5,8 +5,7 @@ from __future__ import annotations
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from actorflow._core.objects import unpack
-from actorflow.workflow._stored import encode
+from actorflow.workflow._stored import decode, encode
 
 if TYPE_CHECKING:
     from actorflow._durable.classes import DurableClass
@@ -25,7 +24,7 @@ def save(instance: object, what: str) -> bytes:
 def restore(cls: DurableClass[Any], key: str, saved: bytes | None) -> Any:
     """The constructor runs each time, so that attributes added to the class since get their first values."""
     instance = cls.__wrapped__(**{"key": key} if cls._takes_key else {})
-    if saved is None or (state := unpack(saved)) is None:
+    if saved is None or (state := decode(saved)) is None:
         return instance
     if _has_own(instance, "__setstate__"):
         first = dict(getattr(instance, "__dict__", {}))

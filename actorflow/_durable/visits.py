@@ -7,11 +7,13 @@ from __future__ import annotations
 
 import asyncio
 import itertools
+import marshal
 import math
 import os
 import time
 from collections import deque
 from contextvars import ContextVar
+from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actorflow._core.calls import Call
@@ -20,7 +22,7 @@ from actorflow._core.objects import NONE, Failure, ObjectRef, Outcome, pack, unp
 from actorflow._store.records import GIVEN_KEY, PASSING_KEY, RUN_DIGITS, STEP_KEY
 from actorflow.exceptions import NodeDiedError, TaskTimeoutError
 from actorflow.workflow._bridge import load_part
-from actorflow.workflow._stored import await_values, frozen
+from actorflow.workflow._stored import as_payload, await_values, frozen
 
 if TYPE_CHECKING:
     from actorflow._durable.classes import DurableClass
@@ -38,8 +40,13 @@ def key_of_step(run: int, step_key: str) -> str:
     return f"{STEP_KEY}{run:0{RUN_DIGITS}}{step_key}"
 
 
-def key_within(outer: str, digest: str) -> str:
-    """The key of a call that a keyed call makes, which is kept for as long as that one may be made again."""
+def key_within(kind: str, key: str, outer: str, number: int, method: str) -> str:
+    """The key of a call that a keyed call makes, which is kept for as long as that one may be made again.
+
+    Stores hold such keys, so the formula must never change.
+    """
+    place: Any = (*map(str.__str__, (kind, key, outer)), number, method)  # marshal takes no subclass of str.
+    digest = sha256(marshal.dumps(place, 2)).hexdigest()[:32]
     if outer.startswith(STEP_KEY):
         return outer[: len(STEP_KEY) + RUN_DIGITS] + digest
     return (GIVEN_KEY if outer.startswith(GIVEN_KEY) else PASSING_KEY) + digest
@@ -101,7 +108,7 @@ class Visit:
                 holder: Any = args if isinstance(place, int) else kwargs
                 holder[place] = value_of(ref._outcome)
             self.args = pack((args, kwargs), what)
-        self.args = await frozen(self.args, what)
+        self.args = as_payload(await frozen(self.args, what))
 
 
 serving: ContextVar[Visit | None] = ContextVar("actorflow_serving", default=None)

@@ -17,8 +17,11 @@ from actorflow._store.sql import SCHEMA, Statement, Tx
 from actorflow._version import __version__
 from actorflow.exceptions import StoreError
 
+_PACKAGE = Path(__file__).parents[1]
+# A wheel has the migrations inside the package, and a checkout beside it.
+_MIGRATIONS = next(path for path in (_PACKAGE / "migrations", _PACKAGE.parent / "migrations") if path.is_dir())
 # The number of the newest migration. Each one records it, and the oldest format whose code can still use the store.
-FORMAT = 1
+FORMAT = max(int(name[:4]) for name in os.listdir(_MIGRATIONS / "versions") if name[:4].isdigit())
 LEASE_VARIABLE = "ACTORFLOW_LEASE"
 _PATIENCE = 60.0
 
@@ -175,9 +178,6 @@ def _format_of(database: Database) -> int:
 def _migrate(database: Database) -> None:
     from sqlalchemy.exc import DBAPIError
 
-    package = Path(__file__).parents[1]
-    # A wheel has the migrations inside the package, and a checkout beside it.
-    folder = next(path for path in (package / "migrations", package.parent / "migrations") if path.is_dir())
     try:
         with database.migrating() as connection:
             if _format_of(database) >= FORMAT:  # Another process had the lock first. Importing Alembic takes a while.
@@ -186,7 +186,7 @@ def _migrate(database: Database) -> None:
             from alembic.config import Config
 
             config = Config(attributes={"connection": connection, "schema": SCHEMA if database.leases else None})
-            config.set_main_option("script_location", str(folder).replace("%", "%%"))
+            config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
             with _ALEMBIC:
                 command.upgrade(config, "head")
     except DBAPIError as error:
