@@ -22,15 +22,30 @@ def _state(path: str) -> list[int] | None:
     return None
 
 
+def _installed_folders() -> tuple[str, ...]:
+    paths = sysconfig.get_paths()
+    return tuple({paths[name] + os.sep for name in ("stdlib", "purelib", "platlib")})
+
+
+def edited_since(moment: float) -> bool:
+    """Whether one of the user's own files that this process has loaded was written or put in place after a time."""
+    installed = _installed_folders()
+    for module in list(sys.modules.values()):
+        path = vars(module).get("__file__") if type(module) is ModuleType else None
+        with suppress(OSError):
+            if path and not path.startswith(installed) and os.stat(path).st_ctime > moment:
+                return True
+    return False
+
+
 class _Recorder:
     """A finder that finds nothing itself: it asks the others, and writes down their answer."""
 
     def __init__(self, log: str) -> None:
         self._log = log
-        paths = sysconfig.get_paths()
-        self._installed = tuple({paths[name] + os.sep for name in ("stdlib", "purelib", "platlib")})
+        self._installed = _installed_folders()
         for name in ("purelib", "platlib"):  # An install or upgrade changes these folders.
-            self._note(paths[name])
+            self._note(sysconfig.get_path(name))
 
     def _note(self, path: str) -> None:
         with suppress(FileNotFoundError), open(self._log, "a") as file:

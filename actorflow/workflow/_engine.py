@@ -17,14 +17,15 @@ from actorflow._core.node import LocalNode
 from actorflow._core.observing import observers
 from actorflow._core.output import Printed
 from actorflow._format.errors import describe, printable
-from actorflow._store import control, history, queues, runs
+from actorflow._store import control, history, moves, queues, runs
 from actorflow._store.history import Loaded
-from actorflow._store.records import APP_HOME, Finish, Program, RunRow, StepTag, Topic, patient
+from actorflow._store.records import APP_HOME, MANAGER_HOME, Finish, Program, RunRow, StepTag, Topic, patient
 from actorflow._store.store import Store
 from actorflow.exceptions import StoreError
 from actorflow.workflow import _programs, _suspects
 from actorflow.workflow._body import Body
 from actorflow.workflow._execution import Execution
+from actorflow.workflow._moving import MovableExecution
 
 if TYPE_CHECKING:
     from actorflow.workflow._runs import Runs
@@ -213,8 +214,9 @@ class Engine:
         row = loaded.row
         if earlier := self.executions.get(row.key):
             earlier.abandon()
+        kind = MovableExecution if row.home.startswith(MANAGER_HOME) else Execution
         try:
-            execution = Execution(self, loaded, self.code_of(code) if isinstance(code, Program) else code, fresh)
+            execution = kind(self, loaded, self.code_of(code) if isinstance(code, Program) else code, fresh)
         except (Exception, SystemExit) as error:
             self._unloadable(row, error)
             return
@@ -308,6 +310,10 @@ class Engine:
         for execution in held:
             if owned.get(execution.row.key) != execution.row.epoch:
                 execution.abandon()
+        if movable := [execution for execution in held if isinstance(execution, MovableExecution)]:
+            destinations = await self.store.read(moves.destinations, [execution.row.key for execution in movable])
+            for execution in movable:
+                execution.notice_move(destinations)
         if strays := owned.keys() - self.executions.keys():
             await self.store.write(lambda tx: None)  # Starts that were on their way are loaded by then.
             for key in strays - self.executions.keys():

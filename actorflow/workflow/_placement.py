@@ -2,22 +2,24 @@
 
 from __future__ import annotations
 
+import asyncio
 import json
 import logging
 import os
 import sys
 import time
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from actorflow._cluster.access import Access
 from actorflow._cluster.contexts import Context
 from actorflow._cluster.launcher import Launcher
+from actorflow._core import imports
 from actorflow._core.node import LocalNode
 from actorflow._format.fingerprint import fingerprint
-from actorflow._format.naming import PYTHON
-from actorflow._store import queries, runs
+from actorflow._format.naming import INTERACTIVE, PYTHON
+from actorflow._store import moves, queries, runs
 from actorflow._store.records import APP_HOME, MANAGER_HOME, PINNED_HOME, Program, RunRow
-from actorflow.exceptions import WorkflowConflictError
+from actorflow.exceptions import SerializationError, WorkflowConflictError
 from actorflow.workflow import _programs
 from actorflow.workflow._definition import Request
 from actorflow.workflow._engine import Engine
@@ -121,10 +123,8 @@ class Placement:
         details = json.loads((await store.read(runs.program, row.code)).details)
         if row.home.startswith(APP_HOME) and (settings.client or row.home in (await store.read(queries.Cover)).homes):
             return row.home, row.code
-        if (live := _programs.find_live(details)) is not None and not settings.client:
-            source = _programs.capture(live, details["is_graph"], details["app_home"], settings.detach)
-            program = await self._program(source, True)
-            return await self._home(source, program), program.digest
+        if not settings.client and (live := await self._place_live(details)):
+            return live
         for path, digest in details["scripts"].items():
             if _programs.script_digest(path) not in (digest, None):
                 log.warning(
@@ -133,3 +133,59 @@ class Placement:
         if not (settings.detach or settings.adopt or settings.client or settings.manager):
             return await self._own_home(), row.code
         return await self._under_manager(Context.revived(details["context"])), row.code
+
+    async def _place_live(self, details: dict[str, Any]) -> moves.Destination | None:
+        """Place this process's own definitions of a stored program, if it has them all."""
+        if (live := _programs.find_live(details)) is None:
+            return None
+        source = _programs.capture(live, details["is_graph"], details["app_home"], self._settings.detach)
+        program = await self._program(source, True)
+        return moves.Destination(await self._home(source, program), program.digest)
+
+    async def move(self, row: RunRow, request: Request) -> list[RunRow]:
+        """Move a script's run and its unfinished children to this script's code and environment, if those are new.
+
+        Gives the children that are blocked. Applications move nothing, since old and new nodes start the same ids in
+        a rolling deploy; nor do steps, whose code may be the old one.
+        """
+        settings = self._settings
+        if settings.manager or settings.adopt or settings.client or request.options.get("pinned"):
+            return []
+        if not row.home.startswith(MANAGER_HOME):
+            return []
+        program = await self._program(request.source, True)
+        destination = moves.Destination(await self._home(request.source, program), program.digest)
+        if destination == (row.home, row.code) or not await self._is_new(row, destination.home, program):
+            return []
+        graph = await frozen(request.input, f"an argument of {request.name}") if request.source.is_graph else None
+        await (await self._node.part(Access).open()).write(moves.move, row.key, destination, graph)
+        return await self._move_children(row.key, destination.home)
+
+    async def _is_new(self, row: RunRow, home: str, program: Program) -> bool:
+        """Another digest alone proves nothing, since a global may be the time. Nor does the home of another job."""
+        same_manager = home.rpartition("/")[0] == row.home.rpartition("/")[0]
+        if home != row.home and same_manager and not self._settings.joined:
+            return True
+        if program.digest != row.code:
+            stored: Program = await (await self._node.part(Access).open()).read(runs.program, row.code)
+            before, now = json.loads(stored.details), json.loads(program.details)
+            if before["scripts"] != now["scripts"] or any(origin == INTERACTIVE for origin, _ in now["addresses"]):
+                return True
+            try:
+                _programs.load(stored, prefer_copy=True)
+            except SerializationError:  # As when a secret that it uses has changed.
+                return True
+        return imports.edited_since(row.resumed_at or row.created_at)
+
+    async def _move_children(self, parent: int, home: str) -> list[RunRow]:
+        store, parents, blocked = await self._node.part(Access).open(), [parent], []
+        placed: dict[bytes, moves.Destination] = {}
+        while children := await store.read(moves.unfinished_children, parents):
+            movable = [child for child in children if child.home.startswith(MANAGER_HOME)]
+            for code in {child.code for child in movable} - placed.keys():
+                details = json.loads((await store.read(runs.program, code)).details)
+                placed[code] = await self._place_live(details) or moves.Destination(home, code)
+            await asyncio.gather(*(store.write(moves.move, child.key, placed[child.code], None) for child in movable))
+            blocked += [child for child in movable if child.status == "BLOCKED"]
+            parents = [child.key for child in children]
+        return blocked

@@ -133,7 +133,7 @@ class Runs:
             self.waiters.follow(key, (epoch << 32) - 1)
 
     async def start(self, request: Request, retry: bool = False) -> tuple[str, int]:
-        """With `retry`, a failed or blocked run of this id goes on with the code just given."""
+        """A script's unfinished run of this id goes on with the code just given. With `retry`, so does a failed one."""
         workflow_id, key, existing = await self.begin(request)
         if existing and existing.status not in ("SUCCESSFUL", "CANCELED"):
             row = await self.row(workflow_id)
@@ -141,6 +141,9 @@ class Runs:
                 await self.revive(row, False, request)
             elif row.status in ACTIVE and self.node.settings.detach:
                 self._entrust(row.home, key, row.epoch)
+            if retry or row.status not in ("FAILED", "BLOCKED"):
+                for blocked_child in await self.placement.move(row, request):
+                    await self.revive(blocked_child, False, None)
         return workflow_id, key
 
     async def run(self, request: Request, retry: bool = False) -> Finish:

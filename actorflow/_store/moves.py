@@ -1,0 +1,51 @@
+"""Moving unfinished runs to new code or another home, while their owners finish the steps under way."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+from sqlalchemy import select, update
+
+from actorflow._store import control, mail, runs, schema
+from actorflow._store.records import ENDED, RunRow, Topic
+from actorflow._store.sql import Bytes, Int, Ints, Statement, Str, Tx
+
+table = schema.runs
+
+
+class Destination(NamedTuple):
+    home: str
+    code: bytes
+
+
+@Statement
+def _move(key: Int, home: Str, code: Bytes) -> Any:
+    unfinished = (table.c.key == key, table.c.status.concat("").not_in(ENDED))
+    return update(table).where(*unfinished).values(home=home, code=code).returning(table.c.seed)
+
+
+def move(tx: Tx, key: int, destination: Destination, graph: bytes | None) -> None:
+    """Change where a run goes on. Its epoch stays, so its owner can still record the steps that it is running."""
+    for seed in tx.column(_move, key, *destination):
+        if graph is not None:
+            control._replace_input(tx, key, graph, seed)
+        mail.poke(tx, key)
+        tx.topics |= Topic.WORK | Topic.OWNERS
+
+
+@Statement
+def _destinations(keys: Ints) -> Any:
+    return select(table.c.key, table.c.home, table.c.code).where(table.c.key.in_(keys))
+
+
+def destinations(tx: Tx, keys: list[int]) -> dict[int, Destination]:
+    return {key: Destination(home, code) for key, home, code in tx.all(_destinations, keys)}
+
+
+@Statement
+def _children(parents: Ints) -> Any:
+    return select(*runs.COLUMNS).where(table.c.parent.in_(parents), runs.ENDS_WITH_ITS_PARENT)
+
+
+def unfinished_children(tx: Tx, parents: list[int]) -> list[RunRow]:
+    return list(map(RunRow._make, tx.all(_children, parents)))
