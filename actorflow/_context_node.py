@@ -16,7 +16,7 @@ from actorflow._adoption import take_up_work
 from actorflow._cluster.contexts import launched_with
 from actorflow._cluster.links import Links
 from actorflow._cluster.manager import GRACE, log_to_stderr
-from actorflow._core import imports, output, runtime
+from actorflow._core import decimals, imports, output, runtime
 from actorflow._core.node import LocalNode, Settings
 from actorflow._format.errors import describe
 from actorflow._hosting import close_node, open_node
@@ -49,8 +49,11 @@ def _capture_output(node: LocalNode, links: Links) -> None:
     node.printers[:] = [show]
 
 
-async def _serve(control: socket.socket, settings: Settings, node_id: str, home: str, app: str, alone: bool) -> None:
+async def _serve(
+    control: socket.socket, settings: Settings, node_id: str, home: str, app: str, alone: bool, decimal: str | None
+) -> None:
     node, stop = open_node(settings, node_id), asyncio.Event()
+    decimals.adopt(decimal)
     scheduler, wanted = node.dispatcher.scheduler, False
 
     def obey(messages: list[Message]) -> None:
@@ -71,6 +74,7 @@ async def _serve(control: socket.socket, settings: Settings, node_id: str, home:
     try:
         if app:
             importlib.import_module(app)
+            decimals.capture()
         await links.listen()
         engine = node.part(Runs).engine
         await engine.serve(home, alone)

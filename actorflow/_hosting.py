@@ -11,7 +11,7 @@ from contextlib import suppress
 
 from actorflow._cluster.directory import Directory
 from actorflow._cluster.pruning import keep_pruning
-from actorflow._core import runtime
+from actorflow._core import decimals, runtime
 from actorflow._core.node import LocalNode, Settings
 from actorflow._store import location
 from actorflow.exceptions import NoClusterError
@@ -20,6 +20,7 @@ from actorflow.exceptions import NoClusterError
 def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
     if settings.joined:  # Before the node, whose watchdog would take a slow import for a blocked loop.
         from actorflow._cluster.team import Team
+    decimals.capture()
     node = LocalNode(settings, node_id)
     node.directory = Directory(node)
     runtime.active = node

@@ -14,6 +14,7 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import actorflow as af
+from actorflow._core import decimals
 from actorflow._display import duration as duration
 from actorflow._display import elapsed as elapsed
 from actorflow._display import to_json
@@ -84,9 +85,11 @@ def import_module(name: str) -> Any:
         folder, name = os.path.split(os.path.abspath(name.removesuffix(".py")))
         sys.path.insert(0, folder)
     try:
-        return importlib.import_module(name)
+        module = importlib.import_module(name)
     except Exception as error:
         fail(f"{name} cannot be imported:\n{describe(error).rstrip()}")
+    decimals.capture()  # Importing it was the program's start-up.
+    return module
 
 
 def parse_json(text: str) -> Any:

@@ -8,6 +8,7 @@ import pickle
 import sys
 from typing import Any, NamedTuple
 
+from actorflow._core import decimals
 from actorflow._core.node import Settings
 from actorflow._core.options import RuntimeEnv
 from actorflow._core.runtime import Job
@@ -27,6 +28,7 @@ class Context(NamedTuple):
     num_gpus: float | None = None
     resources: tuple[tuple[str, float], ...] = ()
     app: str | None = None  # A module to import, whose workflows and durable actors it takes up.
+    decimal: str | None = None
 
     @classmethod
     def here(cls, settings: Settings) -> Context:
@@ -34,7 +36,9 @@ class Context(NamedTuple):
         job = settings.job if settings.joined else dataclasses.replace(settings.job, id="")
         sizes = (None, None, ()) if settings.joined else (settings.num_cpus, settings.num_gpus, settings.resources)
         path = tuple(map(os.path.abspath, sys.path))
-        return cls(sys.executable, os.getcwd(), path, tuple(sorted(os.environ.items())), job, *sizes)
+        return cls(
+            sys.executable, os.getcwd(), path, tuple(sorted(os.environ.items())), job, *sizes, decimal=decimals.settings
+        )
 
     def sent(self, local: bool) -> Context:
         """The variables never leave the machine."""
@@ -47,7 +51,8 @@ class Context(NamedTuple):
         """All but the variables, which may be secrets."""
         env = self.job.runtime_env
         job = [self.job.namespace, self.job.max_retries, env and [env.working_dir, env.py_modules]]
-        return {"python": self.python, "folder": self.folder, "path": self.path, "job": job, "sizes": self[5:8]}
+        places = {"python": self.python, "folder": self.folder, "path": self.path}
+        return places | {"job": job, "sizes": [self.num_cpus, self.num_gpus, self.resources], "decimal": self.decimal}
 
     @classmethod
     def revived(cls, stored: dict[str, Any]) -> Context:
@@ -62,9 +67,8 @@ class Context(NamedTuple):
             folder = os.getcwd()
             path = (*path, folder)
         cpus, gpus, resources = stored["sizes"]
-        return cls(
-            python, folder, path, tuple(sorted(os.environ.items())), job, cpus, gpus, tuple(map(tuple, resources))
-        )
+        variables, sizes = tuple(sorted(os.environ.items())), (cpus, gpus, tuple(map(tuple, resources)))
+        return cls(python, folder, path, variables, job, *sizes, decimal=stored.get("decimal"))
 
 
 def launch_variables(*values: Any) -> dict[str, str]:

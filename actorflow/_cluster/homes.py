@@ -61,7 +61,7 @@ class Child:
         if node.settings.role != "server":
             sizes = {name: getattr(context, name) for name in ("num_cpus", "num_gpus", "resources")}
             settings = dataclasses.replace(settings, **sizes)
-        variables = launch_variables(settings, self.node_id, home.id, context.app, alone)
+        variables = launch_variables(settings, self.node_id, home.id, context.app, alone, context.decimal)
         self.link = Link(self._receive, lambda: None)
         ours, theirs = socket.socketpair()
         self.link.attach(ours)

@@ -22,6 +22,7 @@ from actorflow._cluster.member import Member
 from actorflow._cluster.messages import REPORT, WANT
 from actorflow._cluster.remote import Mate, RemoteActor, note_wait_of
 from actorflow._cluster.shipping import Modules
+from actorflow._core import decimals
 from actorflow._core.actors import EXIT_GRACE
 from actorflow._core.calls import Call
 from actorflow._core.cycles import Wait
@@ -190,7 +191,7 @@ class Team:
             self._context = Context.here(node.settings)
         elif not self._context:
             self._job, own = await self._ask_server(node.site_id, jobs.context_of, node.node_id, node.job.id)
-            self._context = own._replace(job=node.job, app=None)
+            self._context = own._replace(job=node.job, app=None, decimal=decimals.settings)
         node_id = await self._ask_server(server.id, jobs.node_for, self._job, self._context, self._leads())
         if node_id and server.id not in self._placer.others:
             connection = await self._links.to(node_id, server)

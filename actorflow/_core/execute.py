@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import inspect
 import logging
 import os
@@ -147,7 +146,7 @@ def run_blocking(occupant: Occupant, call: Call, runner: asyncio.Runner) -> Resu
             return failure_of(call, error)
         finally:
             cancel_leftovers(loop)  # They would go on in the middle of the next call.
-    return contextvars.Context().run(occupant.run, call)
+    return runtime.new_context().run(occupant.run, call)
 
 
 def cancel_leftovers(loop: asyncio.AbstractEventLoop) -> None:
@@ -159,7 +158,7 @@ def cancel_leftovers(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def run_to_end(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
-    return run_until(loop.create_task(work, context=contextvars.Context()))
+    return run_until(loop.create_task(work, context=runtime.new_context()))
 
 
 def run_until(future: asyncio.Future[T]) -> T:

@@ -13,6 +13,7 @@ from concurrent.futures import Executor, Future
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+from actorflow._core import decimals
 from actorflow._core.calls import TASK, Call, Code, Plan, PlanKey
 from actorflow._core.execute import Occupant, Result, run_blocking
 from actorflow._core.objects import Failure, ObjectRef, Parcel, Payload
@@ -94,7 +95,8 @@ def _plan(key: PlanKey, code: tuple[bytes, ...]) -> Plan:
 def attempt(python: str, request: bytes, nonce: str) -> bytes:
     """Runs in the executor. Dask would look for its keys in anything but bytes, and reuse results without a nonce."""
     require_python(python, "this task")
-    key, code, args, values, number, tag = pickle.loads(request)
+    key, code, args, values, number, tag, decimal_settings = pickle.loads(request)
+    decimals.adopt(decimal_settings)
     call = Call(_plan(key, tuple(code)), _inline(args), ObjectRef())
     call.deps, call.attempt, call.tag = [(place, ObjectRef(_inline(parts))) for place, parts in values], number, tag
     with closing(asyncio.Runner()) as runner:
@@ -139,6 +141,7 @@ class ExecutorHost:
                 values,
                 call.attempt,
                 call.tag,
+                decimals.settings,
             )
             try:
                 future = self._executor.submit(attempt, PYTHON, pickle.dumps(request, 5), os.urandom(12).hex())

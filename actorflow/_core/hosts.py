@@ -40,7 +40,7 @@ class LoopHost(Occupant):
             attempt = self._attempt(call)
             attempt.send(None)  # Into its `try`: a task cancelled before its first step would not report its end.
             # Not by the loop's factory, which may be eager and run the call in the middle of the node's own work.
-            self._tasks[call] = asyncio.Task(attempt, loop=self._loop, name=_ATTEMPT, context=contextvars.Context())
+            self._tasks[call] = asyncio.Task(attempt, loop=self._loop, name=_ATTEMPT, context=runtime.new_context())
 
     async def _attempt(self, call: Call) -> None:
         try:
@@ -62,7 +62,7 @@ class LoopHost(Occupant):
     def close(self, grace: float, done: Callable[[], object]) -> None:
         """Cancel what still runs, let the actor leave, and then call `done`."""
         if self._tasks or self.entered:
-            self._closing = self._loop.create_task(self._close(grace, done), context=contextvars.Context())
+            self._closing = self._loop.create_task(self._close(grace, done), context=runtime.new_context())
         else:
             self.instance = None
             done()

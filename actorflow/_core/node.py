@@ -196,7 +196,7 @@ class LocalNode(runtime.Runtime):
 
     def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         """Run a background task that ends with the node."""
-        task = self.loop.create_task(work, context=contextvars.Context())
+        task = self.loop.create_task(work, context=runtime.new_context())
         self._tasks.add(task)
         task.add_done_callback(self._task_done)
         return task

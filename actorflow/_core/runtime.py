@@ -9,6 +9,7 @@ from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from actorflow._core.decimals import new_context as new_context
 from actorflow.exceptions import NodeDiedError
 
 if TYPE_CHECKING:

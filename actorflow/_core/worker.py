@@ -18,7 +18,7 @@ import sys
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, Protocol
 
-from actorflow._core import janitor
+from actorflow._core import decimals, janitor
 from actorflow._core.calls import Call, Plan
 from actorflow._core.execute import Result
 from actorflow._core.line import Line
@@ -111,7 +111,7 @@ class Worker:
         os.set_blocking(self._tickets_out, False)
         (out, their_out), (err, their_err) = os.pipe(), os.pipe()
         theirs = (their_calls.fileno(), their_control.fileno(), self._tickets_out)
-        welcome = pickle.dumps((node.node_id, node.site_id, node.job, node.segments.folder, gpus))
+        welcome = pickle.dumps((node.node_id, node.site_id, node.job, node.segments.folder, gpus, decimals.settings))
         try:
             self.process = janitor.start_python(
                 "actorflow._core.worker_main",

@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from actorflow._core import imports, output, runtime
+from actorflow._core import decimals, imports, output, runtime
 from actorflow._core.calls import CREATE, Call
 from actorflow._core.execute import Occupant, Result, cancel_leftovers, run_blocking, run_until
 from actorflow._core.hosts import LoopHost, ThreadHost
@@ -35,7 +35,8 @@ class Client(runtime.Runtime):
     """A worker's way to its node. All it sends goes through one socket, and so arrives in order."""
 
     def __init__(self, control: socket.socket, welcome: bytes) -> None:
-        self.node_id, self.site_id, self.job, folder, self.gpus = pickle.loads(welcome)
+        self.node_id, self.site_id, self.job, folder, self.gpus, decimal_settings = pickle.loads(welcome)
+        decimals.adopt(decimal_settings)
         self.segments = Segments(folder, prepare=lambda: None)
         self.lock = threading.RLock()
         self.quiet = False  # A call came over a direct line, and nothing has been sent since.
