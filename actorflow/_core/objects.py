@@ -16,12 +16,12 @@ import threading
 import weakref
 from collections.abc import Callable, Generator, Sequence
 from contextlib import suppress
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, Generic, TypeVar
 
 from actorflow._core import runtime
 from actorflow._core.segments import Segment
 from actorflow._format import errors
+from actorflow._format.stored import substitutes
 from actorflow._format.values import Shared, dumps, explain
 from actorflow.exceptions import ActorflowError, ObjectLostError, SerializationError, TaskError
 
@@ -118,7 +118,11 @@ def unpack(payload: Payload) -> Any:
     except ActorflowError:
         raise
     except Exception as error:
-        raise SerializationError(f"a value cannot be unpickled here: {type(error).__name__}: {error}") from error
+        raise unloadable(error) from error
+
+
+def unloadable(error: Exception) -> SerializationError:
+    return SerializationError(f"a value cannot be unpickled here: {type(error).__name__}: {error}")
 
 
 def value_of(outcome: Outcome | None) -> Any:
@@ -134,8 +138,6 @@ _known: weakref.WeakValueDictionary[int, ObjectRef[Any]] = weakref.WeakValueDict
 _lock = threading.RLock()
 # Refs that were pickled where we cannot follow them.
 pinned: set[ObjectRef[Any]] = set()
-# While a stored value is being read, the values that stand in for the refs it held.
-substitutes: ContextVar[dict[int, Any] | None] = ContextVar("actorflow_substitutes", default=None)
 
 
 def _new_process() -> None:

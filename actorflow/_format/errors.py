@@ -11,6 +11,7 @@ from contextlib import suppress
 from types import FunctionType, MemberDescriptorType, TracebackType
 from typing import Any, TypeVar
 
+from actorflow._format.layouts import ClassChangedError
 from actorflow.exceptions import TaskError
 
 MAX_FRAMES = 100
@@ -137,8 +138,12 @@ def reduce(error: BaseException, enclosing: set[int], dump: Callable[[object], b
 
 def _revive(data: bytes | None, name: str, message: str, frames: list[Frame], links: bytes | None) -> BaseException:
     error = None
-    with suppress(Exception):
+    try:
         error = data and pickle.loads(data)
+    except ClassChangedError:  # A stand-in would send the body down another branch.
+        raise
+    except Exception:
+        pass
     if not isinstance(error, BaseException):
         stack = "".join(traceback.format_list([(*frame, None) for frame in frames]))
         error = TaskError(name, message, f"Traceback (most recent call last):\n{stack}{name}: {message}\n")

@@ -12,6 +12,7 @@ import dis
 import functools
 import importlib
 import marshal
+import operator
 import os
 import pickle
 import sys
@@ -19,12 +20,12 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from types import CodeType, FunctionType
-from typing import Any, NamedTuple
+from types import CodeType, FunctionType, NoneType
+from typing import Any, NamedTuple, get_args
 
 import cloudpickle
 
-from actorflow._format import errors
+from actorflow._format import errors, layouts, names, stored
 from actorflow._format.naming import PYTHON, Address, Definition, find, find_here, origin_of, require_python
 
 # Below this, copying a buffer through a socket is cheaper than mapping it.
@@ -138,8 +139,14 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     dump = pickle.Pickler.dump
 
     def reducer_override(self, value: Any) -> Any:
-        if not isinstance(value, _SPECIAL):
+        kind: Any = type(value)
+        if (reduce := _reducer_for(kind)) is None:
             return NotImplemented
+        if reduce is not _OURS:
+            # A class that is being copied cannot have changed, and is not yet whole when its instances are loaded.
+            if kind in self.dispatch_table or (self.snapshot and not _goes_by_name(kind)):
+                return NotImplemented
+            return reduce(value)
         if isinstance(value, Shared):
             self.shared.append(value)
             return value._by_id()
@@ -149,10 +156,12 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load_bytecode, (PYTHON, _bytecode(value))
         if isinstance(value, Definition):
             return self.reduce_definition(value)
+        if isinstance(value, type) and (parts := _generic_parts(value)) and not (self.snapshot and _has_copies(parts)):
+            return operator.getitem, parts
         named = find(value.__module__ or "", value.__qualname__)
         if _is_importable(value.__module__ or ""):
             if named is value:
-                return NotImplemented
+                return _by_stable_name(value) or NotImplemented
             if isinstance(named, Definition) and named.__wrapped__ is value:
                 return getattr, (named, "__wrapped__")
         if isinstance(value, type):
@@ -171,7 +180,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def reduce_definition(self, value: Definition) -> Any:
         named = find(value.__module__, value.__qualname__) is value
         if named and _is_importable(value.__module__):
-            return _import, (value.__module__, value.__qualname__)
+            return _by_stable_name(value) or (_import, (value.__module__, value.__qualname__))
         address = value._address if named or value._copied else None
         if self.snapshot:
             return object.__new__, (type(value),), (value.__getstate__(), address), None, None, _fill_definition
@@ -194,7 +203,41 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return _load_copy, (address, PYTHON, snapshot.data)
 
 
-_SPECIAL = (Shared, BaseException, CodeType, Definition, type, FunctionType)
+_OURS: Any = object()
+
+
+@functools.lru_cache(maxsize=1024)
+def _reducer_for(kind: type) -> layouts.Reducer | None:
+    """`_OURS` for the kinds that the pickler itself takes apart."""
+    is_ours = issubclass(kind, (Shared, BaseException, CodeType, Definition, type, FunctionType))
+    return _OURS if is_ours else layouts.reducer_for(kind)
+
+
+def _by_stable_name(code: Any) -> Any:
+    name = code.__module__.startswith("actorflow.") and names.name_of(code.__module__, code.__qualname__)
+    return name and (stored.own, (name,))
+
+
+def _generic_parts(cls: type) -> tuple[type, tuple[Any, ...]] | None:
+    """Of a pydantic model such as `Page[Item]`, which is made on first use and so cannot be imported."""
+    generic = vars(cls).get("__pydantic_generic_metadata__")
+    return (generic["origin"], generic["args"]) if generic and generic["origin"] else None
+
+
+def _has_copies(types: Sequence[Any]) -> bool:
+    """Whether a class that is copied by value is among these types, or within them."""
+    return any(
+        not _goes_by_name(item)
+        if isinstance(item, type)
+        else _has_copies(item if isinstance(item, tuple | list) else get_args(item))
+        for item in types
+    )
+
+
+def _goes_by_name(cls: type) -> bool:
+    if parts := _generic_parts(cls):
+        return not _has_copies(parts)
+    return cls is NoneType or (_is_importable(cls.__module__) and find(cls.__module__, cls.__qualname__) is cls)
 
 
 def _set_aside(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer) -> bool:

@@ -17,13 +17,13 @@ from typing import Any, ClassVar
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core.objects import unpack
 from actorflow._format.errors import tamed
 from actorflow._trials.config import CheckpointConfig, FailureConfig, RunConfig
 from actorflow._trials.ledger import Ledger, workflow_name
 from actorflow._trials.record import TRAIN, TUNE, Record
 from actorflow._trials.values import Fault
 from actorflow.exceptions import TaskCancelledError
+from actorflow.workflow._stored import decode
 
 
 @dataclasses.dataclass
@@ -131,7 +131,7 @@ attached: dict[str, Conductor] = {}
 
 @af.remote(name="conduct", max_retries=1)
 async def _conduct(life: str, job: bytes | None) -> bool:
-    conductor = Conductor(unpack(job), life) if job else attached.get(life)
+    conductor = Conductor(decode(job), life) if job else attached.get(life)
     return await conductor.conduct() if conductor else False
 
 

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import dataclasses
-import pickle
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime
@@ -13,6 +12,7 @@ from typing import Any
 from actorflow._core import runtime
 from actorflow._core.node import LocalNode
 from actorflow._display import elapsed, gist
+from actorflow._format.stored import wrap_plain
 from actorflow._store.records import ACTIVE, RunInfo, Search, StepTag
 from actorflow._trials import checkpoint as files
 from actorflow._trials.config import CheckpointConfig
@@ -20,6 +20,7 @@ from actorflow._trials.record import PENDING, RUNNING, Event, Record, RunStatus,
 from actorflow._trials.values import Fault, Kept
 from actorflow.exceptions import WorkflowNotFoundError
 from actorflow.workflow._bridge import load_runs, on_node
+from actorflow.workflow._stored import decode
 
 LOST = "the process that ran it is gone"
 _EVENTS, _SUMMARY = "events", "summary"
@@ -92,7 +93,7 @@ async def _overviews(node: LocalNode, infos: list[RunInfo]) -> list[Overview]:
     if not infos:
         return []
     summaries = await (await load_runs(node)).access.store.read(_published, [info.id for info in infos], _SUMMARY)
-    return [_overview(info, pickle.loads(data) if data else {}) for info, data in zip(infos, summaries, strict=True)]
+    return [_overview(info, decode(data) if data else {}) for info, data in zip(infos, summaries, strict=True)]
 
 
 async def list_runs(node: LocalNode, kind: str, limit: int | None, after: str | None = None) -> list[Overview]:
@@ -125,7 +126,7 @@ async def read_events(node: LocalNode, workflow_id: str, offset: int) -> list[by
 def catch_up(record: Record, items: list[bytes], heard: Callable[[Event], object] | None = None) -> None:
     record.offset += len(items)
     for item in items:
-        for event in pickle.loads(item):
+        for event in decode(item):
             record.apply(event)
             if heard:
                 heard(event)
@@ -179,7 +180,7 @@ class Ledger:
         return await on_node(published, self._tag.workflow_id, name)  # type: ignore[no-any-return]
 
     async def earlier_summary(self) -> dict[str, Any]:
-        return pickle.loads(data) if (data := await self.value(_SUMMARY)) else {}
+        return decode(data) if (data := await self.value(_SUMMARY)) else {}
 
     def add(self, *event: Any) -> None:
         self.record.apply(event)
@@ -200,10 +201,10 @@ class Ledger:
         """Returns only if the run is no longer this node's."""
         while True:
             await self._due.wait()
-            values = self.before_write() | {_SUMMARY: pickle.dumps(self.summary | {"facts": self.record.facts()}, 5)}
+            values = self.before_write() | {_SUMMARY: wrap_plain(self.summary | {"facts": self.record.facts()})}
             self._due.clear()
             events, waiters, self._events, self._waiters = self._events, self._waiters, [], []
-            if not await on_node(_write, self._tag, pickle.dumps(events, 5), values):
+            if not await on_node(_write, self._tag, wrap_plain(events), values):
                 return
             for waiter in waiters:
                 if not waiter.done():

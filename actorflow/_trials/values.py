@@ -9,10 +9,10 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from actorflow._core.objects import Failure, unpack
+from actorflow._core.objects import Failure
 from actorflow._format.errors import MAX_TEXT, describe_in_full, message_of, printable
 from actorflow.exceptions import SerializationError, TaskError
-from actorflow.workflow._stored import encode, stored_error
+from actorflow.workflow._stored import decode, encode, stored_error
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _LONGEST = 200
@@ -52,7 +52,7 @@ def keep(values: Mapping[Any, Any], what: str) -> Kept:
 def restored(shown: dict[str, Any], exact: bytes | None) -> dict[str, Any]:
     if exact is not None:
         with suppress(SerializationError):  # Its class is gone, and the rest is still worth having.
-            return unpack(exact)  # type: ignore[no-any-return]
+            return decode(exact)  # type: ignore[no-any-return]
     return dict(shown)
 
 
@@ -94,7 +94,7 @@ class Fault(NamedTuple):
 
     def error(self) -> Exception:
         try:
-            return unpack(self.payload)  # type: ignore[no-any-return]
+            return decode(self.payload)  # type: ignore[no-any-return]
         except SerializationError:
             name, _, message = self.line.partition(": ")
             return TaskError(name, message, self.text)

@@ -15,11 +15,10 @@ from typing import Any, Self, overload
 from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.functions import Checker, signature_of
-from actorflow._core.objects import pack
 from actorflow._format.naming import Definition
 from actorflow.serve._batching import Batched
 from actorflow.serve._ingress import make_portable
-from actorflow.serve._specs import AppSpec, DeploymentSpec, Sealed, Settings, Target, seal
+from actorflow.serve._specs import AppSpec, DeploymentSpec, Sealed, Settings, Target, seal_for_store
 from actorflow.serve.config import AutoscalingConfig, built, positive
 from actorflow.serve.handle import DeploymentHandle
 
@@ -207,7 +206,7 @@ def spec_of(root: Application, name: str, route_prefix: str | None) -> AppSpec:
             own = f"{app.deployment.name}_{(copies := copies + 1)}"
         make_portable(target := app.deployment.__wrapped__)
         parts = [(own, target), *((f"argument {n + 1}", value) for n, value in enumerate(args)), *kwargs.items()]
-        code = seal((target, args, kwargs), f"the deployment {own}", lambda _: parts)
+        code = seal_for_store((target, args, kwargs), f"the deployment {own}", lambda _: parts)
         names[app], specs[own] = own, _deployment_spec(app.deployment, own, code, frozenset(calls))
         return own
 
@@ -216,7 +215,7 @@ def spec_of(root: Application, name: str, route_prefix: str | None) -> AppSpec:
 
 def _deployment_spec(deployment: Deployment, name: str, code: Sealed, calls: frozenset[str]) -> DeploymentSpec:
     given, settings = deployment._given, deployment._settings
-    config = None if "user_config" not in given else pack(given["user_config"], f"the user_config of {name}")
+    config = None if "user_config" not in given else seal_for_store(given["user_config"], f"the user_config of {name}")
     if not isinstance(config, bytes | None):
         raise ValueError(f"the user_config of {name} must be plain data of under 1 MB; give more to .bind()")
     for method, member in inspect.getmembers_static(deployment.__wrapped__, lambda item: isinstance(item, Batched)):

@@ -24,7 +24,7 @@ from actorflow._core.functions import signature_of
 from actorflow._format.errors import describe, printable, tamed
 from actorflow.serve import _asgi, _ingress, _startup
 from actorflow.serve._pipe import Pipe
-from actorflow.serve._specs import DeploymentSpec, Invocation, Outcome, opened, seal, unseal
+from actorflow.serve._specs import DeploymentSpec, Invocation, Outcome, opened, seal, unseal, unseal_stored
 from actorflow.serve.exceptions import ServeError
 from actorflow.util.queue import Queue
 
@@ -101,7 +101,7 @@ class ServeReplica:
         if spec.actor_options["mode"] == "process":
             in_process = context
             _startup.move_in(spec)
-        target, args, kwargs = await unseal(spec.code)
+        target, args, kwargs = await unseal_stored(spec.code)
         self._is_class = inspect.isclass(target)
         if self._is_class and inspect.iscoroutinefunction(target.__init__):
             instance = target.__new__(target)
@@ -110,7 +110,7 @@ class ServeReplica:
             instance = target(*args, **kwargs) if self._is_class else target
         self._instance, self._app = instance, _ingress.app_of(target)
         if spec.user_config is not None:
-            await self._hook("reconfigure", await unseal(spec.user_config))
+            await self._hook("reconfigure", await unseal_stored(spec.user_config))
         if self._app:
             self._lifespan = _asgi.Lifespan(self._app, self._state)
             await self._lifespan.enter("startup")

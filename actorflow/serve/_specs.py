@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 from actorflow._core import runtime
 from actorflow._core.objects import ObjectRef, pack, unpack
+from actorflow._format.stored import as_pickle, wrap
 from actorflow.serve.config import AutoscalingConfig, HTTPOptions
 
 Sealed = bytes | ObjectRef[Any]
@@ -25,6 +26,18 @@ def seal(value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, ob
 
 async def unseal(sealed: Sealed) -> Any:
     return unpack(sealed) if isinstance(sealed, bytes) else await sealed
+
+
+def seal_for_store(
+    value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, object]]] | None = None
+) -> Sealed:
+    """Like `seal`, for a part of the wanted state. That may be stored, so its bytes are a stored value."""
+    sealed = seal(value, what, parts)
+    return wrap(sealed) if isinstance(sealed, bytes) else sealed
+
+
+async def unseal_stored(sealed: Sealed) -> Any:
+    return await unseal(as_pickle(sealed) if isinstance(sealed, bytes) else sealed)
 
 
 async def opened(outcome: Outcome) -> Any:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import pickle
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -17,7 +16,7 @@ from actorflow._trials.values import flat, score
 from actorflow.tune._space import Choice, Grid, Range, Space
 from actorflow.tune.schedulers import TrialScheduler
 from actorflow.tune.search._searchers import Searcher
-from actorflow.workflow._stored import encode
+from actorflow.workflow._stored import decode, encode
 
 
 def _study(mode: str | None, **parts: Any) -> optuna.Study:
@@ -70,7 +69,7 @@ class Sampling:
         return encode((self._study.sampler, self._storage.get_study_system_attrs(self._study_id)), "the sampler")
 
     def restore(self, state: bytes, trials: Iterable[tuple[Trial, dict[str, Any]]]) -> None:
-        self._study.sampler, attributes = pickle.loads(state)
+        self._study.sampler, attributes = decode(state)
         for key, value in attributes.items():
             self._storage.set_study_system_attr(self._study_id, key, value)
         for trial, draws in trials:

@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any, Self
 
 from actorflow._core import options as opts
-from actorflow._core.objects import unpack
 from actorflow._trials import launch
 from actorflow._trials.conduct import Job
 from actorflow._trials.config import RunConfig, check_goal, require
@@ -26,7 +25,7 @@ from actorflow.tune._space import Space
 from actorflow.tune._trainable import RETURNED_METRIC, Trainable
 from actorflow.tune.schedulers import FIFOScheduler, TrialScheduler
 from actorflow.tune.search._searchers import BasicVariantGenerator, OptunaSearch, Searcher
-from actorflow.workflow._stored import encode
+from actorflow.workflow._stored import decode, encode
 
 _SETTINGS = "tuner.pickle"
 
@@ -183,7 +182,7 @@ class Tuner:
         if not settings.is_file() or not (workflow_id := launch.run_in(TUNE, path)):
             why = "its record is not in this store" if settings.is_file() else "it is not the folder of a search"
             raise FileNotFoundError(f"{path} cannot be restored: {why}")
-        job: SearchJob = unpack(settings.read_bytes())
+        job: SearchJob = decode(settings.read_bytes())
         tuner = cls(trainable, param_space=param_space, tune_config=job.plan.config, run_config=job.run_config)
         if param_space is not None and tuner._space.outline() != job.space.outline():
             raise ValueError("param_space must draw from the same keys, bounds and numbers of values as it did")

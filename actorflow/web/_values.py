@@ -6,12 +6,13 @@ import io
 import pickle
 import pprint
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Self
 
-from actorflow._core.objects import substitutes
 from actorflow._display import to_json
+from actorflow._format import format_1, stored
+from actorflow._format.names import place_of
 from actorflow._format.naming import Address, find_here
 from actorflow.exceptions import SerializationError
 
@@ -24,6 +25,10 @@ class _Absent(type):
         if name.startswith("_"):
             raise AttributeError(name)
         return cls(name)
+
+    def __getitem__(cls, arguments: object) -> type:
+        """A generic model is pickled as its class with its arguments."""
+        return cls
 
 
 class StandIn(metaclass=_Absent):
@@ -69,30 +74,50 @@ def _copied(address: Address | None, python: str, data: bytes) -> Any:
     return (address and find_here(address)) or _stand_in(address[1] if address else "object")
 
 
-def _thaw(data: bytes, buffers: Sequence[bytes], values: dict[int, bytes]) -> Any:
-    token = substitutes.set({number: load(value) for number, value in values.items()})
-    try:
-        return _Reader(io.BytesIO(data), buffers=buffers).load()
-    finally:
-        substitutes.reset(token)
+def _or_shown(name: str, show: Callable[..., Any]) -> Callable[..., Any]:
+    """One of the functions that build instances by name, which gives way to `show` if the class is not at hand."""
+    return lambda cls, *args: (show if isinstance(cls, _Absent) else stored.own(name))(cls, *args)
 
 
-_OWN = {("actorflow._format.values", "_load_copy"): _copied, ("actorflow.workflow._stored", "thaw"): _thaw}
+def _show_member(cls: type, name: object, value: object, *_: object) -> Any:
+    return cls(name if value is None else value)
+
+
+_READERS: dict[str, Callable[..., Any]] = {
+    "format._load_copy": _copied,
+    "format.thaw": lambda *args: stored.thaw(*args, _loads, load),  # type: ignore[call-arg]
+    "format.filler": _or_shown("format.filler", lambda *_: StandIn.__setstate__),
+    "format.tuple_maker": _or_shown("format.tuple_maker", lambda cls, _: lambda values: cls(*values)),
+    "format.member": _or_shown("format.member", _show_member),
+    "format.flags": _or_shown("format.flags", _show_member),
+}
+
+
+def _own(name: str) -> Any:
+    return _READERS.get(name) or (stored.own(name) if place_of(name).module in sys.modules else _stand_in(name))
 
 
 class _Reader(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
+        if (module, name) == (stored.__name__, stored.own.__name__):
+            return _own
+        if stable := format_1.stable_name(module, name):
+            return _own(stable)
         package = module.partition(".")[0]
         is_at_hand = module in sys.modules or package in sys.stdlib_module_names or package == "numpy"
         if is_at_hand and package != "cloudpickle":
             with suppress(ImportError, AttributeError):
-                return _OWN.get((module, name)) or super().find_class(module, name)
+                return super().find_class(module, name)
         return _stand_in(name)
+
+
+def _loads(data: bytes | memoryview, buffers: Sequence[bytes] = ()) -> Any:
+    return _Reader(io.BytesIO(data), buffers=buffers).load()
 
 
 def load(data: bytes) -> Any:
     try:
-        return _Reader(io.BytesIO(data)).load()
+        return _loads(stored.pickle_in(data) or data)
     except Exception as error:
         raise SerializationError(f"the value cannot be read here: {type(error).__name__}: {error}") from error
 

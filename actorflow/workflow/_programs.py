@@ -6,7 +6,6 @@ import dataclasses
 import inspect
 import json
 import os
-import pickle
 import weakref
 from collections.abc import Sequence
 from contextlib import suppress
@@ -17,12 +16,13 @@ from typing import Any, NamedTuple
 from actorflow._cluster.contexts import Context
 from actorflow._core import functions, objects
 from actorflow._core.node import Settings
+from actorflow._format import stored
 from actorflow._format.naming import INTERACTIVE, PYTHON, Definition, find_here, is_script, require_python
 from actorflow._format.values import Namespace, Snapshot, explain, load_snapshot
 from actorflow._store.records import APP_HOME, Program
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._closures import Closure, differences
-from actorflow.workflow._stored import value_behind
+from actorflow.workflow._stored import as_payload, decode, value_behind
 
 # The workflows that this process defines, by the home of their runs.
 defined: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -158,7 +158,7 @@ def program_of(source: Source, settings: Settings) -> Program:
     if source.copy:
         with suppress(*() if settings.detach else [SerializationError]):  # As in `capture`, it does without a copy.
             values = {ref._identify(): value_behind(ref, "a global of the workflow") for ref in source.refs}
-            data = pickle.dumps((source.copy, values), 5)
+            data = stored.wrap_plain((stored.wrap(source.copy), values))
     text = json.dumps(details)
     return Program(blake2b(text.encode() + (data or b""), digest_size=16).digest(), text, data)
 
@@ -185,9 +185,9 @@ def load(program: Program, prefer_copy: bool) -> Code:
         raise SerializationError(f"{names} is not defined in this process, and could not be copied; start its program")
     if details["by_value"]:
         require_python(details["python"], names)
-    data, values = pickle.loads(program.data)
-    refs = {number: objects.known(number) or objects.ObjectRef(value) for number, value in values.items()}
+    data, values = decode(program.data)
+    refs = {number: objects.known(number) or objects.ObjectRef(as_payload(value)) for number, value in values.items()}
     for number, ref in refs.items():  # Globals that were refs stay refs.
         ref._identify(number)
-    definitions, namespace = load_snapshot(data)
+    definitions, namespace = load_snapshot(stored.as_pickle(data))
     return Code(definitions, details["is_graph"], namespace, details["python"])

@@ -2,34 +2,18 @@
 
 from __future__ import annotations
 
-import pickle
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from actorflow._core import waiting
 from actorflow._core.actors import Actor
-from actorflow._core.objects import Failure, ObjectRef, Payload, pack, substitutes, unpack
+from actorflow._core.objects import Failure, ObjectRef, Payload, pack, unloadable
 from actorflow._format.errors import describe, printable
-from actorflow.exceptions import SerializationError, TaskError
+from actorflow._format.stored import as_pickle, load, wrap, wrap_parts
+from actorflow.exceptions import ActorflowError, SerializationError, TaskError
 
 # SQLite and PostgreSQL both stop at about a gigabyte, and PostgreSQL counts some values twice.
 MAX_SIZE = 500_000_000
-
-
-class _Frozen:
-    def __init__(self, *parts: Any) -> None:
-        self.parts = parts
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return thaw, self.parts
-
-
-def thaw(data: bytes, buffers: Sequence[bytes], values: dict[int, bytes]) -> Any:
-    token = substitutes.set({number: pickle.loads(value) for number, value in values.items()})
-    try:
-        return pickle.loads(data, buffers=buffers)
-    finally:
-        substitutes.reset(token)
 
 
 def _check_size(size: int, what: str) -> None:
@@ -53,14 +37,11 @@ def value_behind(ref: ObjectRef[Any], what: str) -> bytes:
 def freeze(payload: Payload, what: str) -> bytes:
     if isinstance(payload, bytes):
         _check_size(len(payload), what)
-        return payload
+        return wrap(payload)
     values = {ref._identify(): value_behind(ref, what) for ref in payload.refs}
     parts: Sequence[bytes | memoryview] = payload.segment.views() if payload.segment else [payload.data]
     _check_size(sum(map(len, (*parts, *values.values()))), what)
-    if len(parts) == 1 and not values:
-        return bytes(parts[0])
-    data, *buffers = map(pickle.PickleBuffer, parts)
-    return pickle.dumps(_Frozen(data, buffers, values), 5)
+    return wrap_parts(parts, values)
 
 
 def _unready(refs: Iterable[ObjectRef[Any]]) -> Iterator[ObjectRef[Any]]:
@@ -93,12 +74,17 @@ def encode(value: object, what: str) -> bytes:
 
 def decode(stored: bytes) -> Any:
     """The value that `encode` or `freeze` stored. Raises `SerializationError` if it cannot be loaded."""
-    return unpack(stored)
+    try:
+        return load(stored)
+    except ActorflowError:
+        raise
+    except Exception as error:
+        raise unloadable(error) from error
 
 
 def as_payload(stored: bytes) -> Payload:
     """A stored value in the form that a ref holds, without loading it."""
-    return stored
+    return as_pickle(stored)
 
 
 def stored_error(failure: Failure) -> tuple[str, bytes]:

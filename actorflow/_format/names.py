@@ -1,0 +1,129 @@
+"""The stable names by which pickles refer to actorflow's own classes and functions.
+
+A stable name is an area and a name, such as `workflow.Run`. It never changes, and none is ever removed. When the code
+moves, change the module in its row. When it is renamed, write `stable=new` in place of its name.
+
+Every public class and function has one, since a copy of a script may use it. So has whatever else can be stored.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from typing import Any, NamedTuple
+
+from actorflow.exceptions import SerializationError
+
+# An area, a module of actorflow, and names in that module.
+_TABLE = (
+    ("cluster_utils", "cluster_utils", "Cluster ClusterNode"),
+    ("core", "_core.api", "cancel exit_actor get kill put remote wait"),
+    ("core", "_core.classes", "ActorClass method"),
+    ("core", "_core.context", "RuntimeContext available_resources cluster_resources get_gpu_ids get_runtime_context"),
+    ("core", "_core.context", "nodes"),
+    ("core", "_core.functions", "RemoteFunction"),
+    ("core", "_core.graph", "Bound Slot _rebuild"),
+    ("core", "_core.handles", "ActorHandle ActorMethod MethodInfo get_actor typed"),
+    ("core", "_core.objects", "ObjectRef restore"),
+    ("core", "_core.options", "RuntimeEnv"),
+    ("core", "_core.strategies", "GroupSpec InGroup OnNode Pinned"),
+    ("core", "_core.streams", "ObjectRefGenerator"),
+    ("durable", "_durable.classes", "DurableClass DurableHandle DurableMethod durable"),
+    ("durable", "_durable.visits", "Terms"),
+    ("exceptions", "exceptions", "ActorDiedError ActorflowError CallCycleError GetTimeoutError NoClusterError"),
+    ("exceptions", "exceptions", "NodeDiedError ObjectLostError ObjectStoreFullError PendingCallsLimitExceeded"),
+    ("exceptions", "exceptions", "SerializationError StoreError TaskCancelledError TaskError TaskTimeoutError"),
+    ("exceptions", "exceptions", "UnschedulableError WorkerCrashedError WorkflowBlockedError WorkflowError"),
+    ("exceptions", "exceptions", "WorkflowCancellationError WorkflowConflictError WorkflowExecutionError"),
+    ("exceptions", "exceptions", "WorkflowNotFoundError WorkflowStillActiveError"),
+    ("format", "_format.errors", "_revive _without_init"),
+    ("format", "_format.layouts", "ClassChangedError filler flags member tuple_maker"),
+    ("format", "_format.stored", "load thaw"),
+    ("format", "_format.values", "_fill_class _fill_definition _import _load_bytecode _load_copy"),
+    ("serve", "serve._api", "delete delete_async get_app_handle get_deployment_handle run run_async shutdown"),
+    ("serve", "serve._api", "shutdown_async start start_async status status_async"),
+    ("serve", "serve._batching", "Batched batch"),
+    ("serve", "serve._deployment", "Application Deployment deployment"),
+    ("serve", "serve._ingress", "_construct _instance _unavailable ingress"),
+    ("serve", "serve._keeper", "keep"),
+    ("serve", "serve._replica", "ReplicaContext get_replica_context"),
+    ("serve", "serve._specs", "AppSpec DeploymentSpec Settings Target Wanted"),
+    ("serve", "serve.config", "AutoscalingConfig HTTPOptions"),
+    ("serve", "serve.exceptions", "BackPressureError DeploymentFailedError DeploymentUnavailableError ServeError"),
+    ("serve", "serve.handle", "DeploymentHandle DeploymentResponse DeploymentResponseGenerator"),
+    ("serve", "serve.schema", "ApplicationStatus ApplicationStatusOverview DeploymentStatus DeploymentStatusOverview"),
+    ("serve", "serve.schema", "ReplicaState ServeStatus"),
+    ("start", "_start", "Node init is_initialized shutdown"),
+    ("store", "_store.records", "RunInfo Status StepInfo"),
+    ("telemetry", "telemetry", "LogFilter RunLogHandler disable enable_metrics enable_tracing"),
+    ("train", "train._config", "BackendConfig ScalingConfig"),
+    ("train", "train._group", "TrainingFailedError TrainingJob"),
+    ("train", "train._trainer", "DataParallelTrainer TrainRunInfo get_run list_runs"),
+    ("train", "train.torch", "TorchConfig TorchTrainer get_device prepare_data_loader prepare_model"),
+    ("trials", "_trials.checkpoint", "Checkpoint"),
+    ("trials", "_trials.conduct", "search training"),
+    ("trials", "_trials.config", "CheckpointConfig FailureConfig RunConfig"),
+    ("trials", "_trials.record", "Record RunStatus Trial"),
+    ("trials", "_trials.result", "Result"),
+    ("trials", "_trials.session", "get_checkpoint get_context report"),
+    ("trials", "_trials.values", "Fault"),
+    ("tune", "tune._hooks", "Callback Stopper"),
+    ("tune", "tune._results", "FailedFast ResultGrid"),
+    ("tune", "tune._space", "Choice Function Grid Normal Range Space _Branch choice grid_search lograndint loguniform"),
+    ("tune", "tune._space", "qrandint quniform randint randn sample_from uniform"),
+    ("tune", "tune._trainable", "Trainable with_parameters with_resources"),
+    ("tune", "tune._tuner", "Plan SearchJob TuneConfig Tuner"),
+    ("tune", "tune.schedulers", "AsyncHyperBandScheduler FIFOScheduler MedianStoppingRule"),
+    ("tune", "tune.search._searchers", "BasicVariantGenerator ConcurrencyLimiter OptunaSearch"),
+    ("util", "util._completion", "as_completed map_unordered"),
+    ("util", "util._executor", "Executor"),
+    ("util", "util.actor_pool", "ActorPool"),
+    ("util", "util.placement_group", "PlacementGroup get_current_placement_group placement_group"),
+    ("util", "util.placement_group", "remove_placement_group"),
+    ("util", "util.queue", "Queue"),
+    ("util", "util.scheduling_strategies", "NodeAffinitySchedulingStrategy PlacementGroupSchedulingStrategy"),
+    ("web", "web._app", "dashboard setup"),
+    ("workflow", "workflow._blocking", "cancel delete get_metadata get_output get_output_async get_status init"),
+    ("workflow", "workflow._blocking", "list_all resume resume_all resume_async run run_async send"),
+    ("workflow", "workflow._definition", "Queue Workflow define"),
+    ("workflow", "workflow._graphs", "EventListener StepOptions _InBody _Named _WaitNode _await_event _sleep"),
+    ("workflow", "workflow._graphs", "continuation options sleep wait_for_event"),
+    ("workflow", "workflow._handle", "Item Run find handle"),
+    ("workflow", "workflow._inside", "Current current emit now patched publish random receive restart saga uuid4"),
+    ("workflow", "workflow._schedule", "Schedule"),
+    ("workflow", "workflow._steps", "_ref_to _same_step"),
+    ("workflow", "workflow._transactions", "transaction"),
+)
+
+
+class Place(NamedTuple):
+    module: str
+    qualname: str
+
+
+PLACES = {
+    f"{area}.{entry.partition('=')[0]}": Place(f"actorflow.{module}", entry.rpartition("=")[2])
+    for area, module, entries in _TABLE
+    for entry in entries.split()
+}
+_NAMES = {place: name for name, place in PLACES.items()}
+
+
+def name_of(module: str, qualname: str) -> str | None:
+    """The stable name of what is defined there, if it has one. A method has its class's, with its own appended."""
+    outer, dot, inner = qualname.partition(".")
+    name = _NAMES.get(Place(module, outer))
+    return name and name + dot + inner
+
+
+def place_of(name: str) -> Place:
+    area, outer, *inner = name.split(".")
+    if (place := PLACES.get(f"{area}.{outer}")) is None:
+        raise SerializationError(f"the value uses actorflow's {name}, which this release lacks; upgrade actorflow")
+    return Place(place.module, ".".join([place.qualname, *inner]))
+
+
+@functools.cache
+def resolve(name: str) -> Any:
+    module, qualname = place_of(name)
+    return functools.reduce(getattr, qualname.split("."), importlib.import_module(module))
