@@ -12,7 +12,7 @@ from typing import Any
 
 from sqlalchemy import select
 
-from actorflow._store import location, schema
+from actorflow._store import location, nodes, schema
 from actorflow._store.sql import SCHEMA, Statement, Tx
 from actorflow._version import __version__
 from actorflow.exceptions import StoreError
@@ -50,6 +50,15 @@ class Database:
     def prepare(self) -> None:
         """Make room for a new store."""
 
+    def configure(self) -> None:
+        """Change what must be changed for commits to last, or raise `StoreError`."""
+
+    def require_safe(self, tx: Tx) -> None:
+        """Raise `StoreError` if somebody has since undone that, so that this transaction's commit could be lost."""
+
+    def require_shareable(self, tx: Tx) -> None:
+        """Raise `StoreError` if the application's own connection, which `tx` is on, could make it lose a commit."""
+
     def connect(self) -> Any:
         """A connection that begins no transaction by itself."""
         raise NotImplementedError
@@ -71,6 +80,14 @@ class Database:
     def is_contended(self, error: BaseException) -> bool:
         """Whether another writer merely had its turn just then."""
         return False
+
+    def durably(self, sql: str) -> str:
+        """A statement as it must be outside `begin_write`, for its commit to wait for the disk."""
+        return sql
+
+    def fetch(self, cursor: Any, sql: str, values: Sequence[Any]) -> list[Any]:
+        """Run a statement, and give its rows with exact values."""
+        return cursor.execute(sql, values).fetchall()  # type: ignore[no-any-return]
 
     def run_often(self, cursor: Any, sql: str, values: Sequence[Any]) -> int:
         """Run one of the few statements that most commits consist of. Gives the number of rows changed."""
@@ -154,6 +171,9 @@ def open_database(url: str, create: bool, patient: bool = False) -> Database | N
             if found == 0 and not create:
                 return None
             if found < FORMAT:
+                _require_old_nodes_stopped(database)
+            database.configure()
+            if found < FORMAT:
                 _migrate(database)
             return database
         except (database.errors, OSError) as error:
@@ -175,6 +195,26 @@ def _format_of(database: Database) -> int:
     return int(settings["format"])
 
 
+def _require_old_nodes_stopped(database: Database) -> None:
+    """A node of an earlier release could not read what this one writes."""
+    with closing(database.connect()) as connection:
+        now = database.clock(connection) if database.leases else time.time()
+        if not database.has_tables(tx := Tx(database, connection.cursor(), None, now)):
+            return
+        live, dead = nodes.census(tx)
+        # Read last, so that a node that has just migrated the store and joined it is not taken for an old one.
+        found = int(read_settings(tx)["format"])
+    alive = [f"{node.role} {node.id} (process {node.pid} on {node.host})" for node in live]
+    # One that is frozen past its lease still holds its lock, and would join again.
+    alive += [f"{node} (frozen)" for node in dead if not dead[node] and nodes.lock_path(database.url, node).exists()]
+    if alive and found < FORMAT:
+        lapse = " One that died on another machine counts until its lease has run out." if database.leases else ""
+        raise StoreError(
+            f"the store at {database.name} must be upgraded from format {found} to {FORMAT}, which these nodes of an "
+            f"earlier release cannot read: {', '.join(alive)}. Stop them, a manager with SIGTERM, and try again.{lapse}"
+        )
+
+
 def _migrate(database: Database) -> None:
     from sqlalchemy.exc import DBAPIError
 
@@ -187,6 +227,7 @@ def _migrate(database: Database) -> None:
 
             config = Config(attributes={"connection": connection, "schema": SCHEMA if database.leases else None})
             config.set_main_option("script_location", str(_MIGRATIONS).replace("%", "%%"))
+            _require_old_nodes_stopped(database)  # One may have started meanwhile.
             with _ALEMBIC:
                 command.upgrade(config, "head")
     except DBAPIError as error:

@@ -26,6 +26,8 @@ _DEFAULTS = {
 }
 _MIGRATION_LOCK = int.from_bytes(b"actorflw")
 _CHANNEL = "actorflow"
+# Makes this transaction's commit wait for the disk. Every other value of the setting already does, and some do more.
+_SYNCHRONOUS = "SELECT set_config('synchronous_commit', 'on', true) WHERE current_setting('synchronous_commit') = 'off'"
 
 
 class Postgres(Database):
@@ -36,7 +38,7 @@ class Postgres(Database):
         super().__init__(url)
         # A node that freezes inside a transaction lets go of its locks before its lease runs out.
         limit = f"idle_in_transaction_session_timeout = {round(self.lease * 700)}"
-        self.begin_write = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL {limit}"
+        self.begin_write = f"BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL {limit}; {_SYNCHRONOUS}"
         try:
             self._options: dict[str, Any] = _DEFAULTS | conninfo_to_dict(url)
         except psycopg.Error:  # Its message would quote the password.
@@ -50,6 +52,16 @@ class Postgres(Database):
         if connection.execute("SELECT pg_backend_pid()").fetchone() == (connection.info.backend_pid,):
             connection.prepare_threshold = sys.maxsize  # Only those that ask to be.
         return connection
+
+    def durably(self, sql: str) -> str:
+        # The setting rides on the statement: it takes no round trip, and no session, which a pooler would not keep.
+        if not sql.startswith(("INSERT", "UPDATE", "DELETE")):
+            return sql
+        return f"{sql}{',' if ' RETURNING ' in sql else ' RETURNING'} ({_SYNCHRONOUS})"
+
+    def fetch(self, cursor: Any, sql: str, values: Sequence[Any]) -> list[Any]:
+        # As text, a time would be rounded where `extra_float_digits` is below 1.
+        return cursor.execute(sql, values, binary=True).fetchall()  # type: ignore[no-any-return]
 
     def run_often(self, cursor: Any, sql: str, values: Sequence[Any]) -> int:
         # Planning takes most of the time of one row. For many, the plan should follow the table's size.
@@ -69,6 +81,7 @@ class Postgres(Database):
             if connection.exec_driver_sql(f"SELECT to_regnamespace('{SCHEMA}')").scalar() is None:
                 connection.exec_driver_sql(f"CREATE SCHEMA {SCHEMA}")
             connection.exec_driver_sql(f"SET LOCAL search_path = {SCHEMA}")
+            connection.exec_driver_sql(_SYNCHRONOUS)
             yield connection
 
     def async_engine(self) -> Any:

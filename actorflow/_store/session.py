@@ -98,6 +98,8 @@ class Session:
             self._cursor = self._connection.cursor()
         tx = Tx(database, self._cursor, database.begin_write if self.writes else database.begin_read, self.store.now())
         tx.node = self.store.node
+        if self.writes:
+            database.require_safe(tx)
         _perform(tx, jobs)
         return tx
 

@@ -140,21 +140,31 @@ class Tx:
         self._cursor, self._begin = cursor, begin
         self._deferred: dict[Callable[[Tx, list[Any]], None], list[Any]] = {}
 
-    def raw(self, sql: str, values: Sequence[Any], many: bool = False) -> Any:
+    def _begun_cursor(self) -> Any:
         if self._begin and not self.begun:
             self._cursor.execute(self._begin)
             self.begun = True
-        (self._cursor.executemany if many else self._cursor.execute)(sql, values)
         return self._cursor
+
+    def raw(self, sql: str, values: Sequence[Any], many: bool = False) -> Any:
+        cursor = self._begun_cursor()
+        (cursor.executemany if many else cursor.execute)(sql, values)
+        return cursor
+
+    def _fetch(self, sql: str, values: Sequence[Any]) -> list[Row]:
+        return self.database.fetch(self._begun_cursor(), sql, values)
+
+    def _change(self, sql: str, values: Sequence[Any]) -> int:
+        return self.raw(sql if self._begin else self.database.durably(sql), values).rowcount  # type: ignore[no-any-return]
 
     def run(self, statement: Statement, *values: Any) -> int:
         """Gives the number of rows changed."""
         sql, arrange = statement.compiled(self.dialect, self.style)
-        return self.raw(sql, arrange(values)).rowcount  # type: ignore[no-any-return]
+        return self._change(sql, arrange(values))
 
     def all(self, statement: Statement, *values: Any) -> list[Row]:
         sql, arrange = statement.compiled(self.dialect, self.style)
-        return self.raw(sql, arrange(values)).fetchall()  # type: ignore[no-any-return]
+        return self._fetch(sql, arrange(values))
 
     def one(self, statement: Statement, *values: Any) -> Any:
         """The first row, or None."""
@@ -182,8 +192,8 @@ class Tx:
         else:
             values = arrange(tuple(map(_array, zip(*rows, strict=True))))
         if whole and self.solitary and not self.begun:
-            return self.database.run_often(self._cursor, sql, values)
-        return self.raw(sql, values).rowcount  # type: ignore[no-any-return]
+            return self.database.run_often(self._cursor, self.database.durably(sql), values)
+        return self._change(sql, values)
 
     def defer(self, action: Callable[[Tx, list[Any]], None], item: Any) -> None:
         """Just before the commit, call `action` once with all the items that were deferred to it."""
@@ -206,6 +216,9 @@ class ForeignTx(Tx):
 
     def raw(self, sql: str, values: Sequence[Any], many: bool = False) -> Any:
         return self._cursor.exec_driver_sql(sql, [tuple(row) for row in values] if many else tuple(values))
+
+    def _fetch(self, sql: str, values: Sequence[Any]) -> list[Row]:
+        return self.raw(sql, values).fetchall()  # type: ignore[no-any-return]
 
 
 class Batched:

@@ -1,9 +1,16 @@
-"""A store in a SQLite file."""
+"""A store in a SQLite file.
+
+In WAL mode, a checkpoint that races another connection's commit can lose that commit, unless the SQLite that makes the
+checkpoint has the fix for this "WAL-reset bug". actorflow's own checkpoints hold the write lock, so a file that only
+it writes is in WAL mode. Another program checkpoints when it likes, with a SQLite of its own. So a shared file is
+never put in WAL mode, and is taken out of it if this process's SQLite lacks the fix.
+"""
 
 from __future__ import annotations
 
 import fcntl
 import os
+import random
 import sqlite3
 import time
 from collections.abc import Iterator
@@ -11,15 +18,20 @@ from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from actorflow._store import location, sharing
+from actorflow._store import location, nodes
 from actorflow._store.database import Database
 from actorflow._store.sql import Tx
 from actorflow.exceptions import StoreError
 
+# EXTRA is FULL in WAL mode. With a rollback journal it also syncs the journal's removal, which is the commit.
 _PRAGMAS = """
-PRAGMA synchronous=FULL; PRAGMA fullfsync=ON; PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit=16777216;
+PRAGMA synchronous=EXTRA; PRAGMA fullfsync=ON; PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit=16777216;
 """
 _LARGE_WAL = 16 << 20
+_FOREIGN_TABLES = (
+    "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'af_*' AND name NOT GLOB 'sqlite_*'"
+)
+_LEAVING_WAL = 2.0  # Seconds for other processes that are opening the store to close their connections.
 _NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afpfs", "fuse.sshfs", "lustre", "glusterfs", "fuse.glusterfs", "ceph")
 _PASSING = {
     sqlite3.SQLITE_BUSY,
@@ -37,6 +49,15 @@ def _code(error: BaseException) -> int:
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
+def has_wal_fix(version: tuple[int, ...]) -> bool:
+    return version >= (3, 51, 3) or (3, 50, 7) <= version < (3, 51) or (3, 44, 6) <= version < (3, 45)
+
+
+def _in_wal_mode(tx: Tx) -> bool:
+    """As of the connection's last read of the file."""
+    return bool(tx.raw("PRAGMA journal_mode", ()).fetchone()[0] == "wal")
+
+
 class SQLite(Database):
     dialect, style, errors, leases = "sqlite", "qmark", sqlite3.Error, False
     begin_write, begin_read = "BEGIN IMMEDIATE", "BEGIN"
@@ -45,6 +66,7 @@ class SQLite(Database):
         super().__init__(url)
         self.path = Path(location.file_of(url) or "")
         self._inode: int | None = None
+        self._wal = True
         self._commits = 0
         self._checked_at = 0.0
         for path in (self.path, self.path.parent):
@@ -52,7 +74,6 @@ class SQLite(Database):
             with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
                 if path.stat().st_uid not in (0, os.getuid()):
                     raise StoreError(f"{path} belongs to another user; run as that user, or choose another storage")
-        sharing.guard(self, str(self.path))
 
     def prepare(self) -> None:
         if self.path.exists():
@@ -67,6 +88,57 @@ class SQLite(Database):
         with closing(sqlite3.connect(self.path)):
             self.path.chmod(0o600)
 
+    def configure(self) -> None:
+        deadline = time.monotonic() + _LEAVING_WAL
+        while not self._choose_journal():
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"cannot use the store at {self.name}: {self._hazard()}, and it cannot leave that mode while "
+                    "another connection has it open. Close the others until actorflow has opened the file, and let no "
+                    "program set journal_mode=WAL; or upgrade to SQLite 3.51.3"
+                )
+            time.sleep(random.SystemRandom().uniform(0.01, 0.1))
+
+    def _choose_journal(self) -> bool:
+        """False if the file must leave WAL mode, and another connection keeps it from that."""
+        with closing(self.connect()) as connection:
+            tx, named = Tx(self, connection.cursor(), None, 0), location.is_shared(self.url)
+            shared = bool(tx.raw(_FOREIGN_TABLES, ()).fetchall()) or named
+            self._wal = _in_wal_mode(tx)
+            may_stay = self._wal and has_wal_fix(sqlite3.sqlite_version_info)
+            if self._wal == (may_stay if shared else True):
+                return True
+            try:
+                connection.execute(f"PRAGMA journal_mode={'DELETE' if shared else 'WAL'}").fetchall()
+            except sqlite3.OperationalError as error:
+                if not (shared and self.is_locked(error)):
+                    raise
+                # In a folder of actorflow's, the tables are then those of a live node's transactional steps.
+                return not named and self.has_tables(tx) and bool(nodes.census(tx)[0])
+            self._wal = _in_wal_mode(tx)
+            return not (shared and self._wal)
+
+    def _hazard(self) -> str:
+        return f"the file is shared and in WAL mode, in which SQLite {sqlite3.sqlite_version} can lose a commit"
+
+    def require_safe(self, tx: Tx) -> None:
+        if not (self._wal or has_wal_fix(sqlite3.sqlite_version_info)):
+            self.has_tables(tx)  # A read, to see the file as it is now.
+            if _in_wal_mode(tx):
+                raise StoreError(
+                    f"{self._hazard()}. Another connection has set journal_mode=WAL: remove that and start the "
+                    "program again, or upgrade to SQLite 3.51.3"
+                )
+
+    def require_shareable(self, tx: Tx) -> None:
+        if self._wal and not has_wal_fix(sqlite3.sqlite_version_info):
+            raise StoreError(
+                f"{self.path} was opened as actorflow's own file, in WAL mode, and SQLite {sqlite3.sqlite_version} can "
+                "lose a commit if the application writes to it too. Make the application's tables in it before any "
+                'node opens it, or use a file with another name, as in storage="sqlite:///shop.db"'
+            )
+        self.require_safe(tx)
+
     def connect(self) -> sqlite3.Connection:
         uri = f"{self.path.as_uri()}?mode=rw"  # A store that was removed must not come back empty.
         connection = sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, cached_statements=256)
@@ -79,13 +151,17 @@ class SQLite(Database):
         return connection
 
     def connect_writer(self) -> sqlite3.Connection:
-        """It does not wait for the lock by itself, since SQLite's shortest pause is as long as several commits."""
+        """In WAL mode it does not wait for the lock, since SQLite's shortest pause is as long as several commits.
+
+        With a rollback journal it must: a commit keeps new readers out only while it waits for the present ones.
+        """
         connection = self.connect()
-        connection.execute("PRAGMA busy_timeout=0")
+        if self._wal:
+            connection.execute("PRAGMA busy_timeout=0")
         return connection
 
     def is_contended(self, error: BaseException) -> bool:
-        return _code(error) == sqlite3.SQLITE_BUSY
+        return self._wal and self.is_locked(error)
 
     def has_tables(self, tx: Tx) -> bool:
         return bool(tx.raw("SELECT 1 FROM sqlite_master WHERE name = 'af_settings'", ()).fetchall())
@@ -97,7 +173,6 @@ class SQLite(Database):
         with open(location.side_folder(self.url) / "migration.lock", "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
             with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).begin() as connection:
-                connection.exec_driver_sql("PRAGMA journal_mode=WAL").all()
                 connection.exec_driver_sql(self.begin_write)
                 yield connection
 
@@ -133,28 +208,25 @@ class SQLite(Database):
 
     def explain(self, error: BaseException) -> str:
         advice = {
-            sqlite3.SQLITE_BUSY: "; another program holds its write lock",
+            sqlite3.SQLITE_BUSY: "; another program holds its write lock" + ("" if self._wal else ", or is reading it"),
             sqlite3.SQLITE_FULL: f"; free some room on the disk that holds {self.path.parent}",
             sqlite3.SQLITE_IOERR: f"; is the disk that holds {self.path.parent} full?",
         }
         return super().explain(error) + advice.get(_code(error), "")
 
-    def has_large_log(self) -> bool:
+    def _has_large_log(self) -> bool:
         with suppress(OSError):
             return os.stat(f"{self.path}-wal").st_size > _LARGE_WAL
         return False
 
     def committed(self, connection: Any) -> None:
-        """Checkpoint on a second connection while this one holds the write lock.
-
-        Before SQLite 3.51.3, a checkpoint that races another connection's commit can lose that commit.
-        """
+        """Checkpoint on a second connection while this one holds the write lock, so that no commit can race it."""
         self._commits += 1
         if self._commits < 256 and time.monotonic() - self._checked_at < 0.5:
             return
         self._checked_at = time.monotonic()
         with suppress(sqlite3.Error, OSError):
-            if self._commits >= 256 or self.has_large_log():
+            if self._commits >= 256 or self._has_large_log():
                 connection.execute(self.begin_write)  # If another writer has the lock, after the next commit.
                 self._commits = 0
                 try:

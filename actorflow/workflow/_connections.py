@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import logging
-import sqlite3
 import weakref
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -17,23 +15,12 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 from actorflow._cluster.access import Access
 from actorflow._core.calls import Call
 from actorflow._core.node import LocalNode
-from actorflow._store import journal, sharing
+from actorflow._store import journal
 from actorflow._store.sql import ForeignTx
 from actorflow.exceptions import TaskTimeoutError
 from actorflow.workflow._stored import encode
 
 log = logging.getLogger("actorflow")
-
-
-@functools.cache
-def warn_if_unsafe(dialect: str) -> None:
-    if dialect == "sqlite" and sharing.IS_UNSAFE:
-        log.warning(
-            "SQLite %s can lose a commit when two connections share a file. The SQLAlchemy connections of this process "
-            "are kept from that; any other that writes to the store's file must run PRAGMA wal_autocheckpoint=0, until "
-            "you upgrade to SQLite 3.51.3",
-            sqlite3.sqlite_version,
-        )
 
 
 class _Again(Exception):
@@ -47,7 +34,6 @@ class Connections:
         store = node.part(Access).store
         assert store
         self._node, self._database = node, store.database
-        warn_if_unsafe(store.database.dialect)
         self._engine = store.database.async_engine()
         # SQLite has one writer, and those that wait for it in threads could starve the store's own.
         self._turns = asyncio.Semaphore(10 if store.database.leases else 1)
@@ -93,6 +79,7 @@ class Connections:
         try:
             async with self._engine.begin() as connection:
                 plain = connection.sync_connection
+                await self._perform(connection, database.require_safe)
                 # If an earlier commit went through although its reply was lost, this finds its record.
                 if (payload := await self._perform(connection, journal.committed, tag.run, tag.step_key)) is None:
                     await self._limit_idling(connection, call.plan.timeout and call.plan.timeout + 1)

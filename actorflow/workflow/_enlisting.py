@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+from contextlib import closing
 from typing import Any
 
 from sqlalchemy import event
@@ -10,13 +12,12 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 from actorflow._cluster.access import Access
 from actorflow._core import runtime
 from actorflow._core.node import LocalNode
-from actorflow._store import database, location, runs, sharing
+from actorflow._store import database, location, runs
 from actorflow._store.records import RunRow, Topic
 from actorflow._store.sql import ForeignTx
 from actorflow._store.store import Store
 from actorflow.exceptions import StoreError
 from actorflow.workflow._bridge import in_transaction, load_runs, on_node
-from actorflow.workflow._connections import warn_if_unsafe
 from actorflow.workflow._definition import Request
 from actorflow.workflow._runs import require_same
 
@@ -42,21 +43,24 @@ def _wrong_database(url: str) -> StoreError:
     return StoreError(f"connection= must be a connection to the store's own database, {location.shown(url)}")
 
 
+def _file_of(connection: Any) -> str:
+    with closing(connection.connection.cursor()) as cursor:  # Past SQLAlchemy, which would begin a transaction.
+        cursor.execute("PRAGMA database_list")
+        return os.path.realpath(str(cursor.fetchall()[0][2]))
+
+
 def _holds_lock(connection: Any, url: str) -> bool:
     """Also refuses another kind of database, or another file, before anything is made."""
     file = location.file_of(url)
-    if connection.dialect.name != ("sqlite" if file else "postgresql") or (
-        file and sharing.file_of(connection) != file
-    ):
+    if connection.dialect.name != ("sqlite" if file else "postgresql") or (file and _file_of(connection) != file):
         raise _wrong_database(url)
     return bool(file and connection.connection.driver_connection.in_transaction)
 
 
 def _insert(connection: Any, node: Any, store: Store, store_id: str | None, run: Any, program: Any) -> None:
     tx = ForeignTx(store.database, connection, store.now())
-    warn_if_unsafe(tx.dialect)
+    store.database.require_shareable(tx)
     if store_id is None:
-        sharing.tame(connection)
         runs.save_program(tx, program)
     elif not store.database.has_tables(tx) or database.read_settings(tx)["store_id"] != store_id:
         raise _wrong_database(store.database.url)

@@ -1,18 +1,15 @@
 """Steps and starts that commit with the application's own SQL."""
 
 import asyncio
-import os
 import sqlite3
 
 import pytest
 from sqlalchemy import text
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncSession, create_async_engine
-from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store import sharing
 from actorflow.exceptions import StoreError, TaskTimeoutError, WorkflowConflictError, WorkflowNotFoundError
 from actorflow.testing import crash_at_every_step
 
@@ -241,25 +238,3 @@ async def test_a_store_that_cannot_be_made_under_the_applications_lock_says_so_a
         await connection.commit()
         assert (await run.info()).name == "order"
     await app.engine.dispose()
-
-
-async def test_on_an_old_sqlite_the_applications_connections_leave_checkpoints_to_the_store(tmp_path, monkeypatch):
-    monkeypatch.setattr(sharing, "IS_UNSAFE", True)
-    monkeypatch.setattr("actorflow._store.sqlite._LARGE_WAL", 1 << 20)
-    app, other = App(f"sqlite:///{tmp_path}/app.db"), App(f"sqlite:///{tmp_path}/other.db")
-
-    async def execute(app, statement):
-        async with app.engine.begin() as connection:
-            result = await connection.execute(text(statement))
-            return result.scalar() if result.returns_rows else None
-
-    async def is_checkpointed():
-        await execute(app, "SELECT 1")
-        return os.path.getsize(tmp_path / "app.db") > 2_000_000
-
-    await execute(app, "CREATE TABLE blobs (data)")  # This connection is older than the node.
-    async with af.Node(storage=app.url, adopt=False):
-        assert [await execute(each, "PRAGMA wal_autocheckpoint") for each in (app, other)] == [0, 1000]
-        await execute(app, "INSERT INTO blobs VALUES (zeroblob(2000000))")
-        await eventually(is_checkpointed)
-    await asyncio.gather(app.engine.dispose(), other.engine.dispose())

@@ -10,14 +10,18 @@ from collections import Counter
 from contextlib import asynccontextmanager
 
 import ledger_app
+import psycopg
 import pytest
 from databases import Postgres, free_port, require
 from ledger_app import count, hold, order
-from runs_support import PRELUDE, live
+from runs_support import PRELUDE, live, sql
+from sqlalchemy import text
+from sqlalchemy.ext.asyncio import create_async_engine
 from support import eventually, is_alive, until
 
 import actorflow as af
 from actorflow import workflow
+from actorflow._store.database import open_database
 
 SHORT_LEASE = {"ACTORFLOW_LEASE": "3"}
 
@@ -221,3 +225,93 @@ async def test_everything_works_behind_a_pooler_in_transaction_mode(pgbouncer, p
         await place_orders([f"order{n}" for n in range(10)])
     assert (len(effects(project)), repeats(project)) == (50, [])
     assert "not answering" not in caplog.text
+
+
+@pytest.fixture(params=["direct", "pooled"])
+def configure(request, postgres):
+    """Gives the test's database a setting, before anything has connected to it."""
+    if request.param == "pooled":
+        request.getfixturevalue("pgbouncer")
+
+    def configure(setting):
+        with psycopg.connect(postgres, autocommit=True) as connection:
+            connection.execute(f"ALTER DATABASE {connection.info.dbname} SET {setting}")
+
+    return configure
+
+
+async def test_times_replay_exactly_on_a_server_that_rounds_floats(configure):
+    configure("extra_float_digits = -3")
+
+    @af.remote
+    async def echo(value):
+        return value
+
+    @workflow.define
+    async def stamp():
+        times = [await echo.remote(workflow.now()) for _ in range(3)]
+        await workflow.publish("times", times)
+        await workflow.receive("go")
+        return times
+
+    async with af.Node():
+        run = await stamp.start()
+        times = await run.get("times")
+    async with af.Node():
+        await run.send("go")
+        assert await run.result() == times
+
+
+# A deferred trigger runs as its transaction commits, and so sees the setting that the commit obeys.
+NOTE_COMMITS = """
+    CREATE TABLE commits (name text, operation text, setting text);
+    CREATE FUNCTION note() RETURNS trigger LANGUAGE plpgsql AS $$ BEGIN
+        INSERT INTO public.commits VALUES (TG_TABLE_NAME, TG_OP, current_setting('synchronous_commit')); RETURN NULL;
+    END $$;
+    DO $$ DECLARE name text; BEGIN
+        FOR name IN SELECT tablename FROM pg_tables WHERE schemaname = 'actorflow' LOOP
+            EXECUTE format('CREATE CONSTRAINT TRIGGER note AFTER INSERT OR UPDATE OR DELETE ON actorflow.%I
+                INITIALLY DEFERRED FOR EACH ROW EXECUTE FUNCTION note()', name);
+        END LOOP;
+    END $$
+"""
+
+
+@pytest.mark.parametrize(("setting", "obeyed"), [("off", "on"), ("remote_apply", "remote_apply")])
+async def test_every_commit_waits_for_the_disk_and_none_for_less_than_the_server_asks(
+    configure, postgres, monkeypatch, setting, obeyed
+):
+    configure(f"synchronous_commit = {setting}")
+    monkeypatch.setenv("ACTORFLOW_LEASE", "3")
+    open_database(postgres, create=True)
+    with psycopg.connect(postgres, autocommit=True) as connection:
+        connection.execute(NOTE_COMMITS)
+
+    @af.durable
+    class Visits:
+        def add(self):
+            self.seen = True
+
+    @workflow.transaction
+    async def query(conn):
+        await conn.execute(text("SELECT 1"))
+
+    @workflow.define
+    async def both():
+        await asyncio.gather(query.remote(), Visits.get("step").add.remote())
+
+    url = os.environ["ACTORFLOW_STORAGE"].replace("sql:", "sql+psycopg:")
+    engine = create_async_engine(url, connect_args={"prepare_threshold": None})
+    async with af.Node():
+        await asyncio.gather(*(both() for _ in range(3)), *(Visits.get(key).add.remote() for key in range(3)))
+        await Visits.get("alone").add.remote()
+        async with engine.begin() as connection:
+            run = await both.options(connection=connection).start()
+        await run.result()
+        async with engine.connect() as connection:  # The application's other transactions are left as they were.
+            assert await connection.scalar(text("SHOW synchronous_commit")) == setting
+        lease = sql("SELECT lease FROM {nodes}")
+        await eventually(lambda: sql("SELECT lease FROM {nodes}") != lease)
+    await engine.dispose()
+    assert sql("SELECT DISTINCT setting FROM commits") == [(obeyed,)]
+    assert {"af_runs", "af_log", "af_actors", "af_commits"} <= {name for (name,) in sql("SELECT name FROM commits")}
