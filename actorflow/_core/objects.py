@@ -73,13 +73,19 @@ class Failure:
 
     def error(self) -> Exception:
         self.seen()
-        error: Exception = unpack(self.payload)
+        return _error_in(self.payload)
+
+
+def _error_in(payload: Payload) -> Exception:
+    try:
+        return unpack(payload)  # type: ignore[no-any-return]
+    except SerializationError as error:  # It holds a value whose class differs here.
         return error
 
 
 def _log_unfetched(payload: Payload, label: str, owner: int) -> None:
     def report() -> None:
-        text = errors.printable(errors.describe(unpack(payload)))
+        text = errors.printable(errors.describe(_error_in(payload)))
         log.error("nobody fetched this error from %s:\n%s", label, text.rstrip())
 
     if owner != os.getpid():

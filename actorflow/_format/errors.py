@@ -12,6 +12,8 @@ from types import FunctionType, MemberDescriptorType, TracebackType
 from typing import Any, TypeVar
 
 from actorflow._format.layouts import ClassChangedError
+from actorflow._format.redaction import Masks, portable_fields, without_credentials
+from actorflow._format.secrets import MissingSecretError
 from actorflow.exceptions import TaskError
 
 MAX_FRAMES = 100
@@ -52,8 +54,9 @@ def hide_frames(error: BaseException) -> None:
 
 
 def message_of(error: BaseException) -> str:
+    """The error's message, with credentials masked."""
     try:
-        return str(error)
+        return without_credentials(str(error), error)
     except Exception:
         return "<str() of this exception failed>"
 
@@ -66,7 +69,7 @@ def _shorten(text: str) -> str:
 
 
 def describe(error: BaseException) -> str:
-    """The error as Python would print it, without actorflow's frames and at a length fit to store and show."""
+    """The error as Python would print it, without credentials or actorflow's frames, at a length fit to store."""
     return _shorten(describe_in_full(error))
 
 
@@ -77,7 +80,7 @@ def describe_in_full(error: BaseException) -> str:
         part = pending.pop()
         part.stack[:] = users_frames(part.stack)
         pending += filter(None, [part.__cause__, part.__context__, *(part.exceptions or ())])
-    return "".join(report.format())
+    return without_credentials("".join(report.format()), error)
 
 
 def printable(text: str) -> str:
@@ -106,7 +109,7 @@ class _Recipe:
                 if held and not (built_in and (name == "obj" or getattr(error, name) is None)):
                     fields[name] = getattr(error, name)
         parts = (error.message, error.exceptions) if isinstance(error, BaseExceptionGroup) else ()
-        return _without_init, (kind, parts, fields)
+        return _without_init, (kind, parts, portable_fields(error, fields))
 
 
 _NO_FIELDS = (BaseException, BaseExceptionGroup)
@@ -120,7 +123,10 @@ def _without_init(kind: type[BaseException], parts: tuple[Any, ...], fields: dic
 
 
 def reduce(error: BaseException, enclosing: set[int], dump: Callable[[object], bytes]) -> Any:
-    """Each exception of a chain is pickled alone, so one that cannot travel does not take the others with it."""
+    """Each exception of a chain is pickled alone, so one that cannot travel does not take the others with it.
+
+    The credentials in its HTTP requests stay behind, since any value that has crossed a link may later be stored.
+    """
     frames = [
         (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(error.__traceback__)
     ]
@@ -133,6 +139,8 @@ def reduce(error: BaseException, enclosing: set[int], dump: Callable[[object], b
         if error.__cause__ is not None or error.__context__ is not None:
             links = dump((error.__cause__, None if error.__suppress_context__ else error.__context__))
         enclosing.discard(id(error))
+        (masks := Masks()).add_requests(error)
+        data, links = data and masks.in_pickle(data), links and masks.in_pickle(links)
     return _revive, (data, type(error).__qualname__, _shorten(message_of(error)), frames, links)
 
 
@@ -140,7 +148,7 @@ def _revive(data: bytes | None, name: str, message: str, frames: list[Frame], li
     error = None
     try:
         error = data and pickle.loads(data)
-    except ClassChangedError:  # A stand-in would send the body down another branch.
+    except (ClassChangedError, MissingSecretError):  # A stand-in would send the body down another branch.
         raise
     except Exception:
         pass

@@ -7,17 +7,24 @@ that id. Format 1 had no envelope. The pickle is the same that crosses a link, s
 from __future__ import annotations
 
 import pickle
+import re
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from typing import Any
 
-from actorflow._format import names
+from actorflow._format import names, secrets
 from actorflow.exceptions import SerializationError
 
 VERSION = 2
 _MAGIC, _PICKLE, _NO_CIPHER = b"AF", 1, 0
 _HEADER = _MAGIC + bytes([VERSION, _PICKLE, _NO_CIPHER, 0])
 _START = len(_HEADER)
+# The stable names that show that a pickle holds a function by value, or the variables of a `runtime_env`.
+_BYTECODE, _VARIABLES = b"format._load_bytecode", b"core.RuntimeEnv"
+_SIGNS_OF_CODE = re.compile(re.escape(_BYTECODE) + b"|" + re.escape(_VARIABLES))
+_COPY, _COPY_LENGTH = b"<end of an actorflow copy>", 8
+# While a stored value is being read, why the copies in it cannot be loaded.
+missing_secret: ContextVar[str | None] = ContextVar("actorflow_missing_secret", default=None)
 # While a stored value is being read, the values that stand in for the refs it held.
 substitutes: ContextVar[dict[int, Any] | None] = ContextVar("actorflow_substitutes", default=None)
 
@@ -51,22 +58,65 @@ class _Own:
         return own, (self._name,)
 
 
-def wrap(data: bytes) -> bytes:
-    """A pickle as a stored value."""
+def enclose(data: bytes) -> bytes:
+    """A pickle in an envelope, just as it is."""
+    return _HEADER + data
+
+
+def wrap(data: bytes, is_code: bool = False) -> bytes:
+    """A pickle as a stored value. The environment's credentials are withheld from the code that it is or holds."""
+    if (is_code or _BYTECODE in data or _VARIABLES in data) and secrets.any_in(data):
+        copies = _copies_in(data)
+        # A copy is loaded only by a reader that lacks the definition, so others need not have its credentials.
+        is_code = is_code or any(
+            not any(match.start() in copy for copy in copies) for match in _SIGNS_OF_CODE.finditer(data)
+        )
+        if withheld := secrets.withhold(data, None if is_code else copies):
+            data = Call("format.refill", withheld.data, [tuple(blank) for blank in withheld.blanks], is_code).dumps()
     return _HEADER + data
 
 
 def wrap_plain(value: object) -> bytes:
     """Plain data as a stored value."""
-    return wrap(pickle.dumps(value, 5))
+    return enclose(pickle.dumps(value, 5))
 
 
-def wrap_parts(parts: Sequence[bytes | memoryview], values: dict[int, bytes]) -> bytes:
-    """A pickle and its buffers as a stored value, with the stored `values` in place of the refs that have those ids."""
+def joined(parts: Sequence[bytes | memoryview], values: dict[int, bytes]) -> bytes:
+    """A pickle and its buffers as one pickle, with the stored `values` in place of the refs that have those ids."""
     if len(parts) == 1 and not values:
-        return wrap(bytes(parts[0]))
+        return bytes(parts[0])
     data, *buffers = map(pickle.PickleBuffer, parts)
-    return wrap(Call("format.thaw", data, buffers, values).dumps())
+    return Call("format.thaw", data, buffers, values).dumps()
+
+
+def mark_copy(data: bytes) -> bytes:
+    """The pickle of a class or definition, marked so that it can be found within another. Loading ignores the mark."""
+    return data + len(data).to_bytes(_COPY_LENGTH) + _COPY
+
+
+def is_copy(data: bytes) -> bool:
+    return data.endswith(_COPY)
+
+
+def _copies_in(data: bytes) -> list[range]:
+    ends = [match.start() - _COPY_LENGTH for match in re.finditer(_COPY, data)]
+    return [range(end - int.from_bytes(data[end : end + _COPY_LENGTH]), end) for end in ends]
+
+
+def refill(data: bytes, blanks: Sequence[tuple[Any, ...]], is_needed: bool) -> Any:
+    """Load a pickle whose credentials were withheld. Unless they are needed, they lie only in copies."""
+    try:
+        whole = secrets.restore(secrets.Withheld(data, tuple(map(secrets.Blank._make, blanks))))
+    except secrets.MissingSecretError as error:
+        if is_needed:
+            raise
+        token = missing_secret.set(str(error))
+    else:
+        return pickle.loads(whole)
+    try:
+        return pickle.loads(data)
+    finally:
+        missing_secret.reset(token)
 
 
 def pickle_in(stored: bytes) -> memoryview | None:
@@ -109,7 +159,7 @@ def thaw(
     load_data: Callable[..., Any] = pickle.loads,
     load_value: Callable[[bytes], Any] = load,
 ) -> Any:
-    """Load what `wrap_parts` was given."""
+    """Load what `joined` was given."""
     token = substitutes.set({number: load_value(value) for number, value in values.items()})
     try:
         return load_data(data, buffers=buffers)

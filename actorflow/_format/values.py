@@ -27,6 +27,7 @@ import cloudpickle
 
 from actorflow._format import errors, layouts, names, stored
 from actorflow._format.naming import PYTHON, Address, Definition, find, find_here, origin_of, require_python
+from actorflow._format.secrets import MissingSecretError
 
 # Below this, copying a buffer through a socket is cheaper than mapping it.
 LARGE = 256 * 1024
@@ -68,7 +69,7 @@ class Snapshot:
         pickler = _Pickler(self)
         self._watched: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         pickler.dump(code)
-        self.data, self.shared = b"".join(pickler.chunks), pickler.shared
+        self.data, self.shared = stored.mark_copy(b"".join(pickler.chunks)), pickler.shared
 
     def watch(self, function: FunctionType) -> None:
         scope = function.__globals__
@@ -209,6 +210,8 @@ _OURS: Any = object()
 @functools.lru_cache(maxsize=1024)
 def _reducer_for(kind: type) -> layouts.Reducer | None:
     """`_OURS` for the kinds that the pickler itself takes apart."""
+    if str(kind.__module__).startswith("multidict.") and kind.__name__.endswith("Proxy"):  # An aiohttp error's headers.
+        return lambda proxy: (kind, (proxy.copy(),))
     is_ours = issubclass(kind, (Shared, BaseException, CodeType, Definition, type, FunctionType))
     return _OURS if is_ours else layouts.reducer_for(kind)
 
@@ -295,6 +298,8 @@ def _load_copy(address: Address | None, python: str, data: bytes) -> Any:
         if found := (namespace and namespace.get(address)) or find_here(address):
             return found
         require_python(python, f"{address[1]} from {address[0]}")
+    if why := stored.missing_secret.get():
+        raise MissingSecretError(why)
     return _load_once(data)
 
 

@@ -43,12 +43,15 @@ async def start_serve(http: HTTPOptions, insisted: list[str], announce: bool) ->
 @on_node
 async def _deploy(spec: AppSpec) -> str:
     hub = await Hosting.here().start(HTTPOptions())
-    for name, deployment in spec.deployments.items():
-        if hub._namespace == CLUSTER and isinstance(code := deployment.code, af.ObjectRef):
-            spec.deployments[name] = deployment._replace(code=await (await load("_keeper")).storable(code, name))
+    secrets = []
+    for name, deployment in spec.deployments.items() if hub._namespace == CLUSTER else ():
+        if isinstance(code := deployment.code, af.ObjectRef):
+            deployment = deployment._replace(code=await (await load("_keeper")).storable(code, name))
+        spec.deployments[name], taken = deployment.without_secrets()
+        secrets += taken
     telling = asyncio.create_task(_tell_of_delays(hub, spec.name))
     try:
-        return await hub.deploy.remote(spec)  # type: ignore[no-any-return]
+        return await hub.deploy.remote(spec, secrets)  # type: ignore[no-any-return]
     finally:
         telling.cancel()
 

@@ -6,11 +6,12 @@ import asyncio
 import dataclasses
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
 import actorflow as af
+from actorflow._format.secrets import Secret, lend
 from actorflow.serve._controller import App
 from actorflow.serve._dispatch import Visit
 from actorflow.serve._front import Front, Route
@@ -115,9 +116,11 @@ class ServeController:
     async def address(self) -> tuple[HTTPOptions, str]:
         return dataclasses.replace(self._front.options, port=self._front.port), self._front.url
 
-    async def deploy(self, spec: AppSpec) -> str:
+    async def deploy(self, spec: AppSpec, secrets: Sequence[Secret] = ()) -> str:
+        """The `secrets` were withheld from the spec. They are kept in memory, and never stored."""
         if self._closing:
             raise ServeError("Serve is shutting down")
+        lend(secrets)
         for name, other in self._apps.items():
             taken = (other.good and other.good.route_prefix, other.is_deploying and other.spec.route_prefix)
             if name != spec.name and spec.route_prefix and spec.route_prefix in taken:

@@ -12,6 +12,7 @@ from typing import Any
 
 import actorflow as af
 from actorflow import workflow
+from actorflow._format.stored import enclose
 from actorflow.exceptions import (
     ActorDiedError,
     ActorflowError,
@@ -34,7 +35,7 @@ _run = workflow.handle(NAME)
 async def storable(code: af.ObjectRef[Any], name: str) -> bytes:
     """Code that is large or has refs in it, as bytes that are whole in themselves."""
     await await_values([code])
-    return value_behind(code, f"the deployment {name}")
+    return value_behind(code, f"the deployment {name}", enclose)
 
 
 async def _save(wanted: Wanted) -> None:

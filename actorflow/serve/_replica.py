@@ -132,7 +132,7 @@ class ServeReplica:
 
     async def reconfigure(self, config: bytes) -> str | None:
         async def apply() -> None:
-            await self._hook("reconfigure", await unseal(config))
+            await self._hook("reconfigure", await unseal_stored(config))
 
         return await _why_not(apply())
 

@@ -6,12 +6,14 @@ The process that routes requests may lack the user's modules or have older ones,
 from __future__ import annotations
 
 import dataclasses
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from actorflow._core import runtime
 from actorflow._core.objects import ObjectRef, pack, unpack
-from actorflow._format.stored import as_pickle, wrap
+from actorflow._format import secrets
+from actorflow._format.stored import as_pickle, enclose
 from actorflow.serve.config import AutoscalingConfig, HTTPOptions
 
 Sealed = bytes | ObjectRef[Any]
@@ -33,7 +35,7 @@ def seal_for_store(
 ) -> Sealed:
     """Like `seal`, for a part of the wanted state. That may be stored, so its bytes are a stored value."""
     sealed = seal(value, what, parts)
-    return wrap(sealed) if isinstance(sealed, bytes) else sealed
+    return enclose(sealed) if isinstance(sealed, bytes) else sealed
 
 
 async def unseal_stored(sealed: Sealed) -> Any:
@@ -64,6 +66,8 @@ class Settings:
 
 
 class DeploymentSpec(NamedTuple):
+    """On a cluster, its code, user_config and variables may each be `Withheld` until a replica is given them."""
+
     name: str
     code: Sealed  # The class or function, with its arguments.
     digest: bytes  # Of all that a running replica cannot change.
@@ -78,6 +82,33 @@ class DeploymentSpec(NamedTuple):
     def reserved(self) -> dict[str, Any]:
         names = ("num_cpus", "num_gpus", "memory", "resources")
         return {name: self.actor_options[name] for name in names if self.actor_options.get(name)}
+
+    def without_secrets(self) -> tuple[DeploymentSpec, list[secrets.Secret]]:
+        """A form that may be stored, and the credentials of this process's environment that were taken out of it."""
+        taken: list[secrets.Secret] = []
+
+        def withhold(part: Any) -> Any:
+            if part is None or not (withheld := secrets.withhold(data := os.fsencode(part))):
+                return part
+            taken.extend(secrets.any_in(data))
+            return withheld
+
+        return self._changed(withhold, withhold), taken
+
+    def with_secrets(self) -> DeploymentSpec:
+        """Undo `without_secrets`. Raises `SerializationError`, naming the variable, if one is not to be had."""
+
+        def restore(part: Any) -> Any:
+            return secrets.restore(part) if isinstance(part, secrets.Withheld) else part
+
+        return self._changed(restore, lambda value: os.fsdecode(restore(value)))
+
+    def _changed(self, sealed: Callable[[Any], Any], variable: Callable[[Any], Any]) -> DeploymentSpec:
+        options = self.actor_options
+        if env := options.get("runtime_env"):
+            variables = {name: variable(value) for name, value in env["env_vars"].items()}
+            options = options | {"runtime_env": env | {"env_vars": variables}}
+        return self._replace(code=sealed(self.code), user_config=sealed(self.user_config), actor_options=options)
 
 
 class AppSpec(NamedTuple):

@@ -12,7 +12,7 @@ from typing import Any
 
 import actorflow as af
 from actorflow._format.errors import printable
-from actorflow.exceptions import ActorflowError
+from actorflow.exceptions import ActorflowError, SerializationError
 from actorflow.serve._controller import Order, Pool, Verb
 from actorflow.serve._replica import ReplicaContext, ServeReplica
 from actorflow.serve._router import Replica
@@ -78,8 +78,9 @@ class Supervisor:
 
     async def _start(self, replica: Replica, context: ReplicaContext) -> str | None:
         """Gives the reason if it fails."""
-        spec, limit = replica.spec, replica.spec.settings.startup_timeout_s
+        limit = replica.spec.settings.startup_timeout_s
         try:
+            spec = replica.spec.with_secrets()
             # Its requests are limited by the router. Checks and orders must never wait behind them.
             replica.actor = _replicas.options(**spec.actor_options, max_concurrency=2**30).remote()
             async with asyncio.timeout(max(limit, LEAST_PLACING)):
@@ -117,9 +118,12 @@ class Supervisor:
 
     async def _reconfigure(self, pool: Pool, replica: Replica) -> None:
         config, limit = pool.spec.user_config, pool.spec.settings.startup_timeout_s
-        pool.reconfigured(
-            replica, config, await _reason(replica.actor.reconfigure.remote(config), limit, "startup_timeout_s")
-        )
+        try:
+            call = replica.actor.reconfigure.remote(pool.spec.with_secrets().user_config)
+        except SerializationError as error:
+            pool.reconfigured(replica, config, str(error))
+        else:
+            pool.reconfigured(replica, config, await _reason(call, limit, "startup_timeout_s"))
 
     async def _retire(self, pool: Pool, replica: Replica) -> None:
         """Let its requests end, then let it clean up, and then, or when its time is up, kill it."""

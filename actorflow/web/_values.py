@@ -86,6 +86,7 @@ def _show_member(cls: type, name: object, value: object, *_: object) -> Any:
 _READERS: dict[str, Callable[..., Any]] = {
     "format._load_copy": _copied,
     "format.thaw": lambda *args: stored.thaw(*args, _loads, load),  # type: ignore[call-arg]
+    "format.refill": lambda data, *_: _loads(data),  # Its credentials stay blank.
     "format.filler": _or_shown("format.filler", lambda *_: StandIn.__setstate__),
     "format.tuple_maker": _or_shown("format.tuple_maker", lambda cls, _: lambda values: cls(*values)),
     "format.member": _or_shown("format.member", _show_member),

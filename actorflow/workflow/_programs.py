@@ -140,6 +140,14 @@ def script_digest(path: str) -> str | None:
     return None
 
 
+def _is_made_by_a_module(source: Source) -> bool:
+    """Its application makes such a workflow again, so a copy would only store what it closed over, such as settings."""
+    if source.is_graph:
+        return False
+    origin, qualname = source.definitions[0]._address
+    return "<locals>" in qualname and not is_script(origin)
+
+
 def program_of(source: Source, settings: Settings) -> Program:
     """The source's refs must be done."""
     addresses = [item._address for item in source.definitions]
@@ -155,10 +163,10 @@ def program_of(source: Source, settings: Settings) -> Program:
         "context": Context.here(settings).storable(),
     }
     data = None
-    if source.copy:
+    if source.copy and (settings.detach or settings.manager or not _is_made_by_a_module(source)):
         with suppress(*() if settings.detach else [SerializationError]):  # As in `capture`, it does without a copy.
             values = {ref._identify(): value_behind(ref, "a global of the workflow") for ref in source.refs}
-            data = stored.wrap_plain((stored.wrap(source.copy), values))
+            data = stored.wrap_plain((stored.wrap(source.copy, is_code=True), values))
     text = json.dumps(details)
     return Program(blake2b(text.encode() + (data or b""), digest_size=16).digest(), text, data)
 
@@ -182,7 +190,7 @@ def load(program: Program, prefer_copy: bool) -> Code:
         _own_workflow(details)  # Says why none fits. A copy would go on with stale code and clients.
     names = ", ".join(f"{name} of {origin}" for origin, name in details["addresses"][:3])
     if program.data is None:
-        raise SerializationError(f"{names} is not defined in this process, and could not be copied; start its program")
+        raise SerializationError(f"{names} is not defined in this process, and has no stored copy; start its program")
     if details["by_value"]:
         require_python(details["python"], names)
     data, values = decode(program.data)

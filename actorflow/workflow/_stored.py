@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from actorflow._core import waiting
 from actorflow._core.actors import Actor
 from actorflow._core.objects import Failure, ObjectRef, Payload, pack, unloadable
 from actorflow._format.errors import describe, printable
-from actorflow._format.stored import as_pickle, load, wrap, wrap_parts
+from actorflow._format.redaction import masks_for
+from actorflow._format.stored import as_pickle, joined, load, wrap
 from actorflow.exceptions import ActorflowError, SerializationError, TaskError
 
 # SQLite and PostgreSQL both stop at about a gigabyte, and PostgreSQL counts some values twice.
 MAX_SIZE = 500_000_000
+_Wrap = Callable[[bytes], bytes]
 
 
 def _check_size(size: int, what: str) -> None:
@@ -24,24 +27,24 @@ def _check_size(size: int, what: str) -> None:
         )
 
 
-def value_behind(ref: ObjectRef[Any], what: str) -> bytes:
+def value_behind(ref: ObjectRef[Any], what: str, wrap: _Wrap = wrap) -> bytes:
     if isinstance(ref._state, Actor) and not ref._state.options.name:
         raise SerializationError(f"{what} holds the handle of an actor with no name, which cannot outlive its process")
     if ref._outcome is None:
         raise SerializationError(f"{what} holds a ref that has no value yet")
     if isinstance(ref._outcome, Failure):
         raise ref._outcome.error()
-    return freeze(ref._outcome, what)
+    return freeze(ref._outcome, what, wrap)
 
 
-def freeze(payload: Payload, what: str) -> bytes:
+def freeze(payload: Payload, what: str, wrap: _Wrap = wrap) -> bytes:
     if isinstance(payload, bytes):
         _check_size(len(payload), what)
         return wrap(payload)
-    values = {ref._identify(): value_behind(ref, what) for ref in payload.refs}
+    values = {ref._identify(): value_behind(ref, what, wrap) for ref in payload.refs}
     parts: Sequence[bytes | memoryview] = payload.segment.views() if payload.segment else [payload.data]
     _check_size(sum(map(len, (*parts, *values.values()))), what)
-    return wrap_parts(parts, values)
+    return wrap(joined(parts, values))
 
 
 def _unready(refs: Iterable[ObjectRef[Any]]) -> Iterator[ObjectRef[Any]]:
@@ -88,10 +91,11 @@ def as_payload(stored: bytes) -> Payload:
 
 
 def stored_error(failure: Failure) -> tuple[str, bytes]:
-    """An error as text to list and show, and as bytes to raise."""
+    """An error as text to list and show, and as bytes to raise. Neither holds a credential."""
     error = failure.error()
     text = printable(describe(error))
+    masks = masks_for(error, "".join(traceback.format_exception(error)))
     try:
-        return text, freeze(failure.payload, "the error")
+        return text, freeze(failure.payload, "the error", lambda data: wrap(masks.in_pickle(data)))
     except Exception:  # Too large, or holding a ref without a value.
         return text, encode(TaskError(type(error).__qualname__, text.splitlines()[-1], text), "the error")

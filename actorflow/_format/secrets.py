@@ -1,0 +1,163 @@
+"""Keeping the environment's credentials out of stored code.
+
+A credential is blanked wherever its bytes lie in a pickle, whether a global, a closure or a client held it. The
+variable's name and a salted hash are stored instead, and loading takes the value from the environment.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import os
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from actorflow.exceptions import SerializationError
+
+_WORDS = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_CREDENTIAL_WORD = re.compile(
+    r".*(password|passwd|passphrase|secrets?|token|apikey|credentials?)"
+    r"|auth|authorization|cookie|dsn|jwt|keys?|pass|pat|pwd|sig|signature|webhook"
+)
+# Such a name is about a credential, and does not hold one.
+_HARMLESS_NAME = re.compile(
+    r".* (dir|file|host|method|mode|name|path|provider|sock|type|user|username|(?<!webhook )ur[il])"
+    r"|.*(idempotency|public).*"
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/:\s]*:([^/\s]+)@")
+_SETTING = re.compile(r".{0,3}|\d{0,5}|true|false|none|null|enabled|disabled", re.IGNORECASE)
+_ROUNDS = 20_000  # About 5 ms, paid once for each copy of some code, and by each guess at a weak password.
+
+
+class MissingSecretError(SerializationError):
+    """Stored code held the value of an environment variable that this process does not have."""
+
+
+class Secret(NamedTuple):
+    name: str
+    value: str
+
+
+class Blank(NamedTuple):
+    """Where a credential was, and how to know it again."""
+
+    names: tuple[str, ...]  # The variables that had this value.
+    digest: bytes
+    length: int
+    offsets: tuple[int, ...]
+
+
+class Withheld(NamedTuple):
+    """Bytes with the credentials in them blanked."""
+
+    data: bytes
+    blanks: tuple[Blank, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_credential_name(name: str) -> bool:
+    """Whether a variable, header or parameter with this name holds a credential."""
+    words = [word.lower() for word in _WORDS.findall(name)]
+    is_harmless = name == "PWD" or _HARMLESS_NAME.fullmatch(" ".join(words))
+    return not is_harmless and any(map(_CREDENTIAL_WORD.fullmatch, words))
+
+
+def _secrets_in(name: str, value: str) -> Iterator[Secret]:
+    if is_credential_name(name) and not _SETTING.fullmatch(value) and not _is_path(value):
+        yield Secret(name, value)
+    for password in _PASSWORD_IN_URL.findall(value):
+        yield Secret(name, password if is_distinctive(password) else f":{password}@")
+
+
+def _is_path(value: str) -> bool:
+    return os.path.isabs(value) and os.path.exists(value)
+
+
+_lent: set[Secret] = set()
+_last: tuple[object, list[Secret]] = (None, [])
+
+
+def lend(secrets: Iterable[Secret]) -> None:
+    """Let this process restore the credentials of another's environment, for as long as it lives."""
+    _lent.update(secrets)
+
+
+def in_environment() -> list[Secret]:
+    """The credentials among this process's variables, longest first."""
+    global _last
+    seen, found = _last
+    if seen != (raw := getattr(os.environ, "_data", os.environ)):  # Decoding them all takes longer than a step.
+        seen = dict(raw)
+        found = [secret for variable in sorted(os.environ.items()) for secret in _secrets_in(*variable)]
+        _last = seen, (found := sorted(found, key=lambda secret: -len(secret.value)))
+    return found
+
+
+def is_distinctive(value: str) -> bool:
+    """Whether it is unlikely to be a word, or part of one, that some text holds by chance."""
+    return len(value) >= (12 if value.isalpha() else 8)
+
+
+def pattern_of(value: str) -> str:
+    """A regular expression that finds a credential. One like `postgres` counts only as a whole word."""
+    return re.escape(value) if is_distinctive(value) or value.startswith(":") else rf"(?<!\w){re.escape(value)}(?!\w)"
+
+
+def holds_secret(text: str) -> bool:
+    """Whether the text is or contains the value of an environment variable that holds a credential."""
+    return any(value in text and re.search(pattern_of(value), text) for _, value in in_environment())
+
+
+def any_in(data: bytes) -> list[Secret]:
+    """The environment's credentials whose bytes occur in the data."""
+    return [secret for secret in in_environment() if os.fsencode(secret.value) in data]
+
+
+def withhold(data: bytes, within: Sequence[range] | None = None) -> Withheld | None:
+    """Blank the environment's credentials, anywhere or only `within` some spans. None if there are none."""
+    secrets = any_in(data)
+    blanked, found = data, dict[str, list[int]]()
+    for value in dict.fromkeys(secret.value for secret in secrets):
+        starts = [match.start() for match in re.finditer(os.fsencode(pattern_of(value)), blanked)]
+        if starts := [start for start in starts if within is None or any(start in span for span in within)]:
+            blanked, found[value] = _put(blanked, starts, b"*" * len(os.fsencode(value))), starts
+    if not found:
+        return None
+    salt, blanks = _salt(blanked), []
+    for value, starts in found.items():
+        names = tuple(secret.name for secret in secrets if secret.value == value)
+        blanks.append(Blank(names, _digest(value, salt), len(os.fsencode(value)), tuple(starts)))
+    return Withheld(blanked, tuple(blanks))
+
+
+def restore(withheld: Withheld) -> bytes:
+    """The bytes as they were. Raises `MissingSecretError` unless each variable has the value that it had."""
+    data, salt = withheld.data, _salt(withheld.data)
+    for blank in withheld.blanks:
+        values = [secret.value for secret in (*in_environment(), *_lent) if secret.name in blank.names]
+        if (value := next((value for value in values if _digest(value, salt) == blank.digest), None)) is None:
+            state = "has another value" if os.environ.keys() & blank.names else "is not set"
+            raise MissingSecretError(
+                f"the saved code held the value of the environment variable {' or '.join(blank.names)}, which is never "
+                f"stored, and which {state} here. Set it as it was, or run the script again to use a new value"
+            )
+        data = _put(data, blank.offsets, os.fsencode(value))
+    return data
+
+
+def _put(data: bytes, offsets: Iterable[int], part: bytes) -> bytes:
+    edited = bytearray(data)
+    for offset in offsets:
+        edited[offset : offset + len(part)] = part
+    return bytes(edited)
+
+
+def _salt(blanked: bytes) -> bytes:
+    """Not random, so that the same code is stored once."""
+    return hashlib.blake2b(blanked, digest_size=16).digest()
+
+
+@functools.lru_cache(maxsize=256)
+def _digest(value: str, salt: bytes) -> bytes:
+    return hashlib.pbkdf2_hmac("sha256", os.fsencode(value), salt, _ROUNDS, 16)
