@@ -172,9 +172,19 @@ def _with_defaults(cls: type, state: State, added: Iterable[Field]) -> State:
     return state
 
 
-@functools.lru_cache(maxsize=1024)
 def tuple_maker(cls: Any, stored: tuple[str, ...]) -> Callable[[tuple[Any, ...]], Any]:
     """The function that makes a named tuple of the values of the `stored` fields."""
+    return _tuple_maker(cls, stored)
+
+
+def filler(cls: Any, stored: tuple[str, ...], private: tuple[str, ...] | None) -> Fill:
+    """The function that gives a new instance its stored state. Only a pydantic model has `private` attributes."""
+    return _filler(cls, stored, private)
+
+
+# The caches are apart from the two functions above, since only a plain function is pickled by its stable name.
+@functools.lru_cache(maxsize=1024)
+def _tuple_maker(cls: Any, stored: tuple[str, ...]) -> Callable[[tuple[Any, ...]], Any]:
     if not issubclass(cls, tuple) or (fields := fields_of(cls)) is None:
         raise _changed(cls, f"was a named tuple of {', '.join(stored)}, and is no longer one")
     make = functools.partial(tuple.__new__, cls)
@@ -190,8 +200,7 @@ def tuple_maker(cls: Any, stored: tuple[str, ...]) -> Callable[[tuple[Any, ...]]
 
 
 @functools.lru_cache(maxsize=1024)
-def filler(cls: Any, stored: tuple[str, ...], private: tuple[str, ...] | None) -> Fill:
-    """The function that gives a new instance its stored state. Only a pydantic model has `private` attributes."""
+def _filler(cls: Any, stored: tuple[str, ...], private: tuple[str, ...] | None) -> Fill:
     was_model, is_model, fields = private is not None, _is_model(cls), fields_of(cls)
     if _has_own(cls, "__setstate__"):  # It was written since, to convert old values.
         return cls.__setstate__  # type: ignore[no-any-return]

@@ -83,9 +83,17 @@ def _show_member(cls: type, name: object, value: object, *_: object) -> Any:
     return cls(name if value is None else value)
 
 
+def _error(data: bytes | None, name: str, message: str, frames: object, links: bytes | None) -> Any:
+    """The pickles within an error have no envelope, and may be of format 1."""
+    nest = stored.as_pickle
+    return stored.own("format._revive")(data and nest(data), name, message, frames, links and nest(links))
+
+
 _READERS: dict[str, Callable[..., Any]] = {
     "format._load_copy": _copied,
     "format.thaw": lambda *args: stored.thaw(*args, _loads, load),  # type: ignore[call-arg]
+    "format._revive": _error,
+    "format.load": lambda data: load(data),
     "format.refill": lambda data, *_: _loads(data),  # Its credentials stay blank.
     "format.filler": _or_shown("format.filler", lambda *_: StandIn.__setstate__),
     "format.tuple_maker": _or_shown("format.tuple_maker", lambda cls, _: lambda values: cls(*values)),
