@@ -71,7 +71,7 @@ _TABLE = (
     ("tune", "tune._hooks", "Callback Stopper"),
     ("tune", "tune._results", "FailedFast ResultGrid"),
     ("tune", "tune._space", "Choice Function Grid Normal Range Space _Branch choice grid_search lograndint loguniform"),
-    ("tune", "tune._space", "qrandint quniform randint randn sample_from uniform"),
+    ("tune", "tune._space", "_without_config qrandint quniform randint randn sample_from uniform"),
     ("tune", "tune._trainable", "Trainable with_parameters with_resources"),
     ("tune", "tune._tuner", "Plan SearchJob TuneConfig Tuner"),
     ("tune", "tune.schedulers", "AsyncHyperBandScheduler FIFOScheduler MedianStoppingRule"),

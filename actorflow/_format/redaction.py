@@ -167,11 +167,11 @@ def _sized(opcode: bytes, data: bytes) -> bytes:
 
 
 def _is_http(value: object) -> bool:
-    return any(kind.__module__.startswith(_LIBRARIES) for kind in type(value).__mro__)
+    return any(str(kind.__module__).startswith(_LIBRARIES) for kind in type(value).__mro__)
 
 
 def _http_parts(error: BaseException) -> Iterator[Any]:
-    """The objects of HTTP libraries in and near an error. It reads only attributes that are set, and runs no code."""
+    """The objects of HTTP libraries in and near an error. It reads attributes that are set, and no properties."""
     pending: deque[tuple[Any, int]] = deque([(error, 0)])
     seen: dict[int, object] = {}
     while pending:
@@ -195,7 +195,7 @@ def _contents(value: Any) -> Any:
         return list(itertools.islice(value.values(), _WIDEST))
     if issubclass(type(value), tuple | list):
         return value
-    with suppress(AttributeError):
+    with suppress(Exception):
         return _contents(object.__getattribute__(value, "__dict__"))
     return ()
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 import operator
 import statistics
@@ -161,7 +162,11 @@ def sample_from(func: Callable[..., Any]) -> Domain:
     """What `func(config)` returns, where `config` has the trial's other values, by key or as attributes."""
     if not callable(func):
         raise TypeError(f"sample_from takes a function, not {func!r}")
-    return Function(func if takes(func, None) else lambda _: func())
+    return Function(func if takes(func, None) else functools.partial(_without_config, func))
+
+
+def _without_config(func: Callable[[], Any], config: object) -> Any:
+    return func()
 
 
 def _children(node: Any) -> Iterable[tuple[Any, Any]]:

@@ -74,6 +74,17 @@ def _copied(address: Address | None, python: str, data: bytes) -> Any:
     return (address and find_here(address)) or _stand_in(address[1] if address else "object")
 
 
+def _loads(data: bytes | memoryview, buffers: Sequence[bytes] = ()) -> Any:
+    return _Reader(io.BytesIO(data), buffers=buffers).load()
+
+
+def load(data: bytes) -> Any:
+    try:
+        return _loads(stored.pickle_in(data) or data)
+    except Exception as error:
+        raise SerializationError(f"the value cannot be read here: {type(error).__name__}: {error}") from error
+
+
 def _or_shown(name: str, show: Callable[..., Any]) -> Callable[..., Any]:
     """One of the functions that build instances by name, which gives way to `show` if the class is not at hand."""
     return lambda cls, *args: (show if isinstance(cls, _Absent) else stored.own(name))(cls, *args)
@@ -91,9 +102,9 @@ def _error(data: bytes | None, name: str, message: str, frames: object, links: b
 
 _READERS: dict[str, Callable[..., Any]] = {
     "format._load_copy": _copied,
-    "format.thaw": lambda *args: stored.thaw(*args, _loads, load),  # type: ignore[call-arg]
+    "format.thaw": lambda data, buffers, values: stored.thaw(data, buffers, values, _loads, load),
     "format._revive": _error,
-    "format.load": lambda data: load(data),
+    "format.load": load,
     "format.refill": lambda data, *_: _loads(data),  # Its credentials stay blank.
     "format.filler": _or_shown("format.filler", lambda *_: StandIn.__setstate__),
     "format.tuple_maker": _or_shown("format.tuple_maker", lambda cls, _: lambda values: cls(*values)),
@@ -118,17 +129,6 @@ class _Reader(pickle.Unpickler):
             with suppress(ImportError, AttributeError):
                 return super().find_class(module, name)
         return _stand_in(name)
-
-
-def _loads(data: bytes | memoryview, buffers: Sequence[bytes] = ()) -> Any:
-    return _Reader(io.BytesIO(data), buffers=buffers).load()
-
-
-def load(data: bytes) -> Any:
-    try:
-        return _loads(stored.pickle_in(data) or data)
-    except Exception as error:
-        raise SerializationError(f"the value cannot be read here: {type(error).__name__}: {error}") from error
 
 
 def json_with(fields: dict[str, Any], name: str, data: bytes | None) -> str:

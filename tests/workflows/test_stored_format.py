@@ -91,13 +91,14 @@ workflow.run(go_on.bind([workflow.sleep(0), go_on.bind(Point(1))]))
 workflow.run(job.bind(), workflow_id="a")
 """
     project.run(PRELUDE + source)
-    columns = "code.data runs.input runs.result log.payload published.payload items.payload actors.state"
-    for table, column in (name.split(".") for name in f"{columns} actor_calls.reply".split()):
-        values = [value for (value,) in sql(f"SELECT {column} FROM {{{table}}}") if value]
-        assert values or table == "actor_calls", table
-        for value in values:
-            assert value.startswith(b"AF\2")
-            assert {name for name in modules_named(value) if not is_public(name)} <= {"actorflow._format.stored"}
+    places = ["code.data", "runs.input", "runs.result", "log.payload", "payloads.data", "published.payload"]
+    places += ["items.payload", "actors.state", "actor_calls.reply"]
+    queries = ["SELECT {1} FROM af_{0}".format(*place.split(".")) for place in places]
+    values = [value for query in queries for (value,) in sql(query) if value]
+    assert len(values) > 15
+    assert {value[:3] for value in values} == {b"AF\2"}
+    named = set().union(*map(modules_named, values))
+    assert {name for name in named if not is_public(name)} == {"actorflow._format.stored"}
 
 
 def test_each_stable_name_leads_to_its_code():
