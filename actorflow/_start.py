@@ -12,6 +12,7 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from actorflow import _adoption
+from actorflow._cluster import sigterm
 from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.node import LocalNode
@@ -92,6 +93,8 @@ def init(
             **options,
         )
         _background = Background(settings)
+        if not settings.detach:
+            sigterm.install()
     return Context()
 
 
@@ -126,6 +129,7 @@ def shutdown() -> None:
             background, _background = _background, None
             if background:
                 background.stop()
+                sigterm.uninstall()
 
 
 class Node:
@@ -150,14 +154,22 @@ class Node:
         if runtime.active:
             raise _second_node("af.Node", "stop it, or call af.shutdown(), before opening another")
         node = open_node(self._settings)
-        await or_close(node, _adoption.take_up_work(node))
+        sigterm.install()
+        try:
+            await or_close(node, _adoption.take_up_work(node))
+        except BaseException:
+            sigterm.uninstall()
+            raise
         self._node = node
         return self
 
     async def stop(self) -> None:
         node, self._node = self._node, None
         if node:
-            await close_node(node, self._grace)
+            try:
+                await close_node(node, self._grace)
+            finally:
+                sigterm.uninstall()
 
     def __enter__(self) -> NoReturn:
         raise TypeError("write `async with af.Node():` in async code, or `with af.init():` in a script")

@@ -97,7 +97,7 @@ def stop(
 ) -> None:
     """Stop this machine's managers of a store. Running steps get ten seconds; unfinished runs can be resumed."""
     with common.reader(storage):
-        from actorflow._cluster.survey import live_nodes
+        from actorflow._cluster.survey import live_nodes, note_stop
 
         live = common.ask(live_nodes)
         from actorflow._cluster.launcher import managers_here
@@ -108,6 +108,8 @@ def stop(
         while live := [row for row in live if row.id in ids or row.details.get("manager") in ids]:
             if time.monotonic() > deadline + 15:
                 common.fail(f"the node {live[0].id} (pid {live[0].pid}) does not stop")
+            if force:
+                common.ask(note_stop, [row.id for row in live])
             for manager in managers_here(live):
                 with suppress(ProcessLookupError):
                     os.kill(manager.pid, number if time.monotonic() < deadline else signal.SIGKILL)

@@ -21,7 +21,7 @@ from actorflow._cluster.member import Member
 from actorflow._core import imports, janitor
 from actorflow._core.node import LocalNode
 from actorflow._core.scheduler import UNIT
-from actorflow._store import control, queries, queues, runs
+from actorflow._store import control, nodes, queries, queues, runs
 from actorflow._store.records import MANAGER_HOME, Topic
 from actorflow._store.sql import Row, Tx
 from actorflow._wire.link import Link, Message
@@ -281,8 +281,10 @@ class Homes:
         self._stopping = True
         self._tending.cancel()
         self.give_orders()
-        if exits := [child.exited for home in self.homes.values() for child in home.children]:
-            await asyncio.wait(exits, timeout=grace + 10)
+        if children := [child for home in self.homes.values() for child in home.children]:
+            # One whose loop is blocked cannot say so itself.
+            self.member.store.send(nodes.note_stop, ([child.node_id for child in children],))
+            await asyncio.wait([child.exited for child in children], timeout=grace + 10)
         for home in self.homes.values():
             for child in home.children:
                 janitor.kill_group(child.process.pid)

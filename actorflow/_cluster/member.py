@@ -13,6 +13,7 @@ from collections.abc import Callable
 from contextlib import closing, suppress
 from typing import Any, BinaryIO
 
+from actorflow._cluster import sigterm
 from actorflow._cluster.access import Access
 from actorflow._core.node import LocalNode
 from actorflow._core.resources import try_lock
@@ -51,6 +52,7 @@ class Member:
         self._dead: dict[str, bool] = {}
         # When lapsed leases can be believed: once this node has seen the store up for a lease, and while it still does.
         self._trusted = (0.0, math.inf)
+        node.before_stop.insert(0, self._note_stop)
 
     async def join(self) -> Store:
         if not self.joined:
@@ -72,7 +74,9 @@ class Member:
 
     async def _enter(self) -> None:
         try:
-            lock = try_lock(str(nodes.lock_path(self.access.url, self.row.id, create=True)))
+            lock = try_lock(str(path := nodes.lock_path(self.access.url, self.row.id, create=True)))
+            if not self.node.settings.detach:
+                sigterm.watch(path, self._report_stop if self.store.database.leases else None)
         except OSError as error:
             raise StoreError(f"cannot make a lock file for the store at {self.store.database.name}: {error}") from None
         if lock and self._lock:  # Its file was removed when this node was taken for dead.
@@ -156,8 +160,23 @@ class Member:
             self._trusted = (0.0, 0.0)
             self._stopped.wait(0.25)
 
+    def _report_stop(self) -> None:
+        """Tell other machines, on a connection of its own, since the loop may be blocked."""
+        database = self.store.database
+        with suppress(database.errors), closing(database.connect()) as connection:
+            nodes.note_stop(Tx(database, connection.cursor(), None, self.store.now()), [self.row.id])
+
+    async def _note_stop(self, grace: float) -> None:
+        """Whoever stops this node may not wait as long as its steps take."""
+        if self._lock:
+            with suppress(OSError):
+                self._lock.write(b"stopping\n")
+        if self.joined and self.store.database.leases:
+            self.store.send(nodes.note_stop, ([self.row.id],))
+
     async def stop(self, grace: float) -> None:
         self._stopped.set()
+        sigterm.unwatch()
         if self.joined:
             self._watching.cancel()
             self.store.send(nodes.bury, (self.row.id, True, False))

@@ -1,4 +1,4 @@
-"""Looking at a store's nodes and their actors, from any node. It creates nothing."""
+"""Looking at a store's nodes and their actors, from any node, and marking those that are about to be killed."""
 
 from __future__ import annotations
 
@@ -25,6 +25,12 @@ async def live_nodes(node: LocalNode) -> list[NodeRow]:
     from actorflow._store import nodes
 
     return (await store.read(nodes.census))[0]
+
+
+async def note_stop(node: LocalNode, node_ids: list[str]) -> None:
+    from actorflow._store import nodes
+
+    await (await node.part(Access).open()).write(nodes.note_stop, node_ids)
 
 
 def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:

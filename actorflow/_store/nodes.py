@@ -4,15 +4,18 @@ from __future__ import annotations
 
 import fcntl
 import json
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import delete, select, update
+from sqlalchemy import delete, literal, select, tuple_, update
 
 from actorflow._store import location
 from actorflow._store.records import NodeRow, Topic
-from actorflow._store.schema import actors, names, nodes, runs
-from actorflow._store.sql import Float, Insert, Int, Statement, Str, Tx
+from actorflow._store.schema import actor_calls, actors, names, nodes, runs, settings
+from actorflow._store.sql import Float, Insert, Int, Statement, Str, Strs, Tx
+
+_STOPPING = "stopping "  # With a node's id, the name of a row among the store's settings.
 
 
 def lock_path(url: str, node_id: str, create: bool = False) -> Path:
@@ -87,6 +90,31 @@ def census(tx: Tx) -> tuple[list[NodeRow], dict[str, bool]]:
 
 
 @Statement
+def _note_stop(insert: Insert, ids: Strs) -> Any:
+    rows = select(literal(_STOPPING) + nodes.c.id, literal("")).where(nodes.c.id.in_(ids))
+    return insert(settings).from_select(["name", "value"], rows).on_conflict_do_nothing()
+
+
+def note_stop(tx: Tx, node_ids: list[str]) -> None:
+    """Say that these nodes were told to stop, so that however they end, it does not count against their work."""
+    tx.run(_note_stop, node_ids)
+
+
+@Statement
+def _take_note(name: Str) -> Any:
+    return delete(settings).where(settings.c.name == name)
+
+
+def _was_told_to_stop(tx: Tx, node_id: str) -> bool:
+    """A node that has no time for a commit says so by writing in its lock file."""
+    if tx.run(_take_note, _STOPPING + node_id):
+        return True
+    with suppress(OSError):
+        return lock_path(tx.database.url, node_id).stat().st_size > 0
+    return False
+
+
+@Statement
 def _seize(id: Str, before: Float) -> Any:
     return select(nodes.c.id).where(nodes.c.id == id, nodes.c.lease < before).with_for_update()
 
@@ -95,6 +123,13 @@ def _seize(id: Str, before: Float) -> Any:
 def _free_runs(id: Str, now: Float, died: Int) -> Any:
     values = {"owner": None, "epoch": runs.c.epoch + 1, "wake_at": now, "running": None, "deaths": runs.c.deaths + died}
     return update(runs).where(runs.c.owner == id).values(values)
+
+
+@Statement
+def _refund_tries(id: Str) -> Any:
+    calls, owned = actor_calls.c, select(actors.c.kind, actors.c.key).where(actors.c.owner == id)
+    interrupted = (tuple_(calls.kind, calls.key).in_(owned), calls.due_at.is_not(None), calls.tries > 0)
+    return update(actor_calls).where(*interrupted).values(tries=calls.tries - 1)
 
 
 @Statement
@@ -113,9 +148,15 @@ def _remove(id: Str) -> Any:
 
 
 def bury(tx: Tx, node_id: str, certain: bool, died: bool) -> None:
-    """Hand back all that a node owned. Unless its end is `certain`, only if its lease has still not been renewed."""
+    """Hand back all that a node owned. Unless its end is `certain`, only if its lease has still not been renewed.
+
+    If it `died` without having been told to stop, that counts against its runs and its durable actors' calls.
+    """
     if tx.one(_seize, node_id, tx.now + 1e9 * certain):
-        tx.run(_free_runs, node_id, tx.now, int(died))
+        crashed = not _was_told_to_stop(tx, node_id) and died
+        tx.run(_free_runs, node_id, tx.now, int(crashed))
+        if not crashed:
+            tx.run(_refund_tries, node_id)
         for statement in (_free_actors, _free_names, _remove):
             tx.run(statement, node_id)
         tx.topics |= Topic.WORK | Topic.NODES | Topic.CALLS | Topic.NEWS
