@@ -15,20 +15,27 @@ from uuid import UUID
 
 _UNITS = {"ms": 0.001, "s": 1, "m": 60, "h": 3600, "d": 86400, "w": 604800}
 _UNIT_NAMES = ["milliseconds", "seconds", "secs", "minutes", "mins", "hours", "hrs", "days", "weeks"]
-_AMOUNT = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-z]+)\s*")
+_MONTHS_ELSEWHERE = ("M", "MS")  # In systemd, Grafana or pandas.
+_AMOUNT = re.compile(r"\s*(\d+(?:\.\d+)?)\s*([a-zA-Z]+)\s*")
 
 
 def duration(text: str) -> float:
     """Seconds, from the likes of `30d`, `1h30m` or `2 weeks`."""
-    lowered = text.lower()
-    parts = list(_AMOUNT.finditer(lowered))
-    if not parts or "".join(part[0] for part in parts) != lowered:
+    parts = list(_AMOUNT.finditer(text))
+    if not parts or "".join(part[0] for part in parts) != text:
         raise ValueError(f"{text!r} is not a duration; give a number and a unit, such as 30d, 12h or 90s")
-    total = 0.0
+    total, unit = 0.0, ""
     for part in parts:
-        if part[2] not in _UNITS and part[2].removesuffix("s") + "s" not in _UNIT_NAMES:
-            raise ValueError(f"{text!r} has the unit {part[2]!r}; use one of {', '.join(_UNITS)}")
-        total += float(part[1]) * _UNITS["ms" if part[2].startswith(("ms", "mil")) else part[2][0]]
+        within_a_day = unit.startswith(("h", "m", "s"))  # As in 1H30M.
+        amount, unit = part[1], part[2].lower()
+        if part[2] in _MONTHS_ELSEWHERE and not within_a_day:
+            raise ValueError(
+                f"{text!r} could mean months, which are not a unit here; write {float(amount) * 30:g}d for those, or "
+                f"{amount}{unit} for {'minutes' if unit == 'm' else 'milliseconds'}"
+            )
+        if unit not in _UNITS and unit.removesuffix("s") + "s" not in _UNIT_NAMES:
+            raise ValueError(f"{text!r} has the unit {unit!r}; use one of {', '.join(_UNITS)}")
+        total += float(amount) * _UNITS["ms" if unit.startswith(("ms", "mil")) else unit[0]]
     return total
 
 
@@ -39,7 +46,7 @@ def parse_since(text: str) -> datetime | float:
     except ValueError:
         if sum(text.count(mark) for mark in "-/.") > 1:
             raise ValueError(f"since {text!r} is not a date that reads one way only; write it as 2027-01-31") from None
-        if not _AMOUNT.match(text.lower()):
+        if not _AMOUNT.match(text):
             raise ValueError(
                 f"since {text!r} is neither a duration, such as 2h, nor a date, such as 2027-01-31"
             ) from None

@@ -13,6 +13,7 @@ import typer
 
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage
+from actorflow._core.options import new_path
 from actorflow._store import location
 from actorflow._store.records import moment
 
@@ -67,7 +68,7 @@ def start(
             retention=common.duration(retention) if retention else None,
             role={},
         )
-        settings = dataclasses.replace(settings, role="server", temp_dir=temp_dir and os.path.abspath(temp_dir))
+        settings = dataclasses.replace(settings, role="server", temp_dir=temp_dir and new_path("--temp-dir", temp_dir))
         reach = (host, port) if host else None
         settings = dataclasses.replace(settings, gpus=tuple(find_gpus(num_gpus)), address=reach, executor=factory)
         from actorflow._cluster import launcher, manager

@@ -16,6 +16,9 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
+from actorflow._core.options import new_path
+
+_TEMP_DIR = "ACTORFLOW_TEMP_DIR"
 # A shell costs a megabyte and outlives SIGKILL of its parent, whose end it sees as the end of its input.
 _SCRIPT = """
 trap '' HUP INT TERM
@@ -94,8 +97,8 @@ class Janitor:
 
     def __init__(self, node_id: str, temp_dir: str | None = None) -> None:
         shared = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").total >= _ENOUGH_SHARED_MEMORY
-        root = temp_dir or os.environ.get("ACTORFLOW_TEMP_DIR") or ("/dev/shm" if shared else tempfile.gettempdir())
-        self.scratch = os.path.join(os.path.abspath(root), f"actorflow-{node_id}")
+        root = temp_dir or os.environ.get(_TEMP_DIR) or ("/dev/shm" if shared else tempfile.gettempdir())
+        self.scratch = os.path.join(new_path(_TEMP_DIR, root), f"actorflow-{node_id}")
         self._node_id = node_id
         self._lock = threading.Lock()
         self._groups: set[int] = set()

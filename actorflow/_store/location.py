@@ -9,6 +9,7 @@ import socket
 from pathlib import Path
 from urllib.parse import quote, unquote
 
+from actorflow._core.options import new_path
 from actorflow.exceptions import StoreError
 
 VARIABLE = "ACTORFLOW_STORAGE"
@@ -18,6 +19,15 @@ _URL = re.compile(r"([a-z][a-z0-9]*)(?:\+\w+)?://(.*)", re.IGNORECASE | re.DOTAL
 _KEYWORDS = re.compile(r"(host|hostaddr|port|dbname|user|password|service)\s*=\S*\s+\w+\s*=")
 # Up to the last @, unless what follows the colon is a port and that @ lies in the options.
 _CREDENTIALS = re.compile(r"^([^:/?]*):(?!\d+(?:/[^@]*)?\?.*=)([^?]*@|.*?@)")
+_WRITE_URL = "write postgresql://USER:PASSWORD@HOST/DATABASE or sqlite:///FILE, or begin a folder's name with ./"
+_SCHEME = r"(jdbc:)?(postgres\w*|pg|pgsql|psql|sqlite3?|mysql|mariadb|file)(\+\w+)?"
+# Text that would make a folder, but was meant as something else.
+_MISTAKES = {
+    r"(^|:):memory:|^:memory$|^memory:$": "cannot be in memory, since a store outlives its process; give a folder",
+    rf"^{_SCHEME}\s*([:;\\]|//)|:\s*//|^[a-z][\w+-]+:/": f"looks like a mistyped URL; {_WRITE_URL}",
+    r"^(//|(?![./~]))(.*:.*@|[^/]+@[^/]+/|[\w.-]+:(\d{2,5}/|5432$))": f"looks like a URL with no scheme; {_WRITE_URL}",
+    r"^(host|hostaddr|dbname|service|server|password)\s*=": f"is a connection string; {_WRITE_URL}",
+}
 
 
 def _escape_password(match: re.Match[str]) -> str:
@@ -37,13 +47,27 @@ def locate(storage: str | os.PathLike[str] | None) -> str:
         if scheme in ("postgres", "postgresql"):
             return f"postgresql://{_CREDENTIALS.sub(_escape_password, rest)}"
         if scheme == "sqlite" and rest.startswith("/") and rest[1:] and ":memory:" not in rest:
-            return _SQLITE + os.path.realpath(os.path.expanduser(rest[1:].partition("?")[0]))
+            return _checked(file := rest[1:].partition("?")[0], _SQLITE + os.path.realpath(os.path.expanduser(file)))
         if scheme != "file":
             raise StoreError(f"storage must be a folder, a sqlite:///FILE URL or a PostgreSQL URL, not {shown(given)}")
         given = rest
     path = os.path.realpath(os.path.expanduser(given))
     is_file = os.path.isfile(path) or (path.endswith((".db", ".sqlite", ".sqlite3")) and not os.path.isdir(path))
-    return _SQLITE + (path if is_file else os.path.join(path, FILE_NAME))
+    return _checked(given, _SQLITE + (path if is_file else os.path.join(path, FILE_NAME)))
+
+
+def _checked(typed: str, url: str) -> str:
+    """Refuse to make a new store at a mistyped path. The errors do not quote it, since it may hold a password."""
+    if os.path.exists(url.removeprefix(_SQLITE)):
+        return url
+    for pattern, cause in _MISTAKES.items():
+        if re.search(pattern, typed, re.IGNORECASE):
+            raise StoreError(f"storage {cause}")
+    try:
+        new_path("storage", typed)
+    except ValueError as error:
+        raise StoreError(str(error)) from None
+    return url
 
 
 def file_of(url: str) -> str | None:
