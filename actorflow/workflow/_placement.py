@@ -19,7 +19,7 @@ from actorflow._format.fingerprint import fingerprint
 from actorflow._format.naming import INTERACTIVE, PYTHON
 from actorflow._store import moves, queries, runs
 from actorflow._store.records import APP_HOME, MANAGER_HOME, PINNED_HOME, Program, RunRow
-from actorflow.exceptions import SerializationError, WorkflowConflictError
+from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow import _programs
 from actorflow.workflow._definition import Request
 from actorflow.workflow._engine import Engine
@@ -162,20 +162,27 @@ class Placement:
         return await self._move_children(row.key, destination.home)
 
     async def _is_new(self, row: RunRow, home: str, program: Program) -> bool:
-        """Another digest alone proves nothing, since a global may be the time. Nor does the home of another job."""
+        """Whether this script's files or variables differ from the run's.
+
+        Another digest alone does not show that, since a global may hold the time. Another home does only if the same
+        manager gave both, and not to a job on a cluster, which always gets one of its own.
+        """
         same_manager = home.rpartition("/")[0] == row.home.rpartition("/")[0]
         if home != row.home and same_manager and not self._settings.joined:
             return True
-        if program.digest != row.code:
-            stored: Program = await (await self._node.part(Access).open()).read(runs.program, row.code)
-            before, now = json.loads(stored.details), json.loads(program.details)
-            if before["scripts"] != now["scripts"] or any(origin == INTERACTIVE for origin, _ in now["addresses"]):
-                return True
-            try:
-                _programs.load(stored, prefer_copy=True)
-            except SerializationError:  # As when a secret that it uses has changed.
-                return True
-        return imports.edited_since(row.resumed_at or row.created_at)
+        if imports.edited_since(row.resumed_at or row.created_at):
+            return True
+        if program.digest == row.code:
+            return False
+        stored: Program = await (await self._node.part(Access).open()).read(runs.program, row.code)
+        before, now = json.loads(stored.details), json.loads(program.details)
+        if before["scripts"] != now["scripts"] or any(origin == INTERACTIVE for origin, _ in now["addresses"]):
+            return True
+        try:
+            _programs.load(stored, prefer_copy=True)
+        except Exception:  # As when a secret that it uses has changed.
+            return True
+        return False
 
     async def _move_children(self, parent: int, home: str) -> list[RunRow]:
         store, parents, blocked = await self._node.part(Access).open(), [parent], []

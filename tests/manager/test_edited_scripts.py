@@ -127,3 +127,21 @@ workflow.run_async(job.bind(), workflow_id="a")
         workflow.cancel("a")
     reaches("a", "CANCELED" if ending == "cancelled" else "SUCCESSFUL")
     assert project.lines("cleaned") == ["2"]
+
+
+def test_a_script_that_keeps_its_runs_takes_one_from_a_live_copy_of_itself_only_after_an_edit(project):
+    def write(edition):
+        ending = "note('', 'started')\ngate('go')"
+        return project.write("script.py", f"{PRELUDE}af.init(detach=False)\n{JOB.format(edition=edition)}{ending}")
+
+    def start(script):
+        count = len(project.lines("started"))
+        project.start(script, "waiting")
+        until(lambda: len(project.lines("started")) > count, 60)
+        return row_of("waiting").home
+
+    script = write("old")
+    assert start(script) == start(script) != start(write("new"))
+    workflow.send("waiting", "approved")
+    assert workflow.get_output("waiting") == ["report new", None]
+    project.write("go", "")
