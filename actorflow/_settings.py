@@ -9,7 +9,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from actorflow._core import options as opts
-from actorflow._core import runtime
+from actorflow._core import runtime, symlinks
 from actorflow._core.node import Settings
 from actorflow._store import location
 
@@ -62,6 +62,7 @@ def settings_from(
         resources=opts.custom_resources("resources", resources or {}),
         max_workers=None if max_workers is None else opts.whole(1)("max_workers", max_workers),
         log_to_driver=log_to_driver,
+        symlinks=symlinks.find(),
         storage=location.locate(storage),
         store_timeout=opts.seconds("store_timeout", store_timeout),
         retention=opts.optional_seconds("retention", retention),

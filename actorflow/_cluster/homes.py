@@ -21,7 +21,7 @@ from actorflow._cluster.member import Member
 from actorflow._core import imports, janitor
 from actorflow._core.node import LocalNode
 from actorflow._core.scheduler import UNIT
-from actorflow._store import control, nodes, queries, queues, runs
+from actorflow._store import control, moves, nodes, queries, queues, runs
 from actorflow._store.records import MANAGER_HOME, Topic
 from actorflow._store.sql import Row, Tx
 from actorflow._wire.link import Link, Message
@@ -52,12 +52,14 @@ class Child:
         self._orders: Message = ()
         self._unheard: deque[asyncio.Future[bool]] = deque()  # One for each order that it has not yet answered.
         self.missed_at: float | None = None  # Since when it has been absent from the store's nodes.
-        node, context = homes.node, home.context
+        node = homes.node
+        context = self.context = home.context_now()
         node.janitor.start()
         self.import_log = os.path.join(node.janitor.scratch, f"{self.node_id}.imports")
         job = dataclasses.replace(context.job, id=context.job.id or self.node_id)
         settings = dataclasses.replace(node.settings, job=job, role="context", manager=node.node_id, retention=None)
         settings = dataclasses.replace(settings, adopt=bool(context.app), joined=node.settings.role == "server")
+        settings = dataclasses.replace(settings, symlinks=context.symlinks)
         if node.settings.role != "server":
             sizes = {name: getattr(context, name) for name in ("num_cpus", "num_gpus", "resources")}
             settings = dataclasses.replace(settings, **sizes)
@@ -112,7 +114,7 @@ class Child:
             self.home.failed_starts += 1
             self.home.failure, self.home.failed_at = self.failure, time.monotonic()
         if code:
-            log.warning("the node %s of %s %s", self.node_id, self.home.context.folder, janitor.describe_exit(code))
+            log.warning("the node %s of %s %s", self.node_id, self.context.folder, janitor.describe_exit(code))
         self.exited.set_result(None)
         self.link.abort()
         while self._unheard:
@@ -137,6 +139,14 @@ class Home:
     def child(self) -> Child | None:
         return next((child for child in self.children if not child.alone), None)
 
+    def context_now(self) -> Context:
+        """What a new node gets: the latest release, unless it must match a script that is sending it tasks."""
+        return self.context if self.context.job.id and self.clients else self.context.latest()
+
+    def has_old_code(self) -> bool:
+        child = self.child
+        return child is not None and (child.context != self.context_now() or imports.is_stale(child.import_log))
+
     def may_start(self) -> bool:
         return time.monotonic() - self.failed_at >= min(self.failed_starts, 10)
 
@@ -159,7 +169,7 @@ class Homes:
     async def home_for(self, context: Context) -> Home:
         for home in self.homes.values():
             if home.context == context and not home.stale:
-                home.stale = not context.app and bool(home.child and imports.is_stale(home.child.import_log))
+                home.stale = not context.app and home.has_old_code()
                 if not home.stale:
                     break
         else:
@@ -233,6 +243,7 @@ class Homes:
         if due.next_time is not None and due.next_time <= store.now():
             await store.write(queues.admit_due)
         self._end_lost(home)
+        await self._leave_deleted_release(home)
         if home.failed_starts >= FAILED_STARTS and not home.context.app:
             home.failed_starts = 0
             why = f"no process could be started for it: {home.failure}. Mend that, then resume it"
@@ -252,6 +263,15 @@ class Homes:
                 await self.member.serve(self, list(self.homes))
         return 0.1 if due.suspects else POLL
 
+    async def _leave_deleted_release(self, home: Home) -> None:
+        """A node whose release is gone can import nothing and start no worker, so its runs go to the new release."""
+        if not (child := home.child) or all(os.path.isdir(link.target) for link in child.context.symlinks):
+            return
+        if not home.context.app and (latest := child.context.latest()) != child.context:
+            home.stale = True
+            if await self.member.store.read(runs.has_work, home.id):
+                await self.member.store.write(moves.move_home, home.id, (await self.home_for(latest)).id)
+
     def _end_lost(self, home: Home) -> None:
         """A node that was taken for dead, and has not joined again, is frozen. Another must start in its place."""
         now, known = time.monotonic(), self.member.known()
@@ -261,7 +281,7 @@ class Homes:
             elif now - (missed_at := child.missed_at or now) <= self.member.store.database.lease:
                 child.missed_at = missed_at
             else:
-                log.warning("the node %s of %s has stopped answering", child.node_id, home.context.folder)
+                log.warning("the node %s of %s has stopped answering", child.node_id, child.context.folder)
                 janitor.kill_group(child.process.pid)
 
     async def _adopt_orphans(self) -> None:

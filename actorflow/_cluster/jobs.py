@@ -48,4 +48,4 @@ def context_of(node: LocalNode, request: Call, node_id: str, job: str) -> tuple[
     home = next(home for home in jobs.homes.homes.values() if any(c.node_id == node_id for c in home.children))
     job = next((name for name, known in jobs.current().items() if known is home), job)
     jobs.current().setdefault(job, home)
-    return job, home.context
+    return job, next(child.context for child in home.children if child.node_id == node_id)

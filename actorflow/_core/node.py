@@ -26,6 +26,7 @@ from actorflow._core.objects import Failure, ObjectRef, Payload, pinned
 from actorflow._core.placer import Placer
 from actorflow._core.scheduler import UNIT, Grant, Scheduler
 from actorflow._core.segments import Segments
+from actorflow._core.symlinks import Symlink
 from actorflow._core.watchdog import Watchdog
 from actorflow._core.worker import Worker
 from actorflow._format.errors import describe
@@ -46,6 +47,7 @@ class Settings:
     max_workers: int | None = None
     log_to_driver: bool = True
     temp_dir: str | None = None
+    symlinks: tuple[Symlink, ...] = ()
     manager: str | None = None  # The id of the manager that started this node.
     # For the layers above.
     role: str = ""  # For a manager and its nodes, as in the store's table of nodes.

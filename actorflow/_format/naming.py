@@ -7,6 +7,7 @@ import os
 import sys
 from typing import Any, Self
 
+from actorflow._format.releases import script_path
 from actorflow.exceptions import SerializationError
 
 PYTHON = f"{sys.version_info.major}.{sys.version_info.minor}"
@@ -58,14 +59,14 @@ class ClassDefinition(Definition):
         raise TypeError(f"{self.__name__} is decorated; inherit from {self.__name__}.__wrapped__, the plain class")
 
 
-_real_path = functools.lru_cache(maxsize=16)(os.path.realpath)  # It is asked for with each class that is unpickled.
+_script_path = functools.lru_cache(maxsize=16)(script_path)  # It is asked for with each class that is unpickled.
 
 
 def origin_of(module: str) -> str:
     if module != "__main__":
         return module
     path = getattr(sys.modules.get("__main__"), "__file__", None)
-    return _real_path(path) if path and not path.startswith("<") else INTERACTIVE
+    return _script_path(path) if path and not path.startswith("<") else INTERACTIVE
 
 
 def is_script(origin: str) -> bool:
@@ -83,7 +84,8 @@ def find(module: str, qualname: str) -> Any:
 def find_here(address: Address) -> Any:
     """This process's own copy of what is at `address`, or None. Imports nothing."""
     origin, qualname = address
-    return find("__main__" if origin == origin_of("__main__") else origin, qualname)
+    is_main = (_script_path(origin) if os.sep in origin else origin) == origin_of("__main__")
+    return find("__main__" if is_main else origin, qualname)
 
 
 def require_python(version: str, what: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import select, update
 
 from actorflow._store import control, mail, runs, schema
-from actorflow._store.records import ENDED, RunRow, Topic
+from actorflow._store.records import ACTIVE, ENDED, RunRow, Topic
 from actorflow._store.sql import Bytes, Int, Ints, Statement, Str, Tx
 
 table = schema.runs
@@ -31,6 +31,16 @@ def move(tx: Tx, key: int, destination: Destination, graph: bytes | None) -> Non
             control._replace_input(tx, key, graph, seed)
         mail.poke(tx, key)
         tx.topics |= Topic.WORK | Topic.OWNERS
+
+
+@Statement
+def _active_in(home: Str) -> Any:
+    return select(table.c.key, table.c.code).where(table.c.status.in_(ACTIVE), table.c.home.concat("") == home)
+
+
+def move_home(tx: Tx, home: str, new_home: str) -> None:
+    for key, code in tx.all(_active_in, home):
+        move(tx, key, Destination(new_home, code), None)
 
 
 @Statement
