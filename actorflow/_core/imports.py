@@ -27,15 +27,15 @@ def _installed_folders() -> tuple[str, ...]:
     return tuple({paths[name] + os.sep for name in ("stdlib", "purelib", "platlib")})
 
 
-def edited_since(moment: float) -> bool:
-    """Whether one of the user's own files that this process has loaded was written or put in place after a time."""
-    installed = _installed_folders()
+def last_edit() -> float:
+    """When one of the user's own files that this process has loaded was last written or put in place."""
+    installed, latest = _installed_folders(), 0.0
     for module in list(sys.modules.values()):
         path = vars(module).get("__file__") if type(module) is ModuleType else None
-        with suppress(OSError):
-            if path and not path.startswith(installed) and os.stat(path).st_ctime > moment:
-                return True
-    return False
+        if path and not path.startswith(installed):
+            with suppress(OSError):
+                latest = max(latest, os.stat(path).st_ctime)
+    return latest
 
 
 class _Recorder:

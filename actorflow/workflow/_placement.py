@@ -46,6 +46,7 @@ class Placement:
         self._programs: dict[object, tuple[_programs.Source, Program]] = {}
         self._saved: dict[bytes, float] = {}
         self._last_home: tuple[object, str, float] = (None, "", 0.0)
+        self._compared: dict[tuple[bytes, bytes], tuple[float, bool]] = {}
 
     async def place(self, request: Request, save: bool) -> Placed:
         source, what = request.source, f"an argument of {request.name}"
@@ -170,11 +171,17 @@ class Placement:
         same_manager = home.rpartition("/")[0] == row.home.rpartition("/")[0]
         if home != row.home and same_manager and not self._settings.joined:
             return True
-        if imports.edited_since(row.resumed_at or row.created_at):
-            return True
-        if program.digest == row.code:
+        if (key := (row.code, program.digest)) not in self._compared:  # A script may start many ids again.
+            if len(self._compared) >= 256:
+                self._compared.clear()
+            self._compared[key] = imports.last_edit(), await self._differs(row.code, program)
+        edited_at, differs = self._compared[key]
+        return differs or edited_at > (row.resumed_at or row.created_at)
+
+    async def _differs(self, code: bytes, program: Program) -> bool:
+        if program.digest == code:
             return False
-        stored: Program = await (await self._node.part(Access).open()).read(runs.program, row.code)
+        stored: Program = await (await self._node.part(Access).open()).read(runs.program, code)
         before, now = json.loads(stored.details), json.loads(program.details)
         if before["scripts"] != now["scripts"] or any(origin == INTERACTIVE for origin, _ in now["addresses"]):
             return True

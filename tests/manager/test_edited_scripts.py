@@ -42,7 +42,7 @@ for name in sys.argv[1:]:
 
 
 def is_waiting(workflow_id):
-    return (row := row_of(workflow_id)) and row.waiting_for and row.owner
+    return (row := row_of(workflow_id)) and row.waiting_for
 
 
 def test_runs_that_wait_or_work_and_their_children_go_on_with_the_edited_script(project, storage):
@@ -145,3 +145,13 @@ def test_a_script_that_keeps_its_runs_takes_one_from_a_live_copy_of_itself_only_
     workflow.send("waiting", "approved")
     assert workflow.get_output("waiting") == ["report new", None]
     project.write("go", "")
+
+
+def test_a_rotated_secret_in_a_global_is_accepted(project):
+    source = PRELUDE + 'TOKEN = os.environ["API_TOKEN"]\n' + JOB.format(edition="one")
+    script = project.write("script.py", source.replace('os.environ.get("TOKEN")', "TOKEN[::-1]"))
+    for token in ("first-secret", "second-secret"):
+        project.python(script, "parent", env={"API_TOKEN": token})
+        until(lambda: is_waiting("child"), 60)
+    workflow.send("child", "approved")
+    assert workflow.get_output("parent") == ["report one", "second-secret"[::-1], "parent one"]

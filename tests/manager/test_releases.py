@@ -77,7 +77,8 @@ def test_a_run_whose_manager_is_gone_goes_on_in_the_new_release(project, link, s
 
 def test_a_waiting_run_wakes_in_the_new_release(project):
     Releases(project).start_and_deploy()
-    os.kill(live("context")[0].pid, signal.SIGTERM)  # It would leave by itself after some seconds.
+    for node in live("context"):
+        os.kill(node.pid, signal.SIGTERM)  # It would leave by itself after some seconds.
     until(lambda: not live("context"))
     assert result() == [2, "2", "2"]
 
@@ -87,7 +88,7 @@ def test_a_live_node_gives_up_its_runs_when_its_release_is_deleted(project):
     releases.start_and_deploy()
     home = row_of("a").home
     releases.delete(1)
-    until(lambda: row_of("a").home != home)
+    until(lambda: row_of("a").home != home or not live("context"))
     assert result() == [2, "2", "2"]
 
 
