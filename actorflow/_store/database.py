@@ -53,6 +53,9 @@ class Database:
     def configure(self) -> None:
         """Change what must be changed for commits to last, or raise `StoreError`."""
 
+    def close(self) -> None:
+        """Let go of what `configure` took."""
+
     def require_safe(self, tx: Tx) -> None:
         """Raise `StoreError` if somebody has since undone that, so that this transaction's commit could be lost."""
 

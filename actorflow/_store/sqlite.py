@@ -13,12 +13,13 @@ import os
 import random
 import sqlite3
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-from actorflow._store import location, nodes
+from actorflow._store import location
 from actorflow._store.database import Database
 from actorflow._store.sql import Tx
 from actorflow.exceptions import StoreError
@@ -67,6 +68,7 @@ class SQLite(Database):
         self.path = Path(location.file_of(url) or "")
         self._inode: int | None = None
         self._wal = True
+        self._unlock: Callable[[], object] = lambda: None
         self._commits = 0
         self._checked_at = 0.0
         for path in (self.path, self.path.parent):
@@ -98,6 +100,23 @@ class SQLite(Database):
                     "program set journal_mode=WAL; or upgrade to SQLite 3.51.3"
                 )
             time.sleep(random.SystemRandom().uniform(0.01, 0.1))
+        if not location.is_shared(self.url):  # For `_is_in_use`.
+            self._unlock = weakref.finalize(self, os.close, folder := os.open(self.path.parent, os.O_RDONLY))
+            fcntl.flock(folder, fcntl.LOCK_SH)
+
+    def close(self) -> None:
+        self._unlock()
+
+    def _is_in_use(self) -> bool:
+        """Whether a process of actorflow's has opened the store in this folder."""
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(folder)
+        return False
 
     def _choose_journal(self) -> bool:
         """False if the file must leave WAL mode, and another connection keeps it from that."""
@@ -113,8 +132,8 @@ class SQLite(Database):
             except sqlite3.OperationalError as error:
                 if not (shared and self.is_locked(error)):
                     raise
-                # In a folder of actorflow's, the tables are then those of a live node's transactional steps.
-                return not named and self.has_tables(tx) and bool(nodes.census(tx)[0])
+                # The tables have then come since the folder's file was opened, as transactional steps may make them.
+                return not named and self._is_in_use()
             self._wal = _in_wal_mode(tx)
             return not (shared and self._wal)
 

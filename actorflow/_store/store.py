@@ -177,6 +177,7 @@ class Store:
             source.put(None)
         unsent, self._gathered = self._gathered, []
         await asyncio.wait(self._ended, timeout=2)
+        self.database.close()
         for job in unsent:
             if job.awaited and job.done:
                 job.done(StoreError(_CLOSED))
