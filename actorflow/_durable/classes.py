@@ -7,6 +7,8 @@ import functools
 import inspect
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
+from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
 from actorflow._core import options as opts
@@ -16,7 +18,8 @@ from actorflow._core.functions import Checker, submit
 from actorflow._core.handles import HandleMethod, MethodInfo, methods_of
 from actorflow._core.node import LocalNode
 from actorflow._core.objects import NONE, ObjectRef, value_of
-from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, key_within, serving
+from actorflow._durable.contents import contents_of
+from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, serving
 from actorflow._format.naming import ClassDefinition, Definition
 from actorflow._store.records import GIVEN_KEY
 from actorflow.workflow._bridge import refuse_in_transaction
@@ -30,6 +33,8 @@ else:
 _OPTIONS: dict[str, opts.Check] = {"key": opts.text, "delay": opts.seconds, "timeout": opts.seconds}
 # The durable classes that this process defines, by the name under which their state is stored.
 defined: weakref.WeakValueDictionary[str, DurableClass[Any]] = weakref.WeakValueDictionary()
+# The instance whose state is being loaded.
+restoring: ContextVar[object] = ContextVar("actorflow_restoring")
 
 
 class DurableClass(ClassDefinition, Generic[T]):
@@ -44,9 +49,14 @@ class DurableClass(ClassDefinition, Generic[T]):
         super().__init__(cls)
         self.name = cls.__name__ if name is None else opts.text("name", name)
         self._methods = {name: info for name, info in methods_of(cls).items() if not name.startswith("_")}
-        self._takes_key = "key" in inspect.signature(cls).parameters
+        contents_of(cls)
         try:
-            inspect.signature(cls).bind(**{"key": ""} if self._takes_key else {})
+            signature = inspect.signature(cls)
+        except ValueError:  # It has the constructor of a built-in container.
+            signature = inspect.Signature()
+        self._takes_key = "key" in signature.parameters
+        try:
+            signature.bind(**{"key": ""} if self._takes_key else {})
         except TypeError as error:
             raise TypeError(
                 f"{cls.__name__} is made on first use, so it can need no argument but `key`: {error}"
@@ -61,6 +71,12 @@ class DurableClass(ClassDefinition, Generic[T]):
     def get(self, key: str | int) -> DurableHandle[T]:
         """The handle of the actor with this key. It is loaded, or made, by its first call."""
         return DurableHandle(self, opts.text("key", str(key) if type(key) is int else key))
+
+    @staticmethod
+    def _restored(method: str | None = None) -> Any:
+        """The instance whose state is being loaded, or a method of it. Stored states call this by its name."""
+        instance = restoring.get()
+        return MethodType(getattr(type(instance), method), instance) if method else instance
 
     def _plan(self, method: str) -> tuple[Plan, Checker, Terms]:
         plans = self._plans = self._plans or {}
@@ -140,33 +156,59 @@ class DurableMethod(HandleMethod):
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
         """Call the method. Its result comes once the actor's state is on disk. In a workflow, this is a step."""
-        cls, key = self._handle._class, self._handle._key
-        plan, checker, terms = cls._plan(self._name)
-        checker.check(args, kwargs)
-        refuse_in_transaction()
-        terms, within = self._terms or terms, runtime.scope.get()
+        plan, terms = self._checked(args, kwargs)
+        within = runtime.scope.get()
         if within is not None and within.is_body:
-            step = within.step(plan, (key, terms._replace(is_step=True), None, *args), kwargs)
+            step = within.step(plan, (self._handle._key, terms._replace(is_step=True), None, *args), kwargs)
             step.actor = self._handle
+            if terms.delay is not None:
+                from actorflow._durable.requests import withdraw_step
+
+                step.withdraw = functools.partial(
+                    withdraw_step, step.actor._class.name, step.actor._key, terms.call_key
+                )
             return step  # type: ignore[no-any-return]
         node, call = runtime.active or runtime.current(), new_call(plan, args, kwargs)
         if not isinstance(node, LocalNode):
-            return _from_worker(plan, key, terms, call)
-        visit = Visit(cls, key, self._name, terms, call)
+            return _from_worker(plan, self._handle._key, terms, call)
+        if (stored := self._send(node, terms, call, within).stored) and not node.on_own_loop():
+            waiting.answer(stored)
+        return call.ref
+
+    async def schedule(self, /, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
+        """Store a delayed call, and give its ref once the call is on disk. With no `delay`, it is due at once."""
+        plan, terms = self._checked(args, kwargs)
+        within, outer = runtime.scope.get(), serving.get()
+        if (within is not None and within.is_body) or (outer and outer.running):
+            raise RuntimeError(
+                f"a workflow's body or a durable actor's method stores a delayed call with its own progress: write "
+                f"{self._name}.options(delay=...).remote(...) in place of `await {self._name}.schedule(...)`"
+            )
+        node, call, terms = runtime.current(), new_call(plan, args, kwargs), terms._replace(delay=terms.delay or 0)
+        if not isinstance(node, LocalNode):
+            return (await _from_worker(plan, self._handle._key, terms._replace(until_stored=True), call))[0]  # type: ignore[no-any-return]
+        await self._send(node, terms, call, within).on_disk()
+        return call.ref
+
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Terms]:
+        plan, checker, terms = self._handle._class._plan(self._name)
+        checker.check(args, kwargs)
+        refuse_in_transaction()
+        return plan, self._terms or terms
+
+    def _send(self, node: LocalNode, terms: Terms, call: Call, within: object) -> Visit:
+        visit = Visit(self._handle._class, self._handle._key, self._name, terms, call)
         if (outer := serving.get()) and outer.running and _joins(outer, visit):
-            return call.ref
+            return visit
         if terms.delay is not None:
-            node.finish_first(stored := ObjectRef[Any]())
-            visit.stored = stored
+            visit.hold_until_stored(node)
         if node.on_own_loop():
             node.part(Desk).take(visit, outer or within)
-            return call.ref
+            return visit
         node.post(lambda: node.part(Desk).take(visit, outer or within))
         if node.refusal:
             raise node.refusal.error()
-        if visit.stored:
-            waiting.answer(visit.stored)
-        return call.ref
+        return visit
 
 
 def _joins(outer: Visit, visit: Visit) -> bool:
@@ -178,10 +220,8 @@ def _joins(outer: Visit, visit: Visit) -> bool:
         assert outer.call.host
         outer.call.host.mind(visit)  # type: ignore[attr-defined]
         return True
-    if (outer_key := outer.terms.call_key) and not visit.terms.call_key:
-        outer.calls += 1  # If the outer call is made again, this one still counts once.
-        call_key = key_within(outer.cls.name, outer.key, outer_key, outer.calls, visit.method)
-        visit.terms = visit.terms._replace(call_key=call_key)
+    if outer.inner:
+        outer.inner.join(visit)
     return False
 
 
@@ -207,15 +247,18 @@ async def _relay(
     call.deps = deps or call.deps
     visit = Visit(cls, key, method, terms, call)
     if terms.is_step:
-        visit.owner = task.tag.run, task.tag.epoch
+        visit.step = task.tag.run, task.tag.epoch, task.tag.step_key
     elif terms.delay is not None:
-        node.finish_first(stored := ObjectRef[Any]())
-        visit.stored = stored
+        visit.hold_until_stored(node)
+        task.ref._state = call  # So that `af.cancel` withdraws it, while it outlives the task that made it.
     node.part(Desk).take(visit, task.tag.run if terms.is_step else task.caller)
+    if terms.until_stored:
+        await visit.on_disk()
+        return [call.ref]
     try:
         await call.ref._done()
     except asyncio.CancelledError:
-        if terms.delay is None:  # A delayed call outlives the task or the copy of a run that made it.
+        if terms.delay is None or terms.is_step:  # A step's delayed call stays stored, until `withdraw_step`.
             node.calls.cancel(call, False)
         raise
     return value_of(call.ref._outcome or NONE)

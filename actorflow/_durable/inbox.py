@@ -14,23 +14,26 @@ from typing import TYPE_CHECKING, Any
 from actorflow._cluster.access import POLL, Access
 from actorflow._core.calls import Call
 from actorflow._core.objects import NONE, Failure, ObjectRef, Outcome
+from actorflow._durable import requests
+from actorflow._durable.requests import Request
 from actorflow._durable.visits import Desk, Terms, Visit
 from actorflow._store import actors
 from actorflow._store.actors import Posted, Posting, Reply, Waiting
 from actorflow._store.records import MADE_UP_KEY, Topic, new_key
 from actorflow._store.store import Store
-from actorflow.exceptions import NodeDiedError, StoreError
-from actorflow.workflow._stored import as_payload, decode, encode, freeze, stored_error
+from actorflow.exceptions import NodeDiedError, StoreError, TaskCancelledError
+from actorflow.workflow._stored import as_payload, freeze, stored_error
 
 if TYPE_CHECKING:
     from actorflow._durable.classes import DurableClass
 
 
 def visit_of(cls: DurableClass[Any], found: Waiting) -> Visit:
-    method, delay, timeout, chain, args = decode(found.request)
-    call = Call(cls._plan(method)[0], as_payload(args), ObjectRef())
-    visit = Visit(cls, found.key, method, Terms(found.call_key, delay, timeout), call)
-    visit.found, visit.row, visit.tries, visit.chain = True, found.id, found.tries, chain
+    request = requests.read_request(found.request, found.call_key)
+    call = Call(cls._plan(request.method)[0], as_payload(request.args), ObjectRef())
+    visit = Visit(cls, found.key, request.method, Terms(found.call_key, request.delay, request.timeout), call)
+    visit.found, visit.row, visit.tries, visit.chain = True, found.id, found.tries, request.chain
+    visit.origin, visit.is_of_step = request.origin, request.maker is not None
     return visit
 
 
@@ -54,16 +57,26 @@ class Inbox:
         self._last_at = max(self._last_at, self._store.now())
         return self._last_at
 
-    def posting(self, visit: Visit) -> Posting:
-        terms, what = visit.terms, visit.call.plan.an_argument
-        request = encode((visit.method, terms.delay, terms.timeout, visit.waiting(), freeze(visit.args, what)), what)
+    def _prepare(self, visit: Visit, due_at: float | None = None) -> tuple[Posting, Request]:
+        terms, args = visit.terms, freeze(visit.args, visit.call.plan.an_argument)
+        request = Request(visit.method, terms.delay, terms.timeout, visit.waiting(), args, visit.origin)
         call_key = terms.call_key or MADE_UP_KEY + os.urandom(12).hex()
-        visit.sent, visit.args, visit.call.args, visit.outer = True, b"", b"", None
-        return Posting(new_key(), visit.cls.name, visit.key, call_key, request, self.now() + (terms.delay or 0))
+        visit.sent, visit.outer = True, None
+        if not (visit.step and terms.delay is not None):  # That may have to be posted again.
+            visit.args = visit.call.args = b""
+        due_at = due_at or self.now() + (terms.delay or 0)
+        return Posting(new_key(), visit.cls.name, visit.key, call_key, b"", due_at), request
 
-    def post(self, visit: Visit) -> None:
-        operation = actors.post_step if visit.owner else actors.post
-        self._store.send(operation, (self.posting(visit), *visit.owner), functools.partial(self.posted, visit))
+    def posting(self, visit: Visit) -> Posting:
+        posting, request = self._prepare(visit)
+        return posting._replace(request=request.encoded())
+
+    def post(self, visit: Visit, due_at: float | None = None) -> None:
+        posted = functools.partial(self.posted, visit)
+        if visit.step:
+            self._store.send(requests.post_step, (*self._prepare(visit, due_at), *visit.step), posted)
+        else:
+            self._store.send(requests.post if visit.terms.call_key else actors.post, (self.posting(visit),), posted)
 
     def posted(self, visit: Visit, outcome: Posted | Exception) -> None:
         if isinstance(outcome, Exception):
@@ -76,9 +89,10 @@ class Inbox:
         else:
             self._desk.deadlines.pop(visit, None)
             heapq.heappush(self._later, (outcome.due_at or 0, id(visit), visit))
-            visit.call.on_stopped = functools.partial(self._store.send, actors.withdraw, (outcome.id,))
-            if visit.call.settled:
-                visit.call.on_stopped()
+            if not visit.step:  # A step is also stopped when its run leaves this node, and its call must outlive that.
+                visit.call.on_stopped = functools.partial(self._store.send, actors.withdraw, (outcome.id,))
+                if visit.call.settled:
+                    visit.call.on_stopped()
         return self._pulse.ring() if (outcome.due_at or 0) <= self._store.now() + POLL else None
 
     def work(self) -> Iterator[Visit]:
@@ -94,6 +108,7 @@ class Inbox:
                 if self._awaited:
                     with suppress(StoreError):
                         self._deliver(await self._store.read(actors.replies, list(self._awaited)))
+                        await self._note_withdrawn()
                 if len(self._awaited) > 200:  # Looking at many must leave most of the time to the work itself.
                     await asyncio.sleep(min(2 * (time.monotonic() - began), 1))
 
@@ -116,6 +131,21 @@ class Inbox:
                 self._desk.answer(visit, Failure(payload, Failure.FINAL, label) if failed else payload)
         if replies:
             self._store.send(actors.drop_replies, (list(replies),))
+
+    async def _note_withdrawn(self) -> None:
+        """See to the delayed calls that were withdrawn, or postponed until their steps post them again."""
+        delayed = [row for row, visits in self._awaited.items() if any(v.terms.delay is not None for v in visits)]
+        times = await self._store.read(actors.due_times, delayed) if delayed else {}
+        for row in delayed:
+            if row in times and (times[row] or 0) <= self._store.now():
+                continue
+            for visit in self._awaited.pop(row, ()):
+                if visit.step and visit.terms.delay is not None and not visit.call.settled:
+                    self.post(visit, self.now())  # The store refuses it unless its run really goes on here.
+                elif row in times:
+                    self._awaited.setdefault(row, []).append(visit)
+                else:
+                    self._desk.answer(visit, Failure.of(TaskCancelledError(f"{visit} was withdrawn")))
 
     def stop(self) -> None:
         self._collecting.cancel()

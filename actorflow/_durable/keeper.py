@@ -83,6 +83,9 @@ class Keeper:
                 clash = TypeError(f"{both} would share their state; give one of them @af.durable(name=...)")
                 return self.desk.fail(visit, clash)
             self._classes[cls.name] = cls
+        if visit.maker and not visit.call.settled and (failure := visit.maker.admit(visit)):
+            self.node.loop.call_soon(self.desk.answer, visit, failure)  # After the calls made beside it, as at first.
+            return None
         if visit.terms.delay is None:
             return self._resident(cls.name, visit.key).take(visit)
         return self.desk.answer(visit, NONE) if visit.call.settled else self.inbox.post(visit)

@@ -7,19 +7,22 @@ import functools
 import logging
 import time
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import CoroutineType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from actorflow._core.calls import Call
 from actorflow._core.objects import NONE, Failure, Outcome, pack, unpack
-from actorflow._durable import state
+from actorflow._durable import inner_calls, requests
 from actorflow._durable.inbox import reply_of, visit_of
+from actorflow._durable.inner_calls import InnerCalls
+from actorflow._durable.state import Loaded
 from actorflow._durable.visits import DELETE, Visit, serving
 from actorflow._format.errors import describe, printable
 from actorflow._store import actors
-from actorflow._store.actors import Commit, Posted
-from actorflow._store.records import patient
+from actorflow._store.actors import Address, Commit, Known, Posted
+from actorflow._store.records import GIVEN_KEY, patient
+from actorflow._store.sql import Tx
 from actorflow.exceptions import ActorDiedError, CallCycleError, NodeDiedError, StoreError, TaskCancelledError
 from actorflow.workflow._stored import as_payload, frozen
 
@@ -28,14 +31,15 @@ if TYPE_CHECKING:
 
 MAX_TRIES = 5
 _FIRST_LOOK = 0.005  # By then a caller that means to await its call is doing so.
+_UNKNOWN = Known()
+Writes = Sequence[Callable[[Tx], object]]
 log = logging.getLogger("actorflow")
 
 
 class Resident:
     epoch: int | None = None  # While this node has the actor.
     _state: bytes | None = None  # As committed.
-    _instance: Any = None
-    _class: object = None  # The instance's, which a notebook or a script's later run may define again.
+    _loaded: Loaded | None = None
     _current: Visit | None = None  # From its beginning until its commit.
     _task: asyncio.Task[None] | None = None
     _wake: asyncio.Future[None] | None = None
@@ -89,7 +93,7 @@ class Resident:
             self._task = self._wake = None
 
     def _finish(self, visit: Visit, outcome: Outcome) -> None:
-        self._current = None
+        self._current = visit.inner = None
         if visit.found:
             self.keeper.in_hand.discard(visit.row)
         self._desk.answer(visit, outcome)
@@ -114,7 +118,7 @@ class Resident:
         keeper.in_hand.difference_update(visit.row for visit in self._visits if visit.found)
         self._visits.clear()
         if claimed:  # What is in the inbox was sent before the calls that wait here.
-            (self.epoch, self._state, waiting), self._instance = claimed, None
+            (self.epoch, self._state, waiting), self._loaded = claimed, None
             keeper.in_hand.update(found.id for found in waiting)
             self._visits.extend([*(visit_of(cls, found) for found in waiting), *own])
         for visit in () if claimed else own:
@@ -126,56 +130,87 @@ class Resident:
             keeper.rested(self)
 
     async def _receive(self, visit: Visit) -> None:
-        known = False
-        if call_key := visit.terms.call_key:
+        known, call_key = _UNKNOWN, visit.terms.call_key
+        if call_key:
             try:
-                known, reply = await self._store.read(actors.look_up, self.kind, self.key, call_key)
+                known, outcome = await self._recall(visit, Address(self.kind, self.key, call_key))
             except StoreError as error:
                 return self._finish(visit, Failure.of(error))
-            if visit.found and (reply or not known or self.keeper.stopping):
-                return self._finish(visit, NONE)
-            if reply and not reply.failed:
-                return self._finish(visit, as_payload(reply.payload))
+            if outcome is not None:
+                return self._finish(visit, outcome)
+            if self.epoch is None:
+                return self._try_again(visit)
         if visit.call.settled:  # Its caller has given up.
             return self._finish(visit, NONE)
         try:
-            saved, outcome = await self._run(visit)
+            saved, outcome, also = await self._run(visit)
         except BaseException as error:
-            self._instance = None  # It is made again from what was committed.
+            self._loaded = None  # It is made again from what was committed.
             if self._closed or (self._task and self._task.cancelling() and not visit.call.settled):
                 self._finish(visit, Failure.of(NodeDiedError(f"the node stopped during {visit}, which had no effect")))
                 raise
             saved, outcome = self._state, self._undo(visit, error)
+            also = self._records_of_failure(visit, error, outcome)
             # An error is stored only over a row of this key, which could otherwise take effect after all.
-            call_key = call_key if known else None
-        later = visit.later or ()
+            call_key = call_key if known.row else None
+        later, deletes = visit.later or (), visit.method == DELETE and type(outcome) is not Failure
         # On SQLite nobody can take an actor from a live node, so a call that changed nothing has nothing to write.
-        if not (saved != self._state or call_key or later or self._store.database.leases or visit.method == DELETE):
+        if not (saved != self._state or call_key or later or self._store.database.leases or deletes or also):
             return self._finish(visit, outcome)
         assert self.epoch is not None
         postings = [self.keeper.inbox.posting(item) for item in later] if later else ()
+        for posting in postings:
+            if posting.call_key.startswith(GIVEN_KEY):
+                also = (*also, functools.partial(requests.withdraw_if_unwanted, address=posting.address()))
         reply = reply_of(outcome) if call_key else None
-        commit = Commit(self.kind, self.key, self.epoch, saved, call_key, reply, postings, visit.method == DELETE)
+        commit = Commit(self.kind, self.key, self.epoch, saved, call_key, reply, postings, deletes, also)
         visit.sent = True
         self._store.send(actors.commit, commit, functools.partial(self._committed, visit, saved, outcome))
         return None
 
-    async def _run(self, visit: Visit) -> tuple[bytes | None, Outcome]:
-        """The state after a call, and its result."""
-        call = visit.call
+    async def _recall(self, visit: Visit, address: Address) -> tuple[Known, Outcome | None]:
+        """What the store has of a keyed call, and its outcome if the method is not to run."""
+        known = await self._store.read(actors.look_up, address, records := inner_calls.records_of(address))
+        if visit.found and (known.reply or known.row != visit.row or self.keeper.stopping):
+            return known, NONE
+        if known.reply and not known.reply.failed:
+            return known, as_payload(known.reply.payload)
+        if visit.is_of_step and await self._store.write(requests.hold_back, address):
+            return known, NONE
+        visit.inner = InnerCalls(str(visit), records, address, bool(visit.origin and visit.origin.read_only))
+        if known.has_records:
+            assert self.epoch is not None
+            past = await self._store.write(inner_calls.review, address, self.epoch, str(visit))
+            if past is None:
+                self.epoch = self._loaded = None
+            else:
+                visit.inner.past = past
+        return known, None
+
+    def _load(self, visit: Visit) -> tuple[Loaded, bytes | None]:
+        """The instance and, for an inner call, its state. A new instance may not give the bytes that it came from."""
+        if self._loaded and self._loaded.cls is visit.cls:  # A notebook or a script's later run may define it again.
+            return self._loaded, self._state
+        self._loaded = Loaded(visit.cls, self.key, self._state)
+        return self._loaded, self._loaded.save() if visit.origin else None
+
+    async def _run(self, visit: Visit) -> tuple[bytes | None, Outcome, Writes]:
+        """The state after a call, its result, and what else to write with them."""
+        call, origin, inner = visit.call, visit.origin, visit.inner
         if visit.tries > MAX_TRIES:
             raise ActorDiedError(f"{visit} was begun {MAX_TRIES} times, and each time its process died or stopped")
+        if inner and inner.past.refusal:
+            raise RuntimeError(inner.past.refusal)
         if visit.method == DELETE:
-            self._instance = None
-            return None, NONE
+            self._loaded, forget = None, functools.partial(inner_calls.forget_all, kind=self.kind, key=self.key)
+            return None, NONE, [forget, origin.commit(None, None, 0)] if origin else [forget]
         if visit.found or visit.terms.is_step:
             self._desk.watch(visit, visit.terms.timeout)
         token, visit.running, call.host = serving.set(visit), True, self
         try:
-            if self._instance is None or self._class is not visit.cls:
-                self._instance, self._class = state.restore(visit.cls, self.key, self._state), visit.cls
+            loaded, before = self._load(visit)
             args, kwargs = unpack(visit.args)
-            value = getattr(self._instance, visit.method)(*args, **kwargs)
+            value = getattr(loaded.instance, visit.method)(*args, **kwargs)
             if type(value) is CoroutineType:
                 value = await value
             result = NONE if value is None else pack(value, f"the result of {call.plan.name}")
@@ -188,11 +223,25 @@ class Resident:
             serving.reset(token)
         if call.settled:  # It was told to stop, and went on.
             raise asyncio.CancelledError
+        if inner:
+            inner.require_complete()
         if visit.found or visit.terms.is_step:
             self._desk.watch(visit, float("inf"))
         if visit.later:
             visit.later = [item for item in visit.later if not item.call.settled]
-        return state.save(self._instance, f"the state of {self.kind}"), result
+        saved = loaded.save()
+        if origin and inner:
+            return saved, result, [origin.commit(None if visit.later else before, saved, inner.count)]
+        return saved, result, ()
+
+    def _records_of_failure(self, visit: Visit, error: BaseException, failure: Failure) -> Writes:
+        if not visit.inner:
+            return ()
+        interrupted = visit.terms.is_step and visit.call.settled and isinstance(failure.error(), TaskCancelledError)
+        writes = visit.inner.commit_failure(error, interrupted)
+        if visit.origin:
+            writes.append(visit.origin.commit_failure(reply_of(failure).payload, visit.inner.count))
+        return writes
 
     def _undo(self, visit: Visit, error: BaseException) -> Failure:
         while self._task and self._task.cancelling():
@@ -220,16 +269,20 @@ class Resident:
             for item, place in zip(visit.later, posted, strict=True) if visit.later else ():
                 self.keeper.inbox.posted(item, place)
             return self._finish(visit, outcome)
-        self.epoch = self._instance = None
+        self.epoch = self._loaded = None
         self._drop_later(visit)
         if type(outcome) is Failure:
             outcome.seen()
-        if posted is None and visit.terms.call_key:  # Its key makes it safe to try again.
-            self._current, visit.calls = None, 0
-            self._visits.appendleft(visit)
-            return self._go_on()
+        if posted is None and visit.terms.call_key:
+            return self._try_again(visit)
         lost = ActorDiedError(f"the actor went to another node during {visit}, which may not have taken effect")
         return self._finish(visit, Failure.of(posted or lost, label=str(visit)))
+
+    def _try_again(self, visit: Visit) -> None:
+        """The actor has gone to another node. The call's key makes it safe to follow."""
+        self._current = None
+        self._visits.appendleft(visit)
+        self._go_on()
 
     def interrupt(self, call: Call, force: bool) -> None:
         """As a call's host, it is told by `af.cancel` and by a timeout to stop the running method."""

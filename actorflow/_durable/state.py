@@ -1,39 +1,167 @@
-"""An instance as the store keeps it: its attributes by name, and nothing of its class, which may then be edited."""
+"""An instance as the store keeps it: its attributes by name, and nothing of its class, which may then be edited.
+
+Wherever the state refers to the instance, it is stored as "the actor", and loaded as the instance being restored.
+"""
 
 from __future__ import annotations
 
+import copyreg
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from types import FunctionType, MethodType
+from typing import Any
 
-from actorflow.workflow._stored import decode, encode
+from actorflow._core.objects import Parcel
+from actorflow._durable.classes import DurableClass, restoring
+from actorflow._durable.contents import contents_of, has_own
+from actorflow._format.stored import pickle_in
+from actorflow._format.values import _Pickler, explain
+from actorflow.exceptions import SerializationError
+from actorflow.workflow._stored import decode, freeze
 
-if TYPE_CHECKING:
-    from actorflow._durable.classes import DurableClass
-
-
-def _has_own(instance: object, method: str) -> bool:
-    """What `dataclass` adds for slots goes by position, which would not outlive an edit."""
-    return getattr(getattr(type(instance), method, None), "__module__", "dataclasses") != "dataclasses"
-
-
-def save(instance: object, what: str) -> bytes:
-    own = type(instance).__getstate__ is not object.__getstate__ and _has_own(instance, "__getstate__")
-    return encode(instance.__getstate__() if own else object.__getstate__(instance), what)
+# Begins the state of an instance that has more than attributes. Otherwise the attributes are stored by themselves.
+_EXTENDED = "actorflow: attributes, contents, deleted"
 
 
-def restore(cls: DurableClass[Any], key: str, saved: bytes | None) -> Any:
-    """The constructor runs each time, so that attributes added to the class since get their first values."""
-    instance = cls.__wrapped__(**{"key": key} if cls._takes_key else {})
-    if saved is None or (state := decode(saved)) is None:
-        return instance
-    if _has_own(instance, "__setstate__"):
-        first = dict(getattr(instance, "__dict__", {}))
-        instance.__setstate__(state)
-        for name, value in first.items():
-            vars(instance).setdefault(name, value)
-        return instance
-    for attributes in filter(None, state if isinstance(state, tuple) else [state]):
-        for name, value in attributes.items():
-            with suppress(AttributeError):  # Its slot was removed, or it is now a property.
-                object.__setattr__(instance, name, value)
-    return instance
+class _StatePickler(_Pickler):
+    actor: object = None
+
+    def reducer_override(self, value: Any) -> Any:
+        if value is self.actor:
+            return DurableClass._restored, ()
+        if type(value) is MethodType and (name := self.name_of(value)):
+            return DurableClass._restored, (name,)  # By name, so that it is the class's method as edited since.
+        if isinstance(value, type) and "<locals>" in value.__qualname__ and self._is_enclosed_by(value):
+            raise TypeError(f"the class {value.__qualname__} uses the actor's `self`; pass that as an argument")
+        return super().reducer_override(value)
+
+    def name_of(self, method: MethodType) -> str | None:
+        """Under which the actor's class has this method of the actor's."""
+        if method.__self__ is not self.actor:
+            return None
+        cls = type(self.actor)
+        names = (method.__name__, *dir(cls)) if hasattr(method, "__name__") else dir(cls)
+        return next((name for name in names if getattr(cls, name, None) is method.__func__), None)
+
+    def _is_enclosed_by(self, cls: type) -> bool:
+        """A class is copied apart from the state, where it would get a copy of the actor."""
+        functions = [item for item in vars(cls).values() if isinstance(item, FunctionType)]
+        return any(cell.cell_contents is self.actor for item in functions for cell in item.__closure__ or ())
+
+    def dump_error(self, recipe: object) -> bytes:
+        inner = type(self)(inline=True)
+        inner.actor, inner.shared, inner.open_errors = self.actor, self.shared, self.open_errors
+        inner.dump(recipe)
+        return b"".join(inner.chunks)
+
+    def store(self, actor: object, state: object, what: str) -> bytes:
+        self.actor = actor
+        try:
+            self.dump(state)
+        except Exception as error:
+            reason = explain(error, [(type(state).__name__, state)])
+            raise SerializationError(f"{what} cannot be pickled: {reason}") from None
+        data, self.actor = b"".join(self.chunks), None
+        return freeze(Parcel(data, self.shared, None) if self.shared else data, what)
+
+
+class _Format1Pickler(_StatePickler):
+    """Format 1 stored a method of the actor's as bound to a copy of the actor."""
+
+    def name_of(self, method: MethodType) -> str | None:
+        cls, name = type(self.actor), getattr(method, "__name__", "")
+        is_own = type(method.__self__).__qualname__ == cls.__qualname__ and hasattr(cls, name)
+        return name if is_own else None
+
+
+_idle: list[_StatePickler] = []  # Making a pickler costs more than pickling a small state.
+
+
+def _store(actor: object, state: object, what: str) -> bytes:
+    pickler = _idle.pop() if _idle else None
+    if pickler is None or pickler.registered != len(copyreg.dispatch_table):
+        pickler = _StatePickler(inline=True)
+    stored = pickler.store(actor, state, what)
+    if len(stored) < 16384 and not (pickler.globals_ref or pickler.shared):
+        pickler.chunks.clear()
+        pickler.clear_memo()
+        _idle.append(pickler)
+    return stored
+
+
+def _attribute_names(instance: object) -> set[str]:
+    state: Any = object.__getstate__(instance)
+    return {*(state[0] or ()), *state[1]} if type(state) is tuple else set(state or ())
+
+
+def _set(instance: object, name: str, value: object) -> None:
+    attributes = getattr(instance, "__dict__", {})
+    if name not in attributes:
+        with suppress(AttributeError):  # Its slot was removed, or it is now a property.
+            object.__setattr__(instance, name, value)
+            if name not in attributes:  # A slot or a property has taken it.
+                return
+    attributes[name] = value  # Past any descriptor, which has seen the value once already.
+
+
+class Loaded:
+    """An actor's instance, made from its stored state.
+
+    The constructor runs each time, so that attributes added to the class since get their first values.
+    """
+
+    def __init__(self, cls: DurableClass[Any], key: str, saved: bytes | None) -> None:
+        self.cls, self._what, plain = cls, f"the state of {cls.name}", cls.__wrapped__
+        self.instance = instance = plain(**{"key": key} if cls._takes_key else {})
+        self._contents = contents_of(plain)
+        self._first = _attribute_names(instance)
+        self._gives_state = has_own(plain, "__getstate__")
+        self._takes_state = has_own(plain, "__setstate__")
+        if saved is not None:
+            self._restore(self._decode(saved))
+
+    def _decode(self, saved: bytes) -> Any:
+        token = restoring.set(self.instance)
+        try:
+            state = decode(saved)
+            if pickle_in(saved) is None:
+                state = decode(_Format1Pickler(inline=True).store(self.instance, state, self._what))
+            return state
+        finally:
+            restoring.reset(token)
+
+    def _restore(self, state: Any) -> None:
+        instance, contents, held, deleted = self.instance, self._contents, None, ()
+        if type(state) is tuple and len(state) == 4 and type(state[0]) is str and state[0] == _EXTENDED:
+            _, state, held, deleted = state
+        if held is not None:
+            if not contents:
+                raise SerializationError(f"{self._what} has items, but its class is no longer built on a container")
+            contents.replace(instance, held)
+        if state is not None and self._takes_state:
+            first = dict(getattr(instance, "__dict__", {}))
+            instance.__setstate__(state)
+            for name, value in first.items():
+                vars(instance).setdefault(name, value)
+            if contents and held is not None:  # It may have added them again.
+                contents.replace(instance, held)
+        else:
+            for attributes in filter(None, state if isinstance(state, tuple) else [state]):
+                for name, value in list(attributes.items()):
+                    _set(instance, name, value)
+        for name in deleted:
+            with suppress(AttributeError):
+                object.__delattr__(instance, name)
+
+    def save(self) -> bytes:
+        instance, contents = self.instance, self._contents
+        state: Any = object.__getstate__(instance)
+        is_whole = type(state) is dict and state.keys() >= self._first
+        deleted = () if is_whole else sorted(self._first - _attribute_names(instance))
+        if self._gives_state:
+            state = instance.__getstate__()
+            parts = state if isinstance(state, tuple) else [state]
+            if not (self._takes_state or all(part is None or isinstance(part, dict) for part in parts)):
+                raise SerializationError(f"{self._what} is not a dict, so its class needs a __setstate__ to load it")
+        if contents or deleted:
+            state = (_EXTENDED, state, contents and contents.read(instance), deleted)
+        return _store(instance, state, self._what)

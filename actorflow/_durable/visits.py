@@ -7,25 +7,24 @@ from __future__ import annotations
 
 import asyncio
 import itertools
-import marshal
 import math
 import os
 import time
 from collections import deque
 from contextvars import ContextVar
-from hashlib import sha256
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actorflow._core.calls import Call
 from actorflow._core.node import LocalNode
 from actorflow._core.objects import NONE, Failure, ObjectRef, Outcome, pack, unpack, value_of
-from actorflow._store.records import GIVEN_KEY, PASSING_KEY, RUN_DIGITS, STEP_KEY
+from actorflow._store.records import RUN_DIGITS, STEP_KEY
 from actorflow.exceptions import NodeDiedError, TaskTimeoutError
 from actorflow.workflow._bridge import load_part
 from actorflow.workflow._stored import as_payload, await_values, frozen
 
 if TYPE_CHECKING:
     from actorflow._durable.classes import DurableClass
+    from actorflow._durable.inner_calls import InnerCalls, Origin
     from actorflow._durable.keeper import Keeper
 
 TIMEOUT = 60.0
@@ -40,23 +39,12 @@ def key_of_step(run: int, step_key: str) -> str:
     return f"{STEP_KEY}{run:0{RUN_DIGITS}}{step_key}"
 
 
-def key_within(kind: str, key: str, outer: str, number: int, method: str) -> str:
-    """The key of a call that a keyed call makes, which is kept for as long as that one may be made again.
-
-    Stores hold such keys, so the formula must never change.
-    """
-    place: Any = (*map(str.__str__, (kind, key, outer)), number, method)  # marshal takes no subclass of str.
-    digest = sha256(marshal.dumps(place, 2)).hexdigest()[:32]
-    if outer.startswith(STEP_KEY):
-        return outer[: len(STEP_KEY) + RUN_DIGITS] + digest
-    return (GIVEN_KEY if outer.startswith(GIVEN_KEY) else PASSING_KEY) + digest
-
-
 class Terms(NamedTuple):
     call_key: str | None = None
     delay: float | None = None
     timeout: float = TIMEOUT
     is_step: bool = False
+    until_stored: bool = False  # A worker's caller is answered, with a ref, once the call is on disk.
 
     def _fingerprint(self) -> object:
         return self.call_key
@@ -68,14 +56,19 @@ class Visit:
     outer: Visit | None = None  # The call that made this one, on this node.
     chain: tuple[Link, ...] = ()  # The calls on other nodes that wait for it.
     stored: ObjectRef[Any] | None = None  # Done once a delayed call is on disk.
-    owner: tuple[int, ...] = ()  # For a step, its run and the epoch under which this node has it.
+    step: tuple[int, int, str] | None = None  # Its run, the epoch under which this node has that, and its step key.
+    is_of_step = False  # Found in the inbox, where a step delayed it.
     row = 0  # Its id in the inbox.
     found = False
     tries = 0
     sent = False  # It may take effect, whatever its caller is told.
+    # If a keyed call made it.
+    maker: InnerCalls | None = None
+    number = 0
+    origin: Origin | None = None
     # While its method runs.
     running = False
-    calls = 0
+    inner: InnerCalls | None = None  # If it has a key.
     later: list[Visit] | None = None  # The delayed calls that it made, which are stored with its state.
     _serial = ""
 
@@ -85,6 +78,22 @@ class Visit:
 
     def __str__(self) -> str:
         return f"{self.cls.name}({self.key!r}).{self.method}"
+
+    def hold_until_stored(self, node: LocalNode) -> None:
+        """Keep the node from stopping before this delayed call is on disk."""
+        self.stored = ObjectRef()
+        node.finish_first(self.stored)
+
+    async def on_disk(self) -> None:
+        """Wait until this delayed call is stored. Raises the error that kept it from that."""
+        assert self.stored
+        try:
+            async with asyncio.timeout(self.terms.timeout):
+                await self.stored._done()
+        except TimeoutError:
+            raise TaskTimeoutError(f"{self} was not stored within {self.terms.timeout:g} s, and may yet be") from None
+        if not self.row:
+            value_of(self.call.ref._outcome)
 
     def link(self) -> Link:
         self._serial = self._serial or f"{os.getpid()}-{time.time_ns()}-{next(_serials)}"
@@ -176,6 +185,9 @@ class Desk:
     def answer(self, visit: Visit, outcome: Outcome) -> None:
         self.deadlines.pop(visit, None)
         visit.outer = None
+        if visit.maker:
+            visit.maker.answered(visit)
+            visit.maker = None
         if not visit.call.settled:
             visit.call.settle(outcome)
         elif type(outcome) is Failure:

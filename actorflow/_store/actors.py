@@ -2,21 +2,39 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Text, case, cast, delete, func, literal, select, update
+from sqlalchemy import BigInteger, Text, case, cast, delete, func, literal, null, select, update
 
-from actorflow._store import journal
-from actorflow._store.records import GIVEN_KEY, MADE_UP_KEY, PASSING_KEY, RUN_DIGITS, STEP_KEY, Topic, new_key
+from actorflow._store.records import (
+    ENDED,
+    GIVEN_KEY,
+    MADE_UP_KEY,
+    PASSING_KEY,
+    RUN_DIGITS,
+    STEP_KEY,
+    Kind,
+    Topic,
+    new_key,
+)
 from actorflow._store.schema import actor_calls as calls
-from actorflow._store.schema import actors, nodes, runs
+from actorflow._store.schema import actors, inbox, nodes, runs
 from actorflow._store.sql import Bytes, Float, Insert, Int, Ints, Statement, Str, Strs, Tx, batched
-from actorflow.exceptions import NodeDiedError
 
 DUE_AT_ONCE = 1000
 # Of a reply that nobody may ever ask for. Only such replies have an `answered_at`.
 _REPLY_LIFE = 7 * 86400
+# In place of `failed`, marks a row that is no call but the record of an inner call. It lies with the outer call's
+# actor, and its key begins as the outer call's does, so that it is kept for as long.
+_RECORD = 2
+_RECORD_DIGITS = 9
+
+
+class Address(NamedTuple):
+    kind: str
+    key: str
+    call_key: str
 
 
 class Waiting(NamedTuple):
@@ -40,6 +58,17 @@ class Posting(NamedTuple):
     call_key: str
     request: bytes
     due_at: float
+
+    def address(self) -> Address:
+        return Address(self.kind, self.key, self.call_key)
+
+
+class Known(NamedTuple):
+    """What the store has of a call's key."""
+
+    row: int = 0
+    reply: Reply | None = None
+    has_records: bool = False
 
 
 class Posted(NamedTuple):
@@ -118,6 +147,7 @@ class Commit(NamedTuple):
     reply: Reply | None
     later: Sequence[Posting]
     deletes: bool
+    also: Sequence[Callable[[Tx], object]]  # Further writes, which come before the postings.
 
 
 @Statement
@@ -134,9 +164,13 @@ def _answer(insert: Insert, id: Int, kind: Str, key: Str, call_key: Str, failed:
     return saving.returning(calls.c.id)
 
 
+def _expires(tx: Tx, call_key: str) -> float | None:
+    """The `answered_at` of a row with this key."""
+    return tx.now if call_key.startswith((MADE_UP_KEY, PASSING_KEY)) else None
+
+
 def answer(tx: Tx, kind: str, key: str, call_key: str, reply: Reply) -> None:
-    passing = call_key.startswith((MADE_UP_KEY, PASSING_KEY))
-    if tx.column(_answer, row := new_key(), kind, key, call_key, *reply, tx.now if passing else None) != [row]:
+    if tx.column(_answer, row := new_key(), kind, key, call_key, *reply, _expires(tx, call_key)) != [row]:
         tx.topics |= Topic.REPLIES  # Only a call that was in the inbox has a caller who waits there.
 
 
@@ -152,7 +186,7 @@ def _forget_keys(kind: Str, key: Str, now: Float) -> Any:
 @batched(rank=-1)
 def commit(tx: Tx, commits: list[Commit]) -> list[Sequence[Posted] | None]:
     """State, key, reply and delayed calls together. None for a writer that no longer had the actor."""
-    plain = not any(entry.call_key or entry.later or entry.deletes for entry in commits)
+    plain = not any(entry.call_key or entry.later or entry.deletes or entry.also for entry in commits)
     rows = [entry[:4] for entry in commits]
     results: list[Sequence[Posted] | None] = [()] * len(rows)
     if tx.each(_save, rows, whole=plain) < len(rows):
@@ -160,6 +194,8 @@ def commit(tx: Tx, commits: list[Commit]) -> list[Sequence[Posted] | None]:
     for index, entry in enumerate(() if plain else commits):
         if results[index] is None:
             continue
+        for write in entry.also:
+            write(tx)
         if entry.deletes:
             tx.run(_forget_keys, entry.kind, entry.key, tx.now)
         if entry.call_key and entry.reply:
@@ -169,15 +205,101 @@ def commit(tx: Tx, commits: list[Commit]) -> list[Sequence[Posted] | None]:
 
 
 @Statement
+def _owned(kind: Str, key: Str, epoch: Int) -> Any:
+    return select(actors.c.epoch).where(_is(actors, kind, key), actors.c.epoch == epoch).with_for_update()
+
+
+def owns(tx: Tx, kind: str, key: str, epoch: int) -> bool:
+    return tx.one(_owned, kind, key, epoch) is not None
+
+
+@Statement
+def _state(kind: Str, key: Str) -> Any:
+    return select(actors.c.state).where(_is(actors, kind, key))
+
+
+def state_of(tx: Tx, kind: str, key: str) -> bytes | None:
+    return next(iter(tx.column(_state, kind, key)), None)
+
+
+def _record_key(place: Address, number: int) -> str:
+    return f"{place.call_key}r{number:0{_RECORD_DIGITS}}"
+
+
+def _record_range(place: Address) -> tuple[str, str]:
+    return _record_key(place, 0), _record_key(place, 10**_RECORD_DIGITS - 1)
+
+
+def _are_records(kind: Str, key: Str, first: Str, last: Str) -> Any:
+    return _is(calls, kind, key) & calls.c.call_key.between(first, last) & (calls.c.failed == _RECORD)
+
+
+@Statement
+def _records(kind: Str, key: Str, first: Str, last: Str) -> Any:
+    return select(calls.c.call_key, calls.c.reply).where(_are_records(kind, key, first, last))
+
+
+def records(tx: Tx, place: Address) -> dict[int, bytes]:
+    """The records of a call's inner calls, by number."""
+    rows = tx.all(_records, place.kind, place.key, *_record_range(place))
+    return {int(call_key[-_RECORD_DIGITS:]): record for call_key, record in rows}
+
+
+@Statement
+def _save_record(insert: Insert, id: Int, kind: Str, key: Str, call_key: Str, record: Bytes, at: Float) -> Any:
+    values = {"reply": record, "answered_at": at}
+    statement = insert(calls).values(id=id, kind=kind, key=key, call_key=call_key, tries=0, failed=_RECORD, **values)
+    return statement.on_conflict_do_update(index_elements=["kind", "key", "call_key"], set_=values)
+
+
+def save_record(tx: Tx, place: Address, number: int, record: bytes) -> None:
+    expires = _expires(tx, place.call_key)
+    tx.run(_save_record, new_key(), place.kind, place.key, _record_key(place, number), record, expires)
+
+
+@Statement
+def _forget_answered(kind: Str, key: Str, call_key: Str) -> Any:
+    return delete(calls).where(_is(calls, kind, key), calls.c.call_key == call_key, calls.c.due_at.is_(None))
+
+
+def forget_reply(tx: Tx, address: Address) -> None:
+    tx.run(_forget_answered, *address)
+
+
+def forget_records(tx: Tx, place: Address, numbers: Sequence[int]) -> None:
+    tx.each(_forget_answered, [(place.kind, place.key, _record_key(place, number)) for number in numbers])
+
+
+@Statement
+def _take_records(kind: Str, key: Str) -> Any:
+    found = (_is(calls, kind, key), _key_is(GIVEN_KEY), calls.c.failed == _RECORD)
+    return delete(calls).where(*found).returning(calls.c.call_key, calls.c.reply)
+
+
+def take_records_of_given_keys(tx: Tx, kind: str, key: str) -> list[bytes]:
+    """Remove them all, and give all but those numbered 0."""
+    return [record for call_key, record in tx.all(_take_records, kind, key) if int(call_key[-_RECORD_DIGITS:])]
+
+
+@Statement
 def _by_key(kind: Str, key: Str, call_key: Str) -> Any:
-    columns = (calls.c.id, calls.c.due_at, calls.c.failed, calls.c.reply)
-    return select(*columns).where(_is(calls, kind, key), calls.c.call_key == call_key)
+    return select(calls.c.id, calls.c.due_at).where(_is(calls, kind, key), calls.c.call_key == call_key)
 
 
-def look_up(tx: Tx, kind: str, key: str, call_key: str) -> tuple[bool, Reply | None]:
-    """Whether the store has a call of this key, and its reply if it has been answered."""
-    row = tx.one(_by_key, kind, key, call_key)
-    return row is not None, Reply(*row[2:]) if row and row[3] is not None else None
+@Statement
+def _look_up(kind: Str, key: Str, call_key: Str, first: Str, last: Str) -> Any:
+    own = select(calls.c.id, calls.c.failed, calls.c.reply).where(_is(calls, kind, key), calls.c.call_key == call_key)
+    return own.union_all(select(calls.c.id, calls.c.failed, null()).where(_are_records(kind, key, first, last)))
+
+
+def look_up(tx: Tx, address: Address, place_of_records: Address) -> Known:
+    row, reply, has_records = 0, None, False
+    for found, failed, payload in tx.all(_look_up, *address, *_record_range(place_of_records)):
+        if failed == _RECORD:
+            has_records = True
+        else:
+            row, reply = found, None if payload is None else Reply(failed, payload)
+    return Known(row, reply, has_records)
 
 
 @Statement
@@ -192,22 +314,82 @@ def _post(insert: Insert, id: Int, kind: Str, key: Str, call_key: Str, request: 
 def post(tx: Tx, posting: Posting) -> Posted:
     tx.run(_post, *posting)
     tx.topics |= Topic.CALLS
-    return Posted(*tx.one(_by_key, *posting[1:4])[:2])
-
-
-def post_step(tx: Tx, posting: Posting, run: int, epoch: int) -> Posted | Exception:
-    """A replaced owner must not bring back a call whose error the run has since acted on."""
-    return post(tx, posting) if journal.owns(tx, run, epoch) else NodeDiedError("the run has gone to another node")
+    return Posted(*tx.one(_by_key, *posting.address()))
 
 
 @Statement
-def _withdraw(id: Int, now: Float) -> Any:
-    return delete(calls).where(calls.c.id == id, calls.c.due_at > now)
+def _unanswered(kind: Str, key: Str, call_key: Str) -> Any:
+    found = (_is(calls, kind, key), calls.c.call_key == call_key, calls.c.due_at.is_not(None))
+    return select(calls.c.id, calls.c.due_at, calls.c.request).where(*found)
+
+
+def unanswered(tx: Tx, address: Address) -> tuple[Posted, bytes] | None:
+    """The row and the request of a call that waits in the inbox."""
+    row = tx.one(_unanswered, *address)
+    return row and (Posted(row[0], row[1]), row[2])
+
+
+@Statement
+def _withdraw(id: Int) -> Any:
+    return delete(calls).where(calls.c.id == id, calls.c.due_at.is_not(None))
 
 
 def withdraw(tx: Tx, row: int) -> None:
-    """Remove a delayed call, unless it is due."""
-    tx.run(_withdraw, row, tx.now)
+    """Remove a call from the inbox. One whose method is already running still takes effect."""
+    if tx.run(_withdraw, row):
+        tx.topics |= Topic.REPLIES
+
+
+@Statement
+def _postpone(id: Int, due_at: Float) -> Any:
+    return update(calls).where(calls.c.id == id, calls.c.due_at.is_not(None)).values(due_at=due_at, tries=0)
+
+
+def postpone(tx: Tx, row: int, due_at: float) -> None:
+    tx.run(_postpone, row, due_at)
+    tx.topics |= Topic.REPLIES
+
+
+@Statement
+def _repost(id: Int, request: Bytes, due_at: Float) -> Any:
+    return update(calls).where(calls.c.id == id, calls.c.due_at.is_not(None)).values(request=request, due_at=due_at)
+
+
+def repost(tx: Tx, row: int, request: bytes, due_at: float) -> Posted:
+    tx.run(_repost, row, request, due_at)
+    tx.topics |= Topic.CALLS
+    return Posted(row, due_at)
+
+
+@Statement
+def _due_times(ids: Ints) -> Any:
+    return select(calls.c.id, calls.c.due_at).where(calls.c.id.in_(ids))
+
+
+def due_times(tx: Tx, ids: list[int]) -> dict[int, float | None]:
+    """Of those among these calls that have not been withdrawn."""
+    return dict(tx.all(_due_times, ids))
+
+
+@Statement
+def _generation(run: Int) -> Any:
+    return select(runs.c.generation).where(runs.c.key == run, runs.c.status.not_in(ENDED))
+
+
+def generation_of(tx: Tx, run: int) -> int | None:
+    """None if the run has ended, or is gone."""
+    return next(iter(tx.column(_generation, run)), None)
+
+
+@Statement
+def _sent_to(run: Int, since: Float, until: Float) -> Any:
+    matters = (inbox.c.kind == Kind.CANCEL) | (inbox.c.at <= until)
+    return select(inbox.c.number).where(inbox.c.run == run, inbox.c.at > since, matters).limit(1)
+
+
+def was_sent_to(tx: Tx, run: int, since: float, until: float) -> bool:
+    """Whether a run got a message between these times, or a request to cancel after the first."""
+    return tx.one(_sent_to, run, since, until) is not None
 
 
 @Statement

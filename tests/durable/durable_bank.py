@@ -69,6 +69,60 @@ class Account:
         return self.balance
 
 
+@af.durable(name="test-bank-wallet")
+class Wallet:
+    """It keeps a ledger, so a refund does not bring back its earlier state."""
+
+    def __init__(self):
+        self.entries, self.frozen, self.remarks = [], False, []
+
+    def add(self, amount):
+        if self.frozen:
+            raise PermissionError("frozen")
+        self.entries.append(amount)
+
+    def try_add(self, amount):
+        return not self.frozen and not self.add(amount)
+
+    def freeze(self, frozen):
+        self.frozen = frozen
+
+    def is_frozen(self):
+        return self.frozen
+
+    def balance(self):
+        return sum(self.entries)
+
+    def note(self, remark):
+        self.remarks.append(remark)
+
+    def notes(self):
+        return self.remarks
+
+
+@af.durable(name="test-bank-teller")
+class Teller:
+    async def do(self, action):
+        return await action()
+
+    async def transfer(self, dies):
+        """From a to b, or back to a. Its process dies where `dies` says."""
+
+        def pass_by(place):
+            if place == dies:
+                die()
+
+        await Wallet.get("a").add.remote(-30)
+        pass_by("after the debit")
+        try:
+            await Wallet.get("b").add.remote(30)
+        except PermissionError:
+            pass_by("before the refund")
+            await Wallet.get("a").add.remote(30)
+            pass_by("after the refund")
+            raise
+
+
 def die():
     os.kill(os.getpid(), signal.SIGKILL)
 

@@ -1,11 +1,12 @@
 """Durable actors that several processes share, and that outlive them."""
 
+import asyncio
 import os
 import signal
 
 import psycopg
 import pytest
-from durable_bank import Account, Bomb, Peer, give_once, peer
+from durable_bank import Account, Bomb, Peer, Teller, Wallet, give_once, peer
 from support import eventually
 
 import actorflow as af
@@ -62,6 +63,27 @@ async def test_a_workflows_call_and_the_calls_within_it_count_once_across_a_kill
     async with af.Node():
         assert await give_once.options(workflow_id="gift")("alice", "bob", str(tmp_path / "died")) == -5
         assert await bob.read.remote() == [5]
+
+
+@pytest.mark.parametrize(
+    ("dies", "outcomes"),
+    [("after the debit", [None]), ("before the refund", ["PermissionError", None]), ("after the refund", [None])],
+)
+async def test_a_failing_transfer_makes_no_money_wherever_its_process_dies(project, monkeypatch, dies, outcomes):
+    a, b = Wallet.get("a"), Wallet.get("b")
+    async with af.Node():
+        await b.freeze.remote(True)  # The wallets are this node's, so the inner calls go through the store.
+        await a.add.remote(100)
+        async with peer(project) as other:
+            assert await other.ask(f"Teller.get(1).transfer.options(key='k').remote({dies!r})") == "dead"
+        monkeypatch.setattr("durable_bank.die", lambda: None)
+        await b.freeze.remote(False)
+        for expected in outcomes:
+            [outcome] = await asyncio.gather(
+                Teller.get(1).transfer.options(key="k").remote(dies), return_exceptions=True
+            )
+            assert (outcome and type(outcome).__name__) == expected
+        assert (await a.balance.remote(), await b.balance.remote()) == (70, 30)
 
 
 async def test_a_call_that_kills_its_process_is_given_up(project):
