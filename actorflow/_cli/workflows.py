@@ -22,6 +22,9 @@ app = common.group("List, inspect and steer the runs of workflows.")
 command = app.command(context_settings={"ignore_unknown_options": True})
 Id = Annotated[str, typer.Argument(metavar="ID")]
 Detach = Annotated[bool, typer.Option("--detach", help="Do not wait for the result.")]
+_STEPS = "a name, a number from `show`, or all. Repeat it, or use commas."
+Keep = Annotated[list[str] | None, typer.Option(help=f"A step after the failure whose result stands: {_STEPS}")]
+Rerun = Annotated[list[str] | None, typer.Option(help=f"A step to run again: {_STEPS}")]
 
 
 @app.command("list")
@@ -70,7 +73,7 @@ def show(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> Non
                 (
                     s.index,
                     s.name,
-                    s.status,
+                    f"{s.status} (superseded)" if s.superseded else s.status,
                     s.attempts,
                     s.started_at,
                     common.elapsed(s.started_at, s.ended_at),
@@ -82,6 +85,11 @@ def show(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> Non
         if info.error:
             print(f"\n{info.error.rstrip()}")
     return None
+
+
+def _steps(given: list[str] | None) -> list[str | int]:
+    words = [word.strip() for text in given or () for word in text.split(",") if word.strip()]
+    return [int(word) if word.isdecimal() else word for word in words]
 
 
 def _id(text: str) -> str:
@@ -145,6 +153,8 @@ def resume(
     retry_failed: Annotated[
         bool, typer.Option("--retry-failed", help="Retry every failed step, caught or not.")
     ] = False,
+    keep: Keep = None,
+    rerun: Rerun = None,
     detach: Detach = False,
     as_json: Json = False,
     storage: Storage = None,
@@ -153,23 +163,26 @@ def resume(
     if bool(ids) == everything or (include_failed and not everything):
         fail("give the ids of the runs to resume, or else --all (and with it, if you wish, --include-failed)", 2)
     with common.node(storage, log_to_driver=not as_json):
+        from actorflow.workflow._answers import answers
+
+        given = answers(retry_failed, _steps(keep), _steps(rerun), strict=len(set(ids or ())) == 1)
         wanted = ["RESUMABLE", *["FAILED"] * include_failed]
-        chosen = [ask("row", _id(given)).id for given in ids] if ids else [id for id, _ in af.workflow.list_all(wanted)]
+        chosen = [ask("row", _id(text)).id for text in ids] if ids else [id for id, _ in af.workflow.list_all(wanted)]
         resumed = []
         for workflow_id in dict.fromkeys(chosen):
             try:
-                ask("resume", workflow_id, retry_failed)
+                ask("resume", workflow_id, given)
                 resumed.append(workflow_id)
             except WorkflowError as error:
                 if not everything and len(chosen) == 1:
                     raise
-                print(f"actorflow: {error}", file=sys.stderr)
+                print(f"actorflow: {printable(str(error))}", file=sys.stderr)
         if detach or not chosen:
             common.print_json(resumed) if as_json else print("\n".join(resumed) or "No runs to resume.")
         else:
             sys.path += [entry for workflow_id in resumed[:20] for entry in ask("code_path", workflow_id)]
             _report(_wait(resumed), as_json, everything or len(chosen) > 1)
-        if not everything and len(resumed) < len(set(chosen)):
+        if len(resumed) < len(set(chosen)):
             raise typer.Exit(1)
 
 
@@ -269,12 +282,17 @@ def fork(
     workflow_id: Id,
     from_step: Annotated[int, typer.Option(min=0, help="The first step to run again, as `show` numbers them.")],
     new_id: Annotated[str | None, typer.Option("--id", help="The id of the new run.")] = None,
+    keep: Keep = None,
+    rerun: Rerun = None,
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
     """Start a new run that keeps the results before a step, and print its id."""
     with common.node(storage, log_to_driver=False):
-        forked = ask("fork", _id(workflow_id), from_step, new_id and _id(new_id))
+        from actorflow.workflow._answers import answers
+
+        given = answers(False, _steps(keep), _steps(rerun))
+        forked = ask("fork", _id(workflow_id), from_step, new_id and _id(new_id), given)
         common.print_json({"id": forked}) if as_json else print(forked)
 
 

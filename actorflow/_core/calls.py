@@ -90,10 +90,18 @@ class Plan:
         plan.key = key
         return plan
 
-    def label_arguments(self, given: tuple[tuple[Any, ...], dict[str, Any]]) -> list[tuple[str, object]]:
-        names: Sequence[str] = ()
+    @functools.cached_property
+    def identity(self) -> str:
+        """What tells its function from others of its label. One that was given a `name` needs nothing more."""
+        return "" if self.options.name or not self.code else getattr(self.code._target, "_identity", "")
+
+    def parameter_names(self) -> Sequence[str]:
         if self.code and hasattr(function := self.code.load(), "__code__"):
-            names = function.__code__.co_varnames[: function.__code__.co_argcount]
+            return function.__code__.co_varnames[: function.__code__.co_argcount]  # type: ignore[no-any-return]
+        return ()
+
+    def label_arguments(self, given: tuple[tuple[Any, ...], dict[str, Any]]) -> list[tuple[str, object]]:
+        names = self.parameter_names()
         positional = [(names[i] if i < len(names) else f"argument {i + 1}", value) for i, value in enumerate(given[0])]
         return [*positional, *given[1].items()]
 

@@ -10,6 +10,7 @@ from actorflow._core import observing, runtime, streams
 from actorflow._core import options as opts
 from actorflow._core.calls import TASK, Call, Code, Plan, new_call
 from actorflow._core.graph import Bound
+from actorflow._core.identity import identify
 from actorflow._core.objects import ObjectRef
 from actorflow._core.signatures import starts_task
 from actorflow._format.naming import Definition
@@ -19,6 +20,8 @@ R = TypeVar("R")
 Out_co = TypeVar("Out_co", covariant=True)  # What `.remote` gives.
 # The modules and scripts that define remote functions in this process.
 origins: set[str] = set()
+# What the functions of this process say in `on_resume`, by identity. It holds for calls that were made before it did.
+resume_answers: dict[str, str] = {}
 
 
 class Checker:
@@ -129,11 +132,15 @@ class RemoteFunction(Configurable, Generic[P, Out_co]):
     """A function that runs as a task: `f.remote(...)` starts it and gives a ref to its result."""
 
     _checks = opts.TASK
+    _identity = ""  # A copy that format 1 stored has none.
 
     def __init__(self, function: Callable[P, Any], given: dict[str, Any]) -> None:
         self._facts = facts_about(function)
         super().__init__(function, given)
         origins.add(self._address[0])
+        self._identity = identify(self)  # Now, before running anything can change what it is bound to.
+        if answer := self._given.get("on_resume"):
+            resume_answers[self._given.get("name") or self._identity] = answer
 
     def _kind(self) -> str:
         return "a task"

@@ -188,9 +188,8 @@ class ActorMethod(HandleMethod):
         if not handle._name:
             raise body.refuse(f"it calls {plan.name} on an actor with no name, which a replay could not find again")
         given = {**(self._given or {}), "queue": None, "key": None}
-        options = opts.Options(
-            mode="loop", is_async=True, max_retries=1, queue=plan.options.queue, key=plan.options.key
-        )
+        of_step = {name: getattr(plan.options, name) for name in ("queue", "key", "on_resume")}
+        options = opts.Options(mode="loop", is_async=True, max_retries=1, **of_step)
         step = Plan(TASK, _CALL_BY_NAME, f"{handle._name}.{self._name}", options)
         return body.step(step, (_Target(handle._name, handle._namespace, self._name, given), *args), kwargs)
 

@@ -69,6 +69,7 @@ class Options:
     # For a step of a workflow.
     queue: Any = None
     key: str | None = None
+    on_resume: str | None = None
     in_graph: Any = None
     # Facts about the code, noted here so that a node can place a call without loading it.
     is_async: bool = False
@@ -234,6 +235,7 @@ _CALL: dict[str, Check] = {
     "priority": whole(1 - 2**31),
     "queue": queue,
     "key": text,
+    "on_resume": one_of("keep", "rerun"),
 }
 TASK = _PLACEMENT | _CALL | {"max_retries": whole(-1), "max_calls": whole(0), "in_graph": lambda name, value: value}
 METHOD = _CALL | {"max_task_retries": whole(-1)}

@@ -21,13 +21,14 @@ class Loaded(NamedTuple):
     letters: list[Letter]
     offsets: dict[str, int]  # The next offset of each stream.
     attempts: dict[str, int]  # The last attempt that emitted anything, by step key.
-    passed: int = 0
-    streak: int = 0
+    recovery: str | None = None
+    patches: str | None = None
+    tied: int = 0
 
 
 @Statement
 def _inputs(keys: Ints) -> Any:
-    return select(runs.c.key, runs.c.input, runs.c.passed, runs.c.streak).where(runs.c.key.in_(keys))
+    return select(runs.c.key, runs.c.input, runs.c.recovery, runs.c.patches, runs.c.tied).where(runs.c.key.in_(keys))
 
 
 def load(tx: Tx, rows: Sequence[RunRow]) -> list[Loaded]:
@@ -38,9 +39,9 @@ def load(tx: Tx, rows: Sequence[RunRow]) -> list[Loaded]:
     for row in rows:
         heard = [fact.origin for fact in facts[row.key] if fact.kind in (Kind.MESSAGE, Kind.CANCEL)]
         letters = mail.letters(tx, row.key, max(heard, default=0)) if row.mail else []
-        inline, passed, streak = inputs.get(row.key) or (b"", 0, 0)
+        inline, *rest = inputs.get(row.key) or [b""]
         given = journal.get(tx, row.key, journal.INPUT, inline)
-        loaded[row.key] = Loaded(row, given, facts[row.key], letters, {}, {}, passed or 0, streak or 0)
+        loaded[row.key] = Loaded(row, given, facts[row.key], letters, {}, {}, *rest)
     for key, stream, step_key, place, attempt in journal.emitted(tx, keys):
         run = loaded[key]
         run.offsets[stream] = max(run.offsets.get(stream, 0), place + 1)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from sqlalchemy import delete, func, null, select
+from sqlalchemy import case, delete, func, select
 
-from actorflow._store.records import Fact, Topic
+from actorflow._store.records import Fact, Kind, Topic
 from actorflow._store.schema import commits, items, log, output, payloads, published, runs
 from actorflow._store.sql import Bytes, Float, Insert, Int, Ints, Statement, Str, Tx, batched
 
@@ -78,11 +78,12 @@ def _append(
     attempts: Int,
     began_at: Float,
     note: Str,
+    details: Str,
     payload: Bytes,
     slot: Int,
 ) -> Any:
-    fact = (position, kind, at, seen, origin, name, occurrence, fingerprint, repeat, attempts, began_at, note, payload)
-    source = _fenced(run, generation, *fact, slot, run=run, epoch=epoch)
+    fact = (position, kind, at, seen, origin, name, occurrence, fingerprint, repeat, attempts, began_at, note)
+    source = _fenced(run, generation, *fact, payload, slot, details, run=run, epoch=epoch)
     return insert(log).from_select(list(log.c), source).on_conflict_do_nothing()
 
 
@@ -110,22 +111,17 @@ def append_with(tx: Tx, pen: Pen, fact: Fact, effect: Callable[..., object], *ar
     return bool(owned)
 
 
-def _reading(slot: Any, payload: Any) -> Statement:
-    def build(keys: Ints) -> Any:
-        current = log.join(runs, (runs.c.key == log.c.run) & (runs.c.generation == log.c.generation))
-        columns = [log.c[name] for name in Fact._fields[:-1]]
-        return select(log.c.run, slot, *columns, payload).select_from(current).where(runs.c.key.in_(keys))
-
-    return Statement(build)
+@Statement
+def _facts(keys: Ints) -> Any:
+    current = log.join(runs, (runs.c.key == log.c.run) & (runs.c.generation == log.c.generation))
+    columns = [log.c[name] for name in Fact._fields]
+    return select(log.c.run, log.c.slot, *columns).select_from(current).where(runs.c.key.in_(keys))
 
 
-_facts, _bare_facts = _reading(log.c.slot, log.c.payload), _reading(null(), null())
-
-
-def facts_of(tx: Tx, keys: Sequence[int], payloads_too: bool = True) -> dict[int, list[Fact]]:
-    """The current generation of each run's log, spares first."""
+def facts_of(tx: Tx, keys: Sequence[int]) -> dict[int, list[Fact]]:
+    """The current generation of each run's log, with the carried-over facts first."""
     found: dict[int, list[Fact]] = {key: [] for key in keys}
-    for row in tx.all(_facts if payloads_too else _bare_facts, list(keys)):
+    for row in tx.all(_facts, list(keys)):
         fact = Fact._make(row[2:])
         if row[1] is not None:
             fact = fact._replace(payload=get(tx, row[0], row[1], None))
@@ -136,10 +132,48 @@ def facts_of(tx: Tx, keys: Sequence[int], payloads_too: bool = True) -> dict[int
 
 
 @Statement
-def _copy(insert: Insert, source: Int, generation: Int, position: Int, target: Int, next: Int, spare: Int) -> Any:
-    rest = [column for column in log.c if not column.primary_key]
+def _generations(run: Int) -> Any:
+    columns = [log.c[name] for name in Fact._fields if name != "payload"]
+    return select(log.c.generation, *columns).where(log.c.run == run).order_by(log.c.generation, log.c.position)
+
+
+def generations(tx: Tx, run: int) -> dict[int, list[Fact]]:
+    """A run's whole log without its values, oldest first."""
+    found: dict[int, list[Fact]] = {}
+    for generation, *fields in tx.all(_generations, run):
+        found.setdefault(generation, []).append(Fact(*fields))
+    return found
+
+
+def steps_of(generations: Mapping[int, Sequence[Fact]]) -> list[Fact]:
+    """Each time that a step ended, once however many generations kept it."""
+    steps: dict[object, Fact] = {}
+    for facts in generations.values():
+        for fact in facts:
+            if fact.position > 0 and fact.is_step:
+                steps.setdefault(fact.mark, fact)
+    return list(steps.values())
+
+
+@Statement
+def _copy(
+    insert: Insert,
+    source: Int,
+    generation: Int,
+    position: Int,
+    target: Int,
+    next: Int,
+    carried: Int,
+    kind: Int,
+    repeat: Int,
+    details: Str,
+) -> Any:
+    values: dict[str, Any] = {column.name: column for column in log.c}
+    values |= {"run": target, "generation": next, "position": carried}
+    values |= {name: case((kind != Kind.STOPPED, log.c[name])) for name in ("note", "payload", "slot")}
+    values |= {"kind": kind, "repeat": repeat, "details": details}
     found = (log.c.run == source, log.c.generation == generation, log.c.position == position)
-    return insert(log).from_select(list(log.c), select(target, next, spare, *rest).where(*found))
+    return insert(log).from_select(list(values), select(*values.values()).where(*found))
 
 
 @Statement
@@ -151,9 +185,13 @@ def _copy_payloads(insert: Insert, source: Int, target: Int) -> Any:
     )
 
 
-def keep_as_spares(tx: Tx, source: tuple[int, int], target: tuple[int, int], facts: Sequence[Fact]) -> None:
-    """Copy facts, in this order, from one run and generation to before the start of another."""
-    tx.each(_copy, [(*source, fact.position, *target, index - len(facts)) for index, fact in enumerate(facts)])
+def carry_over(tx: Tx, source: tuple[int, int], target: tuple[int, int], facts: Sequence[Fact]) -> None:
+    """Copy facts, in this order, from one run and generation to before the start of another.
+
+    The copies take their kind, repeat and details from `facts`.
+    """
+    places = enumerate(facts, -len(facts))
+    tx.each(_copy, [(*source, f.position, *target, place, f.kind, f.repeat, f.details) for place, f in places])
     if source[0] != target[0]:
         tx.run(_copy_payloads, source[0], target[0])
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,6 +75,17 @@ def _letters(run: Int, after: Int) -> Any:
 
 def letters(tx: Tx, run: int, after: int) -> list[Letter]:
     return list(map(Letter._make, tx.all(_letters, run, after)))
+
+
+@Statement
+def _count_messages(run: Int, after: Int) -> Any:
+    later = (inbox.c.run == run, inbox.c.number > after, inbox.c.kind == Kind.MESSAGE)
+    return select(inbox.c.topic, func.count()).where(*later).group_by(inbox.c.topic)
+
+
+def count_messages(tx: Tx, run: int, after: int) -> Counter[str]:
+    """How many messages came after that number, by topic."""
+    return Counter(dict(tx.all(_count_messages, run, after)))
 
 
 @Statement

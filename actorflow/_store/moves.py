@@ -28,7 +28,7 @@ def move(tx: Tx, key: int, destination: Destination, graph: bytes | None) -> Non
     """Change where a run goes on. Its epoch stays, so its owner can still record the steps that it is running."""
     for seed in tx.column(_move, key, *destination):
         if graph is not None:
-            control._replace_input(tx, key, graph, seed)
+            control.replace_input(tx, key, graph, seed)
         mail.poke(tx, key)
         tx.topics |= Topic.WORK | Topic.OWNERS
 

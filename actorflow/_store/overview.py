@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import case, func, select
 
-from actorflow._store import control, journal, queries, queues, schema
-from actorflow._store.records import ENDED, Kind, RunRow
+from actorflow._store import journal, queries, queues, schema
+from actorflow._store.records import EFFECTS, ENDED, Kind, RunRow
 from actorflow._store.schema import actors, log, output, payloads, published, runs, tickets
 from actorflow._store.sql import Int, Statement, Str, Tx
 
@@ -57,8 +57,11 @@ def names(tx: Tx, most: int) -> list[str]:
     return found[1:]
 
 
+_GENERATION = 1 << 32
+
+
 class Entry(NamedTuple):
-    position: int
+    position: int  # Counted across the generations of the log.
     kind: int
     name: str
     attempts: int
@@ -80,13 +83,13 @@ class Story(NamedTuple):
 
 
 @Statement
-def _entries(key: Int, generation: Int, before: Int, count: Int) -> Any:
-    found = (log.c.run == key, log.c.generation == generation, log.c.position > 0, log.c.position < before)
-    shown = (log.c.kind <= Kind.CANCEL, log.c.name.not_in(control.EFFECTS))
-    columns = [log.c[name] for name in Entry._fields[:-1]]
-    return (
-        select(*columns, log.c.slot, log.c.payload).where(*found, *shown).order_by(log.c.position.desc()).limit(count)
-    )
+def _entries(key: Int, before: Int, count: Int) -> Any:
+    generation, position = log.c.generation, log.c.position
+    place = generation * _GENERATION + position
+    found = (log.c.run == key, position > 0, place < before)
+    shown = (log.c.kind.not_in((Kind.BEGIN, Kind.PATCH)), log.c.name.not_in(EFFECTS))
+    columns = [place, *(log.c[name] for name in Entry._fields[1:-1]), log.c.slot, log.c.payload]
+    return select(*columns).where(*found, *shown).order_by(generation.desc(), position.desc()).limit(count)
 
 
 @Statement
@@ -123,15 +126,16 @@ def story(tx: Tx, workflow_id: str, before: int, count: int, largest: int) -> St
         size = 0 if inline is not None else next(iter(tx.column(_size, row.key, slot)), 0)
         return size if size > largest else journal.get(tx, row.key, slot, inline)
 
-    found = tx.all(_entries, row.key, row.generation, before, count + 1)
+    found = tx.all(_entries, row.key, before, count + 1)
     entries = [Entry._make((*fields, value(slot, inline))) for *fields, slot, inline in reversed(found[:count])]
+    once = {(entry.name, entry.kind, entry.began_at, entry.at): entry for entry in entries}  # A resume copies them.
     parent, given, result = tx.one(_ends, row.key) or (None, None, None)
     return Story(
         row,
         parent,
         value(journal.INPUT, given),
         value(journal.RESULT, result) if row.status == "SUCCESSFUL" else None,
-        entries,
+        list(once.values()),
         entries[0].position if len(found) > count else None,
         [(name, data or size) for name, size, data in tx.all(_published, row.key, largest, count)],
         tx.all(_last_output, row.key, count)[::-1],

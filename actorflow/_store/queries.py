@@ -9,10 +9,11 @@ from typing import Any
 
 from sqlalchemy import func, select
 
-from actorflow._store import control, journal, mail, nodes, runs, schema
+from actorflow._store import journal, mail, nodes, runs, schema
 from actorflow._store.records import (
     ACTIVE,
     ENDED,
+    Fact,
     Finish,
     Kind,
     RunRow,
@@ -28,6 +29,7 @@ from actorflow._store.sql import Float, Int, Ints, Statement, Str, Strs, Tx
 table = schema.runs
 _NEWEST = (1 << 63) - 1
 _PAGE_BYTES = 16 << 20
+_STEP_STATUSES = {Kind.RESULT: Status.SUCCESSFUL, Kind.ERROR: Status.FAILED, Kind.STOPPED: Status.CANCELED}
 
 
 class Cover:
@@ -130,21 +132,24 @@ def _find_some(tx: Tx, search: Search, cover: Cover, status: str | None, before:
     return found
 
 
+def _may_be_used(carried: Fact, row: RunRow) -> bool:
+    return carried.kind != Kind.STOPPED and row.status != "SUCCESSFUL"
+
+
 def steps(tx: Tx, workflow_id: str) -> list[StepInfo] | Exception:
     """The recorded steps in the order in which they ended, then those that have been running for a moment."""
     if isinstance(row := look_up(tx, workflow_id), Exception):
         return row
+    generations = journal.generations(tx, row.key)
+    # What was carried over and not used may still be, until the run has succeeded.
+    kept = {f.mark for f in generations.get(row.generation, ()) if f.position > 0 or _may_be_used(f, row)}
     found: list[StepInfo] = []
-    for fact in control.steps_among(journal.facts_of(tx, [row.key], payloads_too=False)[row.key]):
-        times = moment(fact.began_at), moment(fact.at)
-        if fact.kind == Kind.RESULT:
-            found.append(
-                StepInfo(
-                    len(found), fact.name, Status.SUCCESSFUL, fact.attempts, *times, None, json.loads(fact.note or "{}")
-                )
-            )
-        else:
-            found.append(StepInfo(len(found), fact.name, Status.FAILED, fact.attempts, *times, fact.note))
+    for fact in journal.steps_of(generations):
+        error, metadata = (None, json.loads(fact.note or "{}")) if fact.kind == Kind.RESULT else (fact.note, {})
+        times, status = (moment(fact.began_at), moment(fact.at)), _STEP_STATUSES[fact.kind]
+        found.append(
+            StepInfo(len(found), fact.name, status, fact.attempts, *times, error, metadata, fact.mark not in kept)
+        )
     ended = {(step.name, step.started_at) for step in found}
     for name, began_at, attempts, error in json.loads(row.running or "[]"):
         if (name, moment(began_at)) not in ended:

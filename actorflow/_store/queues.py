@@ -7,6 +7,7 @@ A queue is locked before its tickets and their runs are changed, since admitting
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from typing import Any
 
 from sqlalchemy import case, delete, func, select, update
@@ -79,6 +80,18 @@ def leave(tx: Tx, run: int, step: str) -> None:
 def leave_all(tx: Tx, run: int, *, but_its_own: bool = False) -> None:
     for step in tx.column(_steps_of, run):
         if step or not but_its_own:
+            leave(tx, run, step)
+
+
+@Statement
+def _tickets_of(run: Int) -> Any:
+    return select(tickets.c.step, tickets.c.queue).where(tickets.c.run == run, tickets.c.step != "")
+
+
+def leave_others(tx: Tx, run: int, wanted: Mapping[str, str]) -> None:
+    """Give up a run's tickets for steps, but for those in the queue that `wanted` has under their step key."""
+    for step, queue in tx.all(_tickets_of, run):
+        if wanted.get(step) != queue:
             leave(tx, run, step)
 
 

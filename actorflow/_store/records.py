@@ -8,7 +8,7 @@ import json
 import os
 import threading
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from hashlib import blake2b
@@ -41,8 +41,13 @@ ACTIVE = ("PENDING", "RUNNING")
 APP_HOME, MANAGER_HOME = "app:", "manager:"
 # The home of runs that only the node that started them may ever carry on.
 PINNED_HOME = "pinned:"
-# After this many deaths of its owner in a row, a run is tried alone; after the second number, it is blocked.
-SUSPECT, CONVICTED = 2, 5
+# After this many crashes in a row, a run is tried apart from others; after the second number, it is blocked.
+ISOLATED_AFTER, BLOCKED_AFTER = 2, 5
+# How runs that are started now take the fingerprints of their steps.
+FINGERPRINTS = 2
+# Publishing and emitting are recorded like steps, and timers much like them, under these names.
+PUBLISH, EMIT, SLEEP, TIMEOUT = "<publish>", "<emit>", "<sleep>", "<timeout>"
+EFFECTS = (PUBLISH, EMIT)
 
 # What the key of a call to a durable actor begins with says how long its reply is kept. One that the user gave: until
 # the actor is deleted. A step's, which goes on with its run's key: as long as that run. One made up for a trip through
@@ -69,13 +74,14 @@ class Topic(enum.IntFlag):
 class Kind:
     """The kinds of fact in a run's log."""
 
-    RESULT, ERROR, TIMER, MESSAGE, CANCEL, BEGIN, PATCH = range(7)
+    RESULT, ERROR, TIMER, MESSAGE, CANCEL, BEGIN, PATCH, STOPPED = range(8)
+    ENDS_A_STEP = (RESULT, ERROR, STOPPED)  # The last says that it was interrupted, and has no outcome.
 
 
 class Fact(NamedTuple):
     """Something from outside that a body is told. A step or timer is known by `origin`, `name` and `occurrence`."""
 
-    position: int  # From 1. Negative for a spare: a fact of an earlier generation that this one may use again.
+    position: int  # From 1. Negative if it was carried over from an earlier generation, for this one to use again.
     kind: int
     at: float
     seen: int  # How many facts the body had been told when this one was written.
@@ -87,7 +93,21 @@ class Fact(NamedTuple):
     attempts: int = 0
     began_at: float = 0.0
     note: str | None = None  # An error as text, or a result's metadata.
+    details: str | None = None  # A `details.Details`.
     payload: bytes = b""
+
+    @property
+    def key(self) -> tuple[int, str, int]:
+        return self.origin, self.name, self.occurrence
+
+    @property
+    def mark(self) -> tuple[str, int, float, float]:
+        """The same for a fact and for its copies in later generations."""
+        return self.name, self.kind, self.began_at, self.at
+
+    @property
+    def is_step(self) -> bool:
+        return self.kind in Kind.ENDS_A_STEP and self.name not in EFFECTS
 
 
 class Letter(NamedTuple):
@@ -133,6 +153,8 @@ class NewRun(NamedTuple):
     queue_key: str | None = None
     priority: int = 0
     parent: int | None = None  # The run that waits for this one.
+    definition: str | None = None
+    patches: str | None = None
 
 
 class RunRow(NamedTuple):
@@ -159,6 +181,19 @@ class RunRow(NamedTuple):
     running: str | None
     metadata: str | None
     error: str | None
+    format: int | None = FINGERPRINTS
+    definition: str | None = None
+    unread: str | None = None
+    undo_pending: int | None = None
+
+
+class Activity(NamedTuple):
+    """What a run's owner tells the store of it from time to time."""
+
+    waiting_for: str | None = None
+    running: str | None = None
+    unread: str | None = None
+    undo_pending: int = 0
 
 
 class Ending(NamedTuple):
@@ -166,8 +201,11 @@ class Ending(NamedTuple):
     epoch: int
     status: str
     error: str | None
-    blame: str | None  # JSON: the positions of the facts that ended it, or "undone".
+    blame: str | None  # A `details.Summary`.
     result: bytes
+    unread: str | None = None  # Among the messages that its owner knew of.
+    last_message: int = 0  # The number of the last of those.
+    mail: int = 0  # The run's count of mail when its owner last looked.
 
 
 class Finish(NamedTuple):
@@ -231,12 +269,15 @@ class RunInfo:
     waiting_for: str | None
     metadata: dict[str, Any]
     error: str | None
+    unread: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 def info_of(row: RunRow) -> RunInfo:
     times = moment(row.created_at), optional_moment(row.started_at), optional_moment(row.ended_at)
-    metadata = json.loads(row.metadata or "{}")
-    return RunInfo(row.id, row.name, Status(row.status), *times, row.owner, row.waiting_for, metadata, row.error)
+    metadata, unread = json.loads(row.metadata or "{}"), json.loads(row.unread or "{}")
+    return RunInfo(
+        row.id, row.name, Status(row.status), *times, row.owner, row.waiting_for, metadata, row.error, unread
+    )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -251,6 +292,11 @@ class StepInfo:
     ended_at: datetime | None
     error: str | None
     metadata: dict[str, Any] = dataclasses.field(default_factory=dict)
+    superseded: bool = False  # A resume did not keep it.
+
+
+def counts_text(counts: Mapping[str, int]) -> str | None:
+    return json.dumps(counts, sort_keys=True) if counts else None
 
 
 def metadata_text(metadata: dict[str, Any]) -> str:

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import json
 import queue
+from collections import Counter
 from typing import Any, NamedTuple
 
 from sqlalchemy import case, func, literal, null, select, update
@@ -11,15 +13,19 @@ from actorflow._store import journal, mail, queues
 from actorflow._store.records import (
     ACTIVE,
     ENDED,
-    SUSPECT,
+    FINGERPRINTS,
+    ISOLATED_AFTER,
+    Activity,
     Ending,
+    Kind,
     NewRun,
     Program,
     RunRow,
     Topic,
+    counts_text,
     new_key,
 )
-from actorflow._store.schema import code, runs
+from actorflow._store.schema import code, log, runs
 from actorflow._store.sql import Bytes, Float, Insert, Int, Statement, Str, Strs, Tx, batched
 from actorflow.exceptions import StoreError
 
@@ -28,6 +34,7 @@ COLUMNS = [runs.c[name] for name in RunRow._fields]
 UNOWNED: dict[str, Any] = {"owner": None, "epoch": runs.c.epoch + 1, "running": None}
 # An unfinished child does, unless its undo steps have failed: that must stay in sight until a person has seen to it.
 ENDS_WITH_ITS_PARENT = runs.c.status.concat("").not_in(ENDED) & runs.c.blame.is_(None)
+_ANY_MAIL = 1 << 62
 
 
 @Statement
@@ -82,6 +89,8 @@ def _insert(
     queue_key: Str,
     priority: Int,
     parent: Int,
+    definition: Str,
+    patches: Str,
     status: Str,
     wake_at: Float,
     tied: Int,
@@ -91,6 +100,7 @@ def _insert(
 ) -> Any:
     values = {name: value for name, value in locals().items() if name != "insert"}
     values |= dict.fromkeys(("epoch", "generation", "mail", "deaths"), literal(0)) | {"seed": key}
+    values["format"] = literal(FINGERPRINTS)
     source = select(*values.values()).where(key.is_not(None))  # SQLite needs a WHERE before ON CONFLICT.
     return insert(runs).from_select(list(values), source).on_conflict_do_nothing()
 
@@ -154,7 +164,7 @@ def _is_due(homes: Strs, now: Float) -> Any:
 
 
 def _is_suspect(homes: Strs, now: Float) -> Any:
-    return _is_due(homes, now) & runs.c.owner.is_(None) & (runs.c.deaths >= SUSPECT)
+    return _is_due(homes, now) & runs.c.owner.is_(None) & (runs.c.deaths >= ISOLATED_AFTER)
 
 
 @Statement
@@ -162,7 +172,7 @@ def _due(node: Str, homes: Strs, now: Float, horizon: Float) -> Any:
     due = select(runs.c.key).where(_is_due(homes, now))
     soon = (runs.c.home.in_(homes), runs.c.wake_at > now, runs.c.wake_at <= horizon)
     return select(
-        due.where(runs.c.owner.is_(None), runs.c.deaths < SUSPECT).exists(),
+        due.where(runs.c.owner.is_(None), runs.c.deaths < ISOLATED_AFTER).exists(),
         due.where(runs.c.owner.concat("") == node).exists(),  # An expression, to keep off the index of owners.
         select(func.max(runs.c.deaths)).where(_is_suspect(homes, now)).scalar_subquery(),
         select(func.min(runs.c.wake_at)).where(*soon).scalar_subquery(),
@@ -184,7 +194,7 @@ def _claiming(candidates: Any, node: Str, now: Float) -> Any:
 
 @Statement
 def _claim(node: Str, homes: Strs, now: Float, count: Int) -> Any:
-    found = (_is_due(homes, now), runs.c.owner.is_(None), runs.c.deaths < SUSPECT)
+    found = (_is_due(homes, now), runs.c.owner.is_(None), runs.c.deaths < ISOLATED_AFTER)
     return _claiming(select(runs.c.key).where(*found).limit(count), node, now)
 
 
@@ -219,15 +229,24 @@ def keep_suspects_waiting(tx: Tx, homes: list[str], why: str) -> None:
 
 
 @Statement
-def _acquit(key: Int, epoch: Int, deaths: Int, streak: Int) -> Any:
-    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(deaths=deaths, streak=streak)
+def _reset_crashes(key: Int, epoch: Int) -> Any:
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(deaths=0)
 
 
 @batched(rank=1)
-def acquit(tx: Tx, rows: list[tuple[int, int, int, int]]) -> list[None]:
-    """Lower the counts of runs that have got past what they were doing when their last owner died."""
-    tx.each(_acquit, list({row[0]: row for row in rows}.values()), whole=True)  # The last for each run holds.
+def reset_crashes(tx: Tx, rows: list[tuple[int, int]]) -> list[None]:
+    """Clear the counts of runs that have got past what they were doing when their last owner crashed."""
+    tx.each(_reset_crashes, rows, whole=True)
     return [None] * len(rows)
+
+
+@Statement
+def _note_patches(key: Int, epoch: Int, patches: Str) -> Any:
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(patches=patches)
+
+
+def note_patches(tx: Tx, key: int, epoch: int, patches: str | None) -> None:
+    tx.run(_note_patches, key, epoch, patches)
 
 
 def _is_untried(node: Str, homes: Strs) -> Any:
@@ -274,61 +293,102 @@ def owned_by(tx: Tx, node: str) -> dict[int, int]:
 
 
 @Statement
-def _show(key: Int, epoch: Int, waiting_for: Str, running: Str, passed: Int) -> Any:
-    values = {"waiting_for": waiting_for, "running": running, "passed": passed}
+def _show(key: Int, epoch: Int, waiting_for: Str, running: Str, unread: Str, undo_pending: Int) -> Any:
+    values = {"waiting_for": waiting_for, "running": running, "unread": unread, "undo_pending": undo_pending}
     return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(values)
 
 
 @batched(rank=1)
-def show(tx: Tx, rows: list[tuple[int, int, str | None, str | None, int]]) -> list[None]:
+def show(tx: Tx, rows: list[tuple[int, int, Activity]]) -> list[None]:
     """Say what runs are waiting for, and which of their steps are running."""
-    tx.each(_show, rows, whole=True)
+    tx.each(_show, [(key, epoch, *activity) for key, epoch, activity in rows], whole=True)
     return [None] * len(rows)
+
+
+class Release(NamedTuple):
+    key: int
+    epoch: int
+    mail: int = -1  # The run's count of mail when its owner last looked.
+    wake_at: float | None = None
+    waiting_for: str | None = None
+    unread: str | None = None
+    undo_pending: int | None = None  # None if the owner never loaded it.
+    keeps_crashes: int = 0  # 1 if it has not got past what it was doing at the last crash.
 
 
 @Statement
 def _release(
-    key: Int, epoch: Int, mail: Int, wake_at: Float, waiting_for: Str, passed: Int, blamed: Int, now: Float
+    key: Int,
+    epoch: Int,
+    mail: Int,
+    wake_at: Float,
+    waiting_for: Str,
+    unread: Str,
+    undo_pending: Int,
+    keeps_crashes: Int,
+    now: Float,
 ) -> Any:
-    wake = case((runs.c.mail != mail, now), else_=wake_at)  # Something came that its owner has not read.
     values = {
-        "wake_at": wake,
+        "wake_at": case((runs.c.mail != mail, now), else_=wake_at),  # Something came that its owner has not read.
         "waiting_for": waiting_for,
-        "passed": func.coalesce(passed, runs.c.passed),
+        "unread": unread,
+        "undo_pending": func.coalesce(undo_pending, runs.c.undo_pending),
         "tried": None,
+        "deaths": runs.c.deaths * keeps_crashes,
     }
-    values |= {"deaths": runs.c.deaths * blamed, "streak": runs.c.streak * blamed}
     return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(UNOWNED | values)
 
 
 @batched(rank=2)
-def release(tx: Tx, rows: list[tuple[int, int, int, float | None, str | None, int | None, int]]) -> list[None]:
-    """Give runs up until they have mail, or until a time. One that is no longer `blamed` loses its deaths."""
+def release(tx: Tx, rows: list[Release]) -> list[None]:
+    """Give runs up until they have mail, or until a time."""
     tx.each(_release, [(*row, tx.now) for row in rows], whole=True)
     tx.topics |= Topic.WORK
     return [None] * len(rows)
 
 
 @Statement
-def _end(key: Int, epoch: Int, status: Str, error: Str, blame: Str, result: Bytes, now: Float, tied: Int) -> Any:
-    values = {"status": status, "error": error, "blame": blame, "result": result, "ended_at": now}
-    values |= dict.fromkeys(("wake_at", "waiting_for", "tried"), null())
-    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch, runs.c.tied <= tied).values(UNOWNED | values)
+def _end(
+    key: Int,
+    epoch: Int,
+    status: Str,
+    error: Str,
+    blame: Str,
+    result: Bytes,
+    unread: Str,
+    mail: Int,
+    tied: Int,
+    now: Float,
+) -> Any:
+    values = {"status": status, "error": error, "blame": blame, "result": result, "unread": unread, "ended_at": now}
+    values |= dict.fromkeys(("wake_at", "waiting_for", "tried", "undo_pending"), null())
+    found = (runs.c.key == key, runs.c.epoch == epoch, runs.c.mail <= mail, runs.c.tied <= tied)
+    return update(runs).where(*found).values(UNOWNED | values)
+
+
+def _end_values(tx: Tx, ending: Ending, tied: int) -> tuple[Any, ...]:
+    outcome = ending.status, ending.error, ending.blame, journal.inline(ending.result), ending.unread
+    return ending.key, ending.epoch, *outcome, ending.mail, tied, tx.now
 
 
 @batched(rank=2)
-def end(tx: Tx, endings: list[Ending]) -> list[bool]:
-    """For each ending, whether it is the run's."""
+def end(tx: Tx, endings: list[Ending]) -> list[Ending | None]:
+    """Each ending with all the run's unread messages counted, or None if it is not the run's."""
     tx.topics |= Topic.NEWS
-    rows = [(*ending, tx.now, 0) for ending in endings if len(ending.result) <= journal.INLINE_IN_RUN]
+    rows = [_end_values(tx, ending, 0) for ending in endings if len(ending.result) <= journal.INLINE_IN_RUN]
     if tx.each(_end, rows, whole=len(rows) == len(endings)) == len(endings):
-        return [True] * len(endings)
+        return list(endings)
     return [end_one(tx, ending) for ending in endings]
 
 
 @Statement
 def _ended_by(key: Int, epoch: Int, status: Str) -> Any:
-    return select(runs.c.key).where(runs.c.key == key, runs.c.epoch == epoch + 1, runs.c.status == status)
+    return select(runs.c.unread).where(runs.c.key == key, runs.c.epoch == epoch + 1, runs.c.status == status)
+
+
+@Statement
+def _set_unread(key: Int, unread: Str) -> Any:
+    return update(runs).where(runs.c.key == key).values(unread=unread)
 
 
 @Statement
@@ -336,18 +396,22 @@ def _live_children(key: Int) -> Any:
     return select(runs.c.key, runs.c.epoch).where(runs.c.parent == key, ENDS_WITH_ITS_PARENT)
 
 
-def end_one(tx: Tx, ending: Ending) -> bool:
-    key, result = ending.key, journal.inline(ending.result)
-    if not tx.run(_end, *ending[:-1], result, tx.now, 1):
-        return ending.status != "CANCELED" and tx.one(_ended_by, *ending[:3]) is not None
-    if result is None:
+def end_one(tx: Tx, ending: Ending) -> Ending | None:
+    key = ending.key
+    if not tx.run(_end, *_end_values(tx, ending._replace(mail=_ANY_MAIL), 1)):
+        repeated = ending.status != "CANCELED" and tx.one(_ended_by, key, ending.epoch, ending.status)
+        return ending._replace(unread=repeated[0]) if repeated else None
+    if journal.inline(ending.result) is None:
         journal.put(tx, key, journal.RESULT, ending.result)
+    if later := mail.count_messages(tx, key, ending.last_message):  # No more can come, now that the row is locked.
+        ending = ending._replace(unread=counts_text(later + Counter(json.loads(ending.unread or "{}"))))
+        tx.run(_set_unread, key, ending.unread)
     queues.leave_all(tx, key)
     mail.tell_watchers(tx, key)
     tx.topics |= Topic.NEWS
     for child in tx.all(_live_children, key):
         tx.defer(_end_children, child)
-    return True
+    return ending
 
 
 def _end_children(tx: Tx, children: list[tuple[int, int]]) -> None:
@@ -355,20 +419,39 @@ def _end_children(tx: Tx, children: list[tuple[int, int]]) -> None:
         stop(tx, key, epoch, "its parent ended")
 
 
+@Statement
+def _known_messages(key: Int) -> Any:
+    told = (log.c.run == key, log.c.generation == runs.c.generation, log.c.kind == Kind.MESSAGE)
+    last = select(func.coalesce(func.max(log.c.origin), 0)).where(*told).scalar_subquery()
+    return select(runs.c.unread, last).where(runs.c.key == key)
+
+
 def stop(tx: Tx, key: int, epoch: int, why: str) -> None:
     """End a run from outside, without any clean-up. Its owner, if it has one, is told."""
-    end_one(tx, Ending(key, epoch, "CANCELED", why, None, b""))
+    unread, last_message = tx.one(_known_messages, key) or (None, 0)
+    end_one(tx, Ending(key, epoch, "CANCELED", why, None, b"", unread, last_message))
     tx.topics |= Topic.OWNERS
 
 
+class Blockage(NamedTuple):
+    """Why a run cannot go on."""
+
+    error: str
+    tried: str | None = None
+    blame: str | None = None
+    mismatch: str | None = None
+    undo_pending: int | None = None  # None where a replay did not get far enough to know.
+
+
 @Statement
-def _block(key: Int, epoch: Int, error: Str, tried: Str, blame: Str) -> Any:
-    values = {"status": "BLOCKED", "error": error, "tried": tried, "blame": blame, "wake_at": None, "waiting_for": None}
+def _block(key: Int, epoch: Int, error: Str, tried: Str, blame: Str, mismatch: Str, undo_pending: Int) -> Any:
+    values: dict[str, Any] = {"status": "BLOCKED", "error": error, "tried": tried, "blame": blame, "mismatch": mismatch}
+    values |= {"wake_at": None, "waiting_for": None, "undo_pending": func.coalesce(undo_pending, runs.c.undo_pending)}
     return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(UNOWNED | values)
 
 
-def block(tx: Tx, key: int, epoch: int, why: str, tried: str | None, blame: str | None = None) -> None:
-    if tx.run(_block, key, epoch, why, tried, blame):
+def block(tx: Tx, key: int, epoch: int, blockage: Blockage) -> None:
+    if tx.run(_block, key, epoch, *blockage):
         queues.leave_all(tx, key, but_its_own=True)
         tx.topics |= Topic.NEWS
 

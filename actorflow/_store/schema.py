@@ -68,8 +68,6 @@ runs = _table(
     wake_at=[Double],  # When somebody should look at it: claim it or, if it has an owner, read its inbox.
     mail=BigInteger,  # Rises with everything that it should hear of.
     deaths=BigInteger,
-    streak=[BigInteger],  # Deaths in a row that counted only as a fraction.
-    passed=[BigInteger],  # Its body is known to have acted on each position of the log before this one.
     tried=[Text],  # The nodes that could not replay it. Null if trying elsewhere is no use.
     tied=BigInteger,  # 1 if its end concerns a queue or another run.
     parent=[BigInteger],
@@ -84,10 +82,17 @@ runs = _table(
     waiting_for=[Text],
     running=[Text],
     metadata=[Text],
-    blame=[Text],
+    blame=[Text],  # A `details.Summary`, once it has ended.
     input=[LargeBinary],  # These two are null if they lie in `payloads`.
     result=[LargeBinary],
     error=[Text],
+    format=[BigInteger],  # Of its steps' fingerprints. Null for 1.
+    undo_pending=[BigInteger],  # 1 while a saga has undo steps to run if it fails.
+    definition=[Text],  # The identity of its workflow. Null if it was started in format 1.
+    recovery=[Text],  # A `details.Recovery`, if it was resumed or forked.
+    patches=[Text],  # JSON: for each patch, the position from which every owner's code has had it.
+    unread=[Text],  # JSON: how many messages it has not received, by topic.
+    mismatch=[Text],  # The step whose arguments blocked it.
 )
 _index("runs_id", runs.c.id, unique=True)
 _index("runs_status", runs.c.status, runs.c.key, runs.c.epoch, unique=True)  # With the epoch for `journal._fenced`.
@@ -114,6 +119,7 @@ log = _table(
     note=[Text],
     payload=[LargeBinary],
     slot=[BigInteger],  # Where the payload lies, if it is large.
+    details=[Text],
 )
 
 payloads = _table("payloads", _key("run", BigInteger), _key("slot", BigInteger), rowid=True, data=LargeBinary)

@@ -13,6 +13,7 @@ from actorflow._core.node import LocalNode
 from actorflow._format.fingerprint import fingerprint
 from actorflow._store.history import Loaded
 from actorflow._store.records import ENDED, Fact, Kind, RunRow
+from actorflow._store.runs import Blockage
 from actorflow.testing._clock import Clock, clock_of, is_running
 from actorflow.workflow._body import Restart, Returned
 from actorflow.workflow._definition import Workflow
@@ -51,9 +52,9 @@ class _Saboteur:
         if not self.fault.done():
             self.fault.set_result(why)
 
-    def _block(self, block: Callable[..., None], row: RunRow, why: str, *args: Any, **kwargs: Any) -> None:
-        self.fail(f"{row.name} is BLOCKED after {self.crashes} replays: {why}")
-        block(row, why, *args, **kwargs)
+    def _block(self, block: Callable[..., None], row: RunRow, blockage: Blockage, retry: bool) -> None:
+        self.fail(f"{row.name} is BLOCKED after {self.crashes} replays: {blockage.error}")
+        block(row, blockage, retry)
 
     def _load(self, load: Callable[..., None], loaded: Loaded, *args: Any, **kwargs: Any) -> None:
         load(loaded, *args, **kwargs)

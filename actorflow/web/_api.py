@@ -126,9 +126,18 @@ async def cancel(request: web.Request, query: models.OneRun, body: models.Cancel
 
 @operation("POST", "/api/run/resume", 202)
 async def resume(request: web.Request, query: models.OneRun, body: models.Resume) -> models.Accepted:
-    """Carry a run on from its last completed step."""
-    await handle(query.id).resume(body.retry_failed)
+    """Carry a run on from its last completed step.
+
+    It answers 409, and changes nothing, while `keep` and `rerun` leave a question about the run's steps open.
+    """
+    await handle(query.id).resume(body.retry_failed, body.keep, body.rerun)
     return models.Accepted(id=query.id)
+
+
+@operation("POST", "/api/run/fork", 201)
+async def fork(request: web.Request, query: models.OneRun, body: models.Fork) -> models.Accepted:
+    """Start a new run that keeps the results before a step."""
+    return models.Accepted(id=(await handle(query.id).fork(body.from_step, body.id, body.keep, body.rerun)).id)
 
 
 def _events(items: list[Any]) -> bytes:

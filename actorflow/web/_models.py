@@ -15,6 +15,7 @@ Text = Annotated[
     Field(json_schema_extra={"minLength": 1, "maxLength": 512}),
 ]
 Seconds = Annotated[float, Field(ge=0, le=1e9, strict=True)]
+Steps = Text | list[Text | Annotated[int, Field(ge=0, lt=2**31, strict=True)]]
 
 
 class Given(BaseModel):
@@ -81,6 +82,19 @@ class Cancel(Given):
 class Resume(Given):
     retry_failed: StrictBool = False
     """Retry every failed step, caught or not."""
+    keep: Steps = []
+    """Steps that came after the failure and whose results stand: names, indexes, or `all`."""
+    rerun: Steps = []
+    """Steps to run again: names, indexes, or `all` for all that came after the failure."""
+
+
+class Fork(Given):
+    from_step: int = Field(ge=0, lt=2**31, strict=True)
+    """The index of the first step to run again."""
+    id: Text | None = None
+    """Of the new run."""
+    keep: Steps = []
+    rerun: Steps = []
 
 
 class Workflows(BaseModel):

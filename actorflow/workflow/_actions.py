@@ -34,6 +34,11 @@ def _enter_queue(tx: Tx, run: int, epoch: int, limits: Limits, step_key: str, ke
     return owned
 
 
+def _leave_other_queues(tx: Tx, run: int, epoch: int, wanted: dict[str, str]) -> None:
+    if journal.owns(tx, run, epoch):
+        queues.leave_others(tx, run, wanted)
+
+
 def _leave_queue(tx: Tx, run: int, epoch: int, step_key: str) -> None:
     if journal.owns(tx, run, epoch):
         queues.leave(tx, run, step_key)
@@ -42,16 +47,17 @@ def _leave_queue(tx: Tx, run: int, epoch: int, step_key: str) -> None:
 class Actions:
     stopping_children = 0  # Cancelled children that are still cleaning up.
 
-    def __init__(self, execution: Execution, attempts: dict[str, int]) -> None:
+    def __init__(self, execution: Execution, loaded: history.Loaded) -> None:
         self.execution, self.body, self.node = execution, execution.body, execution.engine.node
         self.working: dict[Step, Any] = {}  # With the task that works for each, if there is one.
         self.queued: dict[str, Step] = {}  # By step key.
         self.others = OtherRuns(self)
-        self._attempts = attempts
+        self._attempts = loaded.attempts
+        self._may_have_tickets = bool(loaded.tied and loaded.row.epoch)
 
     def tag(self, step: Step) -> Any:
         assert step.key
-        tag = self.body.tag_of(step.key[1], step.fingerprint, step.repeat)
+        tag = self.body.tag_of(step.key[1], step.digest, step.repeat)
         return tag._replace(earlier_attempts=self._attempts.get(tag.step_key, 0)) if self._attempts else tag
 
     def launch(self, step: Step) -> None:
@@ -60,6 +66,7 @@ class Actions:
             action.tag = self.tag(step)
             self._run(step) if action.plan.options.queue is None else self._enqueue(step)
         elif isinstance(action, Publish):
+            step.details = step.details._replace(target=action.name)
             self.record(step, Kind.RESULT, _NONE, effect=(journal.publish, *action))
         elif isinstance(action, Emit):
             self.record(
@@ -76,10 +83,29 @@ class Actions:
     ) -> None:
         self.working.pop(step, None)
         if step.key and step.key in self.body.steps:
-            about = (*step.key, step.fingerprint, step.repeat, getattr(step.action, "attempt", 1), step.began_at, note)
+            step.has_ended = True
             if type(step.action) is Call and step.action.plan.options.queue is not None:
                 effect = (queues.leave, step.action.tag.step_key)
-            self.execution.record(kind, about, payload, effect)
+            self.execution.record(kind, self._fields(step, note), payload, effect, about=step.details)
+
+    def _fields(self, step: Step, note: str | None = None) -> tuple[Any, ...]:
+        assert step.key
+        return *step.key, step.fingerprint, step.repeat, getattr(step.action, "attempt", 1), step.began_at, note
+
+    def note_interruption(self, step: Step) -> None:
+        """Record that a step was stopped with no outcome, unless that is already on its way to the log."""
+        if not step.has_ended:
+            step.has_ended, step.began_at = True, step.began_at or self.body.now
+            self.others.note_child(step)
+            self.execution.record(Kind.STOPPED, self._fields(step), about=step.details)
+
+    def leave_unwanted_queues(self) -> None:
+        """An edit may have taken a step out of the queue in which an earlier owner gave it a place."""
+        if self._may_have_tickets:
+            calls = [step for step in self.body.steps.values() if type(step.action) is Call]
+            in_queues = [step for step in calls if step.action.plan.options.queue is not None]
+            wanted = {self.tag(step).step_key: step.action.plan.options.queue.name for step in in_queues}
+            self.execution.store.send(_leave_other_queues, (*self.execution.pen[:2], wanted))
 
     def fail(self, step: Step, failure: Failure, effect: tuple[Any, ...] = ()) -> None:
         note, payload = stored_error(failure)
@@ -115,9 +141,8 @@ class Actions:
             unknown = f"the node died while it ran {call.plan.label}, whose outcome is unknown; max_retries is 0"
             self.fail(step, Failure.of(NodeDiedError(unknown)))
         else:
-            assert step.key
-            about = (*step.key, step.fingerprint, step.repeat)
-            self.execution.record(Kind.BEGIN, about, then=functools.partial(self._accept, step))
+            then = functools.partial(self._accept, step)
+            self.execution.record(Kind.BEGIN, self._fields(step), then=then, about=step.details)
 
     def _accept(self, step: Step) -> None:
         if step.done():

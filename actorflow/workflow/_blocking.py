@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
+import logging
 from collections.abc import Iterable
-from contextlib import suppress
 from typing import Any, TypeVar
 
 from actorflow._core import options as opts
@@ -17,14 +17,17 @@ from actorflow._core.waiting import answer
 from actorflow._format.errors import hide_frames
 from actorflow._store.records import Finish, Limits, RunInfo, Search, Status
 from actorflow.exceptions import WorkflowConflictError, WorkflowExecutionError, WorkflowNotFoundError
+from actorflow.workflow._answers import Answers, Steps, answers
 from actorflow.workflow._bridge import blocking, load_runs
-from actorflow.workflow._definition import Request, run_options
+from actorflow.workflow._definition import run_options
 from actorflow.workflow._graphs import request_for
 from actorflow.workflow._handle import error_from, statuses
+from actorflow.workflow._requests import Request
 from actorflow.workflow._stored import as_payload, block_for_values, decode, freeze
 
 T = TypeVar("T")
 _CANCEL_PATIENCE = 10.0
+log = logging.getLogger("actorflow")
 
 
 def _error_of(finish: Finish) -> Exception | None:
@@ -115,44 +118,72 @@ def init(*, max_running_workflows: int | None = None, max_pending_workflows: int
     blocking("init", "workflow.Queue(...)", "set_default_queue", limits)
 
 
-def run(node: Bound[T], *, workflow_id: str | None = None, metadata: dict[str, Any] | None = None) -> T:
-    """Run a graph durably and wait for its result. A failed run of this id goes on with the code just given."""
+def run(
+    node: Bound[T],
+    *,
+    workflow_id: str | None = None,
+    metadata: dict[str, Any] | None = None,
+    keep: Steps = (),
+    rerun: Steps = (),
+) -> T:
+    """Run a graph durably and wait for its result.
+
+    A failed or blocked run of this id goes on with the code just given, and with `keep` and `rerun` as for `resume`.
+    """
     runtime.refuse_on_loop("workflow.run()", "await my_workflow(...)")
     request = _request(node, workflow_id, metadata)
     try:
-        return _value_of(blocking("run", "", "run", request, True))  # type: ignore[no-any-return]
+        return _value_of(blocking("run", "", "run", request, answers(False, keep, rerun, strict=False)))  # type: ignore[no-any-return]
     except Exception as error:
         hide_frames(error)
         raise
 
 
 def run_async(
-    node: Bound[T], *, workflow_id: str | None = None, metadata: dict[str, Any] | None = None
+    node: Bound[T],
+    *,
+    workflow_id: str | None = None,
+    metadata: dict[str, Any] | None = None,
+    keep: Steps = (),
+    rerun: Steps = (),
 ) -> ObjectRef[T]:
     """Start a graph, and give a ref to its result once the start is on disk. It goes on after this script exits."""
     runtime.refuse_on_loop("workflow.run_async()", "await my_workflow.start(...)")
     request = _request(node, workflow_id, metadata)
-    started, key = blocking("run_async", "", "start", request, True)
+    started, key = blocking("run_async", "", "start", request, answers(False, keep, rerun, strict=False))
     return _ref(started, "finish", key, None)
 
 
-def resume_async(workflow_id: str, *, retry_failed: bool = False) -> ObjectRef[Any]:
-    """Go on from the last completed step, and give a ref to the result."""
-    key = blocking("resume", "await workflow.handle(id).resume()", "resume", _id(workflow_id), retry_failed)
+def _resume(workflow_id: str, given: Answers) -> ObjectRef[Any]:
+    key = blocking("resume", "await workflow.handle(id).resume()", "resume", _id(workflow_id), given)
     return _ref(workflow_id, "finish", key, None)
 
 
-def resume(workflow_id: str, *, retry_failed: bool = False) -> Any:
-    """Go on from the last completed step, and wait for the result."""
-    return get(resume_async(workflow_id, retry_failed=retry_failed))
+def resume_async(
+    workflow_id: str, *, retry_failed: bool = False, keep: Steps = (), rerun: Steps = ()
+) -> ObjectRef[Any]:
+    """Go on from the last completed step, and give a ref to the result. The options are those of `Run.resume`."""
+    return _resume(workflow_id, answers(retry_failed, keep, rerun))
 
 
-def resume_all(include_failed: bool = False) -> list[tuple[str, ObjectRef[Any]]]:
-    """Resume every RESUMABLE run, and if asked every failed one that can go on. Gives their ids and refs."""
-    resumed = []
+def resume(workflow_id: str, *, retry_failed: bool = False, keep: Steps = (), rerun: Steps = ()) -> Any:
+    """Go on from the last completed step, and wait for the result. The options are those of `Run.resume`."""
+    return get(resume_async(workflow_id, retry_failed=retry_failed, keep=keep, rerun=rerun))
+
+
+def resume_all(
+    include_failed: bool = False, *, keep: Steps = (), rerun: Steps = ()
+) -> list[tuple[str, ObjectRef[Any]]]:
+    """Resume every RESUMABLE run, and if asked every failed one. Gives their ids and refs.
+
+    A run that cannot go on, or has a question that `keep` and `rerun` leave open, is logged and left as it is.
+    """
+    resumed, given = [], answers(False, keep, rerun, strict=False)
     for workflow_id, _ in list_all([Status.RESUMABLE, *[Status.FAILED] * include_failed]):
-        with suppress(WorkflowConflictError, WorkflowNotFoundError):  # Undone, or deleted meanwhile.
-            resumed.append((workflow_id, resume_async(workflow_id)))
+        try:
+            resumed.append((workflow_id, _resume(workflow_id, given)))
+        except (WorkflowConflictError, WorkflowNotFoundError) as error:
+            log.warning("%s", error)
     return resumed
 
 
@@ -180,7 +211,7 @@ def get_metadata(workflow_id: str, task_id: str | None = None) -> dict[str, Any]
     """`user_metadata` and `stats` (`start_time`, `end_time`) of a run, with its `status`, or of one of its steps."""
     info: Any = _info("get_metadata", workflow_id)
     if task_id is not None:
-        steps = blocking("get_metadata", "", "steps", workflow_id)
+        steps = [step for step in blocking("get_metadata", "", "steps", workflow_id) if not step.superseded]
         stem, _, number = task_id.rpartition("_")  # The second step of a name is `name_1`, and so on.
         named = [step for step in steps if step.name == task_id]
         later = [step for step in steps if step.name == stem][int(number) :] if number.isdecimal() else []

@@ -7,44 +7,48 @@ runs until it waits again. So the same log always leads the same code the same w
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import functools
 import itertools
 import random
+import sys
 from collections import deque
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from heapq import heappop, heappush
 from typing import Any, NamedTuple
 
-from actorflow._core import runtime
+from actorflow._core import identity, runtime
 from actorflow._core.calls import Plan, new_call
+from actorflow._format import arguments
 from actorflow._format.values import Namespace, preferred
-from actorflow._store.records import Fact, Kind, RunRow, StepTag
+from actorflow._store.details import Details, Draw, Recovery
+from actorflow._store.records import EFFECTS, SLEEP, TIMEOUT, Fact, Kind, RunRow, StepTag
 from actorflow.exceptions import SerializationError, TaskTimeoutError
-from actorflow.workflow._loop import BodyLoop, Future, Handle, is_sleep, within_wait_for
-from actorflow.workflow._steps import Key, Step, arguments_fingerprint, defer
+from actorflow.workflow._carryover import Carryover
+from actorflow.workflow._cursor import TIMER, Cursor
+from actorflow.workflow._failures import Failures
+from actorflow.workflow._loop import BodyLoop, Future, is_sleep, within_wait_for
+from actorflow.workflow._patches import Patches
+from actorflow.workflow._steps import Key, Step, Timer, arguments_fingerprint, defer, digest_of
 from actorflow.workflow._stored import decode
 
-SLEEP, TIMEOUT = "<sleep>", "<timeout>"
+_OTHER_ARGUMENTS = "with other arguments"
 _ADVICE = 'Restore the old code, or put the change behind `if workflow.patched("name"):`, and resume the run'
 
 
-class Timer(Handle):
-    __slots__ = ("body", "deadline", "fingerprint", "key", "launched", "repeat")
-    body: Body
-    deadline: float
-    fingerprint: bytes
-    key: Key
-    launched: bool  # A spare stands for it, so it does not wait for its deadline.
-    repeat: int
+class Asked(NamedTuple):
+    """What a step asks for, in the terms by which it is compared with a recorded call."""
 
-    def cancel(self) -> None:
-        self.callback = None
-        if self.body.timers.pop(self.key, None):
-            self.body.dropped[self.key] = self.body.position
+    name: str
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    identity: str = ""
+    on_resume: str | None = None
+    parameter_names: Callable[[], Sequence[str]] = tuple
+    fingerprint: bytes = b""  # Given only where format 1 took it in a way of its own.
 
-    def when(self) -> float:
-        return self.deadline
+    @classmethod
+    def of(cls, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked:
+        return cls(plan.label, args, kwargs, plan.identity, plan.options.on_resume, plan.parameter_names)
 
 
 class Returned(NamedTuple):
@@ -60,10 +64,12 @@ class Body(BodyLoop, runtime.Scope):
     replaying = True
     outcome: Returned | Restart | BaseException | None = None
     copying = False  # What is pickled just now comes straight back to this body.
-    # An earlier owner acted on each position before this one. Any patch that it met there would be in the log.
-    passed = 0
+    patches: Patches
+    recovery = Recovery()
+    carryover: Carryover | None = None
+    mismatch: str | None = None  # The step whose arguments are its fault.
     undone = False  # Undo steps have run.
-    final_fault = False  # Other code would not mend its fault.
+    final_fault = False  # Other code would not fix its fault.
     check_arguments: Callable[[tuple[Any, ...], dict[str, Any]], None]
     # The log was written on the other side of Python 3.12, where `wait_for` takes other turns of the loop.
     foreign_python: str | None = None
@@ -77,37 +83,43 @@ class Body(BodyLoop, runtime.Scope):
         self.dropped: dict[Key, int] = {}
         self.fresh: list[Step] = []  # For the execution to start,
         self.stopped: list[Step] = []  # and to stop.
-        self.fresh_timers: list[Timer] | None = None
+        self.interrupted: dict[Key, Step] = {}  # Those that were stopped, while the log does not say so.
+        self.recorded: dict[Key, Fact] = {}  # The steps in the log that it has still to ask for.
         self.unfinished: list[Step] = []  # Found within the value that was last pickled.
         self.deferred: dict[Step, None] = {}
         self.mailboxes: dict[str, deque[Fact]] = {}
         self.receivers: dict[str, dict[Future, None]] = {}
         self.received: list[int] = []
-        self.patches: dict[str, bool] = {}
-        self.fresh_patches: list[str] = []
-        self.retracing = False  # It is going over what an earlier generation did.
+        self.failures = Failures(self)
+        self.draws: list[Draw] = []  # Those that the log does not have yet.
+        self.saga_numbers = itertools.count(1)
+        self.sagas_pending: set[int] = set()
+        self.told_at = 0.0  # The time of the last fact. Unlike `now`, it goes back for one that was carried over.
+        self._cursor = Cursor()
+        self._last_number = 0
+        self._outer_error = sys.exception()  # The node's loop may itself be running inside an `except` block.
         self._repeats: dict[tuple[str, bytes], int] = {}
         self._deadlines: list[tuple[float, int, Timer]] = []
         self._order = itertools.count()
-        self._errors: dict[int, tuple[BaseException, int]] = {}
-        self._last_timeout = 0
 
     @functools.cached_property
     def tag(self) -> StepTag:
         return self.tag_of("", b"", 0)
 
-    def tag_of(self, name: str, check: bytes, repeat: int) -> StepTag:
+    def tag_of(self, name: str, digest: bytes, repeat: int) -> StepTag:
         row = self.row
-        return StepTag(row.id, row.key, row.epoch, row.seed, name, check, repeat)
+        return StepTag(row.id, row.key, row.epoch, row.seed, name, digest, repeat)
 
     @functools.cached_property
     def random(self) -> random.Random:
         return random.Random(self.row.seed)
 
     def begin(self, function: Callable[[], Awaitable[Any]]) -> None:
-        context = contextvars.Context()
+        context = runtime.new_context()
         context.run(runtime.scope.set, self)
         self._root = self.create_task(self._live(function), context=context)
+        self._root.cursor = self._cursor
+        self._last_number = self.carryover.last_number if self.carryover else 0
         self.settle()
 
     async def _live(self, function: Callable[[], Awaitable[Any]]) -> None:
@@ -117,7 +129,7 @@ class Body(BodyLoop, runtime.Scope):
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException as error:
-            outcome = error
+            self.failures.notice(outcome := error)
         try:
             # As in `asyncio.run`, other tasks are cancelled and may clean up. Steps that nobody awaited finish.
             while len(self.tasks) > 1 and not self.closed:
@@ -149,22 +161,128 @@ class Body(BodyLoop, runtime.Scope):
         finally:
             preferred.reset(token)
 
-    def _identify(self, made: Step | Timer, name: str, check: bytes) -> Key:
-        made.fingerprint = check
-        made.repeat = self._repeats[name, check] = self._repeats.get((name, check), 0) + 1
-        key = made.key = self.position, name, self.count(name)
-        return key
+    def cursor(self) -> Cursor:
+        """That of the running task. A callback has the body's own."""
+        return getattr(asyncio.current_task(self), "cursor", self._cursor)
+
+    def _is_handling(self) -> bool:
+        if (error := sys.exception()) is None or error is self._outer_error:
+            return False
+        self.failures.notice(error)
+        return True
+
+    def task_began(self, task: Any) -> None:
+        task.cursor = self.cursor().spawn(self.position, self._is_handling())
+
+    def task_failed(self, task: asyncio.Task[Any], error: BaseException) -> None:
+        self.failures.watch(task, error)
+
+    def draw(self, function: str, make: Callable[[], float]) -> float:
+        """A value of `workflow.now()`, `random()` or `uuid4()`: the one that was drawn here before, or a new one."""
+        cursor, value, mark = self.cursor(), make(), "!" * self._is_handling()
+        cursor.drew |= cursor.diverged
+        if self.carryover and (earlier := self.carryover.draw(cursor.followed + mark, function)) is not None:
+            value = earlier
+        elif self.carryover and function != "now":
+            while value in self.carryover.drawn:
+                value = make()
+        if self.row.format:  # The calls of format 1 have no places.
+            self.draws.append(Draw(cursor.place + mark, function, value, self.position))
+        return value
 
     def new_step(self) -> Step:
-        return self.ranked(Step(loop=self), Future)  # type: ignore[no-any-return]
+        step: Step = self.ranked(Step(loop=self), Future)
+        step.cursor, step.handling = self.cursor(), self._is_handling()
+        return step
 
-    def call(self, name: str, check: bytes, action: Any, step: Step | None = None) -> Step:
+    def _next_repeat(self, name: str, digest: bytes) -> int:
+        repeat = self._repeats.get((name, digest), 0) + 1
+        while self.carryover and (name, digest, repeat) in self.carryover.repeats:
+            repeat += 1
+        self._repeats[name, digest] = repeat
+        return repeat
+
+    def call(self, asked: Asked, action: Any, step: Step | None = None) -> Step:
         """Ask for something to be done, unless the log already has its outcome."""
-        step = step or self.new_step()
-        step.action = action
-        self.steps[self._identify(step, name, check)] = step
+        name, format, step = asked.name, self.row.format, step or self.new_step()
+        step.fingerprint = asked.fingerprint or arguments_fingerprint(name, asked.args, asked.kwargs, format)
+        step.action, step.identity, step.digest = action, asked.identity, digest_of(step.fingerprint, format)
+        key = step.key = self.position, name, self.count(name)
+        if self.recorded and (fact := self.recorded.pop(key, None)) and (change := self._change(step, asked, fact)):
+            self.refuse_changed(name, f"its history has the step {name} at position {fact.position}", change)
+        if name not in EFFECTS:
+            self._place(step, asked)
+        else:
+            step.repeat = self._next_repeat(name, step.digest)
+            if self.carryover:
+                self.carryover.match_by_count(step, name)
+        self.steps[key] = step
         self.fresh.append(step)
         return step
+
+    def _place(self, step: Step, asked: Asked) -> None:
+        """Give a step its number and key, which are those of an earlier generation if that made the same call."""
+        cursor, name, own_digest, number, inserted = step.cursor, asked.name, step.digest, 0, False
+        if self.carryover:
+            change = functools.partial(self._change, step, asked)
+            if earlier := self.carryover.match(step, name, cursor, change):
+                number = earlier.details.number if step.is_known else 0
+            elif earlier := self.carryover.edited_call(name, cursor):
+                step.change = change(earlier.fact) or ""
+            inserted = not earlier or earlier.details.inserted
+            if earlier and earlier.details.number and not step.handling:
+                cursor.follow(earlier.details.number)
+        if not step.is_known:
+            step.repeat = self._next_repeat(name, step.digest)
+        if not number:
+            number = self._last_number = self._last_number + 1
+        step.details = Details(
+            number,
+            cursor.place,
+            cursor.path,
+            step.identity,
+            step.handling or cursor.handling,
+            cursor.in_graph,
+            asked.on_resume or "",
+            cursor.sagas,
+            cursor.undoes,
+            inserted,
+            key="" if step.digest == own_digest else step.digest.hex(),
+        )
+        if not step.handling:
+            cursor.move(number)
+
+    def _change(self, step: Step, asked: Asked, fact: Fact) -> str | None:
+        """How a call differs from a recorded one of its name, if it does."""
+        if step.identity and (other := identity.difference(Details.load(fact.details).step, step.identity)):
+            return f"as another function ({other})"
+        if step.fingerprint == fact.fingerprint:
+            return None
+        if not self.row.format:
+            return _OTHER_ARGUMENTS
+        other = arguments.difference(fact.fingerprint, asked.args, asked.kwargs, asked.parameter_names())
+        return other and f"{_OTHER_ARGUMENTS} ({other})"
+
+    def check_not_repeated(self, step: Step) -> None:
+        """Block the run if a step that is about to run may be one whose result was carried over."""
+        if step.done() or not (self.carryover and step.key and (found := self.carryover.doubt(step, step.key[1]))):
+            return
+        if found is not step.rival:
+            change = step.change or _OTHER_ARGUMENTS
+        elif identity.is_ambiguous(step.identity):
+            change = "at another point, and several steps that cannot be told apart have that name; give each a name="
+        else:
+            change = "at another point, so that result may belong to a later turn of a loop"
+        self.refuse_changed(step.key[1], f"it has an unused result of the step {step.key[1]} from before", change)
+
+    def refuse_changed(self, name: str, recorded: str, change: str) -> None:
+        """Block the run, since going on might repeat a step or give it another call's result."""
+        self.mismatch = self.mismatch if self.fault else name
+        self.refuse(
+            f"{recorded}, but the code now asks for {name} {change}. Arguments must not depend on the "
+            f"time, on chance or on the order of a set. {_ADVICE}. Or resume it with keep={name!r} (--keep) to use "
+            f"the recorded result all the same, or with rerun={name!r} (--rerun) to let the calls that differ run"
+        )
 
     def step(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         if plan.streams or plan.returns > 1:
@@ -174,32 +292,36 @@ class Body(BodyLoop, runtime.Scope):
     def _task(self, plan: Plan, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         call = new_call(plan, args, kwargs)
         if not self.unfinished:
-            self.call(plan.label, arguments_fingerprint(plan.label, args, kwargs), call, step)
+            self.call(Asked.of(plan, args, kwargs), call, step)
 
     def drop_step(self, step: Step) -> None:
         if step.key and self.steps.pop(step.key, None):
             self.dropped[step.key] = self.position
             self.stopped.append(step)
+            if (step.launched or self.replaying) and not step.is_kept and step.key[1] not in EFFECTS:
+                self.interrupted[step.key] = step
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
         if self.foreign_python and self.replaying and within_wait_for():
             raise self.refuse(self.foreign_python)
         timer = Timer(callback, args, context)
-        timer.launched = False
-        name, timer.body, timer.deadline = SLEEP if is_sleep(callback) else TIMEOUT, self, when
-        self.timers[self._identify(timer, name, b"%.3f" % (when - self.now))] = timer
+        name, cursor = SLEEP if is_sleep(callback) else TIMEOUT, self.cursor()
+        timer.body, timer.deadline, timer.fingerprint, timer.is_kept = self, when, b"%.3f" % (when - self.now), False
+        timer.key, timer.repeat = (self.position, name, self.count(name)), self._next_repeat(name, timer.fingerprint)
+        (timer.place, followed), timer.path = cursor.branch(TIMER), cursor.path
+        self.timers[timer.key] = timer
+        if self.carryover:
+            self.carryover.match_by_count(timer, name, followed)
         if name == TIMEOUT and self.row.resumed_at and self.now < self.row.resumed_at:
             timer.deadline += self.row.resumed_at - self.now  # What is tried again gets its full time again.
         if len(self._deadlines) > 2 * len(self.timers) + 64:
             self._deadlines = sorted(entry for entry in self._deadlines if entry[2].key in self.timers)
         heappush(self._deadlines, (timer.deadline, next(self._order), timer))
-        if self.fresh_timers is not None:
-            self.fresh_timers.append(timer)
         return timer
 
     def next_deadline(self) -> float | None:
         """Of the timers that have not been taken as due."""
-        while self._deadlines and ((first := self._deadlines[0][2]).launched or first.key not in self.timers):
+        while self._deadlines and ((first := self._deadlines[0][2]).is_kept or first.key not in self.timers):
             heappop(self._deadlines)
         return self._deadlines[0][0] if self._deadlines and self._deadlines[0][0] < float("inf") else None
 
@@ -210,17 +332,20 @@ class Body(BodyLoop, runtime.Scope):
     def deliver(self, fact: Fact) -> None:
         self.position += 1
         self.counts.clear()
-        if fact.at > self.now:
-            self.now = fact.at
+        if fact.kind != Kind.STOPPED:
+            self.told_at, self.now = fact.at, max(self.now, fact.at)
+        if self.draws and self.replaying:  # The fact brought those that had been drawn when it was written.
+            self.draws = [draw for draw in self.draws if draw.position > fact.seen]
         while self.dropped and self.dropped[oldest := next(iter(self.dropped))] <= fact.seen:
             del self.dropped[oldest]
-        kind, key = fact.kind, fact[4:7]
+        kind, key = fact.kind, fact.key
         if kind <= Kind.ERROR or kind == Kind.BEGIN:
             self._deliver_to_step(fact, key)
         elif kind == Kind.TIMER:
             if timer := self.timers.pop(key, None):
                 self.ready.append(timer)
-                self._last_timeout = fact.position if fact.name == TIMEOUT else self._last_timeout
+                if fact.name == TIMEOUT:
+                    self.failures.last_timeout = fact.position
             elif key not in self.dropped:
                 self._diverge(fact)
         elif kind == Kind.MESSAGE:
@@ -228,6 +353,8 @@ class Body(BodyLoop, runtime.Scope):
             self.wake_receiver(fact.name)
         elif kind == Kind.CANCEL:
             self._root.cancel()
+        elif kind == Kind.STOPPED:
+            self.interrupted.pop(key, None)
         self.settle()
 
     def _deliver_to_step(self, fact: Fact, key: Key) -> None:
@@ -235,12 +362,9 @@ class Body(BodyLoop, runtime.Scope):
         if step is None:
             if key not in self.dropped:
                 self._diverge(fact)
-        elif step.fingerprint != fact.fingerprint:
-            self.refuse(
-                f"its history has the step {fact.name} at position {fact.position}, but the code now asks for "
-                f"{fact.name} with other arguments. They must not depend on the time, on chance or on the order of a "
-                f"set. {_ADVICE}"
-            )
+            elif fact.kind != Kind.BEGIN:
+                self.interrupted.pop(key, None)
+                self.failures.unheard += [fact.position] * (fact.kind == Kind.ERROR)
         elif fact.kind == Kind.BEGIN:
             step.begun = True
         else:
@@ -257,7 +381,7 @@ class Body(BodyLoop, runtime.Scope):
                 if isinstance(value, StopIteration):  # No future can hold one.
                     value, cause = RuntimeError(f"{fact.name} raised StopIteration"), value
                     value.__cause__ = cause
-                self._errors[id(value)] = value, fact.position
+                self.failures.add(value, fact.position)
                 step.set_exception(value)
 
     def _diverge(self, fact: Fact) -> None:
@@ -271,7 +395,7 @@ class Body(BodyLoop, runtime.Scope):
     def check_finished(self, unread: deque[Fact]) -> None:
         """A body that has ended must not have gone further when its log was written."""
         for fact in unread:
-            if fact.seen >= self.position and fact.kind != Kind.PATCH:
+            if fact.seen >= self.position and fact.kind not in (Kind.PATCH, Kind.STOPPED):
                 how = f"raises {self.outcome!r}" if isinstance(self.outcome, BaseException) else "ends"
                 what = _spell(fact.name) if fact.kind < Kind.MESSAGE else "more"
                 self.refuse(f"its history has {what} at position {fact.position}, but the code now {how}. {_ADVICE}")
@@ -280,23 +404,6 @@ class Body(BodyLoop, runtime.Scope):
         waiter = next(iter(self.receivers.get(topic, ())), None)
         if waiter and not waiter.done() and self.mailboxes.get(topic):
             waiter.set_result(None)
-
-    def blame(self, error: BaseException) -> list[int]:
-        """The positions of the facts that led to an error."""
-        found: list[int] = []
-        pending: list[BaseException | None] = [error]
-        seen: set[int] = set()
-        while pending:
-            if (part := pending.pop()) is None or id(part) in seen:
-                continue
-            seen.add(id(part))
-            if id(part) in self._errors:
-                found.append(self._errors[id(part)][1])
-            elif isinstance(part, TimeoutError) and self._last_timeout:
-                found.append(self._last_timeout)
-            else:
-                pending += getattr(part, "exceptions", None) or [part.__cause__ or part.__context__]
-        return found
 
 
 def _spell(name: str) -> str:

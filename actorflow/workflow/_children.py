@@ -11,9 +11,11 @@ from actorflow._core.objects import Failure
 from actorflow._store import control, history, journal, mail, runs
 from actorflow._store.records import ACTIVE, Finish, Kind, RunRow, patient
 from actorflow._store.sql import Tx
-from actorflow.exceptions import WorkflowConflictError, WorkflowNotFoundError
-from actorflow.workflow._definition import Request, StartChild
+from actorflow.exceptions import WorkflowNotFoundError
+from actorflow.workflow._definition import StartChild
 from actorflow.workflow._handle import AwaitRun, Run, error_from
+from actorflow.workflow._planning import answers_for_children
+from actorflow.workflow._requests import Request
 from actorflow.workflow._steps import Step
 from actorflow.workflow._stored import encode
 
@@ -51,7 +53,13 @@ class OtherRuns:
         given: str | None = action.request.options.get("workflow_id")
         return given or f"{self._body.row.id[:400]}/{action.request.name[:64]}-{self._actions.tag(step).step_key[:16]}"
 
+    def note_child(self, step: Step) -> None:
+        """Put a child's id in its step's record, for a resume to find it by."""
+        if isinstance(step.action, StartChild) and step.action.wait:
+            step.details = step.details._replace(target=self._id(step))
+
     def launch(self, step: Step) -> None:
+        self.note_child(step)
         self._actions.spawn(step, self._start(step) if isinstance(step.action, StartChild) else self._join(step))
 
     async def _start(self, step: Step) -> None:
@@ -75,8 +83,7 @@ class OtherRuns:
             child = await client.row(child.id)
         ended_before = (child.ended_at or 0) < (self._body.row.resumed_at or 0)
         if child.status == "RESUMABLE" or (child.status in ("FAILED", "CANCELED") and ended_before):
-            with suppress(WorkflowConflictError):  # It was undone.
-                await client.revive(child, False, request)
+            await client.revive(child, answers_for_children(self._body.recovery), request)
 
     async def _join(self, step: Step) -> None:
         self._joining[workflow_id := self._id(step)] += 1

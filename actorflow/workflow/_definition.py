@@ -1,26 +1,27 @@
-"""`@workflow.define`, queues, and the request to start a run."""
+"""`@workflow.define`, and queues."""
 
 from __future__ import annotations
 
 import dataclasses
+import functools
 import inspect
 import json
 import logging
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
-from actorflow._core import observing, runtime
+from actorflow._core import identity, runtime
 from actorflow._core import options as opts
 from actorflow._core.functions import Checker, signature_of
 from actorflow._core.graph import Bound
-from actorflow._core.objects import Payload, pack
 from actorflow._format.naming import Definition
 from actorflow._store.records import APP_HOME, Limits, metadata_text
-from actorflow.workflow import _programs
-from actorflow.workflow._body import Body
+from actorflow.workflow import _patches, _programs
+from actorflow.workflow._body import Asked, Body
 from actorflow.workflow._bridge import on_node
 from actorflow.workflow._handle import Run, value_from
+from actorflow.workflow._requests import Arguments, Request, first_fingerprint, parameter_names, request_of, travels
 from actorflow.workflow._schedule import Schedule
 from actorflow.workflow._steps import Step, arguments_fingerprint, defer
 
@@ -86,35 +87,6 @@ def run_options(given: Mapping[str, Any]) -> dict[str, Any]:
     return opts.checked(given, _RUN_OPTIONS, "a workflow")
 
 
-class Request(NamedTuple):
-    """All that it takes to start a run."""
-
-    name: str
-    source: _programs.Source
-    input: Payload
-    fingerprint: Payload  # Or, while it has refs in it, what to take the fingerprint of.
-    options: dict[str, Any]
-
-
-def travels() -> bool:
-    """Whether runs started here go to another process, which has only a copy of their code."""
-    settings = getattr(runtime.current(), "settings", None)
-    return settings is None or settings.detach
-
-
-def request_of(name: str, source: _programs.Source, given: Any, identity: Any, options: dict[str, Any]) -> Request:
-    if not options.get("queue") and (stray := [key for key in ("key", "priority") if options.get(key)]):
-        raise ValueError(f"{stray[0]} orders the runs of a queue, so it needs queue= as well")
-    if observing.is_tracing and (trace := observing.current_trace()):  # Stored, so that it outlives this process.
-        options = options | {"metadata": metadata_text(trace | json.loads(options.get("metadata") or "{}"))}
-    payload = pack(given, f"an argument of {name}")
-    within = runtime.scope.get()
-    if isinstance(within, Body) and within.unfinished:
-        return Request(name, source, payload, b"", options)  # It is made again when those steps are done.
-    check = pack(identity, name) if getattr(payload, "refs", None) else arguments_fingerprint(name, identity, {})
-    return Request(name, source, payload, check, options)
-
-
 class StartChild(NamedTuple):
     request: Request
     wait: bool
@@ -123,7 +95,7 @@ class StartChild(NamedTuple):
 class Workflow(Definition, Generic[P, R]):
     """An `async def` whose remote calls are recorded, so that it can go on where it was after any crash."""
 
-    _caches = (*Definition._caches, "_checker", "_source", "_replaced", "_node_id")
+    _caches = (*Definition._caches, "_checker", "_source", "_replaced", "_node_id", "_patch_names")
     _checker: Checker | None = None
     _source: _programs.Source | None = None
     _replaced = False  # A later definition has taken its name, and nobody has been told.
@@ -131,6 +103,7 @@ class Workflow(Definition, Generic[P, R]):
     _variety: dict[str, str] | None = None
     _serial: str | None = None
     _node_id: str | None = None
+    _identity = ""  # Empty if it has a `name`, or is a copy that format 1 stored.
 
     def __init__(
         self, body: Callable[P, Awaitable[R]], name: str | None, given: dict[str, Any], schedule: Schedule | None
@@ -142,11 +115,16 @@ class Workflow(Definition, Generic[P, R]):
         super().__init__(body)
         self.name = opts.text("name", name) if name is not None else self.__name__
         self._base, self._given, self._schedule = self, given, schedule
+        self._identity = "" if name else identity.identify(self)
         self._home = APP_HOME + (name or ":".join(self._address))
         if schedule:
             self._check((None,), {})
             self._require_own_schedule()
         _programs.register(self, name is not None)
+
+    @functools.cached_property
+    def _patch_names(self) -> Sequence[str]:
+        return _patches.names_in(self.__wrapped__)
 
     def _require_own_schedule(self) -> None:
         """A schedule goes by the workflow's name. One file may still be both the script and an imported module."""
@@ -187,16 +165,14 @@ class Workflow(Definition, Generic[P, R]):
             base._node_id = node_id
         if travels() or not base._source:  # A copy that will be run has the globals as they are now.
             base._source = _programs.capture([base], False, self._home, travels())
-        return request_of(
-            self.name, base._source, (args, kwargs), (self.name, *self._by_name(args, kwargs)), self._given
-        )
+        return request_of(self.name, base._source, (args, kwargs), self._by_name(args, kwargs), self._given)
 
-    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    def _by_name(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Arguments:
         """One spelling for arguments, whether they were given by position or by name."""
         if not kwargs:
-            return args
+            return args, kwargs
         bound = inspect.signature(self.__wrapped__, follow_wrapped=False).bind(*args, **kwargs)
-        return (*bound.args, bound.kwargs) if bound.kwargs else bound.args
+        return bound.args, bound.kwargs
 
     def _child(self, body: Body, wait: bool, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Step:
         if self._given.get("connection"):
@@ -205,11 +181,19 @@ class Workflow(Definition, Generic[P, R]):
         def issue(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
             request = self._request(args, kwargs)
             if not body.unfinished:
-                given = (request.fingerprint,) if isinstance(request.fingerprint, bytes) else (args, kwargs)
-                check = arguments_fingerprint(self.name, (self._given.get("workflow_id"), *given), {})
-                body.call(self.name if wait else f"{self.name}.start", check, StartChild(request, wait), step)
+                body.call(self._as_step(body, request, wait, (args, kwargs)), StartChild(request, wait), step)
 
         return defer(body, issue, args, kwargs)
+
+    def _as_step(self, body: Body, request: Request, wait: bool, given: Arguments) -> Asked:
+        child_id, (args, kwargs), check = self._given.get("workflow_id"), self._by_name(*given), request.fingerprint
+        if not body.row.format:
+            parts = (first_fingerprint(self.name, False, (args, kwargs)),) if check else given
+            check = arguments_fingerprint(self.name, (child_id, *parts), {}, None)
+        elif child_id:
+            kwargs, check = kwargs | {"workflow_id": child_id}, b""
+        names = functools.partial(parameter_names, request.source)
+        return Asked(self.name if wait else f"{self.name}.start", args, kwargs, self._identity, None, names, check)
 
     async def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
         """Start a run, and give its handle once the start is on disk. In a body, the new run is independent."""

@@ -17,12 +17,13 @@ from actorflow._core.node import LocalNode
 from actorflow._core.observing import observers
 from actorflow._core.output import Printed
 from actorflow._format.errors import describe, printable
-from actorflow._store import control, history, moves, queues, runs
+from actorflow._store import history, moves, queues, runs
 from actorflow._store.history import Loaded
 from actorflow._store.records import APP_HOME, MANAGER_HOME, Finish, Program, RunRow, StepTag, Topic, patient
+from actorflow._store.runs import Blockage
 from actorflow._store.store import Store
 from actorflow.exceptions import StoreError
-from actorflow.workflow import _programs, _suspects
+from actorflow.workflow import _crash_loops, _programs
 from actorflow.workflow._body import Body
 from actorflow.workflow._execution import Execution
 from actorflow.workflow._moving import MovableExecution
@@ -62,7 +63,7 @@ class Engine:
         self._idle: dict[Execution, float] = {}
         self._show_timer: asyncio.TimerHandle | None = None
         self._sweeping: asyncio.Task[None] | None = None
-        self._turns = _suspects.Turns(self.executions)
+        self._turns = _crash_loops.Turns()
         self._audit_at = self._retry_blocked_at = self._tell_suspects_at = 0.0
         self._loading = False
         self._poked_early: set[int] = set()
@@ -151,12 +152,13 @@ class Engine:
         return wait if due.next_time is None else min(wait, due.next_time - store.now())
 
     async def _try_suspect(self, deaths: int, now: float) -> None:
-        if self._turns.is_free(deaths, self.alone):
+        last = self.executions.get(self._turns.run)
+        if self._turns.is_free(deaths, self.alone, bool(last and last.crashes and last.is_working())):
             for row in await self._take(runs.claim_suspect):
                 self._turns.give(row)
         elif now >= self._tell_suspects_at:
             self._tell_suspects_at = now + 2 * POLL
-            await self.store.write(runs.keep_suspects_waiting, self._homes, _suspects.WAITING)
+            await self.store.write(runs.keep_suspects_waiting, self._homes, _crash_loops.WAITING)
 
     async def _take(self, claim: Callable[..., list[tuple[RunRow, bool]]], *arguments: object) -> list[RunRow]:
         self._loading = True
@@ -188,12 +190,13 @@ class Engine:
         return None
 
     def _unloadable(self, row: RunRow, error: BaseException) -> None:
-        self.block(row, printable(f"its code or arguments cannot be loaded:\n{describe(error)}"), retry=True)
+        why = printable(f"its code or arguments cannot be loaded:\n{describe(error)}")
+        self.block(row, Blockage(why), retry=True)
 
     async def _load(self, loaded: Loaded, fresh: bool) -> None:
         row = loaded.row
-        if why := _suspects.verdict(loaded):
-            return self.block(row, why, retry=False)
+        if why := _crash_loops.verdict(row):
+            return self.block(row, Blockage(why), retry=False)
         if code := self._code.get(row.code):
             return self.load(loaded, code, fresh)
         program: Program = await self.store.read(runs.program, row.code)
@@ -229,12 +232,12 @@ class Engine:
         if self.draining:
             execution.hand_back()
 
-    def block(self, row: RunRow, why: str, retry: bool, undone: bool = False) -> None:
+    def block(self, row: RunRow, blockage: Blockage, retry: bool) -> None:
         """With `retry`, each other node that has its workflow, now or later, tries it once. A script's run has none."""
-        log.warning("workflow %r is blocked: %s", row.id, why)
+        log.error("workflow %r is blocked: %s", row.id, blockage.error)
         live = [node.id for node in self.member.live if node.id in (row.tried or "")]
         tried = " ".join([*live, self.node.node_id]) if retry and row.home.startswith(APP_HOME) else None
-        self.store.send(runs.block, (row.key, row.epoch, why, tried, control.UNDONE if undone and not retry else None))
+        self.store.send(runs.block, (row.key, row.epoch, blockage._replace(tried=tried)))
 
     def left(self, execution: Execution, finish: Finish | None) -> None:
         """A run is no longer loaded here. If it has ended, this is how."""
@@ -285,7 +288,7 @@ class Engine:
                 if crowded and self._has_time(execution, 1):
                     execution.hand_back()
                     continue
-                # A long log is dear to replay, so its run stays longer.
+                # A long log is expensive to replay, so its run stays longer.
                 self._idle[execution] = now + UNLOAD_AFTER + execution.body.position / 1000
             if execution.show():
                 self._in_steps[execution] = None
@@ -317,14 +320,14 @@ class Engine:
         if strays := owned.keys() - self.executions.keys():
             await self.store.write(lambda tx: None)  # Starts that were on their way are loaded by then.
             for key in strays - self.executions.keys():
-                self.store.send(runs.release, (key, owned[key], -1, None, None, None, 0))
+                self.store.send(runs.release, runs.Release(key, owned[key]))
 
     def _abandon_all(self) -> None:
         for execution in list(self.executions.values()):
             execution.abandon()
 
     async def stop(self, grace: float) -> None:
-        """It has drained by now."""
+        """Nothing is left to do: running steps were drained before the node began to stop."""
 
     async def _drain(self, grace: float) -> None:
         """Let running steps finish for `grace` seconds. What is left is handed back when the node leaves the store."""

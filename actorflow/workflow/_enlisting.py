@@ -18,8 +18,7 @@ from actorflow._store.sql import ForeignTx
 from actorflow._store.store import Store
 from actorflow.exceptions import StoreError
 from actorflow.workflow._bridge import in_transaction, load_runs, on_node
-from actorflow.workflow._definition import Request
-from actorflow.workflow._runs import require_same
+from actorflow.workflow._requests import Request, require_same
 
 
 async def _prepare(node: LocalNode, request: Request, locked: bool) -> tuple[Any, ...]:
@@ -57,7 +56,9 @@ def _holds_lock(connection: Any, url: str) -> bool:
     return bool(file and connection.connection.driver_connection.in_transaction)
 
 
-def _insert(connection: Any, node: Any, store: Store, store_id: str | None, run: Any, program: Any) -> None:
+def _insert(
+    connection: Any, request: Request, node: Any, store: Store, store_id: str | None, run: Any, program: Any
+) -> None:
     tx = ForeignTx(store.database, connection, store.now())
     store.database.require_shareable(tx)
     if store_id is None:
@@ -68,7 +69,7 @@ def _insert(connection: Any, node: Any, store: Store, store_id: str | None, run:
     if isinstance(outcome, Exception):
         raise outcome
     if isinstance(outcome, RunRow):
-        require_same(run, outcome)
+        require_same(request, run, outcome)
     tx.commit()
 
     def ring() -> None:  # The event comes just before the commit. If these are too early, the poll finds the run.
@@ -93,5 +94,5 @@ async def start_within(connection: Any, request: Request) -> str:
         prepared = await on_node(_prepare, request, locked)
     finally:
         in_transaction.reset(token)
-    await connection.run_sync(_insert, node, *prepared)
+    await connection.run_sync(_insert, request, node, *prepared)
     return prepared[2].id  # type: ignore[no-any-return]

@@ -6,7 +6,8 @@ import asyncio
 import functools
 import itertools
 import json
-from collections import deque
+import logging
+from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
@@ -14,16 +15,18 @@ from typing import TYPE_CHECKING, Any
 from actorflow._core.objects import Failure
 from actorflow._core.output import Printed
 from actorflow._format.errors import printable
-from actorflow._store import control, history, journal, runs
+from actorflow._store import control, details, history, journal, runs
+from actorflow._store.details import Details
 from actorflow._store.history import Loaded
-from actorflow._store.records import Ending, Fact, Finish, Kind, Letter
+from actorflow._store.records import EFFECTS, Activity, Ending, Fact, Finish, Kind, Letter, counts_text
+from actorflow.workflow import _patches
 from actorflow.workflow._actions import Actions
-from actorflow.workflow._body import Restart, Returned, Timer
+from actorflow.workflow._body import Restart, Returned
+from actorflow.workflow._crash_loops import CrashTracker
 from actorflow.workflow._programs import Code
-from actorflow.workflow._replay import Spares, body_for, is_news
-from actorflow.workflow._steps import Step
+from actorflow.workflow._replay import body_for, is_news
+from actorflow.workflow._steps import Step, Timer
 from actorflow.workflow._stored import encode, stored_error
-from actorflow.workflow._suspects import Probation
 
 if TYPE_CHECKING:
     from actorflow.workflow._engine import Engine
@@ -32,6 +35,8 @@ _REPLAY_TURN = 2000  # Facts replayed before the node's other work gets a turn.
 _SHOW_STEPS_AFTER = 0.3
 _MAX_LINE = 16_000
 _MAX_LAST_ERROR = 2000
+_INSTANT = 1e-6
+log = logging.getLogger("actorflow")
 
 
 def _last_error(step: Step) -> str | None:
@@ -44,11 +49,12 @@ class Execution:
     in_flight = 0  # Facts on their way to the disk.
     holds = 0  # Reasons to start no step just now.
     reads = 0  # How many times it has asked for its news.
-    probation: Probation | None = None
+    crashes: CrashTracker | None = None
     _alarm: asyncio.TimerHandle | None = None
     _alarm_for: float | None = None
     _reading = _read_again = False
     _lines = 0
+    _scanned = 0  # How many of the body's fresh steps `_new_effects` has looked at.
     _errors: Mapping[tuple[Step, int], str | None] = MappingProxyType({})  # By running step and attempt.
 
     def __init__(self, engine: Engine, loaded: Loaded, code: Code, fresh: bool) -> None:
@@ -57,15 +63,20 @@ class Execution:
         self._ready = deque([fact for fact in loaded.facts if fact.position > 0])
         self._length = len(self._ready)
         self.body, self._entry = body_for(loaded, code, fresh, functools.partial(engine.node.post, self.advance_soon))
-        self._spares = Spares(self.body, loaded.facts) if len(loaded.facts) > self._length else None
-        self.actions = Actions(self, loaded.attempts)
+        self._last_at = max((fact.at for fact in loaded.facts), default=0.0)
+        self._effects: list[Step] = []  # Publishes and emits that the carried-over facts are waiting behind.
+        self._sent: dict[int, Fact] = {}  # By position: the errors and messages that are on their way to the disk.
+        self.actions = Actions(self, loaded)
         self._offsets, self._letters, self._mail = loaded.offsets, loaded.letters, row.mail
         self._heard = max((f.origin for f in loaded.facts if f.kind in (Kind.MESSAGE, Kind.CANCEL)), default=0)
         self._mail_read_at = self.store.now()
-        self._shown, self._passed, self._shown_passed = (row.waiting_for, None), self.body.passed, loaded.passed
+        self._shown = Activity(row.waiting_for, None, row.unread, row.undo_pending or 0)
         self._catching_up = True
         if row.deaths:
-            self.probation = Probation(self, loaded.streak)
+            self.crashes = CrashTracker()
+        if (patches := _patches.as_text(self.body.patches.known_since)) != loaded.patches:
+            self.holds += 1  # No step starts before the store knows which patches this code has.
+            self.store.send(runs.note_patches, (*self.pen[:2], patches), lambda _: self.release_hold())
 
     def advance_soon(self) -> None:
         self.loop.call_soon(self.advance, context=self.engine.context)
@@ -80,11 +91,7 @@ class Execution:
                 entry, self._entry = self._entry, None
                 body.begin(entry)
             for _ in range(_REPLAY_TURN):
-                if (
-                    body.fault
-                    or body.outcome is not None
-                    or not (ready or (self._spares and self._reuse(self._spares)))
-                ):
+                if body.fault or body.outcome is not None or not (ready or (body.carryover and self._reuse())):
                     break
                 body.deliver(ready.popleft())
             else:
@@ -94,52 +101,93 @@ class Execution:
         body.replaying = False
         if body.fault:
             return self._block()
-        while body.fresh_patches:
+        while body.patches.unrecorded:
             self.holds += 1  # No step of either branch starts before the choice is on disk.
-            name = body.fresh_patches.pop()
-            self.record(Kind.PATCH, (0, name, int(body.patches[name])), then=self.release_hold)
-        self._passed = body.position + 1
+            name, answer = body.patches.unrecorded.pop()
+            self.record(Kind.PATCH, (0, name, int(answer)), then=self.release_hold)
         if body.outcome is not None:
             return self._end()
-        while self._spares and (spare := self._spares.take()):  # Those that must keep their place behind other facts.
-            self.in_flight += 1
-            self._copy(spare, lambda fact, written: self._recorded(fact, None, written))
         if body.stopped:
             self._stop_dropped()
+        if body.carryover and not self._copy_the_rest():
+            return self.engine.touch(self)
         if self._letters or body.timers:
             self._record_due()
         if self._catching_up and not self.in_flight:
             self._catching_up = False  # What happened while the run was down comes before any step starts again.
+            self.actions.leave_unwanted_queues()
         if body.fresh and not (self._catching_up or self.holds or self.engine.draining):
             self._launch()
-        return self.engine.touch(self)
+        return self._block() if body.fault else self.engine.touch(self)
 
-    def _reuse(self, spares: Spares) -> bool:
-        """A spare is on disk already, so the body hears it without waiting for its copy to get there."""
+    def _reuse(self) -> bool:
+        """A carried-over fact is on disk already, so the body hears it without waiting for its copy to get there."""
         body = self.body
         body.replaying = False
-        if self.in_flight or (body.fresh_patches and not body.retracing) or not (spare := spares.take()):
+        if self.in_flight or (body.patches.unrecorded and not body.patches.retracing) or self._new_effects():
             return False
-        self._ready.append(self._copy(spare, lambda _, written: self.check_written(written)))
-        return True
+        if fact := self._copy_next(lambda _, written: self.check_written(written)):
+            self._ready.append(fact)
+        return fact is not None
 
-    def _copy(self, spare: Fact, done: Callable[[Fact, bool | Exception], None]) -> Fact:
-        self._length += 1
-        fact = spare._replace(position=self._length, seen=self.body.position)
+    def _new_effects(self) -> list[Step]:
+        """The publishes and emits to be made anew. Also rids `fresh` of kept steps, so that each is looked at once."""
+        body = self.body
+        if fresh := body.fresh[self._scanned :]:
+            body.fresh[self._scanned :] = fresh = [step for step in fresh if not step.is_kept]
+        effects = [step for step in fresh if step.key and step.key[1] in EFFECTS and not (step.launched or step.done())]
+        self._scanned = self._scanned if effects else len(body.fresh)
+        return effects
+
+    def _copy_the_rest(self) -> bool:
+        """Copy the facts that must keep their place behind new ones. False while they wait for publishes and emits."""
+        for step in self._new_effects():
+            self._effects.append(step)
+            self._start(step)
+        self._effects = [step for step in self._effects if not step.done()]
+        while not self._effects and self._copy_next(lambda fact, written: self._recorded(fact, None, written)):
+            self.in_flight += 1
+        return not self._effects
+
+    def _copy_next(self, done: Callable[[Fact, bool | Exception], None]) -> Fact | None:
+        body = self.body
+        if not (body.carryover and (found := body.carryover.take(body.steps, body.timers))):
+            return None
+        (fact, made), self._length = found, self._length + 1
+        if made and made.key:
+            origin, _, occurrence = made.key
+            fact = fact._replace(origin=origin, occurrence=occurrence, fingerprint=made.fingerprint, repeat=made.repeat)
+        about = made.details._replace(target=Details.load(fact.details).target) if made else None
+        fact = fact._replace(position=self._length, seen=body.position, details=self._with_draws(about))
         self.store.send(journal.append, (self.pen, fact), functools.partial(done, fact))
         return fact
 
+    def _with_draws(self, about: Details | None) -> str | None:
+        if self.body.draws:
+            about, self.body.draws = (about or Details())._replace(draws=self.body.draws), []
+        return details.dump(about) if about else None
+
     def _stop_dropped(self) -> None:
-        stopped, self.body.stopped = self.body.stopped, []
+        body = self.body
+        stopped, interrupted, body.stopped, body.interrupted = body.stopped, body.interrupted, [], {}
+        for step in interrupted.values():
+            self.actions.note_interruption(step)
         for step in stopped:
             self.actions.stop(step)
 
     def _launch(self) -> None:
-        fresh, self.body.fresh = self.body.fresh, []
-        for step in fresh:
-            if not step.done() and not step.launched:
-                step.launched, step.began_at = True, self.store.now()
-                self.actions.launch(step)
+        body = self.body
+        fresh, body.fresh, self._scanned = body.fresh, [], 0
+        if body.carryover:
+            for step in fresh:
+                body.check_not_repeated(step)
+        for step in fresh if not body.fault else ():
+            self._start(step)
+
+    def _start(self, step: Step) -> None:
+        if not (step.done() or step.launched or step.is_kept):
+            step.launched, step.began_at = True, self.store.now()
+            self.actions.launch(step)
 
     def release_hold(self) -> None:
         self.holds -= 1
@@ -162,7 +210,7 @@ class Execution:
                 if isinstance(event, Letter):
                     self.record(event.kind, (event.number, event.topic, 0), event.payload)
                 else:
-                    self.record(Kind.TIMER, (*event.key, event.fingerprint, event.repeat))
+                    self.record(Kind.TIMER, (*event.key, event.fingerprint, event.repeat), about=event.details)
             deadline = body.next_deadline()
         if deadline != self._alarm_for:
             self._set_alarm(deadline)
@@ -183,19 +231,27 @@ class Execution:
     def record(
         self,
         kind: int,
-        about: tuple[Any, ...],
+        fields: tuple[Any, ...],
         payload: bytes = b"",
         effect: tuple[Any, ...] = (),
         then: Callable[[], object] | None = None,
+        about: Details | None = None,
     ) -> None:
-        """Append a fact, whose fields from `origin` on are `about`, and do `effect` in the same transaction."""
+        """Append a fact, with these `fields` from `origin` on, and do `effect` in the same transaction."""
         if self.closed:
             return
         self._length += 1
         self.in_flight += 1
-        fact = Fact(self._length, kind, self.store.now(), self.body.position, *about, payload=payload)  # type: ignore[misc]
-        if self.probation:
-            self.probation.note(fact)
+        # No two facts of a run have one time, and none is earlier than the last, whatever the clock does.
+        at = self._last_at = max(self.store.now(), self._last_at + _INSTANT)
+        fact = Fact(
+            self._length, kind, at, self.body.position, *fields, details=self._with_draws(about), payload=payload
+        )  # type: ignore[misc]
+        if kind in (Kind.ERROR, Kind.MESSAGE):
+            self._sent[fact.position] = fact
+        if self.crashes and self.crashes.is_past_the_crash(fact, self.body.steps):
+            self.crashes = None  # In the fact's own commit, so that a crash just after it counts as the first.
+            self.store.send(runs.reset_crashes, self.pen[:2])
         done = functools.partial(self._recorded, fact, then)
         if effect:
             self.store.send(journal.append_with, (self.pen, fact, *effect), done)
@@ -204,10 +260,11 @@ class Execution:
 
     def _recorded(self, fact: Fact, then: Callable[[], object] | None, written: bool | Exception) -> None:
         self.in_flight -= 1
+        self._sent.pop(fact.position, None)
         if written is not True:
             return self.check_written(written)
-        if self.body.retracing and is_news(fact):
-            self.body.retracing = False
+        if self.body.patches.retracing and is_news(fact):
+            self.body.patches.retracing = False
         self._ready.append(fact)
         if then and not self.closed:
             then()
@@ -275,23 +332,41 @@ class Execution:
             waits = ["nothing but a cancel"]  # Such as a lock or event that none of its tasks will release.
         return ", ".join(dict.fromkeys(waits)) or None
 
+    def _untold(self, kind: int) -> list[Fact]:
+        return [fact for fact in (*self._ready, *self._sent.values()) if fact.kind == kind]
+
+    def _unread(self) -> str | None:
+        """How many messages the body has not received, by topic, among those that are in the log or on their way."""
+        body = self.body
+        if not (body.mailboxes or body.carryover or self._heard):
+            return None
+        counts = Counter({topic: len(messages) for topic, messages in body.mailboxes.items()})
+        counts.update(fact.name for fact in self._untold(Kind.MESSAGE))
+        counts.update(fact.name for fact in (body.carryover.messages if body.carryover else ()))
+        return counts_text(+counts)
+
     def show(self) -> bool:
         """Tell the store what it is doing, if that has changed. True if it should be asked again soon."""
-        # Describing an error is dear, so only those of new attempts are described.
+        # Describing an error is expensive, so only those of new attempts are described.
         attempts = [(step, getattr(step.action, "attempt", 1)) for step in self._slow_steps()]
         self._errors = {key: self._errors.get(key) or _last_error(key[0]) for key in attempts}
         running = [(step.key and step.key[1], step.began_at, n, error) for (step, n), error in self._errors.items()]
-        shown = self.waiting_for(), json.dumps(running) if running else None
-        if shown != self._shown or (any(shown) and self._passed != self._shown_passed):
-            self._shown, self._shown_passed = shown, self._passed  # type: ignore[assignment]
-            self.store.send(runs.show, (*self.pen[:2], *shown, self._passed))
+        undo_pending = int(bool(self.body.sagas_pending))
+        shown = Activity(self.waiting_for(), json.dumps(running) if running else None, self._unread(), undo_pending)
+        if shown != self._shown:
+            self._shown = shown
+            self.store.send(runs.show, (*self.pen[:2], shown))
         return bool(self.actions.working)
 
     def hand_back(self) -> None:
         """Leave it to the store until it has mail or its next timer is due."""
         wake_at = self.store.now() if self.body.fresh or self.is_working() else self.body.next_deadline()
-        blamed = int(bool(self.probation and self.probation.accused))
-        self.store.send(runs.release, (*self.pen[:2], self._mail, wake_at, self.waiting_for(), self._passed, blamed))
+        unread, undo_pending = self._unread(), int(bool(self.body.sagas_pending))
+        keeps_crashes = int(bool(self.crashes and self.crashes.interrupted))
+        release = runs.Release(
+            *self.pen[:2], self._mail, wake_at, self.waiting_for(), unread, undo_pending, keeps_crashes
+        )
+        self.store.send(runs.release, release)
         self.abandon()
 
     def abandon(self) -> None:
@@ -304,8 +379,6 @@ class Execution:
             return False
         self.closed, self.body.replaying = True, True
         self._set_alarm(None)
-        if self.probation:
-            self.probation.timer.cancel()
         self.actions.abandon()
         if self.body.tasks or self.body.has_generators():
             self.loop.call_soon(self.engine.unwind, self.body, context=self.engine.context)
@@ -314,16 +387,26 @@ class Execution:
         return True
 
     def _block(self) -> None:
+        body = self.body
+        if not body.replaying and not self._catching_up:  # What it stops now is then known to a later generation.
+            for step in self.actions.working:
+                self.actions.note_interruption(step)
         self._close()
-        why = printable(str(self.body.fault))
-        self.engine.block(self.row, why, retry=not self.body.final_fault, undone=self.body.undone)
+        is_final = body.final_fault
+        blockage = runs.Blockage(
+            printable(str(body.fault)),
+            blame=details.UNDONE if body.undone and is_final else None,
+            mismatch=body.mismatch,
+            undo_pending=1 if body.sagas_pending else 0 if is_final else None,
+        )
+        self.engine.block(self.row, blockage, retry=not is_final)
         self.engine.left(self, None)
 
     def _end(self) -> None:
-        body, outcome, row = self.body, self.body.outcome, self.row
-        for step in (*body.stopped, *body.steps.values()):
-            self.actions.stop(step)
-        body.stopped, body.steps = [], {}
+        body, outcome = self.body, self.body.outcome
+        for step in list(body.steps.values()):
+            body.drop_step(step)
+        self._stop_dropped()
         if self.actions.stopping_children:
             return  # They clean up first.
         self._close()
@@ -331,24 +414,43 @@ class Execution:
             self.store.send(control.restart, (*self.pen[:2], outcome.input, body.received))
             self.engine.left(self, None)
             return
-        ending = self._ending(outcome)
-        finish = Finish(row.id, ending.status, ending.error, ending.result)
-        self.store.send(runs.end, ending, lambda ended: self.engine.left(self, finish if ended is True else None))
+        mail = -1 if self._letters else self._mail  # Those that are not in the log yet are counted by the store.
+        ending = self._ending(outcome)._replace(unread=self._unread(), last_message=self._heard, mail=mail)
+        self.store.send(runs.end, ending, self._ended)
+
+    def _ended(self, ending: Ending | Exception | None) -> None:
+        if not isinstance(ending, Ending):
+            return self.engine.left(self, None)
+        if ending.status == "FAILED":
+            log.error("workflow %r failed:\n%s", self.row.id, (ending.error or "").rstrip())
+        log_unread(self.row.id, ending.status, ending.unread)
+        return self.engine.left(self, Finish(self.row.id, ending.status, ending.error, ending.result))
 
     def _ending(self, outcome: Any) -> Ending:
         body, what = self.body, f"the result of {self.row.name}"
-        undone = control.UNDONE if body.undone else None
         if isinstance(outcome, Returned):
             try:
                 body.unfinished = []
                 result = encode(outcome.value, what)
                 for step in body.unfinished:  # Every step has ended, so those found in the result have failed.
                     step.result()
-                return Ending(*self.pen[:2], "SUCCESSFUL", None, undone, result)
+                return Ending(*self.pen[:2], "SUCCESSFUL", None, self._summary(None), result)
             except (Exception, asyncio.CancelledError) as error:
                 outcome = error
-        blame = undone or json.dumps(body.blame(outcome))
         if isinstance(outcome, asyncio.CancelledError):
-            return Ending(*self.pen[:2], "CANCELED", "it was cancelled", blame, b"")
+            return Ending(*self.pen[:2], "CANCELED", "it was cancelled", self._summary(outcome), b"")
         text, payload = stored_error(Failure.of(outcome))
-        return Ending(*self.pen[:2], "FAILED", text, blame, payload)
+        return Ending(*self.pen[:2], "FAILED", text, self._summary(outcome), payload)
+
+    def _summary(self, error: BaseException | None) -> str:
+        untold = [fact.position for fact in self._untold(Kind.ERROR)]
+        return details.dump(self.body.failures.summary(error, untold)._replace(undone=self.body.undone))
+
+
+def log_unread(workflow_id: str, status: str, unread: str | None) -> None:
+    if unread:
+        counts = ", ".join(f"{count} on {topic!r}" for topic, count in json.loads(unread).items())
+        kept = "; they are kept for its resume" if status == "FAILED" else ""
+        log.warning(
+            "workflow %r ended as %s with messages that it never received: %s%s", workflow_id, status, counts, kept
+        )

@@ -17,11 +17,12 @@ from actorflow._core.graph import Bound, Entry, Slot, fill, flatten, replaced, w
 from actorflow._format.naming import Definition
 from actorflow.exceptions import SerializationError
 from actorflow.workflow import _programs
-from actorflow.workflow._body import current_body
+from actorflow.workflow._body import Asked, current_body
 from actorflow.workflow._bridge import step_plan
-from actorflow.workflow._definition import Request, Workflow, check_metadata, request_of, travels
+from actorflow.workflow._definition import Workflow, check_metadata
 from actorflow.workflow._inside import publish
-from actorflow.workflow._steps import Step, arguments_fingerprint
+from actorflow.workflow._requests import Request, StoredTarget, graph_outline, request_of, target_name, travels
+from actorflow.workflow._steps import Step, arguments_fingerprint, digest_of
 from actorflow.workflow._stored import decode
 
 
@@ -85,7 +86,7 @@ def is_continuation(result: bytes) -> bool:
 
 def continuation_key(name: str, fingerprint: bytes, repeat: int) -> str:
     """Under this key a run publishes the value that a step's continuation gave."""
-    return f"<continuation {fingerprint.hex()} {repeat} {name}>"
+    return f"<continuation {fingerprint[:16].hex()} {repeat} {name}>"
 
 
 class _InBody(NamedTuple):
@@ -147,17 +148,6 @@ def wait_for_event(event_listener_type: type[EventListener], /, *args: Any, **kw
     return _WaitNode(_InBody(_await_event, "wait_for_event"), (event_listener_type, *args), kwargs)
 
 
-class _Named(NamedTuple):
-    """A definition in a stored graph: its place in the run's code, and the options that this node adds."""
-
-    place: int
-    given: dict[str, Any]
-
-
-def _name_of(target: Any) -> str:
-    return str(getattr(target, "name", None) or getattr(target, "__name__", None) or target._name)
-
-
 def request_for(root: Bound[Any], given: dict[str, Any]) -> Request:
     if not isinstance(root, Bound):
         raise TypeError(f"a workflow is run from a graph, such as f.bind(1), not from {type(root).__name__}")
@@ -173,19 +163,19 @@ def request_for(root: Bound[Any], given: dict[str, Any]) -> Request:
         if isinstance(target, RemoteFunction | Workflow):
             base = target._base
             added = {name: value for name, value in target._given.items() if base._given.get(name) != value}
-            target = _Named(bases.setdefault(base, len(bases)), added)
+            target = StoredTarget(bases.setdefault(base, len(bases)), added)
         stored.append((target, args, kwargs))
     home = _programs.graph_home(next(reversed(bases))._address[0] if bases else __name__)
     source = _programs.capture(list(bases), True, home, travels())
-    identity = tuple((_name_of(target), args, kwargs) for target, args, kwargs in entries)
-    return request_of(_name_of(root.target), source, stored, identity, given)
+    return request_of(target_name(root.target), source, stored, ((graph_outline(list(bases), stored),), {}), given)
 
 
 class Unrecorded:
     """The result of a node with `checkpoint=False`. It is computed when a step that uses it has to run."""
 
     def __init__(self, target: RemoteFunction[..., Any], given: _Arguments) -> None:
-        self.check = arguments_fingerprint(target.__name__, (target.__name__, *given.args), given.kwargs)
+        name, format = target.__name__, current_body("run").row.format
+        self.check = digest_of(arguments_fingerprint(name, (name, *given.args), given.kwargs, format), format)
         self.needs, self.call = given.needs, given.call_of(target)
         self.launched = False
 
@@ -217,8 +207,8 @@ def _call(target: Any, given: _Arguments, extra: StepOptions) -> Any:
     if not isinstance(target, RemoteFunction):
         return target.remote(*args, **kwargs)
     call = given.call_of(target)
-    name = extra.task_id or call.plan.label
-    step: Step = current_body("run").call(name, arguments_fingerprint(name, args, kwargs), call)
+    asked = Asked.of(call.plan, args, kwargs)
+    step = current_body("run").call(asked._replace(name=extra.task_id, identity="") if extra.task_id else asked, call)
     step.note, step.needs = extra.metadata, given.needs
     return step
 
@@ -230,11 +220,18 @@ def _schedule(entries: Sequence[Entry], done: _Report, fail: _Report) -> None:
     """Nodes wait on plain futures, and a continuation reports to where its step would have, so nothing here nests."""
     loop = current_body("run")  # It holds on to its tasks.
     results = [loop.create_future() for _ in entries]
+    times = [0.0] * len(entries)  # When the newest of what went into each result was computed.
     root = len(entries) - 1
     # Only a task can be handed a result that was not recorded, as a ref, and only as a whole argument.
     needed = {root, *(slot.entry for entry in entries for slot in within(_beyond_refs(entry), Slot))}
     for index, (entry, result) in enumerate(zip(entries, results, strict=True)):
-        loop.create_task(_node(entry, results, done if index == root else _setter(result), fail, index in needed))
+        report = done if index == root else functools.partial(_settle, result, times, index)
+        loop.create_task(_node(entry, results, times, report, fail, index in needed))
+
+
+def _settle(result: asyncio.Future[Any], times: list[float], index: int, value: Any) -> None:
+    times[index] = current_body("run").cursor().not_before
+    _setter(result)(value)
 
 
 def _beyond_refs(entry: Entry) -> list[Any]:
@@ -265,10 +262,16 @@ def _publishing(step: Step, name: str, done: _Report, fail: _Report) -> _Report:
     return lambda value: step.get_loop().create_task(keep(value))
 
 
-async def _node(entry: Entry, results: list[asyncio.Future[Any]], done: _Report, fail: _Report, needed: bool) -> None:
+async def _node(
+    entry: Entry, results: list[asyncio.Future[Any]], times: list[float], done: _Report, fail: _Report, needed: bool
+) -> None:
     target, slots = entry[0], list(within(entry[1:], Slot))
+    body = current_body("run")
+    cursor = body.cursor()
     for slot in slots:
         await results[slot.entry]
+    # Its own earlier result is out of date if any of its arguments has been computed since.
+    cursor.in_graph, cursor.not_before = True, max([cursor.not_before, *(times[slot.entry] for slot in slots)])
     given = _Arguments(entry, slots, results)
     extra = (isinstance(target, RemoteFunction) and target._given.get("in_graph")) or StepOptions()
     if extra.catch_exceptions:
@@ -277,8 +280,10 @@ async def _node(entry: Entry, results: list[asyncio.Future[Any]], done: _Report,
         recorded = extra.checkpoint or needed or extra.catch_exceptions
         value = await (step := _call(target, given, extra)) if recorded else Unrecorded(target, given)
     except Exception as error:
+        cursor.not_before = max(cursor.not_before, body.told_at)
         fail(error)
     else:
+        cursor.not_before = max(cursor.not_before, body.told_at if recorded else 0)
         if isinstance(value, Bound):
             _schedule(flatten(value), _publishing(step, extra.task_id, done, fail) if extra.task_id else done, fail)
         else:
@@ -293,7 +298,7 @@ async def run_entries(entries: Sequence[Entry]) -> Any:
 
 def _run_stored(definitions: Sequence[Any], stored: Sequence[Entry]) -> Any:
     def target_of(target: Any) -> Any:
-        if not isinstance(target, _Named):
+        if not isinstance(target, StoredTarget):
             return target
         base = definitions[target.place]
         return base._varied(_given=base._given | target.given) if target.given else base

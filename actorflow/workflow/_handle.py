@@ -22,7 +22,8 @@ from actorflow.exceptions import (
     WorkflowBlockedError,
     WorkflowCancellationError,
 )
-from actorflow.workflow._body import Body
+from actorflow.workflow._answers import Steps, answers
+from actorflow.workflow._body import Asked, Body
 from actorflow.workflow._bridge import anywhere, on_node, step_plan
 from actorflow.workflow._stored import decode, frozen
 
@@ -93,7 +94,8 @@ class Run(Generic[R_co]):
         """Wait for the result, or raise the run's own error. Giving up does not touch the run."""
         late = f"workflow {self.id!r} has not ended"
         if isinstance(body := runtime.scope.get(), Body):
-            return await _within(timeout, body.call("Run.result", self.id.encode(), AwaitRun(self.id)), late)  # type: ignore[no-any-return]
+            asked = Asked("Run.result", (self.id,), {}, fingerprint=b"" if body.row.format else self.id.encode())
+            return await _within(timeout, body.call(asked, AwaitRun(self.id)), late)  # type: ignore[no-any-return]
         try:
             # A run that has ended gives its result even with no time to spare.
             finish = await on_node("finish", self.id, self._key, opts.optional_seconds("timeout", timeout))
@@ -109,7 +111,10 @@ class Run(Generic[R_co]):
         return (await self.info()).status
 
     async def steps(self) -> list[StepInfo]:
-        """The recorded steps in the order in which they ended, then those that are running."""
+        """The recorded steps in the order in which they ended, then those that are running.
+
+        Those of before a resume are among them. The ones that it did not keep are `superseded`.
+        """
         return await anywhere("steps", self.id)  # type: ignore[no-any-return]
 
     async def send(self, topic: str, value: Any = None, key: str | None = None) -> bool:
@@ -139,7 +144,11 @@ class Run(Generic[R_co]):
             offset += 1
 
     async def cancel(self) -> None:
-        """Raise `CancelledError` in the body, once. Its clean-up steps still run."""
+        """Raise `CancelledError` in the body, once. Its clean-up steps still run.
+
+        A failed run is marked as cancelled, so that nothing resumes it. So is a blocked one, with no clean-up; but if
+        a saga of its has undo steps pending, this raises `WorkflowConflictError`.
+        """
         await anywhere("cancel", self.id, False)
 
     async def kill(self) -> None:
@@ -150,18 +159,29 @@ class Run(Generic[R_co]):
         """Remove a run that nothing is carrying on. Its id can then be used again."""
         await anywhere("delete", self.id)
 
-    async def resume(self, retry_failed: bool = False) -> Run[R_co]:
+    async def resume(self, retry_failed: bool = False, keep: Steps = (), rerun: Steps = ()) -> Run[R_co]:
         """Go on from the last completed step.
 
-        A failed run tries again the step whose error ended it or, with `retry_failed`, every step that failed.
+        A failed run tries again the steps whose errors ended it or, with `retry_failed`, every step that failed. If it
+        called other steps after such an error, this raises `WorkflowConflictError` until each is named in `keep` or in
+        `rerun`. Those take names, indexes of `steps()`, or "all" for all that came after the failure. `rerun` may name
+        earlier steps too.
         """
-        await anywhere("resume", self.id, retry_failed)
+        given = answers(retry_failed, keep, rerun)
+        await anywhere("resume", self.id, given if given.named else retry_failed)
         return self
 
-    async def fork(self, from_step: int, workflow_id: str | None = None) -> Run[R_co]:
-        """Start a new run that keeps the results before that index of `steps()`."""
+    async def fork(
+        self, from_step: int, workflow_id: str | None = None, keep: Steps = (), rerun: Steps = ()
+    ) -> Run[R_co]:
+        """Start a new run that keeps the results before that index of `steps()`. The other options are `resume`'s."""
         workflow_id = None if workflow_id is None else opts.text("workflow_id", workflow_id)
-        return Run(await anywhere("fork", self.id, opts.whole(0)("from_step", from_step), workflow_id))
+        given = answers(False, keep, rerun)
+        return Run(
+            await anywhere(
+                "fork", self.id, opts.whole(0)("from_step", from_step), workflow_id, *[given] * bool(given.named)
+            )
+        )
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self.id,)

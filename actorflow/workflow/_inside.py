@@ -6,17 +6,15 @@ import asyncio
 import uuid
 from collections.abc import Awaitable, Generator
 from datetime import datetime
-from types import TracebackType
-from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn, Self
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from actorflow._core import options as opts
 from actorflow._core import runtime
 from actorflow._core.calls import Call, ask, service_call
-from actorflow._format.errors import describe
 from actorflow._store.records import StepTag, moment
 from actorflow.exceptions import SerializationError
-from actorflow.workflow._body import Body, Restart, current_body
-from actorflow.workflow._steps import Step, arguments_fingerprint, defer
+from actorflow.workflow._body import Asked, Body, Restart, current_body
+from actorflow.workflow._steps import Step, defer
 from actorflow.workflow._stored import encode
 
 if TYPE_CHECKING:
@@ -95,7 +93,7 @@ def _effect(body: Body, kind: type[Publish | Emit], name: str, value: Any) -> St
     def issue(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         payload = encode(args[0], f"the value to {label} as {name!r}")
         if not body.unfinished:  # The value is no part of the fingerprint, so that rewording it is a safe edit.
-            body.call(f"<{label}>", arguments_fingerprint(label, (name,), {}), kind(name, payload), step)
+            body.call(Asked(f"<{label}>", (name,), {}), kind(name, payload), step)
 
     return defer(body, issue, (value,), {})
 
@@ -132,26 +130,26 @@ def _emitted(node: LocalNode, request: Call | None, tag: StepTag, attempt: int, 
 
 def now() -> datetime:
     """When the body last heard anything, in UTC. The same on every replay."""
-    return moment(current_body("now()").now)
+    body = current_body("now()")
+    return moment(body.draw("now", body.time))
 
 
 def random() -> float:
     """A number from 0 up to 1. The same on every replay."""
-    return current_body("random()").random.random()
+    body = current_body("random()")
+    return body.draw("random", body.random.random)
 
 
 def uuid4() -> uuid.UUID:
     """A random UUID. The same on every replay."""
-    return uuid.UUID(int=current_body("uuid4()").random.getrandbits(128), version=4)
+    body = current_body("uuid4()")
+    return uuid.UUID(int=int(body.draw("uuid4", lambda: body.random.getrandbits(128))), version=4)
 
 
 def patched(name: str) -> bool:
     """False in runs that had passed this point before the patch was written, and true in all others."""
     body = current_body("patched")
-    if name not in body.patches:
-        body.patches[opts.text("name", name)] = body.position >= body.passed and not body.retracing
-        body.fresh_patches.append(name)  # It is no step, so that removing a patch later is a safe edit.
-    return body.patches[name]
+    return body.patches.answer(opts.text("name", name), body.position)  # No step, so removing it is a safe edit.
 
 
 async def restart(*args: Any, **kwargs: Any) -> NoReturn:
@@ -170,52 +168,3 @@ async def restart(*args: Any, **kwargs: Any) -> NoReturn:
     body.outcome = Restart(given)
     await body.create_future()
     raise AssertionError("unreachable")
-
-
-class Saga:
-    def __init__(self, body: Body) -> None:
-        self._body = body
-        self._undo: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
-
-    def undo(self, step: Any, /, *args: Any, **kwargs: Any) -> None:
-        """If the block fails or is cancelled, run this task, method or workflow with these arguments."""
-        if not (hasattr(step, "remote") or hasattr(step, "start")):
-            raise TypeError(f"saga.undo takes a remote function, not {step!r}; give its arguments after it")
-        getattr(step, "_check", lambda *_: None)(args, kwargs)
-        self._undo.append((step, args, kwargs))
-
-    async def __aenter__(self) -> Self:
-        return self
-
-    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
-        if error is None or not self._undo or self._body.closed:
-            return
-        self._body.undone = True
-        undoing = asyncio.ensure_future(self._undo_all(error))
-        interruption = None
-        while not undoing.done() and not self._body.closed:
-            try:
-                await asyncio.shield(undoing)
-            except asyncio.CancelledError as cancelled:  # It waits until all is undone.
-                interruption = cancelled
-        if interruption:
-            raise interruption
-
-    async def _undo_all(self, cause: BaseException) -> None:
-        failures = []
-        for step, args, kwargs in reversed(self._undo):
-            try:
-                await getattr(step, "remote", step)(*args, **kwargs)
-            except Exception as error:
-                failures.append(f"{getattr(step, '__name__', step)} failed:\n{describe(error)}")
-        if failures:
-            self._body.final_fault = True
-            self._body.refuse(
-                f"it was being undone after {cause!r}, and the undo step {''.join(failures)}"
-                "Undo that by hand, then cancel the run"
-            )
-
-
-def saga() -> Saga:
-    """If `async with workflow.saga() as saga:` fails or is cancelled, what was given to `saga.undo` runs in reverse."""
-    return Saga(current_body("saga()"))

@@ -7,6 +7,7 @@ sets, whose order follows their hashes, so each future here hashes by when it wa
 from __future__ import annotations
 
 import asyncio
+import bisect
 import contextvars
 import logging
 import sys
@@ -22,25 +23,49 @@ class Unreplayable(RuntimeError):
     """The body did something that a replay could not repeat, or no longer fits its log. Its run is blocked."""
 
 
+_result = asyncio.Future.result
+
+
+def is_waking_a_task() -> bool:
+    """Whether the caller's `result` is asked for only to wake a task, which must then be given no error.
+
+    An error would be thrown into the innermost coroutine, with `sys.exception()` blind to the `except` blocks around
+    it. Woken as if all were well, the task's `await` raises that error by itself.
+    """
+    return sys._getframe(2).f_code is _SETTLE_CODE
+
+
 class Future(asyncio.Future[Any]):
     rank = 0
 
     def __hash__(self) -> int:
         return self.rank or id(self) >> 4
 
+    def result(self) -> Any:
+        return None if is_waking_a_task() else _result(self)
+
 
 class _Task(asyncio.Task[Any]):
     # Set after construction, so that asyncio's own set of all tasks still files it by address.
     rank = 0
     __hash__ = Future.__hash__
+    result = Future.result
+
+    def cancel(self, msg: Any = None) -> bool:
+        loop: Any = self.get_loop()
+        first, cancelled = len(loop.ready), super().cancel(msg)
+        if sys._getframe(1).f_code.co_name == _ANYIO_CANCEL:
+            loop.wake_in_order(self.rank, first)
+        return cancelled
 
 
 _PlainGather: Any = vars(asyncio.tasks)["_GatheringFuture"]
-_Gather = type("_Gather", (_PlainGather,), {"rank": 0, "__hash__": Future.__hash__})
+_Gather = type("_Gather", (_PlainGather,), {"rank": 0, "__hash__": Future.__hash__, "result": Future.result})
 _GATHER_CODE = _PlainGather.__init__.__code__
 _ASYNCIO_TASKS = vars(asyncio.tasks)
 # Where `as_completed` turns its argument into tasks, and that argument's name there.
 _AS_COMPLETED = {"as_completed": "fs", "_AsCompletedIterator.__init__": "aws"}
+_ANYIO_CANCEL = "_deliver_cancellation"
 _set_running_loop = vars(asyncio.events)["_set_running_loop"]
 
 
@@ -74,6 +99,7 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self._generators: list[Any] = []
         self._on_fault = on_fault
+        self._woken: list[tuple[int, Handle]] = []  # The end of `ready`, with the rank of the task that each is for.
 
     def __enter__(self) -> None:
         self._outside = asyncio.get_running_loop(), sys.get_asyncgen_hooks()
@@ -102,6 +128,17 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
     def ranked(self, future: Any, family: type) -> Any:
         future.rank = self.position * 1031 + self.count(family)
         return future
+
+    def wake_in_order(self, rank: int, first: int) -> None:
+        """anyio cancels tasks in the order of their scopes' addresses. Sort what that made ready from `first` on."""
+        added = self.ready[first:]
+        del self.ready[first:]
+        if not (self._woken and self.ready and self.ready[-1] is self._woken[-1][1]):
+            self._woken = []
+        for handle in added:
+            index = bisect.bisect(self._woken, rank, key=lambda woken: woken[0])
+            self.ready.insert(len(self.ready) - len(self._woken) + index, handle)
+            self._woken.insert(index, (rank, handle))
 
     def refuse(self, why: str) -> Unreplayable:
         """The fault stays, so catching the error does not help."""
@@ -163,8 +200,20 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
         options.pop("eager_start", None)
         task = self.ranked(_Task(self._in_given_order(coro), loop=self, **options), _Task)
         self.tasks[task] = None
-        task.add_done_callback(self.tasks.pop)
+        task.add_done_callback(self._task_ended)
+        self.task_began(task)
         return task
+
+    def task_began(self, task: asyncio.Task[Any]) -> None:
+        """For a subclass."""
+
+    def task_failed(self, task: asyncio.Task[Any], error: BaseException) -> None:
+        """For a subclass. It is told before anything that waits for the task."""
+
+    def _task_ended(self, task: Any) -> None:
+        del self.tasks[task]
+        if task._exception is not None:  # Asking it would count as having fetched the error.
+            self.task_failed(task, task._exception)
 
     def _in_given_order(self, coroutine: Any) -> Any:
         """`as_completed` makes tasks of coroutines in address order. Give the n-th task the n-th coroutine instead."""
@@ -204,6 +253,9 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
             log.error("in a workflow: %s", context["message"], exc_info=context.get("exception"))
 
 
+_SETTLE_CODE = BodyLoop.settle.__code__
+
+
 async def _close(generator: Any) -> None:
     await generator.aclose()
 
@@ -211,6 +263,13 @@ async def _close(generator: Any) -> None:
 def is_sleep(callback: Any) -> bool:
     """Whether a timer is one of `asyncio.sleep`, and not a timeout."""
     return callback is vars(asyncio.futures)["_set_result_unless_cancelled"]
+
+
+def is_discarding_gather() -> bool:
+    """Whether the caller's caller is a `gather` that has already raised, and asks for an error only to drop it."""
+    frame = sys._getframe(2)
+    is_gather = frame.f_globals is _ASYNCIO_TASKS and frame.f_code.co_qualname == "gather.<locals>._done_callback"
+    return is_gather and bool(frame.f_locals["outer"].done())
 
 
 def within_wait_for() -> bool:

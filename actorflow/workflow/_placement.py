@@ -15,15 +15,14 @@ from actorflow._cluster.contexts import Context
 from actorflow._cluster.launcher import Launcher
 from actorflow._core import imports
 from actorflow._core.node import LocalNode
-from actorflow._format.fingerprint import fingerprint
 from actorflow._format.naming import INTERACTIVE, PYTHON
 from actorflow._store import moves, queries, runs
 from actorflow._store.records import APP_HOME, MANAGER_HOME, PINNED_HOME, Program, RunRow
 from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow import _programs
-from actorflow.workflow._definition import Request
 from actorflow.workflow._engine import Engine
-from actorflow.workflow._stored import await_values, decode, frozen
+from actorflow.workflow._requests import Request
+from actorflow.workflow._stored import await_values, frozen
 
 # Pruning spares unused code for an hour, so code that is still being started is saved again well before that.
 _SAVED_FOR = 600.0
@@ -37,7 +36,6 @@ class Placed(NamedTuple):
     program: Program
     code: _programs.Code
     input: bytes
-    fingerprint: bytes
 
 
 class Placement:
@@ -57,10 +55,8 @@ class Placement:
             code = self._engine.code_of(program)  # Classes in its values must be those of the code that runs.
         else:
             self._engine.remember(program.digest, code)
-        if not isinstance(check := request.fingerprint, bytes):
-            check = fingerprint(decode(await frozen(check, what)))
         home = await (self._pinned_home() if request.options.get("pinned") else self._home(source, program, save))
-        return Placed(home, program, code, given, check)
+        return Placed(home, program, code, given)
 
     async def _program(self, source: _programs.Source, save: bool) -> Program:
         known = self._programs.get(key := (source.copy, source.app_home, *map(id, source.definitions)))

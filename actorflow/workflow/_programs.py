@@ -15,13 +15,13 @@ from typing import Any, NamedTuple
 
 from actorflow._cluster.contexts import Context
 from actorflow._core import functions, objects
+from actorflow._core.closures import Closure, differences
 from actorflow._core.node import Settings
 from actorflow._format import stored
 from actorflow._format.naming import INTERACTIVE, PYTHON, Definition, find_here, is_script, require_python
 from actorflow._format.values import Namespace, Snapshot, explain, load_snapshot
 from actorflow._store.records import APP_HOME, Program
 from actorflow.exceptions import SerializationError
-from actorflow.workflow._closures import Closure, differences
 from actorflow.workflow._stored import as_payload, decode, value_behind
 
 # The workflows that this process defines, by the home of their runs.

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import logging
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -12,11 +13,12 @@ from typing import Any
 from actorflow._cluster.access import Access
 from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
-from actorflow._store import control, mail, queries, runs
+from actorflow._store import control, mail, queries, resuming, runs
 from actorflow._store.history import Loaded
 from actorflow._store.records import (
     ACTIVE,
     ENDED,
+    FINGERPRINTS,
     MANAGER_HOME,
     PINNED_HOME,
     Finish,
@@ -32,12 +34,21 @@ from actorflow._store.records import (
 )
 from actorflow._store.store import Store
 from actorflow.exceptions import GetTimeoutError, StoreError, WorkflowBlockedError, WorkflowConflictError
-from actorflow.workflow._definition import Request
+from actorflow.workflow import _patches
+from actorflow.workflow._answers import ALL, Answers
 from actorflow.workflow._engine import Engine
+from actorflow.workflow._execution import log_unread
 from actorflow.workflow._graphs import continuation_key, is_continuation
 from actorflow.workflow._handle import new_id
 from actorflow.workflow._placement import Placement
+from actorflow.workflow._planning import plan_fork, plan_resume
+from actorflow.workflow._replay import patches_of
+from actorflow.workflow._requests import Request, require_same
+from actorflow.workflow._steps import arguments_fingerprint
 from actorflow.workflow._waiters import Waiters
+
+_NO_ANSWERS = Answers(strict=False)
+log = logging.getLogger("actorflow")
 
 
 class Runs:
@@ -84,7 +95,10 @@ class Runs:
             and not (queue or delay or self.engine.alone or self.engine.draining)
             and self.engine.serves(placed.home)
         )
-        fields = (request.name, placed.home, placed.program.digest, placed.fingerprint, placed.input)
+        check = request.fingerprint or arguments_fingerprint(
+            request.name, *request.arguments(placed.input), FINGERPRINTS
+        )
+        fields = (request.name, placed.home, placed.program.digest, check, placed.input)
         settings = (options.get("metadata"), options.get("timeout"), delay, queue, options.get("key"))
         owner = self.node.node_id if mine else None
         run = NewRun(
@@ -95,6 +109,8 @@ class Runs:
             *settings,
             options.get("priority") or 0,
             parent,
+            request.definition,
+            _patches.as_text(dict.fromkeys(patches_of(placed.code), 0)),
         )
         return run, placed
 
@@ -112,7 +128,7 @@ class Runs:
             outcome = await store.write_one(runs.start, run._replace(owner=None))  # This node was taken for dead.
         if not isinstance(outcome, RunRow):
             return run.id, run.key, None
-        require_same(run, outcome)
+        require_same(request, run, outcome)
         return run.id, outcome.key, outcome
 
     def _started(self, run: NewRun, code: Any, made_at: object) -> None:
@@ -123,7 +139,7 @@ class Runs:
             row = RunRow(
                 run.key, run.id, run.name, "RUNNING", run.home, run.code, run.fingerprint, *state, run.metadata, None
             )
-            self.engine.load(Loaded(row, run.input, [], [], {}, {}), code, fresh=True)
+            self.engine.load(Loaded(row, run.input, [], [], {}, {}, patches=run.patches), code, fresh=True)
         elif self.node.settings.detach:
             self._entrust(run.home, run.key, 0)
 
@@ -132,21 +148,21 @@ class Runs:
             self.entrusted.add(key)
             self.waiters.follow(key, (epoch << 32) - 1)
 
-    async def start(self, request: Request, retry: bool = False) -> tuple[str, int]:
+    async def start(self, request: Request, retry: Answers | None = None) -> tuple[str, int]:
         """A script's unfinished run of this id goes on with the code just given. With `retry`, so does a failed one."""
         workflow_id, key, existing = await self.begin(request)
         if existing and existing.status not in ("SUCCESSFUL", "CANCELED"):
             row = await self.row(workflow_id)
             if row.status == "RESUMABLE" or (retry and row.status in ("FAILED", "BLOCKED")):
-                await self.revive(row, False, request)
+                await self.revive(row, retry or _NO_ANSWERS, request)
             elif row.status in ACTIVE and self.node.settings.detach:
                 self._entrust(row.home, key, row.epoch)
             if retry or row.status not in ("FAILED", "BLOCKED"):
                 for blocked_child in await self.placement.move(row, request):
-                    await self.revive(blocked_child, False, None)
+                    await self.revive(blocked_child)
         return workflow_id, key
 
-    async def run(self, request: Request, retry: bool = False) -> Finish:
+    async def run(self, request: Request, retry: Answers | None = None) -> Finish:
         return await self.finish(*await self.start(request, retry), None)
 
     async def finish(self, workflow_id: str, key: int | None, timeout: float | None) -> Finish:
@@ -155,49 +171,57 @@ class Runs:
             key, timeout = row.key, None if row.status in (*ENDED, "BLOCKED") else timeout
         return await self.waiters.wait(workflow_id, key, timeout)
 
-    async def resume(self, workflow_id: str, retry_failed: bool) -> int:
+    async def resume(self, workflow_id: str, answers: Answers | bool) -> int:
+        """`answers` may be just `retry_failed`, which is how a body that resumes another run has always recorded it."""
+        answers = answers if isinstance(answers, Answers) else Answers(bool(answers))
         row = await self.row(workflow_id)
         if row.status == "CANCELED":
             raise WorkflowConflictError(
                 workflow_id, "was cancelled, so it cannot be resumed; fork it to go on from there"
             )
-        if row.status in ("RESUMABLE", "FAILED", "BLOCKED") or (retry_failed and await self._has_failures(row)):
-            await self.revive(row, retry_failed, None)
+        if answers.rerun and answers.strict and row.status in (*ACTIVE, "RESUMABLE"):
+            raise WorkflowConflictError(workflow_id, "has not ended, so none of its steps can be run again; fork it")
+        if row.status in ("RESUMABLE", "FAILED", "BLOCKED") or await self._has_more_to_do(row, answers):
+            await self.revive(row, answers)
         return row.key
 
-    async def _has_failures(self, row: RunRow) -> bool:
-        return row.status == "SUCCESSFUL" and any(step.status == "FAILED" for step in await self.steps(row.id))
+    async def _has_more_to_do(self, row: RunRow, answers: Answers) -> bool:
+        if row.status != "SUCCESSFUL" or not (answers.retry_failed or answers.rerun):
+            return False
+        failed = (step for step in await self.steps(row.id) if step.status != "SUCCESSFUL" and not step.superseded)
+        return bool(answers.rerun - {ALL}) or any(failed)
 
-    async def revive(self, row: RunRow, retry_failed: bool, request: Request | None) -> None:
+    async def revive(self, row: RunRow, answers: Answers = _NO_ANSWERS, request: Request | None = None) -> None:
         store = await self.access.open()
         if row.status in (*ACTIVE, "RESUMABLE"):
             # What a dead owner held is handed back first, so that the run's epoch is the one that we see.
             await self.node.part(Member).bury_dead(store)
             if (row := await self.row(row.id)).status != "RESUMABLE":
                 return
+        plan = None if row.status == "RESUMABLE" else await plan_resume(store, row, answers)
         if request:
             placed = await self.placement.place(request, True)
-            revival = control.Revival(
-                row, placed.home, placed.program.digest, placed.input if placed.code.is_graph else None
-            )
+            graph = placed.input if placed.code.is_graph else None
+            revival = resuming.Revival(row, placed.home, placed.program.digest, graph, plan)
         else:
-            revival = control.Revival(row, *await self.placement.place_again(row))
-        await store.write(control.resume, revival._replace(retry_failed=retry_failed))
+            revival = resuming.Revival(row, *await self.placement.place_again(row), plan=plan)
+        await store.write(resuming.resume, revival)
         self._entrust(revival.home, row.key, row.epoch)
 
     async def start_over(self, row: RunRow, request: Request) -> None:
         """Run again, with these arguments and no history, what nobody carries on. Its streams and values stay."""
         placed = await self.placement.place(request, True)
-        revival = control.Revival(row, placed.home, placed.program.digest, placed.input)
-        await (await self.access.open()).write(control.start_over, revival)
+        revival = resuming.Revival(row, placed.home, placed.program.digest, placed.input)
+        await (await self.access.open()).write(resuming.start_over, revival)
         self._entrust(placed.home, row.key, row.epoch + 1)
 
-    async def fork(self, workflow_id: str, from_step: int, fork_id: str | None) -> str:
-        row = await self.row(workflow_id)
-        home, code = await self.placement.place_again(row)
+    async def fork(self, workflow_id: str, from_step: int, fork_id: str | None, answers: Answers = _NO_ANSWERS) -> str:
+        row, store = await self.row(workflow_id), await self.access.open()
+        plan = await plan_fork(store, row, answers, from_step)
+        revival = resuming.Revival(row, *await self.placement.place_again(row), plan=plan)
         fork_id, key = fork_id or f"{workflow_id[:400]}-fork-{new_id()[:8]}", new_key()
-        await (await self.access.open()).write(control.fork, row._replace(code=code), key, fork_id, home, from_step)
-        self._entrust(home, key, 0)
+        await store.write(resuming.fork, revival, key, fork_id)
+        self._entrust(revival.home, key, 0)
         return fork_id
 
     async def send(self, workflow_id: str, topic: str, payload: bytes, key: str | None) -> bool:
@@ -205,10 +229,14 @@ class Runs:
         return await (await self._store_of(workflow_id)).write(mail.send, workflow_id, inbox_key, topic, payload)
 
     async def cancel(self, workflow_id: str, kill: bool) -> None:
-        await (await self._store_of(workflow_id)).write(control.cancel, workflow_id, kill)
+        before = await (await self._store_of(workflow_id)).write(control.cancel, workflow_id, kill)
         row = await self.row(workflow_id)
+        if before.status == "BLOCKED" and not kill:
+            log.warning("workflow %r: %s", row.id, row.error)
+        if row.status == "CANCELED" != before.status and (kill or before.status != "RUNNING"):  # Else its owner does.
+            log_unread(row.id, row.status, row.unread)
         if row.status == "RESUMABLE" and row.home.startswith(MANAGER_HOME):
-            await self.revive(row, False, None)  # Nobody else would ever run its clean-up.
+            await self.revive(row)  # Nobody else would ever run its clean-up.
         elif row.status == "RESUMABLE" and row.home.startswith(PINNED_HOME):
             await self.cancel(workflow_id, True)
 
@@ -287,9 +315,3 @@ class Runs:
 
     async def stop(self, grace: float) -> None:
         self.waiters.stop()
-
-
-def require_same(run: NewRun, existing: RunRow) -> None:
-    if existing.fingerprint != run.fingerprint:
-        other = "other arguments" if existing.name == run.name else f"another workflow, {existing.name}"
-        raise WorkflowConflictError(run.id, f"was already started with {other}; choose another id, or delete that run")

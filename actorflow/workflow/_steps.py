@@ -8,37 +8,59 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._core import runtime
 from actorflow._core.objects import pack, unpack
-from actorflow._format.fingerprint import fingerprint
+from actorflow._format import fingerprint_v1
+from actorflow._format.arguments import fingerprint_arguments
+from actorflow._store.details import Details
 from actorflow.exceptions import SerializationError
-from actorflow.workflow._loop import Future
+from actorflow.workflow._cursor import Cursor
+from actorflow.workflow._loop import Future, Handle
 
 if TYPE_CHECKING:
     from actorflow.workflow._body import Body
+    from actorflow.workflow._carryover import Carried
 
 Key = tuple[int, str, int]  # How many facts came before the call, its name, and which such call it was.
 Issue = Callable[["Step", tuple[Any, ...], dict[str, Any]], None]
 _UNCHANGING = (asyncio.Future, str, int, float, bytes, type(None))
+_RERUN = 1 << 32
 
 
 class Step(Future):
     """What a call gives in a body: a future of its recorded outcome. Cancelling it stops the call."""
 
     key: Key | None = None  # None while it waits for other steps that are among its arguments.
+    identity = ""
     fingerprint = b""
+    digest = b""  # With its name and `repeat`, this makes its step key.
     repeat = 0
+    cursor: Cursor  # Of the task that made the call.
+    handling = False  # That task was in an `except` or `finally` block for an error.
+    details = Details()
     action: Any = None  # What the execution should do for it.
     launched = False
     begun = False  # The log says that an attempt was started.
+    has_ended = False  # Its outcome, or that it was interrupted, has been sent to the log.
     began_at = 0.0
     note: str | None = None
     needs: Sequence[Any] = ()  # Unrecorded calls whose results are among its arguments.
     awaited_run = 0
     actor: object = None  # The durable actor that it calls, for which it waits however long that takes.
+    # In a resumed or forked run:
+    is_known = False  # An earlier generation made this call,
+    is_kept = False  # and its outcome stands.
+    followed = ""
+    drew = False
+    rival: Carried | None = None  # A result with the same arguments that may be another call's.
+    change = ""  # How it differs from the earlier call at its place.
 
     def cancel(self, msg: Any = None) -> bool:
         if cancelled := super().cancel(msg):
             self.get_loop().drop_step(self)  # type: ignore[attr-defined]
         return cancelled
+
+    def set_exception(self, exception: Any) -> None:
+        super().set_exception(exception)
+        self.get_loop().failures.watch(self, exception)  # type: ignore[attr-defined]
 
     def as_future(self) -> Step:
         return self
@@ -53,6 +75,30 @@ class Step(Future):
             return _ref_to, (self.result(),)
         body.unfinished.append(self)
         return _same_step, (len(body.unfinished) - 1,)
+
+
+class Timer(Handle):
+    __slots__ = ("body", "deadline", "fingerprint", "is_kept", "key", "path", "place", "repeat")
+    body: Body
+    deadline: float
+    fingerprint: bytes
+    is_kept: bool  # It fired in an earlier generation, so it does not wait for its deadline.
+    key: Key
+    path: str
+    place: str
+    repeat: int
+
+    def cancel(self) -> None:
+        self.callback = None
+        if self.body.timers.pop(self.key, None):
+            self.body.dropped[self.key] = self.body.position
+
+    def when(self) -> float:
+        return self.deadline
+
+    @property
+    def details(self) -> Details:
+        return Details(place=self.place, task=self.path)
 
 
 def _ref_to(value: object) -> Any:
@@ -78,7 +124,8 @@ def defer(body: Body, issue: Issue, args: Any, kwargs: dict[str, Any], step: Ste
         issue(step, args, kwargs)
         needs = body.unfinished
     if needs:
-        if first:  # The caller goes on, and may change what it gave.
+        if first:  # The caller goes on, so it is as if a task of its own made this call, with a copy of the values.
+            step.cursor, step.handling = step.cursor.spawn(body.position, step.handling), False
             args, kwargs = [_copy(body, item) for item in args], {k: _copy(body, v) for k, v in kwargs.items()}
         _issue_after(body, needs, issue, args, kwargs, step)
     return step
@@ -119,8 +166,26 @@ def _value(item: Any) -> Any:
     return item.result() if isinstance(item, asyncio.Future) else item
 
 
-def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
+def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], format: int | None) -> bytes:
+    """`format` is the run's, and None for one that format 1 stored."""
     try:
-        return fingerprint([args, kwargs] if kwargs else args)
+        if format:
+            return fingerprint_arguments(args, kwargs)
+        return fingerprint_v1.fingerprint([args, kwargs] if kwargs else args)
     except Exception as error:
         raise SerializationError(f"the arguments of {name} cannot be compared with a later call's: {error}") from None
+
+
+def digest_of(fingerprint: bytes, format: int | None) -> bytes:
+    """The part of a fingerprint that safe edits leave as it is."""
+    return fingerprint[:16] if format else fingerprint
+
+
+def new_repeat(repeat: int, generation: int) -> int:
+    """The repeat, and so the step key, with which a step that has succeeded runs again in this generation."""
+    return plain_repeat(repeat) + max(generation, repeat // _RERUN + 1) * _RERUN
+
+
+def plain_repeat(repeat: int) -> int:
+    """Which of the calls with one name and digest it is, however often it has been run again."""
+    return repeat % _RERUN

@@ -119,7 +119,7 @@ class Waiters:
         if row.key in self._runs.entrusted and self._revivals[row.key] < REVIVALS:
             self._revivals[row.key] += 1
             with suppress(ActorflowError):
-                return await self._runs.revive(row, False, None)
+                return await self._runs.revive(row)
         since = self._orphaned.setdefault(row.key, time.monotonic())
         if time.monotonic() - since > ORPHAN_PATIENCE:
             self._orphaned[row.key] = float("inf")

@@ -10,6 +10,7 @@ import json
 import logging
 import pickle
 import random
+import re
 import shutil
 import sqlite3
 import sys
@@ -303,6 +304,8 @@ def check(project, seeds):
 
 
 if __name__ == "__main__":
-    logging.getLogger("actorflow").addFilter(lambda record: "never retrieved" not in record.getMessage())
+    logging.getLogger("actorflow").addFilter(
+        lambda record: not re.search("never re(trieved|ceived)", record.getMessage())
+    )
     phase, folder, *seeds = sys.argv[1:]
     asyncio.run({"record": record, "resume": resume}[phase](Path(folder), list(map(int, seeds))))

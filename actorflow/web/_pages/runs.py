@@ -62,7 +62,7 @@ class Line(NamedTuple):
 def _lines(story: overview.Story, is_latest: bool) -> list[Line]:
     lines = []
     for entry in story.entries:
-        state, is_step = _KINDS.get(entry.kind, "CANCELED"), entry.kind <= Kind.ERROR
+        state, is_step = _KINDS.get(entry.kind, "CANCELED"), entry.kind in Kind.ENDS_A_STEP
         name = "cancel" if entry.kind == Kind.CANCEL else entry.name.strip("<>") if state == "TIMER" else entry.name
         times = (entry.began_at if is_step and entry.began_at else entry.at), entry.at
         error = entry.note if state == "FAILED" else None
@@ -107,6 +107,7 @@ async def run(request: web.Request) -> dict[str, Any]:
         "story": story,
         "run": row,
         "metadata": json.loads(row.metadata or "{}"),
+        "unread": json.loads(row.unread or "{}"),
         "topics": _topics(row),
         "lines": list(zip(lines, _bars(lines, time.time()), strict=True)),
         "from_script": row.home.startswith(MANAGER_HOME),

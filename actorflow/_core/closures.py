@@ -1,4 +1,4 @@
-"""Telling apart the unnamed workflows that one function makes, by what each has closed over.
+"""Telling apart the functions of one name by what each is bound to: a closure, a partial's arguments, or `self`.
 
 Data is compared by value, in any process. Other objects, such as clients, can be compared only within one.
 """
@@ -9,6 +9,7 @@ import dataclasses
 import enum
 import functools
 import inspect
+import math
 import numbers
 import os
 from collections.abc import Mapping
@@ -18,20 +19,44 @@ from types import FunctionType, MethodType, ModuleType
 from typing import Any
 from uuid import UUID
 
-from actorflow._format.fingerprint import fingerprint
+from actorflow._format.fingerprint_v1 import fingerprint  # Stored digests must go on matching.
 from actorflow._format.naming import Definition
+from actorflow._format.secrets import holds_secret
 
 _VALUES = (str, bytes, numbers.Number, type(None), enum.Enum, os.PathLike, date, time, timedelta, tzinfo, UUID, range)
+_MOST_PARTS = 1000
 
 
 class Closure:
-    def __init__(self, body: Any) -> None:
+    def __init__(self, function: Any, brief: bool = False) -> None:
+        """If `brief`, the data past the first thousand parts counts as other objects do."""
         self.digests: dict[str, str] = {}  # By variable, so that an edit may add or remove some.
-        self.objects: list[int] = []  # The ids of what is not data. The body keeps those alive.
+        self.objects: list[int] = []  # The ids of what is not data. The function keeps those alive.
         self._seen: set[int] = set()
-        self._describe("", body)
+        self._parts_left = _MOST_PARTS if brief else math.inf
+        self._describe_binding(function)
+        self._describe("", function)
+
+    def _describe_binding(self, function: Any) -> None:
+        if isinstance(function, functools.partial):
+            self._note_all({f"argument {index}": value for index, value in enumerate(function.args, 1)})
+            self._note_all(function.keywords)
+            self._describe_binding(function.func)
+        elif not (inspect.isfunction(function) or inspect.isclass(function)):
+            owner = getattr(function, "__self__", function)
+            self._note_all({"self": owner if isinstance(owner, (type, ModuleType, *_VALUES)) else type(owner)})
+            state: Any = None if isinstance(owner, type | ModuleType) else object.__getstate__(owner)
+            for attributes in filter(None, state if isinstance(state, tuple) else [state]):
+                self._note_all({f"self.{name}": value for name, value in attributes.items()})
+
+    def _note_all(self, variables: Mapping[str, Any], path: str = "") -> None:
+        for name, value in variables.items():
+            self.digests[f"{path}.{name}"] = fingerprint(self._describe(f"{path}.{name}", value)).hex()
 
     def _describe(self, path: str, value: Any) -> Any:
+        if isinstance(value, str) and holds_secret(value):  # It must not be stored, and may be rotated.
+            self.objects.append(hash(value))
+            return None
         if isinstance(value, _VALUES):
             return value
         if isinstance(value, ModuleType):
@@ -60,6 +85,9 @@ class Closure:
             parts = {field.name: getattr(value, field.name, None) for field in dataclasses.fields(value)}
         else:
             parts = vars(value) if hasattr(type(value), "model_fields") else value  # Of pydantic.
+        if isinstance(parts, dict | list | tuple | set | frozenset):
+            self._parts_left -= len(parts)
+            parts = parts if self._parts_left >= 0 else None
         # An empty container is there to be filled, so two are not the same.
         if isinstance(parts, dict) and parts:
             places = {fingerprint(self._describe(path, key)).hex(): item for key, item in parts.items()}
@@ -83,8 +111,7 @@ class Closure:
             for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 with suppress(ValueError):  # Not yet assigned.
                     variables[name] = cell.cell_contents
-            for name, value in variables.items():
-                self.digests[f"{path}.{name}"] = fingerprint(self._describe(f"{path}.{name}", value)).hex()
+            self._note_all(variables, path)
         return function.__qualname__
 
 

@@ -1,0 +1,83 @@
+"""What a run keeps, as JSON, so that a resume can decide about its steps without having its code."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from types import MappingProxyType
+from typing import Any, NamedTuple
+
+# Stands for a summary where the run was blocked by a failed undo step, and in format 1 wherever undo steps ran.
+UNDONE = '"undone"'
+_NOTHING: Mapping[Any, Any] = MappingProxyType({})
+_encode = json.JSONEncoder(separators=(",", ":"), default=dict).encode
+
+
+def dump(record: Details | Summary | Recovery) -> str:
+    """Fields that are empty are left out."""
+    return _encode({name: value for name, value in zip(record._fields, record, strict=True) if value})
+
+
+class Draw(NamedTuple):
+    """A value that `workflow.now()`, `random()` or `uuid4()` gave."""
+
+    place: str
+    function: str
+    value: float
+    position: int  # How many facts the body had been told.
+
+
+class Details(NamedTuple):
+    """Where in its body a call was made. A fact of format 1 has none of this."""
+
+    number: int = 0  # Of the call within its run, from 1. It keeps that through resumes.
+    place: str = ""  # The number of the call that its task made before; for a task's first, where that task began.
+    task: str = ""  # The way from the body's own task to the caller, as /ORDINAL@POSITION for each task on it.
+    step: str = ""  # The identity of its function.
+    handling: bool = False  # An error was being handled.
+    in_graph: bool = False
+    on_resume: str = ""
+    sagas: Sequence[int] = ()  # Those whose blocks it was in.
+    undoes: int = 0  # The saga of which it is an undo step.
+    inserted: bool = False  # It was new in a resumed run, which may have been on its way to older calls.
+    target: str = ""  # The id of a child, or the key of a published value.
+    key: str = ""  # In hex, the digest in its step key, if that is not the start of its fingerprint.
+    draws: Sequence[Any] = ()  # All that the body drew since the fact before. Any kind of fact may bring them.
+    # Of a fact that is carried over:
+    early: bool = False  # It was called before all that is done again, so unchanged code asks for it at once.
+    late: bool = False  # It was called after the failure.
+
+    @classmethod
+    def load(cls, text: str | None) -> Details:
+        return cls(**json.loads(text or "{}"))
+
+
+class Summary(NamedTuple):
+    """What a body that has ended knew of its errors. Each is given by the position of its fact."""
+
+    fatal: Sequence[int] = ()  # Those in the exception that ended it.
+    overlooked: Sequence[int] = ()  # Those that it never looked at.
+    heard: Sequence[Sequence[int]] = ()  # Each that it learned of later than it was told, and when; 0 for never.
+    raised: int = 0  # One more than the position at which an error of the body's own began, if that ended it.
+    undone: bool = False
+
+    @classmethod
+    def load(cls, text: str | None) -> Summary:
+        stored = json.loads(text or "{}")
+        return cls(undone=True) if text == UNDONE else cls(stored) if isinstance(stored, list) else cls(**stored)
+
+
+class Recovery(NamedTuple):
+    """What a resumed or forked run is to do beyond using the facts that were carried over."""
+
+    epoch: int = 0  # The run's when it was resumed.
+    keep: Sequence[str] = ()  # What the person answered, which holds for the run's children too.
+    rerun: Sequence[str] = ()
+    changed: Mapping[str, str] = _NOTHING  # By step: "keep" or "rerun", for its calls that now have other arguments.
+    retried: Sequence[str] = ()  # The names of the steps that are tried again.
+    draws: Sequence[Any] = ()
+    draws_may_shift: bool = False  # A value that was drawn after the failure might now go to another call.
+
+    @classmethod
+    def load(cls, text: str | None) -> Recovery:
+        return cls(**json.loads(text or "{}"))

@@ -1,0 +1,183 @@
+"""Giving a resumed or forked body what its earlier generation did: results, step keys, timers, messages and draws."""
+
+from __future__ import annotations
+
+from collections import defaultdict, deque
+from collections.abc import Callable, Container, Iterable, Iterator, Sequence
+from heapq import heappop, heappush
+
+from actorflow._core import identity
+from actorflow._store.details import Details, Draw, Recovery
+from actorflow._store.records import EFFECTS, Fact, Kind, RunRow
+from actorflow.workflow._cursor import Cursor
+from actorflow.workflow._steps import Key, Step, Timer, digest_of, new_repeat, plain_repeat
+
+KEEP, RERUN = "keep", "rerun"
+
+
+class Carried:
+    """A call of an earlier generation. With the kind `STOPPED` it has no outcome to give, only its step key."""
+
+    claimed = False  # A call with the same arguments has it.
+    lent = False  # A call with other arguments was told to keep it.
+
+    def __init__(self, fact: Fact, format: int | None) -> None:
+        self.fact, self.details = fact, Details.load(fact.details)
+        self.digest = bytes.fromhex(self.details.key) or digest_of(fact.fingerprint, format)
+
+    @property
+    def is_unused_result(self) -> bool:
+        return self.fact.kind == Kind.RESULT and not (self.claimed or self.lent)
+
+
+def _unclaimed(line: deque[Carried] | None) -> Iterator[Carried]:
+    while line and line[0].claimed:
+        line.popleft()
+    return (carried for carried in line or () if not carried.claimed)
+
+
+class Carryover:
+    """Matches calls as the body makes them, so a replay of this generation matches them the same way.
+
+    Of all the facts that are matched, the one that came first back then is given first, so races end the same way.
+    """
+
+    def __init__(self, row: RunRow, facts: Sequence[Fact], recovery: Recovery) -> None:
+        self._row, self.recovery = row, recovery
+        heard = {fact.origin for fact in facts if fact.position > 0 and fact.kind == Kind.MESSAGE}
+        carried = [fact for fact in facts if fact.position < 0]
+        self.messages = deque(fact for fact in carried if fact.kind == Kind.MESSAGE and fact.origin not in heard)
+        self._matched: list[tuple[int, int, Fact, Step | Timer]] = []
+        self._by_count: dict[tuple[str, bytes, int], Fact] = {}
+        self._timers: dict[tuple[str, bytes, str], Fact] = {}
+        self._by_arguments: dict[tuple[str, bytes], deque[Carried]] = defaultdict(deque)
+        self._by_place: dict[tuple[str, str], deque[Carried]] = defaultdict(deque)
+        self._early: dict[str, deque[Carried]] = defaultdict(deque)
+        self._late: dict[str, deque[Carried]] = defaultdict(deque)
+        self._by_number: dict[str, Carried] = {}
+        self.repeats: set[tuple[str, bytes, int]] = set()  # Those that no new call may have.
+        every = [Carried(fact, row.format) for fact in carried if fact.kind not in (Kind.MESSAGE, Kind.PATCH)]
+        for one in sorted(every, key=lambda one: (one.details.number, plain_repeat(one.fact.repeat))):
+            self._index(one)
+        self.last_number = max((one.details.number for one in every), default=0)
+        self._draws: dict[tuple[str, str], deque[float]] = defaultdict(deque)
+        for draw in map(Draw._make, recovery.draws):
+            self._draws[draw.place, draw.function].append(draw.value)
+        self.drawn = {value for values in self._draws.values() for value in values}
+
+    def _index(self, one: Carried) -> None:
+        fact, details = one.fact, one.details
+        if fact.kind == Kind.TIMER or fact.name in EFFECTS:
+            if fact.kind == Kind.TIMER and details.place:
+                self._timers[fact.name, fact.fingerprint, details.place] = fact
+            if fact.kind != Kind.TIMER or details.early or not details.place:
+                self._by_count[fact.name, fact.fingerprint, fact.repeat] = fact
+            return
+        self._by_arguments[fact.name, digest_of(fact.fingerprint, self._row.format)].append(one)
+        self.repeats.add((fact.name, one.digest, plain_repeat(fact.repeat)))
+        if details.number:
+            self._by_place[fact.name, details.place].append(one)
+            self._by_number[str(details.number)] = one
+        if fact.kind == Kind.RESULT and (details.early or details.late):
+            (self._early if details.early else self._late)[fact.name].append(one)
+
+    def match_by_count(self, made: Step | Timer, name: str, place: str = "") -> None:
+        """For a timer, which goes by its place if it has one, and for publishing and emitting."""
+        by_count = self._by_count.get((name, made.fingerprint, made.repeat))
+        if fact := self._timers.get((name, made.fingerprint, place)) or by_count:
+            self._timers.pop((name, fact.fingerprint, Details.load(fact.details).place), None)
+            self._by_count.pop((name, fact.fingerprint, fact.repeat), None)
+            self._give(made, fact)
+
+    def match(self, step: Step, name: str, cursor: Cursor, differs: Callable[[Fact], str | None]) -> Carried | None:
+        """The earlier call that this one is, if any. The step gets its key and, in due order, its outcome."""
+        step.followed, step.drew = cursor.followed, cursor.drew
+        here = self._by_place.get((name, cursor.followed))
+        anywhere = self._by_arguments.get((name, step.digest))
+        # Fingerprints that differ may still be of equal arguments, which only the first at this place is tried for.
+        likely = (
+            one for index, one in enumerate(_unclaimed(here)) if not index or one.fact.fingerprint == step.fingerprint
+        )
+        found = next((one for one in likely if not differs(one.fact)), None)
+        if not found:
+            found = next((one for one in _unclaimed(anywhere) if not differs(one.fact)), None)
+            if found and self._may_be_anothers(found, step, cursor):
+                step.rival, found = found, None
+        if found:
+            found.claimed = True
+            self._inherit(step, found, cursor)
+        elif self.recovery.changed.get(name) == KEEP and (found := self._suspect(step, name)):
+            found.lent = True
+            self._give(step, found.fact)
+        cursor.diverged = not step.is_kept or bool(found and found.details.inserted)
+        cursor.drew &= cursor.diverged
+        return found
+
+    def _may_be_anothers(self, found: Carried, step: Step, cursor: Cursor) -> bool:
+        """Whether a result with the same arguments, but from another place, may belong to another call."""
+        if found.fact.kind != Kind.RESULT or cursor.in_graph:
+            return False
+        if identity.is_ambiguous(step.identity):
+            return True
+        # A loop may have come to a turn that had failed. The results of its later turns are not this one's.
+        before = found if found.details.late and cursor.diverged else None
+        for _ in self._by_number:
+            before = before and self._by_number.get(before.details.place.partition(".")[0])
+            if not before or before.claimed:
+                break
+            if before.fact.name in self.recovery.retried:
+                return True
+        return False
+
+    def _inherit(self, step: Step, found: Carried, cursor: Cursor) -> None:
+        fact = found.fact
+        step.is_known, step.digest, step.repeat = True, found.digest, fact.repeat
+        is_stale = fact.kind <= Kind.ERROR and fact.at < cursor.not_before
+        if is_stale:
+            step.repeat = new_repeat(fact.repeat, self._row.generation)
+        elif fact.kind == Kind.BEGIN:
+            step.begun = True
+        elif fact.kind != Kind.STOPPED:
+            self._give(step, fact)
+
+    def edited_call(self, name: str, cursor: Cursor) -> Carried | None:
+        """The earlier call that a new one stands in for: that of the same step at the same place."""
+        return next(_unclaimed(self._by_place.get((name, cursor.followed))), None)
+
+    def _give(self, made: Step | Timer, fact: Fact) -> None:
+        made.is_kept = True
+        heappush(self._matched, (fact.position, id(made), fact, made))
+
+    def _suspect(self, step: Step, name: str) -> Carried | None:
+        """An unused result that this new call might repeat."""
+        if step.rival and step.rival.is_unused_result:
+            return step.rival
+        here, handling = _unclaimed(self._by_place.get((name, step.followed))), step.handling or step.cursor.handling
+        lines: list[Iterable[Carried]] = [(one for one in here if one.details.handling == handling)]
+        lines.append(_unclaimed(self._early.get(name)))
+        if step.drew and self.recovery.draws_may_shift:
+            lines.append(_unclaimed(self._late.get(name)))
+        unused = (one for line in lines for one in line if one.is_unused_result)
+        return next((one for one in unused if identity.is_same_function(one.details.step, step.identity)), None)
+
+    def doubt(self, step: Step, name: str) -> Carried | None:
+        """Asked just before a step runs, when every call that could claim a result at once has done so."""
+        if step.is_known or step.is_kept or step.cursor.in_graph or name in self.recovery.changed:
+            return None
+        return self._suspect(step, name)
+
+    def draw(self, place: str, function: str) -> float | None:
+        values = self._draws.get((place, function))
+        return values.popleft() if values else None
+
+    def take(self, steps: Container[Key], timers: Container[Key]) -> tuple[Fact, Step | Timer | None] | None:
+        """The next fact to copy into this generation, and the step or timer that still waits for it."""
+        while self._matched:
+            position, _, fact, made = self._matched[0]
+            is_wanted = made.key in steps or made.key in timers
+            if is_wanted and self.messages and self.messages[0].position < position:
+                break
+            heappop(self._matched)
+            if is_wanted:
+                return fact, made
+        return (self.messages.popleft(), None) if self.messages else None

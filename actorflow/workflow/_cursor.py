@@ -1,0 +1,62 @@
+"""How far each task of a body has got, in terms that still mean something after a resume has changed its path."""
+
+from __future__ import annotations
+
+_LONGEST_PATH = 200  # A task that is nested deeper counts as its parent.
+TASK, TIMER = ".", "#"
+
+
+class Cursor:
+    """The state of one task. A *place* is the number of the last call that it made, or else where it began.
+
+    Calls that are made while an error is being handled leave the place as it is. So what follows a `try` has one
+    place, whether or not the step in it failed.
+    """
+
+    place = ""
+    followed = ""  # The place in the earlier generation. Only a call that was made back then moves it.
+    path = ""  # See `Details.task`.
+    handling = False  # It began while an error was being handled.
+    sagas: tuple[int, ...] = ()
+    undoes = 0
+    in_graph = False
+    not_before = 0.0  # For a node of a graph: a result from before this time is out of date.
+    diverged = False  # Its last call is not one whose result was kept.
+    drew = False  # It has drawn a value since it diverged.
+    _tasks = 0
+
+    def __init__(self) -> None:
+        self._made: dict[str, int] = {}  # How many tasks and timers it has made at its place,
+        self._made_following: dict[str, int] = {}  # and at the place that it follows.
+
+    def move(self, number: int) -> None:
+        self.place = str(number)
+        self._made.clear()
+
+    def follow(self, number: int) -> None:
+        self.followed = str(number)
+        self._made_following.clear()
+
+    def branch(self, kind: str) -> tuple[str, str]:
+        """The place, and the place to follow, of the next `TASK` or `TIMER` that it makes."""
+        own = self._made[kind] = self._made.get(kind, 0) + 1
+        earlier = self._made_following[kind] = self._made_following.get(kind, 0) + 1
+        return f"{self.place}{kind}{own}", f"{self.followed}{kind}{earlier}"
+
+    def spawn(self, position: int, handling: bool) -> Cursor:
+        """The cursor of a task that this one starts."""
+        self._tasks += 1
+        child = Cursor()
+        child.place, child.followed = self.branch(TASK)
+        child.path = f"{self.path}/{self._tasks}@{position}" if len(self.path) < _LONGEST_PATH else self.path
+        child.handling, child.sagas, child.undoes = self.handling or handling, self.sagas, self.undoes
+        child.in_graph, child.not_before = self.in_graph, self.not_before
+        child.diverged, child.drew = self.diverged, self.drew
+        return child
+
+
+def ancestry(path: str) -> list[tuple[str, float]]:
+    """Each task from the body's own to this one, with the position at which it started the next."""
+    parts = path.split("/")
+    started = [float(part.partition("@")[2]) for part in parts[1:]]
+    return [("/".join(parts[: depth + 1]), position) for depth, position in enumerate([*started, float("inf")])]

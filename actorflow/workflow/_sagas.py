@@ -1,0 +1,77 @@
+"""`workflow.saga()`: undo steps that run if a block fails."""
+
+from __future__ import annotations
+
+import asyncio
+from types import TracebackType
+from typing import Any, Self
+
+from actorflow._format.errors import describe
+from actorflow.workflow._body import Body, current_body
+
+
+class Saga:
+    def __init__(self, body: Body) -> None:
+        self._body, self._number = body, next(body.saga_numbers)
+        self._undo: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+
+    def undo(self, step: Any, /, *args: Any, **kwargs: Any) -> None:
+        """If the block fails or is cancelled, run this task, method or workflow with these arguments."""
+        if not (hasattr(step, "remote") or hasattr(step, "start")):
+            raise TypeError(f"saga.undo takes a remote function, not {step!r}; give its arguments after it")
+        getattr(step, "_check", lambda *_: None)(args, kwargs)
+        self._undo.append((step, args, kwargs))
+        self._body.sagas_pending.add(self._number)
+
+    async def __aenter__(self) -> Self:
+        self._cursor = self._body.cursor()
+        self._cursor.sagas += (self._number,)
+        return self
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        body = self._body
+        self._cursor.sagas = tuple(number for number in self._cursor.sagas if number != self._number)
+        if body.closed or body.fault:
+            return
+        if error is not None and self._undo:
+            if bug := body.failures.find_bug(error):
+                body.refuse(
+                    f"its body has a bug, so its saga was not undone. Fix the code, and it goes on:\n{describe(bug)}"
+                )
+                return
+            await self._undo_despite_cancels(error)
+        else:
+            body.sagas_pending.discard(self._number)
+
+    async def _undo_despite_cancels(self, error: BaseException) -> None:
+        self._body.undone = True
+        undoing = asyncio.ensure_future(self._undo_all(error))
+        interruption = None
+        while not undoing.done() and not self._body.closed:
+            try:
+                await asyncio.shield(undoing)
+            except asyncio.CancelledError as cancelled:
+                interruption = cancelled
+        if interruption:
+            raise interruption
+
+    async def _undo_all(self, cause: BaseException) -> None:
+        body, failures = self._body, []
+        body.cursor().undoes = self._number
+        for step, args, kwargs in reversed(self._undo):
+            try:
+                await getattr(step, "remote", step)(*args, **kwargs)
+            except Exception as error:
+                failures.append(f"{getattr(step, '__name__', step)} failed:\n{describe(error)}")
+        body.sagas_pending.discard(self._number)
+        if failures:
+            body.final_fault = True
+            body.refuse(
+                f"it was being undone after {cause!r}, and the undo step {''.join(failures)}"
+                "Undo that by hand, then cancel the run"
+            )
+
+
+def saga() -> Saga:
+    """If `async with workflow.saga() as saga:` fails or is cancelled, what was given to `saga.undo` runs in reverse."""
+    return Saga(current_body("saga()"))

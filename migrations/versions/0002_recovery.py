@@ -1,0 +1,22 @@
+"""The second format: what a resume needs to know of each call. Runs of the first have nulls in the new columns."""
+
+import sqlalchemy as sa
+from alembic import op
+
+revision = "0002"
+down_revision = "0001"
+
+RELEASE = "0.2.0"
+
+
+def upgrade() -> None:
+    op.add_column("af_log", sa.Column("details", sa.Text()))
+    op.drop_column("af_runs", "streak")
+    op.drop_column("af_runs", "passed")
+    for name in ("format", "undo_pending"):
+        op.add_column("af_runs", sa.Column(name, sa.BigInteger()))
+    for name in ("definition", "recovery", "patches", "unread", "mismatch"):
+        op.add_column("af_runs", sa.Column(name, sa.Text()))
+    settings = sa.table("af_settings", sa.column("name"), sa.column("value"))
+    for name, value in {"format": "2", "oldest_format": "2", "oldest_release": RELEASE}.items():
+        op.execute(settings.update().where(settings.c.name == name).values(value=value))

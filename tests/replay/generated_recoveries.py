@@ -1,0 +1,382 @@
+"""Random bodies that fail, and are then resumed, retried and forked, with and without edits.
+
+Each is checked against a ledger outside the store, and against what the body itself saw. Every call has a label, made
+of its place in the program and its turn of each loop, by which the ledger knows it whatever its other arguments are.
+"""
+
+import asyncio
+import collections
+import dataclasses
+import functools
+import itertools
+import random
+import re
+import sys
+
+import actorflow as af
+from actorflow import workflow
+from actorflow._cluster.access import Access
+from actorflow._store import journal
+from actorflow._store.records import Kind, moment
+from actorflow.workflow._bridge import on_node
+from actorflow.workflow._stored import decode
+
+NAMES = ["pay", "ship", "note", "twin"]
+worlds = {}
+
+
+class Down(Exception):
+    pass
+
+
+class Refused(Exception):
+    """The body's own error."""
+
+
+async def perform(seed, label, flavour, extra):
+    world, key = worlds[seed], workflow.current().step_key
+    for _ in range(world.rng.randrange(4)):
+        await asyncio.sleep(0.001)
+    world.attempts.append((label, flavour, extra, key))
+    if label in world.broken:
+        raise Down(label)
+    world.ledger.setdefault(key, (label, flavour))  # As a service with idempotency keys would.
+    return label, flavour, key
+
+
+def make_step(flavour, name=None):
+    async def twin(seed, label, extra):
+        return await perform(seed, label, flavour, extra)
+
+    return af.remote(name=name)(twin)
+
+
+# The last two have one name, and differ only in their closures.
+STEPS = {name: make_step(name, name) for name in NAMES[:-1]} | {flavour: make_step(flavour) for flavour in ("eu", "us")}
+
+
+def name_of(flavour):
+    return flavour if flavour in NAMES else "twin"
+
+
+@dataclasses.dataclass
+class Statement:
+    kind: str
+    site: int
+    blocks: list = dataclasses.field(default_factory=list)
+    choice: object = None
+    takes: str = ""  # What a step is given besides its label.
+    version: int = 0
+
+
+def generate(rng, sites, features, depth=0):
+    def block():
+        return generate(rng, sites, features, depth + 1)
+
+    def step():
+        return Statement("step", next(sites), choice=rng.choice(list(STEPS)), takes=rng.choice(["", *features]))
+
+    statements = []
+    for _ in range(rng.randint(2, 4) if depth == 0 else rng.randint(1, 2)):
+        kind = rng.choice(["step"] * (3 + 3 * depth) + ["except", "finally", "loop", "gather", "race", "draw", "check"])
+        if kind == "step" or depth == 3:
+            statements.append(step())
+        elif kind in ("except", "finally", "gather"):
+            statements.append(Statement(kind, next(sites), [block(), block()[: rng.randrange(3)]], rng.random() < 0.5))
+        elif kind == "loop":
+            guarded = Statement("except", next(sites), [block(), block()[: rng.randrange(2)]], False)
+            statements.append(Statement(kind, next(sites), [[guarded] if rng.random() < 0.7 else block()]))
+        elif kind == "race":
+            statements.append(Statement(kind, next(sites), [[step()], [step()]]))
+        else:
+            statements.append(Statement(kind, next(sites), choice=rng.choice(["now", "uuid4"])))
+    return statements
+
+
+def blocks_of(block):
+    yield block
+    for statement in block:
+        for inner in statement.blocks if statement.kind != "race" else ():
+            yield from blocks_of(inner)
+
+
+@dataclasses.dataclass
+class Seen:
+    """One call, as the body saw it."""
+
+    label: str
+    name: str
+    time: int
+    task: object
+    handling: bool
+    result: tuple | None = None
+    heard_at: int | None = None  # When its error was raised in the body.
+    caught: bool = False
+
+
+class Player:
+    """Plays a world's program as a body."""
+
+    def __init__(self, world):
+        self.world, self.calls, self.clock, self.refused_at = world, {}, itertools.count(), None
+
+    async def play(self, block, turn, values, handling):
+        for statement in block:
+            await getattr(self, f"play_{statement.kind}")(statement, turn, values, handling)
+
+    async def play_step(self, statement, turn, values, handling):
+        label, takes = f"{statement.site}{turn}", statement.takes
+        extra = getattr(workflow, takes)() if takes in ("now", "uuid4") else values.get(takes)
+        seen = Seen(label, name_of(statement.choice), next(self.clock), asyncio.current_task(), handling)
+        self.calls[label] = seen
+        try:
+            seen.result = await STEPS[statement.choice].remote(self.world.seed, label, (extra, statement.version))
+        except Down:
+            seen.heard_at = next(self.clock)
+            raise
+        values["result"] = seen.result[:2]
+        if seen.result[:2] != (label, statement.choice) and seen.name not in self.world.lent:
+            self.world.faults.append(f"{label} of {statement.choice} got the result {seen.result}")
+
+    async def play_draw(self, statement, turn, values, handling):
+        values["drawn"] = getattr(workflow, statement.choice)()
+
+    async def play_check(self, statement, turn, values, handling):
+        if f"{statement.site}{turn}" in self.world.broken_checks:
+            self.refused_at = next(self.clock) if self.refused_at is None else self.refused_at
+            raise Refused
+
+    async def play_except(self, statement, turn, values, handling):
+        try:
+            await self.play(statement.blocks[0], turn, values, handling)
+        except Down as error:
+            await self.play(statement.blocks[1], turn, values, True)
+            if statement.choice:
+                raise
+            self.calls[error.args[0]].caught = True
+
+    async def play_finally(self, statement, turn, values, handling):
+        try:
+            await self.play(statement.blocks[0], turn, values, handling)
+        finally:
+            await self.play(statement.blocks[1], turn, values, handling or sys.exception() is not None)
+
+    async def play_loop(self, statement, turn, values, handling):
+        for index in range(3):
+            await self.play(statement.blocks[0], f"{turn}/{index}", dict(values), handling)
+
+    async def play_gather(self, statement, turn, values, handling):
+        branches = [self.play(block, turn, dict(values), handling) for block in statement.blocks]
+        for outcome in await asyncio.gather(*branches, return_exceptions=statement.choice):
+            if isinstance(outcome, Refused):
+                raise outcome
+            if isinstance(outcome, Down):
+                self.calls[outcome.args[0]].caught = True
+
+    async def play_race(self, statement, turn, values, handling):
+        racers = [asyncio.create_task(self.play(block, turn, dict(values), handling)) for block in statement.blocks]
+        try:
+            await asyncio.wait(racers, return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            for racer in racers:
+                racer.cancel()
+        next(racer for racer in racers if racer.done()).result()
+
+
+@workflow.define
+async def generated(seed):
+    world = worlds[seed]
+    player = world.player = Player(world)
+    await player.play(world.program, "", {}, False)
+
+
+def errors_in(error):
+    while error:
+        yield error
+        error = error.__context__
+
+
+class World:
+    def __init__(self, seed):
+        self.seed, self.rng, self.sites = seed, random.Random(seed), itertools.count()
+        self.choices = random.Random(seed)  # Apart from the steps' delays, which are drawn in no set order.
+        self.features = self.choices.choice([[], [], ["now", "uuid4"], ["drawn", "uuid4"], ["result"]])
+        self.program = generate(self.choices, self.sites, self.features)
+        self.may_edit, self.edited = self.choices.random() < 0.4, False
+        labels = [f"{site}{turn}" for site in range(next(self.sites)) for turn in self._turns()]
+        self.broken = {label for label in labels if self.choices.random() < 0.2}
+        self.broken_checks = {label for label in labels if self.choices.random() < 0.3}
+        self.ledger, self.attempts, self.faults = {}, [], []
+        self.named, self.lent, self.followers = set(), set(), set()
+        self.counts = collections.Counter()
+
+    def _turns(self):
+        return ["".join(turn) for depth in range(3) for turn in itertools.product(["/0", "/1", "/2"], repeat=depth)]
+
+    def edit(self):
+        self.edited, rng = True, self.choices
+        block = rng.choice(list(blocks_of(self.program)))
+        steps = [statement for statement in block if statement.kind == "step"]
+        how = rng.choice(["add", "remove", "argument"]) if steps else "add"
+        if how == "add":
+            block.insert(
+                rng.randint(0, len(block)), Statement("step", next(self.sites), choice=rng.choice(list(STEPS)))
+            )
+        elif how == "remove":
+            block.remove(rng.choice(steps))
+        else:
+            rng.choice(steps).version += 1
+        self.counts[f"edit: {how}"] += 1
+
+    def question(self, error, retry_failed):
+        """Whether the rules must, and whether they may, ask before a resume."""
+        calls = self.player.calls.values()
+        fatal = {part.args[0] for part in errors_in(error) if isinstance(part, Down)}
+        failed = [call for call in calls if call.heard_at is not None]
+        surely = [call for call in failed if retry_failed or call.label in fatal]
+        perhaps = [call for call in failed if retry_failed or not call.caught]
+        must = any(
+            call.result and call.time > failure.heard_at and (call.task is failure.task or call.handling)
+            for failure in surely
+            for call in calls
+        ) or any(
+            call.result and call.time > failure.heard_at and call.name not in {other.name for other in perhaps}
+            for failure in surely
+            for call in calls
+        )
+        times = [call.heard_at for call in perhaps] + [self.player.refused_at] * (self.player.refused_at is not None)
+        return must, any(call.time > min(times, default=call.time) for call in calls)
+
+    async def answer(self, go_on):
+        """Keep all but for some steps. Naming only a handler's own step does not say what it undid."""
+        called = {call.name for call in self.player.calls.values()}
+        rerun = [name for name in self.choices.sample(NAMES, self.choices.choice([0, 0, 1, 2])) if name in called]
+        try:
+            run = await go_on(keep="all", rerun=rerun)
+        except workflow.WorkflowConflictError as refusal:
+            assert rerun and "While it handled the error" in str(refusal)
+            return await go_on(keep="all")
+        self.named.update(rerun)
+        return run
+
+    def note_followers(self):
+        """A task's first call after an error has the place of whatever it calls once that step succeeds."""
+        calls = [call for call in self.player.calls.values() if not call.handling]
+        for failure in self.player.calls.values():
+            later = [call for call in calls if failure.heard_at is not None and call.time > failure.heard_at]
+            self.followers.update({call.task: call.name for call in reversed(later)}.values())
+
+    async def outcome(self, run):
+        """Wait for the run to end, and answer whatever blocks it."""
+        for _ in range(20):
+            try:
+                return await run.result(timeout=60)
+            except (Down, Refused) as error:
+                return error
+            except workflow.WorkflowBlockedError as error:
+                name = re.search(r"keep='(\w+)'", str(error))[1]
+                assert self.edited or self.features or name in self.followers, f"it was blocked for nothing: {error}"
+                answer = self.choices.choice(["keep", "rerun"])
+                (self.lent if answer == "keep" else self.named).add(name)
+                self.counts[f"blocked: {answer}"] += 1
+                await run.resume(**{answer: name})
+        raise AssertionError("answering does not clear its blocks")
+
+    async def resume(self, run, error):
+        retry_failed = error is None or self.choices.random() < 0.4
+        must, may = self.question(error, retry_failed)
+        before = await run.steps()
+        try:
+            await run.resume(retry_failed)
+        except workflow.WorkflowConflictError as refusal:
+            # What an earlier resume carried over and did not reach is unknown to the body, and may be asked about.
+            assert may or self.counts["resumes"], f"it was refused for nothing: {refusal}"
+            assert await run.steps() == before
+            self.counts["refusals"] += 1
+            await self.answer(functools.partial(run.resume, retry_failed))
+        else:
+            assert not must, "it went on without asking"
+        self.counts["resumes"] += 1
+
+    def check_ledger(self):
+        assert not self.faults, self.faults
+        for (label, flavour), times in collections.Counter(self.ledger.values()).items():
+            assert times == 1 or name_of(flavour) in self.named, f"{label} of {flavour} took effect {times} times"
+        keys = collections.defaultdict(set)
+        for *call, key in self.attempts:
+            keys[tuple(call)].add(key)
+        for (label, flavour, _), found in keys.items():
+            assert len(found) == 1 or name_of(flavour) in self.named, f"{label} of {flavour} changed its key"
+        assert len({key for found in keys.values() for key in found}) == sum(map(len, keys.values())), "a key is shared"
+
+    def check_history(self, steps):
+        effects = collections.Counter(name_of(flavour) for _, flavour in self.ledger.values())
+        shown = collections.Counter(step.name for step in steps if step.status != "FAILED")
+        assert effects <= shown, f"the history has {shown}, and the ledger {effects}"
+        assert collections.Counter(step.name for step in steps if step.status == "SUCCESSFUL") <= effects
+
+    async def fork(self, run):
+        steps = await run.steps()
+        from_step = self.choices.randint(0, len(steps))
+        results = await on_node(recorded_results, run.id)
+        kept = [results[s.ended_at] for s in steps[:from_step] if s.status == "SUCCESSFUL" and not s.superseded]
+        self.ledger, self.attempts, self.named = {key: (label, flavour) for label, flavour, key in kept}, [], set()
+        try:
+            fork = await run.fork(from_step)
+        except workflow.WorkflowConflictError:
+            calls = self.player.calls.values()
+            assert self.player.refused_at is not None or any(call.handling for call in calls) or self.counts["resumes"]
+            fork = await self.answer(functools.partial(run.fork, from_step))
+        self.counts["forks"] += 1
+        await self.outcome(fork)
+        self.check_ledger()
+
+    async def live(self):
+        run = await generated.start(self.seed)
+        for _ in range(4):
+            error = await self.outcome(run)
+            self.note_followers()
+            self.check_ledger()
+            self.check_history(steps := await run.steps())
+            if error is None and all(step.status != "FAILED" or step.superseded for step in steps):
+                break
+            if self.choices.random() < 0.15:
+                break
+            self.broken = {label for label in self.broken if random.Random(f"{self.counts} {label}").random() < 0.3}
+            self.broken_checks = set()
+            if self.may_edit:
+                self.edit()
+            await self.resume(run, error)
+        await self.outcome(run)
+        self.broken = set()
+        await self.fork(run)
+
+
+async def recorded_results(node, workflow_id):
+    """The results that a run has or may still use, by when their steps ended."""
+    row, store = await on_node("row", workflow_id), node.part(Access).store
+    facts = (await store.read(journal.facts_of, [row.key]))[row.key]
+    return {moment(fact.at): decode(fact.payload) for fact in facts if fact.kind == Kind.RESULT}
+
+
+async def check(seeds):
+    """Run the worlds of these seeds on the open node, and give the counts of what happened in them."""
+    slots, counts = asyncio.Semaphore(16), collections.Counter()
+
+    async def one(seed):
+        async with slots:
+            world = worlds[seed] = World(seed)
+            try:
+                await world.live()
+            except Exception as error:
+                error.add_note(f"Seed {seed}")
+                raise
+            counts.update(world.counts)
+
+    try:
+        failures = [error for error in await asyncio.gather(*map(one, seeds), return_exceptions=True) if error]
+    finally:
+        worlds.clear()
+    if failures:
+        raise ExceptionGroup(f"{len(failures)} of {len(seeds)} bodies broke a rule", failures)
+    return counts
