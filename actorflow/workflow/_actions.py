@@ -211,6 +211,8 @@ class Actions:
         self.execution.release_hold()
 
     def _give_up_ticket(self, step: Step) -> None:
+        if step.withdraw:
+            self.execution.store.send(step.withdraw, (*self.execution.pen[:2], self.tag(step).step_key))
         if step.action.plan.options.queue is not None:
             self.queued.pop(step_key := self.tag(step).step_key, None)
             self.execution.store.send(_leave_queue, (*self.execution.pen[:2], step_key))

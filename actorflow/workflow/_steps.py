@@ -45,6 +45,7 @@ class Step(Future):
     needs: Sequence[Any] = ()  # Unrecorded calls whose results are among its arguments.
     awaited_run = 0
     actor: object = None  # The durable actor that it calls, for which it waits however long that takes.
+    withdraw: Callable[..., None] | None = None  # The store's operation that takes back its delayed call.
     # In a resumed or forked run:
     is_known = False  # An earlier generation made this call,
     is_kept = False  # and its outcome stands.

@@ -143,3 +143,36 @@ async def test_a_worker_withdraws_its_call_and_whoever_shares_its_key_is_told(ac
     with pytest.raises(TaskCancelledError, match="was withdrawn"):
         await shared
     assert await alice.read.remote() == []
+
+
+@workflow.define
+async def remind(key):
+    """It drops its first call and makes another, with the same key if it has one."""
+    first = alice.note.options(delay=HOUR, key=key).remote("first")
+    await workflow.receive("postpone")
+    first.cancel()
+    second = alice.note.options(delay=HOUR, key=key).remote("second")
+    await workflow.publish("postponed", True)
+    await second
+
+
+@pytest.mark.parametrize("key", [None, "reminder"])
+@pytest.mark.parametrize("heard", ["at once", "by the next owner", "after the call is due"])
+async def test_a_step_that_its_body_drops_takes_back_its_own_call_and_no_other(key, heard):
+    async with af.Node(grace=0):
+        run = await remind.start(key)
+        first = await eventually(stored)
+        if heard == "at once":
+            await run.send("postpone")
+            await run.get("postponed")
+    if heard != "at once":
+        async with af.Node(adopt=False):
+            await run.send("postpone")
+    if heard == "after the call is due":
+        fall_due()
+    async with af.Node(grace=0):
+        second = await eventually(lambda: len(rows := stored()) == 1 and rows != first and rows)
+    async with af.Node(grace=0):  # It replays the dropping.
+        await eventually(lambda: workflow.find(waiting_for=f"durable actor {alice!r}"))
+        assert stored() == second
+    assert await notes_once_due() == ["second"]
