@@ -11,6 +11,7 @@ from collections.abc import Callable, Sequence
 from types import CoroutineType
 from typing import TYPE_CHECKING
 
+from actorflow._core import decimals
 from actorflow._core.calls import Call
 from actorflow._core.objects import NONE, Failure, Outcome, pack, unpack
 from actorflow._durable import inner_calls, requests
@@ -198,7 +199,7 @@ class Resident:
         """The state after a call, its result, and what else to write with them."""
         call, origin, inner = visit.call, visit.origin, visit.inner
         if visit.tries > MAX_TRIES:
-            raise ActorDiedError(f"{visit} was begun {MAX_TRIES} times, and each time its process died or stopped")
+            raise ActorDiedError(f"{visit} was begun {MAX_TRIES} times, and each time its process died")
         if inner and inner.past.refusal:
             raise RuntimeError(inner.past.refusal)
         if visit.method == DELETE:
@@ -206,6 +207,7 @@ class Resident:
             return None, NONE, [forget, origin.commit(None, None, 0)] if origin else [forget]
         if visit.found or visit.terms.is_step:
             self._desk.watch(visit, visit.terms.timeout)
+        decimals.reset()
         token, visit.running, call.host = serving.set(visit), True, self
         try:
             loaded, before = self._load(visit)

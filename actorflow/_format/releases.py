@@ -14,6 +14,15 @@ def current_links(*paths: str) -> list[Path]:
     return [Path(os.path.realpath(link.parent), _LINK) for link in candidates if os.path.islink(link)]
 
 
+def shared_folder(folder: str) -> str:
+    """The folder that outlasts a release, if this one is in a release beside others. Otherwise this one."""
+    for link in current_links(os.path.join(folder, _LINK)):
+        releases = Path(os.path.realpath(link)).parent
+        if releases.name == _RELEASES and releases in Path(folder).parents:
+            return str(link.parent)
+    return folder
+
+
 def script_path(path: str) -> str:
     """One path for a script however it was reached: its real one, or through `current` if it is in a release.
 

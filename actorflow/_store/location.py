@@ -10,10 +10,12 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from actorflow._core.options import new_path
+from actorflow._format import releases
 from actorflow.exceptions import StoreError
 
 VARIABLE = "ACTORFLOW_STORAGE"
 FILE_NAME = "actorflow.db"
+_FOLDER = ".actorflow"
 _SQLITE = "sqlite:///"
 _URL = re.compile(r"([a-z][a-z0-9]*)(?:\+\w+)?://(.*)", re.IGNORECASE | re.DOTALL)
 _KEYWORDS = re.compile(r"(host|hostaddr|port|dbname|user|password|service)\s*=\S*\s+\w+\s*=")
@@ -35,9 +37,16 @@ def _escape_password(match: re.Match[str]) -> str:
     return ":".join(quote(unquote(part), safe="") for part in (match[1], match[2][:-1])) + "@"
 
 
+def _default() -> str:
+    """A store inside a release would be lost to the next one, and deleted with its own."""
+    if os.path.exists(_FOLDER):
+        return _FOLDER
+    return os.path.join(releases.shared_folder(os.getcwd()), _FOLDER)
+
+
 def locate(storage: str | os.PathLike[str] | None) -> str:
     """The store's URL in one normal form, with an absolute path."""
-    given = os.fspath(storage or os.environ.get(VARIABLE) or ".actorflow").strip()
+    given = os.fspath(storage or os.environ.get(VARIABLE) or _default()).strip()
     if len(given) > 1 and given[0] == given[-1] and given[0] in "'\"":
         given = given[1:-1]
     if _KEYWORDS.match(given):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import dataclasses
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -88,8 +89,10 @@ class RunConfig:
         name = self.name
         if name is not None and (os.sep in opts.text("name", name) or name in (".", "..") or len(name.encode()) > 255):
             raise ValueError(f"name must be fit to name one folder, which {name!r} is not; use storage_path for a path")
-        if self.storage_path is not None and "://" in os.fspath(self.storage_path):
-            raise ValueError("storage_path must be a local or mounted folder, not a URL")
+        if self.storage_path is not None:
+            if re.search(r"://|^[a-z][a-z0-9+]+:/", os.fspath(self.storage_path), re.IGNORECASE):
+                raise ValueError("storage_path must be a local or mounted folder, not a URL")
+            opts.new_path("storage_path", self.storage_path)
         if not (self.stop is None or isinstance(self.stop, Mapping) or callable(self.stop)):
             raise TypeError(f"stop must be a dict, a Stopper or a function of trial id and result, not {self.stop!r}")
         self.failure_config = require("failure_config", self.failure_config, FailureConfig)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextvars
 import functools
 import inspect
 from collections import deque
@@ -12,6 +11,7 @@ from contextlib import suppress
 from typing import Any, NamedTuple, overload
 
 from actorflow._core import options as opts
+from actorflow._core import runtime
 from actorflow._format.errors import tamed
 from actorflow._format.naming import Definition
 
@@ -92,7 +92,7 @@ class Batcher:
                 _fail(self._next, error)
             else:
                 # In a context of its own, so that what it calls is not cancelled along with any one request.
-                self._running.add(task := loop.create_task(self._run(self._next), context=contextvars.Context()))
+                self._running.add(task := loop.create_task(self._run(self._next), context=runtime.new_context()))
                 task.add_done_callback(self._ended)
             self._next, overdue = [], False
         if self._next:

@@ -266,7 +266,9 @@ async def test_a_run_that_times_out_cleans_up_and_can_be_resumed(app, waiter, ca
         await run.result()
     assert (calls, await run.status()) == (["late cleaned up"], workflow.FAILED)
     sql("UPDATE af_runs SET timeout = 60")
-    await run.resume()
+    with pytest.raises(workflow.WorkflowConflictError, match="While it handled the error, it called note"):
+        await run.resume()
+    await run.resume(keep="note")
     await run.send("go", 1)
     assert await run.result() == 1
 

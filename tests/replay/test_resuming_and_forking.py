@@ -65,15 +65,20 @@ async def test_resume_retries_the_step_that_ended_the_run_and_keeps_all_else(sto
     broken.update({"caught", "fatal"})
     run = await job.start()
     await run.send("word", "hello")
-    for _ in range(2):
+    for earlier in range(2):
         with pytest.raises(RuntimeError, match="wrapped"):
             await run.result()
-        assert [step.status for step in await run.steps()] == ["SUCCESSFUL", "FAILED", "FAILED"]
+        assert [(step.status, step.superseded) for step in await run.steps()] == [
+            ("SUCCESSFUL", False),
+            ("FAILED", False),
+            *[("FAILED", True)] * earlier,
+            ("FAILED", False),
+        ]
         if calls.count("fatal") == 2:
             broken.clear()
         await asyncio.gather(run.resume())
     assert await run.result() == (LookupError, "hello")
-    assert await (await run.resume(retry_failed=True)).result() == (str, "hello")
+    assert await (await run.resume(retry_failed=True, keep="work")).result() == (str, "hello")
     assert calls[1:] == ["caught", "fatal", "fatal", "fatal", "caught"]
 
 

@@ -56,7 +56,7 @@ async def test_nothing_that_a_replaced_owner_writes_is_kept(store):
     assert not fresh
     for payload in (b"stale", b"stale" * 5000):
         assert await store.write_one(journal.append, ((run.key, 0, 0), fact(2, payload))) is False
-        assert await store.write_one(runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)) is False
+        assert await store.write_one(runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)) is None
     await store.write_one(journal.emit, (run.key, 0, "stream", 0, None, 1, b"stale"))
     await store.write_one(journal.keep_output, (run.key, 0, 0, 1.0, 1, "step", 1, "stale"))
     await store.write_one(runs.show, (run.key, 0, "stale", None, 0))

@@ -19,7 +19,7 @@ def definitions(connection):
     """Every column, constraint and index, in the database's own words."""
     if connection.dialect.name == "sqlite":
         rows = connection.execute(text("SELECT sql FROM sqlite_master WHERE tbl_name != 'af_version' AND sql NOT NULL"))
-        return sorted(sorted(line.strip(" \t,") for line in row.sql.splitlines()) for row in rows)
+        return sorted(sorted(re.split(r",?\s*\n\s*|, ", row.sql)) for row in rows)
     query = """
         SELECT indexdef FROM pg_indexes WHERE schemaname = 'actorflow' AND tablename != 'af_version'
         UNION SELECT concat_ws(' ', table_name, column_name, data_type, is_nullable, column_default)

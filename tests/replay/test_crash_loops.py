@@ -1,4 +1,4 @@
-"""Which runs are blocked when their processes keep dying. A death is what the store makes of one: a burial."""
+"""Which runs are blocked when their processes keep crashing. A crash is what the store makes of one."""
 
 import asyncio
 import contextlib
@@ -11,16 +11,14 @@ import actorflow as af
 from actorflow import workflow
 from actorflow._core import runtime
 from actorflow._store import nodes
-from actorflow.workflow import _suspects
+from actorflow.workflow import _crash_loops
 from actorflow.workflow._engine import Engine
 
 
 @pytest.fixture
 def lives(monkeypatch, gates):
     """Gives one run a node after another, each of which dies once the gate "die" is open. Counts the deaths."""
-    monkeypatch.setattr(_suspects, "CALM", {})
-    monkeypatch.setattr(_suspects, "STREAK_PER_DEATH", 2)
-    monkeypatch.setattr(_suspects, "PROBATION", 600)
+    monkeypatch.setattr(_crash_loops, "UPTIME", 0)
 
     async def lives(job, most):
         for deaths in range(most):
@@ -70,15 +68,11 @@ async def test_a_step_that_kills_is_not_excused_by_what_else_is_recorded(lives, 
             with contextlib.suppress(af.exceptions.NodeDiedError):
                 await kill.options(max_retries=0).remote()
 
-    assert await lives(job, 11) == 9
+    assert await lives(job, 11) == 5
 
 
-@pytest.mark.parametrize(("how", "deaths"), [("only timers", 9), ("lives a while", 10), ("finishes steps", 10)])
-async def test_a_run_that_gets_on_is_blocked_only_if_it_neither_lasts_nor_finishes_a_step(
-    lives, gates, calls, how, deaths
-):
-    _suspects.PROBATION = 0 if how == "lives a while" else 600
-
+@pytest.mark.parametrize("how", ["only timers", "finishes steps"])
+async def test_a_run_that_gets_on_between_crashes_is_never_blocked(lives, gates, calls, how):
     @af.remote
     async def work(): ...
 
@@ -94,23 +88,7 @@ async def test_a_run_that_gets_on_is_blocked_only_if_it_neither_lasts_nor_finish
             if calls.count(loaded) > 2:
                 runtime.active.loop.call_soon(gates["die"].set)
 
-    assert await lives(job, 10) == deaths
-
-
-async def test_deaths_far_into_a_long_step_count_for_less(lives, gates, monkeypatch):
-    monkeypatch.setattr(_suspects, "LONG_WHILE", 0)
-
-    @af.remote
-    async def work():
-        await asyncio.sleep(0.01)
-        gates["die"].set()
-        await gates["never"].wait()
-
-    @workflow.define
-    async def job():
-        await work.remote()
-
-    assert await lives(job, 11) == 9
+    assert await lives(job, 10) == 10
 
 
 async def test_a_last_chance_waits_for_a_process_that_stays_up_and_says_so(lives, gates):
@@ -124,10 +102,10 @@ async def test_a_last_chance_waits_for_a_process_that_stays_up_and_says_so(lives
         await work.remote()
 
     await lives(job, 4)
-    _suspects.CALM[4] = 600
+    _crash_loops.UPTIME = 600
     async with a_node():
-        await reaches(run := workflow.handle("run"), waiting_for=_suspects.WAITING)
+        await reaches(run := workflow.handle("run"), waiting_for=_crash_loops.WAITING)
         assert not gates["die"].is_set()
         gates["go"].set()
-        _suspects.CALM[4] = 0
+        _crash_loops.UPTIME = 0
         await run.result()
