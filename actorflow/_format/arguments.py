@@ -1,18 +1,148 @@
-"""The fingerprint of a call's arguments, and how a later call's arguments differ from it."""
+"""The fingerprint of a call's arguments, and how a later call's arguments differ from it.
+
+It has three parts:
+- Sixteen bytes that no safe edit changes. They leave out modules, and fields that hold their defaults.
+- A count, and two bytes for each of the first arguments, by which to name the one that differs.
+- A record for each class and function in the arguments, with what the sixteen bytes left out.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+import functools
+import io
+from binascii import crc32, crc_hqx
+from collections.abc import Collection, Iterator, Sequence
+from marshal import dumps
+from typing import Any, NamedTuple
 
-from actorflow._format.fingerprint import fingerprint
+from blake3 import blake3
+
+from actorflow._format.fingerprint import SIZE
+from actorflow._format.hashing.hasher import tokens_of
+from actorflow._format.hashing.origins import Origin
+from actorflow._format.hashing.tokens import LONG_TEXT, NUMBERS, VERSION, Defaults, utf8
+from actorflow._format.modules import is_same
+
+_NAMED_ARGUMENTS = 32
+_COUNTS = [bytes([count]) for count in range(_NAMED_ARGUMENTS + 1)]
 
 
 def fingerprint_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
     """What to store with a call. The first 16 bytes identify its arguments, and the rest is for `difference`."""
-    return fingerprint([args, kwargs] if kwargs else args)
+    values = [*args, *map(kwargs.__getitem__, sorted(kwargs))] if kwargs else args
+    for value in values:
+        if not ((cls := type(value)) in NUMBERS or (cls is str and len(value) < LONG_TEXT)):
+            tokens, met = tokens_of(values)
+            return _digests(tokens, kwargs) + _records(met) if met else _digests(tokens, kwargs)
+    return _digests(values, kwargs)  # Most arguments are their own tokens.
+
+
+def _digests(tokens: Sequence[Any], keywords: Collection[str]) -> bytes:
+    """The tokens are those of the positional arguments, and then of the keywords in alphabetical order."""
+    if keywords:
+        tokens = [*tokens[: -len(keywords)], *zip(sorted(keywords), tokens[-len(keywords) :], strict=True)]
+    short = b""
+    for token in tokens[:_NAMED_ARGUMENTS]:
+        short += crc_hqx(dumps(token, VERSION), 0).to_bytes(2)
+    return blake3(dumps(tuple(tokens), VERSION)).digest(SIZE) + _COUNTS[len(short) // 2] + short
+
+
+class _Record(NamedTuple):
+    """What was stored of an `Origin`. Names are stored as checksums."""
+
+    module: str
+    bytecode: bytes
+    fields: dict[bytes, bytes]
+
+
+def _checksum(name: str) -> bytes:
+    return crc32(utf8(name)).to_bytes(4)
+
+
+def _records(met: Collection[Origin]) -> bytes:
+    return b"".join(sorted(map(_record, met)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _record(origin: Origin) -> bytes:
+    if not (origin.module or origin.bytecode or origin.fields):
+        return b""
+    fields = b"".join(_checksum(name) + _sized(mark) for name, mark in origin.fields)
+    return _checksum(origin.label) + _sized(utf8(origin.module)) + _sized(origin.bytecode) + _sized(fields)
+
+
+def _sized(data: bytes) -> bytes:
+    return b"\xff" * (len(data) // 255) + bytes([len(data) % 255]) + data
+
+
+def _read_sized(stream: io.BytesIO) -> bytes:
+    size = 0
+    while (part := stream.read(1)[0]) == 255:
+        size += part
+    return stream.read(size + part)
+
+
+def _read_records(stream: io.BytesIO) -> Iterator[tuple[bytes, _Record]]:
+    while label := stream.read(4):
+        module, bytecode, stored = _read_sized(stream), _read_sized(stream), io.BytesIO(_read_sized(stream))
+        fields = {name: _read_sized(stored) for name in iter(functools.partial(stored.read, 4), b"")}
+        yield label, _Record(module.decode("utf-8", "surrogatepass"), bytecode, fields)
 
 
 def difference(recorded: bytes, args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = ()) -> str | None:
-    """A phrase that says how these arguments differ from the recorded ones, or None if they are equal."""
-    return None if recorded == fingerprint_arguments(args, kwargs) else "the arguments differ"
+    """A phrase that says how these arguments differ from the recorded ones, or None if they are equal.
+
+    `names` are those of the positional parameters. They are compared by hashing them as they would have been hashed
+    then, with the defaults that their classes had.
+    """
+    if len(recorded) <= SIZE:
+        return "the arguments differ"
+    end = SIZE + 1 + 2 * recorded[SIZE]
+    digests, stored = recorded[:end], list(_read_records(io.BytesIO(recorded[end:])))
+    records = dict(stored)
+    values = [*args, *map(kwargs.__getitem__, sorted(kwargs))]
+    tokens, met = tokens_of(values, functools.partial(_defaults_then, records))
+    pairs = [(origin, records[label]) for origin in sorted(met) if (label := _checksum(origin.label)) in records]
+    if (present := _digests(tokens, kwargs)) == digests:
+        # Namesakes within the arguments have their modules and code in the digest.
+        namesakes = {label for label, record in stored if record is not records[label]}
+        others = (_other_code(*pair) for pair in pairs if _checksum(pair[0].label) not in namesakes)
+        return next(filter(None, others), None)
+    if (fields := _changed_defaults(pairs)) and _digests(tokens_of(values)[0], kwargs) == digests:
+        return f"the default of {' or '.join(fields)} has changed"
+    positional = [f"the argument `{name}`" for name in names[: len(args)]]
+    positional += [f"argument {place + 1}" for place in range(len(positional), len(args))]
+    return _other_argument(digests, present, positional, sorted(kwargs))
+
+
+def _defaults_then(records: dict[bytes, _Record], origin: Origin) -> Defaults:
+    """A field that has been added since is left out while it holds its present default."""
+    then = record.fields if (record := records.get(_checksum(origin.label))) else {}
+    marks = {name: then.get(_checksum(name), mark) for name, mark in origin.fields}
+    return {name: mark for name, mark in marks.items() if mark}
+
+
+def _other_code(origin: Origin, record: _Record) -> str | None:
+    if not is_same(origin.qualname, record.module, origin.module):
+        return f"{origin.qualname} was that of {record.module}, and is now that of {origin.module}"
+    if origin.bytecode != record.bytecode and origin.bytecode[:1] == record.bytecode[:1]:  # Under the same Python.
+        return f"the code of {origin.qualname} has changed"
+    return None
+
+
+def _changed_defaults(pairs: list[tuple[Origin, _Record]]) -> list[str]:
+    return [
+        f"{origin.qualname}.{name}"
+        for origin, record in pairs
+        for name, mark in origin.fields
+        if record.fields.get(_checksum(name), mark) not in (mark, b"")
+    ]
+
+
+def _other_argument(recorded: bytes, present: bytes, positional: list[str], keywords: list[str]) -> str:
+    then, now = ([data[start : start + 2] for start in range(SIZE + 1, len(data), 2)] for data in (recorded, present))
+    if len(then) != len(now):
+        return "the number of arguments differs"
+    names = positional + [f"the argument `{keyword}`" for keyword in keywords]
+    differing = (f"{name} differs" for name, old, new in zip(names, then, now, strict=False) if old != new)
+    return next(differing, "the arguments differ")
