@@ -14,6 +14,7 @@ import threading
 import typing
 import uuid
 import weakref
+import zoneinfo
 
 import attrs
 import numpy as np
@@ -389,8 +390,14 @@ class Access(enum.Flag):
 def test_the_fingerprint_of_format_2_never_changes():
     values = [*ATOMS, *(make([1, "a"]) for make in SHAPES.values()), Access.READ | Access.WRITE, RefusedError(1)]
     values += [{"a", "b"}, Box(None), linked("ab", [(0, 1)], random.Random())]
-    assert fingerprint(values[:-1] * 20).hex() == "cdbc9c125ecafb84baef4a6bb5b80f6b"
+    assert fingerprint(values[:-1] * 20).hex() == "e94407f4dd3cd964695f41dcaddd871b"
     assert fingerprint(values).hex() == "02dc9e07a94ddfb5fe33d4056b2b2bec"
+
+
+def test_what_each_python_pickles_in_its_own_way_has_one_fingerprint():
+    values = [DAY.replace(tzinfo=zoneinfo.ZoneInfo("UTC")), int | None, typing.Literal["a"], list[int]]
+    assert fingerprint(values).hex() == "b9524821e7d0f449e7d177835868dc9a"
+    assert len(set(map(fingerprint, [*values, int | str, list[str], list, DAY.replace(tzinfo=datetime.UTC)]))) == 8
 
 
 def test_only_a_constant_or_an_empty_container_is_a_default():

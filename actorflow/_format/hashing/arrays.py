@@ -8,11 +8,12 @@ from __future__ import annotations
 import sys
 from collections import defaultdict
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 from blake3 import blake3
 
-from actorflow._format.hashing.tokens import digest_of_texts
+from actorflow._format.hashing.tokens import LONG_TEXT, digest_of_joined, digest_of_texts
 
 _X87_MANTISSA, _X87_BYTES = 63, 10
 _WIDE = 32
@@ -98,12 +99,30 @@ def _texts(array: Any) -> object:
     """The dtype vouches for the type of each item, which spares a pass over them."""
     import numpy as np
 
-    texts = np.asarray(array, object).tolist()
-    try:
+    with suppress(TypeError):  # A missing value has no length.
+        if array.dtype.storage == "pyarrow" and (digest := _digest_of_arrow(array.__arrow_array__())):
+            return digest
+        texts = np.asarray(array, object).tolist()
         return digest_of_texts(texts) or texts
-    except TypeError:  # A missing value has no length.
-        is_missing = array.isna()
-        return _array(is_missing), _texts(array[~is_missing])
+    is_missing = array.isna()
+    return _array(is_missing), _texts(array[~is_missing])
+
+
+def _digest_of_arrow(chunks: Any) -> bytes | None:
+    """What `digest_of_texts` would give, taken from Arrow's buffers without making a string of each item."""
+    import numpy as np
+    from pyarrow import compute
+
+    if chunks.null_count:
+        raise TypeError("some are missing")
+    texts = chunks.cast("large_string").combine_chunks()
+    lengths = compute.utf8_length(texts).to_numpy()
+    if not 0 < lengths.sum() <= LONG_TEXT * len(texts):
+        return None
+    _, offsets, data = texts.buffers()
+    start, end = np.frombuffer(offsets, np.int64, len(texts) + 1, 8 * texts.offset)[[0, -1]]
+    packed = bytearray(lengths.astype(np.uint8)) if lengths.max() < 256 else lengths.tolist()
+    return digest_of_joined(packed, memoryview(data).cast("B")[start:end])
 
 
 def _metadata(value: Any) -> object:

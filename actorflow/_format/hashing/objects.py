@@ -75,6 +75,7 @@ _EXACTLY: dict[type, Reader] = {
 }
 _WITH_SUBCLASSES: dict[type, Reader] = {
     type: Reader(origins.class_content),
+    **dict.fromkeys(origins.TYPE_EXPRESSIONS, Reader(origins.type_expression_content)),
     Definition: Reader(lambda value: (value.__wrapped__, vars(value).get("_given", {}).get("name"))),
     ModuleType: Reader(attrgetter("__name__"), True),
     enum.Flag: Reader(lambda value: sorted((value._name_ or str(value._value_)).split("|"))),
@@ -89,6 +90,8 @@ def reader_of(cls: Any) -> Reader:
         return Reader(lambda value: (own(value),))  # type: ignore[misc]
     if read := arrays.reader_of(cls):
         return Reader(read)
+    if (cls.__module__, cls.__name__) == ("zoneinfo", "ZoneInfo"):  # By name, which spares importing it.
+        return Reader(lambda zone: zone.__reduce__()[1][0])
     if issubclass(cls, pathlib.PurePath) and cls.__module__.startswith("pathlib"):
         return Reader(str, True)
     caches = _caches_of(cls)

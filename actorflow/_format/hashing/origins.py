@@ -5,10 +5,11 @@ from __future__ import annotations
 import dis
 import functools
 import sys
+import typing
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import suppress
-from types import CodeType, FunctionType
+from types import CodeType, FunctionType, GenericAlias, UnionType
 from typing import Any, NamedTuple
 
 from blake3 import blake3
@@ -18,6 +19,8 @@ from actorflow._format.modules import module_of
 from actorflow._format.naming import find
 
 _STANDARD = sys.stdlib_module_names - {"__main__"}
+# `list[int]`, `int | None` and the like, whose classes differ from one Python to the next.
+TYPE_EXPRESSIONS = (GenericAlias, UnionType, type(typing.ClassVar[int]))
 _OPERATORS = ("BINARY_OP", "COMPARE_OP")
 _CONSTANTS = ("LOAD_CONST", "RETURN_CONST", "LOAD_SMALL_INT", "KW_NAMES")
 
@@ -39,7 +42,7 @@ def is_ours(code: object) -> bool:
 def named(code: Any, qualname: str | None = None) -> Origin:
     """The origin of something that is known by its name."""
     qualname = qualname or code.__qualname__
-    if is_ours(code):
+    if is_ours(code):  # Ours may move freely, and one that is renamed keeps its first name.
         return Origin(f"actorflow:{getattr(code, '__dict__', {}).get('_v1_name', qualname)}")
     package, *path = (getattr(code, "__module__", None) or "").split(".")
     if package in _STANDARD:  # Its private modules come and go: `_decimal`, `pathlib._local`.
@@ -50,6 +53,8 @@ def named(code: Any, qualname: str | None = None) -> Origin:
 
 def of_instances(cls: type) -> Origin:
     """The origin that a class's instances have. It differs from that of the class as a value."""
+    if issubclass(cls, TYPE_EXPRESSIONS):
+        return Origin("typing:[]")
     if issubclass(cls, type):  # Which metaclass a class has is not part of its name.
         cls = type
     origin = named(type_parameters(cls)[0])
@@ -70,6 +75,13 @@ def type_parameters(cls: type) -> tuple[Any, tuple[Any, ...]]:
 def class_content(cls: type) -> object:
     base, parameters = type_parameters(cls)
     return named(base), *parameters
+
+
+def type_expression_content(expression: object) -> object:
+    base: Any = typing.get_origin(expression)
+    if base is UnionType:
+        base = typing.Union
+    return base.__name__ if base.__module__ == "typing" else base, typing.get_args(expression)
 
 
 def function_content(function: FunctionType) -> object:

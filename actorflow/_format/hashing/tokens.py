@@ -32,9 +32,13 @@ def digest_of_texts(texts: Sequence[Any]) -> bytes | None:
     except ValueError:
         if sum(lengths := list(map(len, texts))) > LONG_TEXT * len(texts):
             return None
-    is_bytes = bool(texts) and type(texts[0]) is bytes
-    digest = blake3(marshal.dumps((is_bytes, lengths), VERSION))
-    return digest.update(b"".join(texts) if is_bytes else utf8("".join(texts))).digest()
+    if texts and type(texts[0]) is bytes:
+        return b"b" + digest_of_joined(lengths, b"".join(texts))
+    return digest_of_joined(lengths, utf8("".join(texts)))
+
+
+def digest_of_joined(lengths: bytearray | list[int], joined: bytes | memoryview) -> bytes:
+    return blake3(marshal.dumps(lengths, VERSION)).update(joined).digest()
 
 
 def default_mark(token: Token) -> bytes:
