@@ -39,6 +39,7 @@ _BOOKKEEPING = {
     "__notes__",
     "__fields_set__",
 }
+_FIELD_LIBRARIES = ("dataclasses", "attr._make", "pydantic.main")
 _WRITTEN_IN_C = 1 << 7 | 1 << 8  # The flags of a type that cannot be instantiated, or changed.
 
 
@@ -84,6 +85,7 @@ _WITH_SUBCLASSES: dict[type, Reader] = {
 
 
 def reader_of(cls: Any) -> Reader:
+    """Known types first, then whatever the class says of how it is pickled, and otherwise its attributes."""
     if reader := _EXACTLY.get(cls) or next((r for base, r in _WITH_SUBCLASSES.items() if issubclass(cls, base)), None):
         return reader
     if origins.is_ours(own := getattr(cls, "_fingerprint", None)):
@@ -118,11 +120,7 @@ def reader_of(cls: Any) -> Reader:
 def _overrides(cls: type, method: str) -> bool:
     """Whether Python code has a say in how it is pickled, other than that which only lists its fields."""
     function = getattr(cls, method)
-    return isinstance(function, FunctionType) and function.__module__ not in (
-        "dataclasses",
-        "attr._make",
-        "pydantic.main",
-    )
+    return isinstance(function, FunctionType) and function.__module__ not in _FIELD_LIBRARIES
 
 
 def _caches_of(cls: type) -> frozenset[str]:
