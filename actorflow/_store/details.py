@@ -13,7 +13,7 @@ _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _encode = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 
 
-def dump(record: Details | Summary | Recovery) -> str:
+def dump(record: Details | Summary | Mismatch | Recovery) -> str:
     """Fields that are empty are left out."""
     return _encode({name: value for name, value in zip(record._fields, record, strict=True) if value})
 
@@ -34,17 +34,19 @@ class Details(NamedTuple):
     place: str = ""  # The number of the call that its task made before; for a task's first, where that task began.
     task: str = ""  # The way from the body's own task to the caller, as /ORDINAL@POSITION for each task on it.
     step: str = ""  # The identity of its function.
-    handling: bool = False  # An error was being handled.
+    handling: bool = False  # An error was being handled,
+    in_place: bool = False  # by its own task, so that it left that task's place as it was.
     in_graph: bool = False
     on_resume: str = ""
     sagas: Sequence[int] = ()  # Those whose blocks it was in.
     undoes: int = 0  # The saga of which it is an undo step.
     inserted: bool = False  # It was new in a resumed run, which may have been on its way to older calls.
+    site: int = 0  # While `handling`: a checksum of the lines of code that led to it.
     target: str = ""  # The id of a child, or the key of a published value.
     key: str = ""  # In hex, the digest in its step key, if that is not the start of its fingerprint.
     draws: Sequence[Any] = ()  # All that the body drew since the fact before. Any kind of fact may bring them.
     # Of a fact that is carried over:
-    early: bool = False  # It was called before all that is done again, so unchanged code asks for it at once.
+    early: bool = False  # Unchanged code asks for it again before it makes any new call.
     late: bool = False  # It was called after the failure.
 
     @classmethod
@@ -59,12 +61,24 @@ class Summary(NamedTuple):
     overlooked: Sequence[int] = ()  # Those that it never looked at.
     heard: Sequence[Sequence[int]] = ()  # Each that it learned of later than it was told, and when; 0 for never.
     raised: int = 0  # One more than the position at which an error of the body's own began, if that ended it.
+    before: Sequence[int] = ()  # The numbers of the calls that it made at such a position, but before the error.
     undone: bool = False
 
     @classmethod
     def load(cls, text: str | None) -> Summary:
         stored = json.loads(text or "{}")
         return cls(undone=True) if text == UNDONE else cls(stored) if isinstance(stored, list) else cls(**stored)
+
+
+class Mismatch(NamedTuple):
+    """The call that blocked a run, because it might have repeated a recorded one."""
+
+    step: str = ""
+    place: str = ""
+
+    @classmethod
+    def load(cls, text: str | None) -> Mismatch:
+        return cls(**json.loads(text or "{}"))
 
 
 class Recovery(NamedTuple):
@@ -74,6 +88,7 @@ class Recovery(NamedTuple):
     keep: Sequence[str] = ()  # What the person answered, which holds for the run's children too.
     rerun: Sequence[str] = ()
     changed: Mapping[str, str] = _NOTHING  # By step: "keep" or "rerun", for its calls that now have other arguments.
+    blocked_at: str = ""  # The place of the call that had blocked it.
     retried: Sequence[str] = ()  # The names of the steps that are tried again.
     draws: Sequence[Any] = ()
     draws_may_shift: bool = False  # A value that was drawn after the failure might now go to another call.

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import delete, select, update
 
 from actorflow._store import control, details, journal, mail, queues, runs, schema
-from actorflow._store.details import Recovery, Summary
+from actorflow._store.details import Mismatch, Recovery, Summary
 from actorflow._store.records import ENDED, Fact, Kind, NewRun, RunRow, Topic
 from actorflow._store.sql import Bytes, Float, Int, Statement, Str, Strs, Tx
 from actorflow.exceptions import WorkflowConflictError, WorkflowStillActiveError
@@ -24,7 +24,7 @@ class Past(NamedTuple):
     steps: list[Fact]  # Of all generations, as `Run.steps` lists them.
     summary: Summary
     recovery: Recovery
-    mismatch: str | None
+    mismatch: Mismatch
 
 
 class Plan(NamedTuple):
@@ -67,7 +67,12 @@ def past(tx: Tx, row: RunRow) -> Past | Exception:
     rest, generations = _Rest._make(found), journal.generations(tx, row.key)
     summary, recovery = Summary.load(rest.blame), Recovery.load(rest.recovery)
     return Past(
-        row, generations.get(row.generation, []), journal.steps_of(generations), summary, recovery, rest.mismatch
+        row,
+        generations.get(row.generation, []),
+        journal.steps_of(generations),
+        summary,
+        recovery,
+        Mismatch.load(rest.mismatch),
     )
 
 

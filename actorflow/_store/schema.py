@@ -92,7 +92,7 @@ runs = _table(
     recovery=[Text],  # A `details.Recovery`, if it was resumed or forked.
     patches=[Text],  # JSON: for each patch, the position from which every owner's code has had it.
     unread=[Text],  # JSON: how many messages it has not received, by topic.
-    mismatch=[Text],  # The step whose arguments blocked it.
+    mismatch=[Text],  # A `details.Mismatch`, if one has blocked it.
 )
 _index("runs_id", runs.c.id, unique=True)
 _index("runs_status", runs.c.status, runs.c.key, runs.c.epoch, unique=True)  # With the epoch for `journal._fenced`.

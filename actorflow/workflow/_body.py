@@ -20,13 +20,13 @@ from actorflow._core import identity, runtime
 from actorflow._core.calls import Plan, new_call
 from actorflow._format import arguments
 from actorflow._format.values import Namespace, preferred
-from actorflow._store.details import Details, Draw, Recovery
+from actorflow._store.details import Details, Draw, Mismatch, Recovery
 from actorflow._store.records import EFFECTS, SLEEP, TIMEOUT, Fact, Kind, RunRow, StepTag
 from actorflow.exceptions import SerializationError, TaskTimeoutError
 from actorflow.workflow._carryover import Carryover
-from actorflow.workflow._cursor import TIMER, Cursor
+from actorflow.workflow._cursor import HANDLING, TIMER, Cursor
 from actorflow.workflow._failures import Failures
-from actorflow.workflow._loop import BodyLoop, Future, is_sleep, within_wait_for
+from actorflow.workflow._loop import BodyLoop, Future, call_site, is_sleep, within_wait_for
 from actorflow.workflow._patches import Patches
 from actorflow.workflow._steps import Key, Step, Timer, arguments_fingerprint, defer, digest_of
 from actorflow.workflow._stored import decode
@@ -67,7 +67,7 @@ class Body(BodyLoop, runtime.Scope):
     patches: Patches
     recovery = Recovery()
     carryover: Carryover | None = None
-    mismatch: str | None = None  # The step whose arguments are its fault.
+    mismatch: Mismatch | None = None  # The call that is its fault.
     undone = False  # Undo steps have run.
     final_fault = False  # Other code would not fix its fault.
     check_arguments: Callable[[tuple[Any, ...], dict[str, Any]], None]
@@ -179,12 +179,14 @@ class Body(BodyLoop, runtime.Scope):
 
     def draw(self, function: str, make: Callable[[], float]) -> float:
         """A value of `workflow.now()`, `random()` or `uuid4()`: the one that was drawn here before, or a new one."""
-        cursor, value, mark = self.cursor(), make(), "!" * self._is_handling()
+        cursor, value = self.cursor(), make()
+        mark = HANDLING * (cursor.handling or self._is_handling())
         cursor.drew |= cursor.diverged
         if self.carryover and (earlier := self.carryover.draw(cursor.followed + mark, function)) is not None:
             value = earlier
-        elif self.carryover and function != "now":
-            while value in self.carryover.drawn:
+        elif self.carryover:
+            cursor.drew = True
+            while function != "now" and value in self.carryover.drawn:
                 value = make()
         if self.row.format:  # The calls of format 1 have no places.
             self.draws.append(Draw(cursor.place + mark, function, value, self.position))
@@ -193,6 +195,8 @@ class Body(BodyLoop, runtime.Scope):
     def new_step(self) -> Step:
         step: Step = self.ranked(Step(loop=self), Future)
         step.cursor, step.handling = self.cursor(), self._is_handling()
+        if step.handling or step.cursor.handling or (self.carryover and self.carryover.handlers):
+            step.site = call_site()
         return step
 
     def _next_repeat(self, name: str, digest: bytes) -> int:
@@ -209,7 +213,11 @@ class Body(BodyLoop, runtime.Scope):
         step.action, step.identity, step.digest = action, asked.identity, digest_of(step.fingerprint, format)
         key = step.key = self.position, name, self.count(name)
         if self.recorded and (fact := self.recorded.pop(key, None)) and (change := self._change(step, asked, fact)):
-            self.refuse_changed(name, f"its history has the step {name} at position {fact.position}", change)
+            self.refuse_changed(
+                Mismatch(name, step.cursor.place),
+                f"its history has the step {name} at position {fact.position}",
+                change,
+            )
         if name not in EFFECTS:
             self._place(step, asked)
         else:
@@ -229,26 +237,32 @@ class Body(BodyLoop, runtime.Scope):
                 number = earlier.details.number if step.is_known else 0
             elif earlier := self.carryover.edited_call(name, cursor):
                 step.change = change(earlier.fact) or ""
+                earlier = None if cursor.has_inserted else earlier
+            cursor.has_inserted |= not earlier
             inserted = not earlier or earlier.details.inserted
-            if earlier and earlier.details.number and not step.handling:
+            if earlier and earlier.details.number and not earlier.details.in_place:
                 cursor.follow(earlier.details.number)
         if not step.is_known:
             step.repeat = self._next_repeat(name, step.digest)
         if not number:
             number = self._last_number = self._last_number + 1
+        handling = step.handling or cursor.handling
         step.details = Details(
-            number,
-            cursor.place,
-            cursor.path,
-            step.identity,
-            step.handling or cursor.handling,
-            cursor.in_graph,
-            asked.on_resume or "",
-            cursor.sagas,
-            cursor.undoes,
-            inserted,
+            number=number,
+            place=cursor.place,
+            task=cursor.path,
+            step=step.identity,
+            handling=handling,
+            in_place=step.handling,
+            in_graph=cursor.in_graph,
+            on_resume=asked.on_resume or "",
+            sagas=cursor.sagas,
+            undoes=cursor.undoes,
+            inserted=inserted,
+            site=step.site if handling else 0,
             key="" if step.digest == own_digest else step.digest.hex(),
         )
+        self.failures.recent_calls.append(number)
         if not step.handling:
             cursor.move(number)
 
@@ -273,11 +287,13 @@ class Body(BodyLoop, runtime.Scope):
             change = "at another point, and several steps that cannot be told apart have that name; give each a name="
         else:
             change = "at another point, so that result may belong to a later turn of a loop"
-        self.refuse_changed(step.key[1], f"it has an unused result of the step {step.key[1]} from before", change)
+        call = Mismatch(step.key[1], step.details.place)
+        self.refuse_changed(call, f"it has an unused result of the step {call.step} from before", change)
 
-    def refuse_changed(self, name: str, recorded: str, change: str) -> None:
+    def refuse_changed(self, call: Mismatch, recorded: str, change: str) -> None:
         """Block the run, since going on might repeat a step or give it another call's result."""
-        self.mismatch = self.mismatch if self.fault else name
+        self.mismatch = self.mismatch if self.fault else call
+        name = call.step
         self.refuse(
             f"{recorded}, but the code now asks for {name} {change}. Arguments must not depend on the "
             f"time, on chance or on the order of a set. {_ADVICE}. Or resume it with keep={name!r} (--keep) to use "
@@ -332,6 +348,7 @@ class Body(BodyLoop, runtime.Scope):
     def deliver(self, fact: Fact) -> None:
         self.position += 1
         self.counts.clear()
+        self.failures.recent_calls.clear()
         if fact.kind != Kind.STOPPED:
             self.told_at, self.now = fact.at, max(self.now, fact.at)
         if self.draws and self.replaying:  # The fact brought those that had been drawn when it was written.

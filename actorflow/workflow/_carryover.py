@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
+from itertools import chain
 
 from actorflow._core import identity
 from actorflow._store.details import Details, Draw, Recovery
 from actorflow._store.records import EFFECTS, Fact, Kind, RunRow
-from actorflow.workflow._cursor import Cursor
+from actorflow.workflow._cursor import TASK, Cursor
 from actorflow.workflow._steps import Key, Step, Timer, digest_of, new_repeat, plain_repeat
 
 KEEP, RERUN = "keep", "rerun"
@@ -25,15 +26,16 @@ class Carried:
         self.fact, self.details = fact, Details.load(fact.details)
         self.digest = bytes.fromhex(self.details.key) or digest_of(fact.fingerprint, format)
 
-    @property
-    def is_unused_result(self) -> bool:
-        return self.fact.kind == Kind.RESULT and not (self.claimed or self.lent)
-
 
 def _unclaimed(line: deque[Carried] | None) -> Iterator[Carried]:
     while line and line[0].claimed:
         line.popleft()
     return (carried for carried in line or () if not carried.claimed)
+
+
+def _first_result(step: Step, among: Iterable[Carried]) -> Carried | None:
+    results = (one for one in among if one.fact.kind == Kind.RESULT)
+    return next((one for one in results if identity.is_same_function(one.details.step, step.identity)), None)
 
 
 class Carryover:
@@ -54,6 +56,8 @@ class Carryover:
         self._by_place: dict[tuple[str, str], deque[Carried]] = defaultdict(deque)
         self._early: dict[str, deque[Carried]] = defaultdict(deque)
         self._late: dict[str, deque[Carried]] = defaultdict(deque)
+        self.handlers: dict[tuple[str, int], deque[Carried]] = defaultdict(deque)  # By name and site.
+        self._first_in_task: dict[tuple[str, str], deque[Carried]] = defaultdict(deque)  # By name and the call before.
         self._by_number: dict[str, Carried] = {}
         self.repeats: set[tuple[str, bytes, int]] = set()  # Those that no new call may have.
         every = [Carried(fact, row.format) for fact in carried if fact.kind not in (Kind.MESSAGE, Kind.PATCH)]
@@ -77,7 +81,11 @@ class Carryover:
         self.repeats.add((fact.name, one.digest, plain_repeat(fact.repeat)))
         if details.number:
             self._by_place[fact.name, details.place].append(one)
+            if TASK in details.place:
+                self._first_in_task[fact.name, details.place.partition(TASK)[0]].append(one)
             self._by_number[str(details.number)] = one
+        if fact.kind == Kind.RESULT and details.handling and not details.early:
+            self.handlers[fact.name, details.site].append(one)
         if fact.kind == Kind.RESULT and (details.early or details.late):
             (self._early if details.early else self._late)[fact.name].append(one)
 
@@ -91,7 +99,7 @@ class Carryover:
 
     def match(self, step: Step, name: str, cursor: Cursor, differs: Callable[[Fact], str | None]) -> Carried | None:
         """The earlier call that this one is, if any. The step gets its key and, in due order, its outcome."""
-        step.followed, step.drew = cursor.followed, cursor.drew
+        step.followed, step.was_diverged, step.drew = cursor.followed, cursor.diverged, cursor.drew
         here = self._by_place.get((name, cursor.followed))
         anywhere = self._by_arguments.get((name, step.digest))
         # Fingerprints that differ may still be of equal arguments, which only the first at this place is tried for.
@@ -106,7 +114,7 @@ class Carryover:
         if found:
             found.claimed = True
             self._inherit(step, found, cursor)
-        elif self.recovery.changed.get(name) == KEEP and (found := self._suspect(step, name)):
+        elif self.recovery.changed.get(name) == KEEP and (found := self._to_keep(step, name)):
             found.lent = True
             self._give(step, found.fact)
         cursor.diverged = not step.is_kept or bool(found and found.details.inserted)
@@ -122,7 +130,7 @@ class Carryover:
         # A loop may have come to a turn that had failed. The results of its later turns are not this one's.
         before = found if found.details.late and cursor.diverged else None
         for _ in self._by_number:
-            before = before and self._by_number.get(before.details.place.partition(".")[0])
+            before = before and self._by_number.get(before.details.place.partition(TASK)[0])
             if not before or before.claimed:
                 break
             if before.fact.name in self.recovery.retried:
@@ -148,23 +156,40 @@ class Carryover:
         made.is_kept = True
         heappush(self._matched, (fact.position, id(made), fact, made))
 
-    def _suspect(self, step: Step, name: str) -> Carried | None:
-        """An unused result that this new call might repeat."""
-        if step.rival and step.rival.is_unused_result:
-            return step.rival
-        here, handling = _unclaimed(self._by_place.get((name, step.followed))), step.handling or step.cursor.handling
-        lines: list[Iterable[Carried]] = [(one for one in here if one.details.handling == handling)]
-        lines.append(_unclaimed(self._early.get(name)))
-        if step.drew and self.recovery.draws_may_shift:
-            lines.append(_unclaimed(self._late.get(name)))
-        unused = (one for line in lines for one in line if one.is_unused_result)
-        return next((one for one in unused if identity.is_same_function(one.details.step, step.identity)), None)
+    def _at_its_place(self, step: Step, name: str) -> list[Carried]:
+        """The unclaimed calls that were made where this one is. Those that nothing else has kept come first."""
+        is_handler = step.handling or step.cursor.handling
+        here = _unclaimed(self._by_place.get((name, step.followed)))
+        found = [one for one in here if one.details.site == (step.site if is_handler else 0)]
+        # A line that ran for an error, and now runs without one, is in a `finally` block.
+        found += () if is_handler else _unclaimed(self.handlers.get((name, step.site)))
+        return sorted(found, key=lambda one: one.lent)
+
+    def _elsewhere(self, step: Step, name: str, late_too: bool) -> Iterator[Carried]:
+        """The unclaimed calls that unchanged code would have made by now, and those that may have shifted."""
+        rival = [step.rival] if step.rival and not step.rival.claimed else []
+        late = self._late.get(name) if late_too else None
+        # On a new path a task may have started more tasks than before, which shifts the places of the later ones.
+        call_before, is_first, _ = step.followed.partition(TASK)
+        siblings = self._first_in_task.get((name, call_before)) if is_first and step.was_diverged else None
+        lines = map(_unclaimed, (self._early.get(name), siblings, late))
+        return (one for one in chain(rival, *lines) if not one.lent)
+
+    def _to_keep(self, step: Step, name: str) -> Carried | None:
+        """A result from another place goes only to the very call that the person was asked about."""
+        was_asked_about = step.cursor.place == self.recovery.blocked_at
+        elsewhere = self._elsewhere(step, name, late_too=True) if was_asked_about else ()
+        return _first_result(step, chain(self._at_its_place(step, name), elsewhere))
 
     def doubt(self, step: Step, name: str) -> Carried | None:
-        """Asked just before a step runs, when every call that could claim a result at once has done so."""
-        if step.is_known or step.is_kept or step.cursor.in_graph or name in self.recovery.changed:
+        """An unused result that a new call might repeat.
+
+        It is asked for just before the step runs, when every call that could claim a result at once has done so.
+        """
+        if step.is_known or step.is_kept or step.cursor.in_graph or self.recovery.changed.get(name) == RERUN:
             return None
-        return self._suspect(step, name)
+        elsewhere = self._elsewhere(step, name, late_too=step.drew and self.recovery.draws_may_shift)
+        return _first_result(step, chain(self._at_its_place(step, name), elsewhere))
 
     def draw(self, place: str, function: str) -> float | None:
         values = self._draws.get((place, function))

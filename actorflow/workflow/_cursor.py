@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 _LONGEST_PATH = 200  # A task that is nested deeper counts as its parent.
-TASK, TIMER = ".", "#"
+TASK, TIMER, HANDLING = ".", "#", "!"  # What is added to a place for a task, a timer and a handler's draws.
 
 
 class Cursor:
@@ -22,7 +22,8 @@ class Cursor:
     in_graph = False
     not_before = 0.0  # For a node of a graph: a result from before this time is out of date.
     diverged = False  # Its last call is not one whose result was kept.
-    drew = False  # It has drawn a value since it diverged.
+    drew = False  # Since its last kept result, it has drawn a value that may not be the one drawn before.
+    has_inserted = False  # It has made a new call since the one that it follows.
     _tasks = 0
 
     def __init__(self) -> None:
@@ -34,7 +35,7 @@ class Cursor:
         self._made.clear()
 
     def follow(self, number: int) -> None:
-        self.followed = str(number)
+        self.followed, self.has_inserted = str(number), False
         self._made_following.clear()
 
     def branch(self, kind: str) -> tuple[str, str]:

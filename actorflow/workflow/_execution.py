@@ -396,7 +396,7 @@ class Execution:
         blockage = runs.Blockage(
             printable(str(body.fault)),
             blame=details.UNDONE if body.undone and is_final else None,
-            mismatch=body.mismatch,
+            mismatch=body.mismatch and details.dump(body.mismatch),
             undo_pending=1 if body.sagas_pending else 0 if is_final else None,
         )
         self.engine.block(self.row, blockage, retry=not is_final)

@@ -44,6 +44,8 @@ class Failures:
         self._within_steps: dict[int, BaseException] = {}  # The causes that came with those.
         self._own: dict[int, _Seen] = {}
         self.unheard: list[int] = []  # The errors of steps that had been cancelled by then.
+        self.recent_calls: list[int] = []  # The numbers of those that it has made since the last fact.
+        self._calls_before: dict[int, list[int]] = {}  # Those, by position, when an error first showed there.
         self._heard: dict[int, int] = {}
         self._overlooked: set[int] = set()
 
@@ -60,7 +62,7 @@ class Failures:
                 positions.append(of_step.position)
             elif not isinstance(part, asyncio.CancelledError | GeneratorExit):
                 timeout = self.last_timeout if isinstance(part, TimeoutError) else 0
-                self._own.setdefault(id(part), _Seen(part, self._loop.position, timeout))
+                self._own.setdefault(id(part), _Seen(part, self._now(), timeout))
         return positions
 
     def watch(self, future: Any, error: BaseException) -> None:
@@ -73,7 +75,12 @@ class Failures:
     def _look(self, positions: list[int]) -> None:
         self._overlooked.difference_update(positions)
         for position in positions:
-            self._heard.setdefault(position, self._loop.position)
+            self._heard.setdefault(position, self._now())
+
+    def _now(self) -> int:
+        if (position := self._loop.position) not in self._calls_before:
+            self._calls_before[position] = self.recent_calls.copy()
+        return position
 
     def find_bug(self, error: BaseException) -> BaseException | None:
         """This error or a member of its group, if it is a mistake in the body's own code."""
@@ -86,11 +93,13 @@ class Failures:
         fatal = self.notice(error) if error is not None else []
         own = [self._own[id(part)] for part in (_chain(error) if error is not None else ()) if id(part) in self._own]
         told, untold = [seen.position for seen in self._of_steps.values()], [*untold, *self.unheard]
+        times = {*self._heard.values(), *(seen.position for seen in own)}
         return Summary(
             fatal=sorted({*fatal, *(seen.timeout for seen in own if seen.timeout)}),
             overlooked=sorted({*self._overlooked, *untold}),
             heard=[(at, self._heard.get(at, 0)) for at in (*told, *untold) if self._heard.get(at) != at],
             raised=min((seen.position + 1 for seen in own), default=0),
+            before=sorted(number for position in times for number in self._calls_before[position]),
         )
 
 

@@ -11,6 +11,7 @@ import bisect
 import contextvars
 import logging
 import sys
+import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
@@ -263,6 +264,17 @@ async def _close(generator: Any) -> None:
 def is_sleep(callback: Any) -> bool:
     """Whether a timer is one of `asyncio.sleep`, and not a timeout."""
     return callback is vars(asyncio.futures)["_set_result_unless_cancelled"]
+
+
+def call_site() -> int:
+    """A checksum of the lines through which the running task got here, each counted from the start of its function."""
+    lines: list[int] = []
+    frame: Any = sys._getframe(1)
+    while frame and frame.f_code is not _SETTLE_CODE:
+        if not frame.f_globals.get("__name__", "").startswith("actorflow."):
+            lines.append(frame.f_lineno - frame.f_code.co_firstlineno)
+        frame = frame.f_back
+    return zlib.crc32(repr(lines).encode())
 
 
 def is_discarding_gather() -> bool:

@@ -25,6 +25,7 @@ class Entry:
     fact: Fact
     details: Details
     digest: bytes
+    is_before_error: bool = False  # An error showed at the position of its call, but only afterwards.
 
     @property
     def is_reached(self) -> bool:
@@ -32,9 +33,9 @@ class Entry:
         return self.fact.position > 0
 
     @property
-    def called_at(self) -> int:
+    def called_at(self) -> float:
         """The position at which it was called. Of one that was not reached, only the order is known."""
-        return self.fact.origin if self.is_reached else self.fact.position - 1
+        return self.fact.origin - self.is_before_error / 2 if self.is_reached else self.fact.position - 1
 
     @property
     def is_call(self) -> bool:
@@ -51,19 +52,24 @@ class Entry:
 
 def entries_of(past: Past) -> list[Entry]:
     """In the order for the next generation: what this one did, then what it was given and did not get to."""
-    reached = {fact.mark for fact in past.facts if fact.position > 0}
     best: dict[object, Entry] = {}
+    before = set(past.summary.before)
     for fact in sorted(past.facts, key=lambda fact: fact.position < 0):
         details = Details.load(fact.details)
         entry = Entry(fact, details, bytes.fromhex(details.key) or digest_of(fact.fingerprint, past.row.format))
+        entry.is_before_error = details.number in before
         if fact.kind == Kind.MESSAGE:
             best.setdefault(fact.origin, entry)
         elif fact.kind in (Kind.TIMER, Kind.PATCH, Kind.CANCEL):
             best.setdefault(fact.mark, entry)
-        elif fact.position > 0 or fact.kind > Kind.ERROR or fact.mark not in reached:
+        else:
             call = fact.name, entry.digest, plain_repeat(fact.repeat)
             if (known := best.setdefault(call, entry)) is not entry and _weight(entry) > _weight(known):
                 best[call] = entry
+    reached = {fact.mark for fact in past.facts if fact.position > 0}
+    for entry in best.values():
+        if not entry.is_reached and entry.fact.mark in reached:  # A call with other arguments has kept it.
+            entry.details = entry.details._replace(early=False, late=False)
     return sorted(best.values(), key=lambda entry: (not entry.is_reached, entry.fact.position))
 
 
@@ -96,7 +102,7 @@ def failures_of(past: Past, entries: Sequence[Entry], retried: Iterable[Entry]) 
         fact, calls = entry.fact, [entry]
         if fact.kind == Kind.TIMER:
             within = interrupted[entry.details.task]
-            calls = [call for call in within if fact.origin <= call.called_at < fact.position]
+            calls = [call for call in within if fact.origin <= call.fact.origin < fact.position]
         failures.append(Failure(heard.get(fact.position, fact.position), entry, calls))
     return failures
 

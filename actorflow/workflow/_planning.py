@@ -29,7 +29,9 @@ async def plan_resume(store: Store, row: RunRow, answers: Answers) -> Plan | Non
             row.id, "has run its undo steps, so it cannot go on; fork it, or start it under a new id"
         )
     # An answer that is for many runs, or stands in a script, must not make a blocked run begin anew each time.
-    is_answered = bool(answers.named) if answers.strict else past.mismatch and {ALL, past.mismatch} & answers.named
+    is_answered = (
+        bool(answers.named) if answers.strict else past.mismatch.step and {ALL, past.mismatch.step} & answers.named
+    )
     if row.status in ENDED or (row.status == "BLOCKED" and is_answered):
         return await _plan(store, past, answers, None)
     return None

@@ -6,6 +6,7 @@ There is no I/O here, and none of the run's code is needed.
 from __future__ import annotations
 
 import math
+import re
 import shlex
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping, Sequence
@@ -18,6 +19,7 @@ from actorflow._store.resuming import Past, Plan
 from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow._answers import ALL, Answers
 from actorflow.workflow._carryover import KEEP, RERUN
+from actorflow.workflow._cursor import HANDLING, TASK
 from actorflow.workflow._past_calls import Aftermath, Entry, Failure, entries_of, failures_of
 from actorflow.workflow._steps import new_repeat
 
@@ -66,7 +68,7 @@ class Planner:
     def _moved_places(self) -> dict[str, str]:
         """Where a task stopped among calls that a resume inserted, what was to follow now follows the last of those."""
         calls = [entry.details for entry in self._entries if entry.is_call and entry.is_reached]
-        following = {call.place: call for call in calls if not call.handling}
+        following = {call.place: call for call in calls if not call.in_place}
         inserted, moved = {str(call.number) for call in calls if call.inserted}, {}
         for first in following.keys() - inserted if self._is_midway else ():
             last = first
@@ -76,13 +78,17 @@ class Planner:
                 moved[first] = last
         return moved
 
+    def _moved_place(self, place: str) -> str:
+        moved = self._moved.get(place)
+        return moved if moved is not None else re.sub(r"^\d+", lambda call: self._moved.get(call[0], call[0]), place)
+
     def _answers_to_block(self) -> dict[str, str]:
         """For a blocked run, an answer about the step that blocked it is about that step's changed calls alone."""
         past, answers = self._past, self._answers
         changed = dict(past.recovery.changed) if past.row.status == "BLOCKED" and not self._is_fork else {}
-        for name in (ALL, past.mismatch) if past.mismatch else ():
+        for name in (ALL, past.mismatch.step) if past.mismatch.step else ():
             for answer, named in ((KEEP, answers.keep), (RERUN, answers.rerun)):
-                changed |= {past.mismatch or "": answer} if name in named else {}
+                changed |= {past.mismatch.step: answer} if name in named else {}
         return changed
 
     def _to_retry(self) -> list[Entry]:
@@ -191,7 +197,7 @@ class Planner:
         self._new_keys.add(entry)
 
     def _decide_clean_ups(self, undecided: list[Entry], clean_ups: Collection[Entry]) -> None:
-        last = max(entry.called_at if entry.is_reached else math.inf for entry in undecided)
+        last = max(entry.fact.origin if entry.is_reached else math.inf for entry in undecided)
         earlier = [e for e in self._entries if e.succeeded and e not in clean_ups and e.fact.position <= last]
         is_named = any(self._said(entry) == RERUN for entry in earlier)
         declared = [e for e in earlier if self._declared(e) == RERUN and self._said(e) != KEEP]
@@ -260,6 +266,7 @@ class Planner:
             keep=sorted(word for word in self._answers.keep if isinstance(word, str)),
             rerun=sorted(word for word in self._answers.rerun if isinstance(word, str)),
             changed=self._changed,
+            blocked_at=past.mismatch.place,
             retried=sorted({*retried, *earlier.retried}),
             draws=draws,
             draws_may_shift=earlier.draws_may_shift or self._may_shift(draws),
@@ -269,16 +276,16 @@ class Planner:
     def _carried(self, entry: Entry, first_change: float) -> Fact:
         fact, about = entry.fact, entry.details._replace(draws=(), inserted=entry.details.inserted and self._is_midway)
         if not entry.is_reached:  # If the run succeeded without it, it is kept only for the very same call.
-            about = about._replace(
-                place=self._moved.get(about.place, about.place), early=about.early and self._is_midway
-            )
+            about = about._replace(place=self._moved_place(about.place), early=about.early and self._is_midway)
         if entry in self.again:
             repeat = new_repeat(fact.repeat, self._past.row.generation + 1) if entry in self._new_keys else fact.repeat
             fact = fact._replace(kind=Kind.STOPPED, repeat=repeat)
         elif entry.is_reached:
             # The calls of format 1 have no places, so any of them might be taken for a new one.
             early = entry.called_at < first_change or not (self._past.row.format or fact.kind == Kind.TIMER)
-            about = about._replace(early=early, late=self._aftermaths[True].is_after(entry))
+            late = self._aftermaths[True].is_after(entry)
+            early |= entry.is_call and not (late or about.task)  # The body's own task makes no new call before it.
+            about = about._replace(early=early, late=late)
         return fact._replace(details=details.dump(about))
 
     def _draws(self) -> list[Draw]:
@@ -288,21 +295,27 @@ class Planner:
         counts, values = Counter(draw[:2] for draw in draws), {draw.value for draw in draws if draw.function != "now"}
         needed = [e for e in self._entries if e.is_call and e.is_reached and e not in self.again]
         needed += [] if self._is_fork else [call for failure in self._failures for call in failure.calls]
-        until = max((entry.called_at for entry in needed), default=-1)
+        until = max((entry.fact.origin for entry in needed), default=-1)
         draws = [draw for draw in draws if draw.position <= until]
         for draw in map(Draw._make, self._past.recovery.draws):
             counts[draw[:2]] -= 1
             if counts[draw[:2]] < 0 and draw.value not in values:  # This generation did not get to it.
-                draws.append(draw._replace(place=self._moved.get(draw.place, draw.place)))
+                draws.append(draw._replace(place=self._moved_place(draw.place), position=-1))
         return draws
 
     def _may_shift(self, draws: Sequence[Draw]) -> bool:
-        """Whether a task drew a value after its call failed, and before it next called that step.
+        """Whether a value that was drawn after the failure may now be drawn for something else, or not at all.
 
-        A retried call that succeeds leads another way, on which such a value may be drawn for something else.
+        It is safe only after a step that has succeeded since and, in a task that failed, not before that task next
+        called the failed step. Until there, a retried call that succeeds may lead another way.
         """
-        places = {draw.place for draw in draws}
-        following = {e.details.place: e for e in self._entries if e.is_call and not e.details.handling}
+        aftermath = self._aftermaths[True]
+        places = {draw.place.partition(TASK)[0] for draw in draws if draw.position >= aftermath.first}
+        is_handlers = any(draw.place.endswith(HANDLING) and draw.position >= aftermath.first for draw in draws)
+        safe = {str(e.details.number) for e in self._entries if e.succeeded and aftermath.is_after(e)}
+        if is_handlers or not places <= safe:
+            return True
+        following = {e.details.place: e for e in self._entries if e.is_call and not e.details.in_place}
         for call in (call for failure in self._failures for call in failure.calls if places):
             entry: Entry | None = call
             while entry and (entry is call or entry.fact.name != call.fact.name):

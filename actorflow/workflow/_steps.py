@@ -35,6 +35,7 @@ class Step(Future):
     repeat = 0
     cursor: Cursor  # Of the task that made the call.
     handling = False  # That task was in an `except` or `finally` block for an error.
+    site = 0
     details = Details()
     action: Any = None  # What the execution should do for it.
     launched = False
@@ -49,8 +50,8 @@ class Step(Future):
     # In a resumed or forked run:
     is_known = False  # An earlier generation made this call,
     is_kept = False  # and its outcome stands.
-    followed = ""
-    drew = False
+    followed = ""  # These three are as its cursor had them at the call.
+    was_diverged = drew = False
     rival: Carried | None = None  # A result with the same arguments that may be another call's.
     change = ""  # How it differs from the earlier call at its place.
 

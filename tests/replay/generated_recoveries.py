@@ -118,6 +118,7 @@ class Player:
     """Plays a world's program as a body."""
 
     def __init__(self, world):
+        self.blocked, self.has_drawn = [], False
         self.world, self.calls, self.clock, self.refused_at = world, {}, itertools.count(), None
 
     async def play(self, block, turn, values, handling):
@@ -131,6 +132,9 @@ class Player:
         self.calls[label] = seen
         try:
             seen.result = await STEPS[statement.choice].remote(self.world.seed, label, (extra, statement.version))
+        except asyncio.CancelledError:
+            self.blocked.append(seen)
+            raise
         except Down:
             seen.heard_at = next(self.clock)
             raise
@@ -139,6 +143,7 @@ class Player:
             self.world.faults.append(f"{label} of {statement.choice} got the result {seen.result}")
 
     async def play_draw(self, statement, turn, values, handling):
+        self.has_drawn = True
         values["drawn"] = getattr(workflow, statement.choice)()
 
     async def play_check(self, statement, turn, values, handling):
@@ -244,7 +249,9 @@ class World:
             for failure in surely
             for call in calls
         )
-        times = [call.heard_at for call in perhaps] + [self.player.refused_at] * (self.player.refused_at is not None)
+        times = [call.heard_at for call in perhaps]
+        if self.player.refused_at is not None:  # It is dated by the first error that showed since the last fact.
+            times += [self.player.refused_at, *[call.heard_at for call in failed if call.heard_at < self.player.refused_at][-1:]]
         return must, any(call.time > min(times, default=call.time) for call in calls)
 
     async def answer(self, go_on):
@@ -262,6 +269,7 @@ class World:
     def note_followers(self):
         """A task's first call after an error has the place of whatever it calls once that step succeeds."""
         calls = [call for call in self.player.calls.values() if not call.handling]
+        self.followers.update(call.name for call in self.player.calls.values() if call.handling)  # All share its lines.
         for failure in self.player.calls.values():
             later = [call for call in calls if failure.heard_at is not None and call.time > failure.heard_at]
             self.followers.update({call.task: call.name for call in reversed(later)}.values())
@@ -275,8 +283,11 @@ class World:
                 return error
             except workflow.WorkflowBlockedError as error:
                 name = re.search(r"keep='(\w+)'", str(error))[1]
-                assert self.edited or self.features or name in self.followers, f"it was blocked for nothing: {error}"
-                answer = self.choices.choice(["keep", "rerun"])
+                assert self.edited or self.features or self.player.has_drawn or name in self.followers, f"it was blocked for nothing: {error}"
+                # A person who knows the ledger keeps a result only for a call that has had its effect.
+                waiting = {call.label for call in self.player.blocked if call.name == name}
+                is_done = waiting <= {label for label, _ in self.ledger.values()}
+                answer = self.choices.choice(["keep", "rerun"]) if is_done else "rerun"
                 (self.lent if answer == "keep" else self.named).add(name)
                 self.counts[f"blocked: {answer}"] += 1
                 await run.resume(**{answer: name})
@@ -320,7 +331,7 @@ class World:
         from_step = self.choices.randint(0, len(steps))
         results = await on_node(recorded_results, run.id)
         kept = [results[s.ended_at] for s in steps[:from_step] if s.status == "SUCCESSFUL" and not s.superseded]
-        self.ledger, self.attempts, self.named = {key: (label, flavour) for label, flavour, key in kept}, [], set()
+        self.ledger, self.attempts = {key: (label, flavour) for label, flavour, key in kept}, []
         try:
             fork = await run.fork(from_step)
         except workflow.WorkflowConflictError:
