@@ -40,7 +40,9 @@ class Details(NamedTuple):
     on_resume: str = ""
     sagas: Sequence[int] = ()  # Those whose blocks it was in.
     undoes: int = 0  # The saga of which it is an undo step.
-    inserted: bool = False  # It was new in a resumed run, which may have been on its way to older calls.
+    # Until a resumed run has got to all that was carried over:
+    diverged: bool = False  # The resume ran it,
+    inserted: bool = False  # and no earlier generation had made it.
     site: int = 0  # While `handling`: a checksum of the lines of code that led to it.
     target: str = ""  # The id of a child, or the key of a published value.
     key: str = ""  # In hex, the digest in its step key, if that is not the start of its fingerprint.

@@ -117,7 +117,7 @@ class Carryover:
         elif self.recovery.changed.get(name) == KEEP and (found := self._to_keep(step, name)):
             found.lent = True
             self._give(step, found.fact)
-        cursor.diverged = not step.is_kept or bool(found and found.details.inserted)
+        cursor.diverged = not step.is_kept or bool(found and found.details.diverged)
         cursor.drew &= cursor.diverged
         return found
 

@@ -18,9 +18,10 @@ from actorflow._core.graph import Bound
 from actorflow._format.naming import Definition
 from actorflow._store.records import APP_HOME, Limits, metadata_text
 from actorflow.workflow import _patches, _programs
-from actorflow.workflow._body import Asked, Body
+from actorflow.workflow._body import Body
 from actorflow.workflow._bridge import on_node
 from actorflow.workflow._handle import Run, value_from
+from actorflow.workflow._matching import Asked
 from actorflow.workflow._requests import Arguments, Request, first_fingerprint, parameter_names, request_of, travels
 from actorflow.workflow._schedule import Schedule
 from actorflow.workflow._steps import Step, arguments_fingerprint, defer

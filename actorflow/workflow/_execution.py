@@ -6,13 +6,11 @@ import asyncio
 import functools
 import itertools
 import json
-import logging
 from collections import Counter, deque
 from collections.abc import Callable, Mapping
 from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
-from actorflow._core.objects import Failure
 from actorflow._core.output import Printed
 from actorflow._format.errors import printable
 from actorflow._store import control, details, history, journal, runs
@@ -21,12 +19,13 @@ from actorflow._store.history import Loaded
 from actorflow._store.records import EFFECTS, Activity, Ending, Fact, Finish, Kind, Letter, counts_text
 from actorflow.workflow import _patches
 from actorflow.workflow._actions import Actions
-from actorflow.workflow._body import Restart, Returned
+from actorflow.workflow._body import Restart
 from actorflow.workflow._crash_loops import CrashTracker
+from actorflow.workflow._ending import ending_of, log_ending
 from actorflow.workflow._programs import Code
 from actorflow.workflow._replay import body_for, is_news
 from actorflow.workflow._steps import Step, Timer
-from actorflow.workflow._stored import encode, stored_error
+from actorflow.workflow._stored import stored_error
 
 if TYPE_CHECKING:
     from actorflow.workflow._engine import Engine
@@ -36,7 +35,6 @@ _SHOW_STEPS_AFTER = 0.3
 _MAX_LINE = 16_000
 _MAX_LAST_ERROR = 2000
 _INSTANT = 1e-6
-log = logging.getLogger("actorflow")
 
 
 def _last_error(step: Step) -> str | None:
@@ -163,8 +161,8 @@ class Execution:
         return fact
 
     def _with_draws(self, about: Details | None) -> str | None:
-        if self.body.draws:
-            about, self.body.draws = (about or Details())._replace(draws=self.body.draws), []
+        if self.body.matcher.draws:
+            about, self.body.matcher.draws = (about or Details())._replace(draws=self.body.matcher.draws), []
         return details.dump(about) if about else None
 
     def _stop_dropped(self) -> None:
@@ -180,7 +178,7 @@ class Execution:
         fresh, body.fresh, self._scanned = body.fresh, [], 0
         if body.carryover:
             for step in fresh:
-                body.check_not_repeated(step)
+                body.block_for(body.matcher.object_to_running(step))
         for step in fresh if not body.fault else ():
             self._start(step)
 
@@ -415,42 +413,13 @@ class Execution:
             self.engine.left(self, None)
             return
         mail = -1 if self._letters else self._mail  # Those that are not in the log yet are counted by the store.
-        ending = self._ending(outcome)._replace(unread=self._unread(), last_message=self._heard, mail=mail)
+        assert outcome is not None
+        ending = ending_of(body, outcome, [fact.position for fact in self._untold(Kind.ERROR)])
+        ending = ending._replace(unread=self._unread(), last_message=self._heard, mail=mail)
         self.store.send(runs.end, ending, self._ended)
 
     def _ended(self, ending: Ending | Exception | None) -> None:
         if not isinstance(ending, Ending):
             return self.engine.left(self, None)
-        if ending.status == "FAILED":
-            log.error("workflow %r failed:\n%s", self.row.id, (ending.error or "").rstrip())
-        log_unread(self.row.id, ending.status, ending.unread)
+        log_ending(self.row.id, ending)
         return self.engine.left(self, Finish(self.row.id, ending.status, ending.error, ending.result))
-
-    def _ending(self, outcome: Any) -> Ending:
-        body, what = self.body, f"the result of {self.row.name}"
-        if isinstance(outcome, Returned):
-            try:
-                body.unfinished = []
-                result = encode(outcome.value, what)
-                for step in body.unfinished:  # Every step has ended, so those found in the result have failed.
-                    step.result()
-                return Ending(*self.pen[:2], "SUCCESSFUL", None, self._summary(None), result)
-            except (Exception, asyncio.CancelledError) as error:
-                outcome = error
-        if isinstance(outcome, asyncio.CancelledError):
-            return Ending(*self.pen[:2], "CANCELED", "it was cancelled", self._summary(outcome), b"")
-        text, payload = stored_error(Failure.of(outcome))
-        return Ending(*self.pen[:2], "FAILED", text, self._summary(outcome), payload)
-
-    def _summary(self, error: BaseException | None) -> str:
-        untold = [fact.position for fact in self._untold(Kind.ERROR)]
-        return details.dump(self.body.failures.summary(error, untold)._replace(undone=self.body.undone))
-
-
-def log_unread(workflow_id: str, status: str, unread: str | None) -> None:
-    if unread:
-        counts = ", ".join(f"{count} on {topic!r}" for topic, count in json.loads(unread).items())
-        kept = "; they are kept for its resume" if status == "FAILED" else ""
-        log.warning(
-            "workflow %r ended as %s with messages that it never received: %s%s", workflow_id, status, counts, kept
-        )

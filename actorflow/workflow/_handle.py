@@ -23,8 +23,9 @@ from actorflow.exceptions import (
     WorkflowCancellationError,
 )
 from actorflow.workflow._answers import Steps, answers
-from actorflow.workflow._body import Asked, Body
+from actorflow.workflow._body import Body
 from actorflow.workflow._bridge import anywhere, on_node, step_plan
+from actorflow.workflow._matching import Asked
 from actorflow.workflow._stored import decode, frozen
 
 R_co = TypeVar("R_co", covariant=True)

@@ -119,7 +119,7 @@ class Planner:
         self.again.update(entry for entry in self._entries if entry.fact.kind == Kind.BEGIN)
         self._new_keys.update(undone := self._undone())
         self.again.update(undone)
-        return [entry for entry in dict.fromkeys([*cut, *undone]) if entry.failed]
+        return [e for e in self._entries if e.failed and (e in self.again or self._said(e) == RERUN)]
 
     def _undone(self) -> list[Entry]:
         """The steps, and undo steps, of each saga that was undone at the run's end or after the fork's step."""
@@ -274,7 +274,9 @@ class Planner:
         return Plan(carried, recovery, () if self._is_fork else sorted(withdrawn))
 
     def _carried(self, entry: Entry, first_change: float) -> Fact:
-        fact, about = entry.fact, entry.details._replace(draws=(), inserted=entry.details.inserted and self._is_midway)
+        fact, about = entry.fact, entry.details._replace(draws=())
+        if not self._is_midway:
+            about = about._replace(diverged=False, inserted=False)
         if not entry.is_reached:  # If the run succeeded without it, it is kept only for the very same call.
             about = about._replace(place=self._moved_place(about.place), early=about.early and self._is_midway)
         if entry in self.again:

@@ -15,9 +15,8 @@ from actorflow.workflow import _patches
 from actorflow.workflow._body import Body
 from actorflow.workflow._carryover import Carryover
 from actorflow.workflow._graphs import entry_point
+from actorflow.workflow._matching import Matcher
 from actorflow.workflow._programs import Code
-
-_WITH_ARGUMENTS = (Kind.RESULT, Kind.ERROR, Kind.BEGIN)
 
 
 def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], object]) -> tuple[Body, Any]:
@@ -27,7 +26,6 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
         raise StoreError("its history has a gap")
     body = Body(row, code.namespace, on_fault)
     log = [fact for fact in facts if fact.position > 0]
-    body.recorded = {fact.key: fact for fact in log if fact.kind in _WITH_ARGUMENTS}
     recovery = body.recovery = Recovery.load(loaded.recovery) if loaded.recovery else body.recovery
     is_first_owner = fresh or (bool(loaded.recovery) and row.epoch == recovery.epoch + 1)
     body.replaying = not is_first_owner
@@ -36,6 +34,7 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
         body.carryover = Carryover(row, facts, recovery)
         anew = (fact for fact in log if fact.at >= (row.resumed_at or 0))
         body.patches.retracing = not any(map(is_news, anew))
+    body.matcher = Matcher(row.format, log, body.carryover)
     if not code.is_graph:
         body.check_arguments = code.definitions[0]._check
     if (code.python == "3.11") != (PYTHON == "3.11"):
@@ -44,6 +43,7 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
             f"finish it on {code.python}, or fork it"
         )
     given = body.decode(loaded.input)
+    body.matcher = Matcher(row.format, log, body.carryover)
     if not code.is_graph:
         body.check_arguments(*given)
     return body, entry_point(code, given)

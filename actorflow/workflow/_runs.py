@@ -36,8 +36,8 @@ from actorflow._store.store import Store
 from actorflow.exceptions import GetTimeoutError, StoreError, WorkflowBlockedError, WorkflowConflictError
 from actorflow.workflow import _patches
 from actorflow.workflow._answers import ALL, Answers
+from actorflow.workflow._ending import log_unread
 from actorflow.workflow._engine import Engine
-from actorflow.workflow._execution import log_unread
 from actorflow.workflow._graphs import continuation_key, is_continuation
 from actorflow.workflow._handle import new_id
 from actorflow.workflow._placement import Placement

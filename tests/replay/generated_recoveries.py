@@ -251,7 +251,10 @@ class World:
         )
         times = [call.heard_at for call in perhaps]
         if self.player.refused_at is not None:  # It is dated by the first error that showed since the last fact.
-            times += [self.player.refused_at, *[call.heard_at for call in failed if call.heard_at < self.player.refused_at][-1:]]
+            times += [
+                self.player.refused_at,
+                *[call.heard_at for call in failed if call.heard_at < self.player.refused_at][-1:],
+            ]
         return must, any(call.time > min(times, default=call.time) for call in calls)
 
     async def answer(self, go_on):
@@ -283,7 +286,9 @@ class World:
                 return error
             except workflow.WorkflowBlockedError as error:
                 name = re.search(r"keep='(\w+)'", str(error))[1]
-                assert self.edited or self.features or self.player.has_drawn or name in self.followers, f"it was blocked for nothing: {error}"
+                assert self.edited or self.features or self.player.has_drawn or name in self.followers, (
+                    f"it was blocked for nothing: {error}"
+                )
                 # A person who knows the ledger keeps a result only for a call that has had its effect.
                 waiting = {call.label for call in self.player.blocked if call.name == name}
                 is_done = waiting <= {label for label, _ in self.ledger.values()}
