@@ -126,6 +126,9 @@ class Aftermath:
     def is_after(self, entry: Entry) -> bool:
         return entry.called_at >= self.first
 
+    def _repeats_a_failed_step(self, entry: Entry) -> bool:
+        return self._first_by_name.get(entry.fact.name, math.inf) <= entry.called_at
+
     def made_good(self, entry: Entry) -> list[Failure]:
         """The earlier failures of the same step with the same arguments, which the body may have retried by this."""
         alike = self._by_arguments.get((entry.fact.name, entry.digest), ()) if entry.succeeded else ()
@@ -138,8 +141,7 @@ class Aftermath:
         if entry.succeeded:
             return not self.made_good(entry)
         # One that failed may have had its effect all the same. But it is no clean-up for its own failure or its like.
-        is_retry = self._first_by_name.get(entry.fact.name, math.inf) <= entry.called_at
-        return entry.called_at >= self._first_outside and not is_retry
+        return entry.called_at >= self._first_outside and not self._repeats_a_failed_step(entry)
 
     def is_unaffected(self, entry: Entry) -> bool:
         """Whether it is a further call of a retried step, by a task that never heard any of the errors.
@@ -149,7 +151,7 @@ class Aftermath:
         """
         if entry.details.in_graph:
             return True
-        if entry.fact.name not in self._first_by_name or not (entry.details.number and entry.is_reached):
+        if not (self._repeats_a_failed_step(entry) and entry.details.number and entry.is_reached):
             return False
         for task, started_next in ancestry(entry.details.task):
             if self._first_by_task.get(task, math.inf) <= min(started_next, entry.called_at):
