@@ -295,12 +295,27 @@ def _fill_class(cls: type, state: tuple[Any, Any, str, Address | None]) -> None:
 def _load_copy(address: Address | None, python: str, data: bytes) -> Any:
     if address:
         namespace = preferred.get()
-        if found := (namespace and namespace.get(address)) or find_here(address):
+        if found := (namespace and namespace.get(address)) or find_here(address) or _find_moved(address):
             return found
         require_python(python, f"{address[1]} from {address[0]}")
     if why := stored.missing_secret.get():
         raise MissingSecretError(why)
     return _load_once(data)
+
+
+def _find_moved(address: Address) -> Any:
+    """The same definition in a script of the same file name, which has taken the place of that one.
+
+    The preferred code has, as when a run was moved to it. This process's script has only if that one is gone.
+    """
+    origin, qualname = address
+    if os.sep not in origin:
+        return None
+    file = os.sep + os.path.basename(origin)
+    for (other, name), code in (preferred.get() or {}).items():
+        if name == qualname and other.endswith(file):
+            return code
+    return find("__main__", qualname) if origin_of("__main__").endswith(file) and not os.path.exists(origin) else None
 
 
 _load_once = functools.lru_cache(maxsize=256)(pickle.loads)

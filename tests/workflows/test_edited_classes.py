@@ -276,3 +276,39 @@ def test_check_loads_every_value_that_a_run_holds(project, start):
         ("item 1 of the stream 'feed'", "Emitted"),
     ]:
         assert f"{what} cannot be loaded: app.{name} no longer has the stored field old" in shown
+
+
+MOVED = """
+import dataclasses
+
+@dataclasses.dataclass
+class Total:
+    amount: int
+
+@af.remote
+async def total():
+    return Total(1)
+
+@workflow.define
+async def job():
+    recorded = await total.remote()
+    assert os.path.exists("fixed")
+    return recorded, isinstance(recorded, Total)
+
+returned, in_the_body = workflow.run(job.bind(), workflow_id="a")
+print(in_the_body, isinstance(returned, Total))
+"""
+
+
+@pytest.mark.parametrize("detach", [True, False])
+def test_a_script_that_has_moved_gets_its_own_classes_back(project, detach):
+    script = project.write("old/job.py", f"{PRELUDE}af.init(detach={detach}){MOVED}")
+    project.python(script, code=1)
+    project.write("fixed", "")
+    assert project.python(script.parent.rename(project.path / "new") / "job.py").stdout == "True True\n"
+
+
+def test_another_script_of_the_same_name_keeps_its_classes_apart(project):
+    project.write("fixed", "")
+    project.python(project.write("one/job.py", PRELUDE + MOVED))
+    assert project.python(project.write("two/job.py", PRELUDE + MOVED)).stdout == "True False\n"
