@@ -19,6 +19,7 @@ from actorflow import workflow
 from actorflow.exceptions import (
     NodeDiedError,
     TaskTimeoutError,
+    WorkflowBlockedError,
     WorkflowCancellationError,
     WorkflowConflictError,
 )
@@ -162,6 +163,7 @@ async def test_steps_in_flight_run_again_under_their_keys(old, shop):
             "get": ((True, 3, "at last"), []),
             "result": ((("SUCCESSFUL", "simple", ["do"]), "only", "now"), []),
             "resume": (("only", "flaky"), []),
+            "resumed in flight": ("later", ["stalled again"]),
         }.items():
             assert (await result(name), old.effects(name)) == (value, effects), name
         with pytest.raises(NodeDiedError):
@@ -228,10 +230,16 @@ async def test_an_old_id_is_started_again(old, shop):
 
 async def test_failed_runs_resume(old, shop):
     async with upgraded(shop):
-        assert (await resumed("failed"), old.effects("failed")) == ("after", ["after", "flaky again"])
-        assert (await resumed("failed again"), old.effects("failed again")) == ("kept", ["late again"])
-        assert await resumed("failed together") == ["fine", "one", "two"]
-        assert old.effects("failed together") == ["one again", "two again"]
+        for name, (value, effects) in {
+            "failed": ("after", ["after", "flaky again"]),
+            "failed again": ("kept", ["late again"]),
+            "failed together": (["fine", "one", "two"], ["one again", "two again"]),
+            "failed beside": (["beside", "flaky"], ["beside again", "flaky again"]),
+            "failed by a bug": (1, ["after"]),
+            "failed by a timeout": ("slow", ["slow again"]),
+            "failed in a loop": ("last", ["last again"]),
+        }.items():
+            assert (await resumed(name), old.effects(name)) == (value, effects), name
         [child] = [name for name in old.statuses if name.startswith("failed in child/")]
         assert await resumed("failed in child") == ("before", "after")
         assert (old.effects("failed in child"), old.effects(child)) == ([], ["after", "flaky again"])
@@ -247,8 +255,13 @@ async def test_failed_runs_resume(old, shop):
         assert await resumed("nightly", retry_failed=True, keep="do", rerun="rollup") == ["good", "bad"]
         assert old.effects("nightly") == ["bad again", "rollup"]
 
-        with pytest.raises(WorkflowConflictError, match="has run its undo steps"):
-            await resumed("undone saga")
+        for name in ("undone saga", "failed undo"):
+            with pytest.raises(WorkflowConflictError, match="has run its undo steps"):
+                await resumed(name)
+
+        with pytest.raises(WorkflowBlockedError, match="other arguments"):
+            await resumed("changed")
+        assert (await resumed("changed", keep="do"), old.effects("changed")) == ("sent", [])
 
 
 async def test_old_runs_fork(old, shop):
@@ -271,7 +284,9 @@ def test_the_command_line_reads_it(old, shop, project):
     shown = project.cli("workflow", "show", "failed again").stdout
     assert "FAILED (superseded)" in shown and shown.rstrip().endswith("shop.OutOfStock: 2 of late missing")
     unfinished = sum(status in ("PENDING", "RUNNING", "BLOCKED") for status in old.statuses.values())
-    assert f"{unfinished} of {unfinished} unfinished runs fit" in project.cli("workflow", "check", "shop").stdout
+    checked = project.cli("workflow", "check", "shop", code=1).stdout
+    assert "changed: its history has the step do" in checked and "failed undo: it was being undone" in checked
+    assert f"{unfinished - 2} of {unfinished} unfinished runs fit" in checked
     assert project.lines("effects") == []
 
 

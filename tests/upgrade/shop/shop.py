@@ -10,6 +10,7 @@ import json
 import os
 import time
 from collections import deque
+from contextlib import suppress
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
 from typing import NamedTuple
@@ -317,6 +318,62 @@ async def fails_twice(waits):
 @workflow.define
 async def fails_in_child():
     return await do.remote("before"), await fails()
+
+
+@workflow.define
+async def fails_beside():
+    return await asyncio.gather(stall.remote("beside"), fails_after("first"))
+
+
+async def fails_after(label):
+    await do.remote(label)
+    await asyncio.sleep(0.1)
+    return await flaky.remote("flaky")
+
+
+@workflow.define
+async def has_a_bug():
+    paid = await Account.get("bugged").deposit.remote(1)
+    return await do.remote("after", paid / (deploy() >= UPGRADED))
+
+
+@workflow.define
+async def times_out():
+    await do.remote("before")
+    async with asyncio.timeout(0.1 if deploy() < UPGRADED else 60):
+        return await stall.remote("slow")
+
+
+@workflow.define
+async def tries_again():
+    for _ in range(2):
+        with suppress(OutOfStock):
+            await flaky.remote("attempt")
+            break
+    return await flaky.remote("last")
+
+
+@workflow.define
+async def retried():
+    with suppress(OutOfStock):
+        await flaky.remote("early", SECOND)
+        await stall.remote("stalled")
+    return await do.remote("later")
+
+
+@workflow.define
+async def changes():
+    async with workflow.saga() as saga:
+        saga.undo(do, "refund", await do.remote("charge", min(deploy(), SECOND)))
+        return await workflow.receive("go")
+
+
+@workflow.define
+async def cannot_undo():
+    async with workflow.saga() as saga:
+        saga.undo(flaky, "refund")
+        await do.remote("charge")
+        raise ValueError("no courier")
 
 
 @af.remote

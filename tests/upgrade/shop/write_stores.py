@@ -63,6 +63,8 @@ async def first_deploy():
         await start(shop.patches, "patched once")
         await start(shop.recovers, "resumed by a run")
         await start(shop.recovers, "being resumed")
+        await start(shop.retried, "resumed in flight")
+        await start(shop.changes, "changed")
         await (await start(shop.fails_twice, "resumed", waits=True)).send("mail", "kept")
         await (await start(shop.fails_twice, "failed again", waits=False)).send("mail", "kept")
         await noted("new_year@2020-01-01T00:00:00+00:00", "greet")
@@ -114,6 +116,11 @@ async def start_runs(shop, workflow):
         "failed together": shop.fails_together,
         "failed in child": shop.fails_in_child,
         "failed locked": shop.fails_locked,
+        "failed beside": shop.fails_beside,
+        "failed by a bug": shop.has_a_bug,
+        "failed by a timeout": shop.times_out,
+        "failed in a loop": shop.tries_again,
+        "failed undo": shop.cannot_undo,
         "nightly": shop.nightly,
         **shop.greeters,
     }.items():
@@ -154,6 +161,8 @@ async def second_deploy():
         await run("unread").send("mail", shop.Size(number, number), key=f"mail {number}")
     for name in ("resumed", "failed again"):
         await run(name).resume()
+    await run("resumed in flight").resume(retry_failed=True)
+    await run("changed").send("go", "sent")
     await run("cancelled").cancel()
     await run("cleaning up").cancel()
     await run("killed").kill()
