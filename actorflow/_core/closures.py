@@ -40,7 +40,7 @@ class Closure:
     def _describe_binding(self, function: Any) -> None:
         if isinstance(function, functools.partial):
             self._note_all({f"argument {index}": value for index, value in enumerate(function.args, 1)})
-            self._note_all(function.keywords)
+            self._note_all(function.keywords | {"its function": getattr(function.func, "__qualname__", None)})
             self._describe_binding(function.func)
         elif not (inspect.isfunction(function) or inspect.isclass(function)):
             owner = getattr(function, "__self__", function)

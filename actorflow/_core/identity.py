@@ -33,7 +33,7 @@ class Identity(NamedTuple):
         return cls(module, qualname, dict(entry.rsplit("=", 1) for entry in bound))
 
 
-def _innermost(function: Any) -> Any:
+def innermost(function: Any) -> Any:
     """The user's own function, inside decorators and partials."""
     while isinstance(function := inspect.unwrap(function), functools.partial):
         function = function.func
@@ -43,7 +43,7 @@ def _innermost(function: Any) -> Any:
 def identify(definition: Definition) -> str:
     """The identity of a decorated function, with the values that it is bound to now."""
     function = definition.__wrapped__
-    inner = _innermost(function)
+    inner = innermost(function)
     named = inner if hasattr(inner, "__qualname__") else type(inner)
     # A decorator's own variables are settings, such as a number of retries, which may be edited.
     closure = Closure(function if inspect.ismethod(function) else inspect.unwrap(function), brief=True)

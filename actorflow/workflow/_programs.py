@@ -16,6 +16,7 @@ from typing import Any, NamedTuple
 from actorflow._cluster.contexts import Context
 from actorflow._core import functions, objects
 from actorflow._core.closures import Closure, differences
+from actorflow._core.identity import innermost
 from actorflow._core.node import Settings
 from actorflow._format import stored
 from actorflow._format.naming import INTERACTIVE, PYTHON, Definition, find_here, is_script, require_python
@@ -26,7 +27,7 @@ from actorflow.workflow._stored import as_payload, decode, value_behind
 
 # The workflows that this process defines, by the home of their runs.
 defined: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-# Those with no name that a function made, oldest first.
+# Those with no name that a function made, or that are of a method or a partial, oldest first.
 _made: dict[str, weakref.WeakKeyDictionary[Any, _Making]] = {}
 _NAME_THEM = "give each its own name with @workflow.define(name=...)"
 
@@ -39,15 +40,16 @@ class _Making:
 
 def register(workflow: Any, named: bool) -> None:
     earlier, defined[workflow._home] = defined.get(workflow._home), workflow
-    if named or "<locals>" not in workflow.__qualname__:
+    is_bound = not inspect.isfunction(inspect.unwrap(workflow.__wrapped__)) or inspect.ismethod(workflow.__wrapped__)
+    if named or not (is_bound or "<locals>" in workflow.__qualname__):
         if earlier:
             earlier._replaced = True
         return
-    closure, code = Closure(workflow.__wrapped__), inspect.unwrap(workflow.__wrapped__).__code__
+    closure, code = Closure(workflow.__wrapped__), innermost(workflow.__wrapped__).__code__
     workflow._variety = closure.digests
     workflow._serial = os.urandom(8).hex() if closure.objects else None
     family = _made.setdefault(workflow._home, weakref.WeakKeyDictionary())
-    if earlier and workflow._address[0] == INTERACTIVE and inspect.unwrap(earlier.__wrapped__).__code__ is not code:
+    if earlier and workflow._address[0] == INTERACTIVE and innermost(earlier.__wrapped__).__code__ is not code:
         family.clear()  # Its cell was run again.
     family[workflow] = _Making((code.co_firstlineno, *closure.objects))
 
@@ -73,8 +75,9 @@ def _own_workflow(details: dict[str, Any]) -> Any:
     """Raises `SerializationError` rather than give one that may have closed over something else."""
     home, variety = details["app_home"], details["variety"]
     latest = defined.get(home)
-    if variety is None or latest is None or latest._variety is None:
+    if latest is None or latest._variety is None:
         return latest
+    variety = variety or {}  # Format 1 noted nothing of a method or a partial.
     take_all = f"@workflow.define(name={home.removeprefix(APP_HOME)!r}) makes one workflow take up all these runs"
     if not (alike := _alike(home, variety)):
         changed = ", ".join(differences(latest._variety, variety))
@@ -84,7 +87,9 @@ def _own_workflow(details: dict[str, Any]) -> Any:
         )
     if same := [workflow for workflow in alike if details["serial"] and workflow._serial == details["serial"]]:
         return same[0]
-    if len({making.identity for making in alike.values()}) > 1:
+    if len({making.identity for making in alike.values()}) > 1 or any(
+        differences(one._variety, next(iter(alike))._variety) for one in alike
+    ):
         raise SerializationError(
             f"{latest.__qualname__} is made more than once, with no data that differs, so it is not known which one "
             f"was started. {take_all}; for new runs, {_NAME_THEM}"

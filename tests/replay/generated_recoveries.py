@@ -1,4 +1,4 @@
-"""Random bodies that fail, and are then resumed, retried and forked, with and without edits.
+"""Random bodies that fail, and are then resumed, retried and forked, with and without edits and crashes.
 
 Each is checked against a ledger outside the store, and against what the body itself saw. Every call has a label, made
 of its place in the program and its turn of each loop, by which the ledger knows it whatever its other arguments are.
@@ -16,9 +16,11 @@ import sys
 import actorflow as af
 from actorflow import workflow
 from actorflow._cluster.access import Access
+from actorflow._core import runtime
 from actorflow._store import journal
 from actorflow._store.records import Kind, moment
 from actorflow.workflow._bridge import on_node
+from actorflow.workflow._engine import Engine
 from actorflow.workflow._stored import decode
 
 NAMES = ["pay", "ship", "note", "twin"]
@@ -33,10 +35,20 @@ class Refused(Exception):
     """The body's own error."""
 
 
+def unload(workflow_id):
+    """Drop a run in the middle of its steps, as a crash would. It is loaded again from its log."""
+    node = runtime.active
+    for execution in list(node.part(Engine).executions.values()):
+        if execution.row.id == workflow_id:
+            node.loop.call_soon(lambda found=execution: found.closed or found.hand_back())
+
+
 async def perform(seed, label, flavour, extra):
     world, key = worlds[seed], workflow.current().step_key
     for _ in range(world.rng.randrange(4)):
         await asyncio.sleep(0.001)
+    if seed % 2 and world.rng.random() < 0.15:
+        unload(workflow.current().workflow_id)
     world.attempts.append((label, flavour, extra, key))
     if label in world.broken:
         raise Down(label)

@@ -1,0 +1,539 @@
+"""What a resume or fork keeps, what it asks, and what the answers do."""
+
+import asyncio
+import contextlib
+import functools
+
+import pytest
+from replay_support import a_node, reaches, why_blocked
+from support import eventually
+
+import actorflow as af
+from actorflow import workflow
+from actorflow.workflow import WorkflowConflictError
+
+
+class Shop:
+    """Makes steps by name. Each notes its effect, and fails while it is among the broken ones."""
+
+    def __init__(self):
+        self.effects, self.keys, self.broken = [], [], set()
+
+    def step(self, name, **options):
+        async def run(*args):
+            effect = " ".join(map(str, (name, *args)))
+            self.keys.append((effect, workflow.current().step_key))
+            if effect in self.broken or name in self.broken:
+                raise ConnectionError(effect)
+            self.effects.append(effect)
+            return effect
+
+        return af.remote(name=name, **options)(run)
+
+    def __call__(self, name, *args):
+        return self.step(name).remote(*args)
+
+    async def failed(self, flow, *broken):
+        """A run that has ended while these were broken. They work again, and the effects so far are forgotten."""
+        self.broken = set(broken)
+        run = await flow.start()
+        await asyncio.gather(run.result(), return_exceptions=True)
+        self.broken = set()
+        self.effects.clear()
+        return run
+
+    def count_keys(self, effect):
+        return len({key for name, key in self.keys if name == effect})
+
+
+@pytest.fixture
+def shop():
+    return Shop()
+
+
+async def refusal(going_on):
+    with pytest.raises(WorkflowConflictError) as raised:
+        await going_on
+    return str(raised.value)
+
+
+@pytest.fixture
+def order(shop):
+    @workflow.define
+    async def order():
+        await shop("reserve")
+        await shop("charge")
+        try:
+            await shop("ship")
+        except ConnectionError:
+            await shop("refund")
+            raise
+
+    return order
+
+
+async def test_a_refunded_order_is_shipped_only_once_it_is_charged_again(storage, app, shop, order):
+    run = await shop.failed(order, "ship")
+    before = await run.steps()
+    for answer in ({}, {"rerun": "all"}, {"rerun": "refund"}, {"keep": "charge"}):
+        question = await refusal(run.resume(**answer))
+        assert "refund (1 call: step 3)" in question and "reserve (1 call: step 0), charge (1 call: step 1)" in question
+        assert "rerun=['charge'] (--rerun charge)" in question and "keep=['refund'] (--keep refund)" in question
+    assert (await run.status(), await run.steps()) == (workflow.FAILED, before)
+    await (await run.resume(rerun=["charge"])).result()
+    assert (shop.effects, shop.count_keys("charge"), shop.count_keys("ship")) == (["charge", "ship"], 2, 1)
+    assert [(step.name, step.status, step.superseded) for step in await run.steps()] == [
+        ("reserve", "SUCCESSFUL", False),
+        ("charge", "SUCCESSFUL", True),
+        ("ship", "FAILED", True),
+        ("refund", "SUCCESSFUL", True),
+        ("charge", "SUCCESSFUL", False),
+        ("ship", "SUCCESSFUL", False),
+    ]
+
+
+async def test_a_second_charge_is_refunded_too(app, shop, order):
+    run = await shop.failed(order, "ship")
+    shop.broken = {"ship"}
+    await reaches(await run.resume(rerun="charge"), workflow.FAILED)
+    assert (shop.effects, shop.count_keys("refund")) == (["charge", "refund"], 2)
+    assert "refund (1 call: step 6)" in await refusal(run.resume())
+
+
+async def test_a_refund_that_failed_may_still_have_undone_the_charge(app, shop, order):
+    assert "called refund" in await refusal((await shop.failed(order, "ship", "refund")).resume())
+
+
+async def test_wrong_answers_are_refused(app, shop, order):
+    run = await shop.failed(order, "ship")
+    for answer, error, text in [
+        ({"rerun": "chrage"}, ValueError, "did you mean 'charge'"),
+        ({"rerun": 9}, ValueError, "has no step 9"),
+        ({"rerun": "charge", "keep": ["charge"]}, ValueError, "in both"),
+        ({"keep": True}, TypeError, "keep takes"),
+    ]:
+        with pytest.raises(error, match=text):
+            await run.resume(**answer)
+    assert await run.status() == workflow.FAILED
+
+
+@pytest.mark.parametrize("failure", ["its own error", "a timeout", "a sibling's error"])
+async def test_any_failure_makes_a_handlers_step_a_question(app, shop, failure):
+    async def clean_up():  # It hears an error of its own, inside the `finally` of its caller.
+        with contextlib.suppress(ConnectionError):
+            await shop("flush")
+        await shop("unlock")
+
+    async def locked():
+        await shop("lock")
+        try:
+            if failure == "its own error":
+                raise ValueError
+            await workflow.publish("locked", True)
+            await workflow.receive("never", timeout=0.01 if failure == "a timeout" else None)
+        finally:
+            await clean_up()
+
+    @workflow.define
+    async def job():
+        async with asyncio.TaskGroup() as group:
+            group.create_task(locked())
+            if failure == "a sibling's error":
+                await workflow.handle(workflow.current().workflow_id).get("locked")
+                await shop("other")
+
+    run = await shop.failed(job, "other", "flush")
+    assert "unlock (1 call" in (await refusal(run.resume())).partition("While it handled the error")[2]
+
+
+async def test_on_resume_answers_once_in_the_code(app, shop):
+    lock, unlock = (shop.step(name, on_resume="rerun") for name in ("lock", "unlock"))
+    notify = shop.step("notify", on_resume="keep")
+
+    @workflow.define
+    async def job():
+        await lock.remote()
+        try:
+            await shop("work")
+        finally:
+            await unlock.remote()
+            await notify.remote()
+
+    await (await (await shop.failed(job, "work")).resume()).result()
+    assert shop.effects == ["lock", "work", "unlock"]
+
+
+async def test_on_resume_that_is_added_after_the_failure_counts(app, shop):
+    @workflow.define
+    async def job():
+        await asyncio.gather(shop("load"), return_exceptions=True)
+        await shop("sum up")
+
+    run = await shop.failed(job, "load")
+    assert "sum up" in await refusal(run.resume(retry_failed=True))
+    shop.step("sum up", on_resume="rerun")
+    await (await run.resume(retry_failed=True)).result()
+    assert shop.effects == ["load", "sum up"]
+
+
+async def test_a_step_that_fails_inside_a_handler_for_something_else_is_a_plain_failure(app, shop):
+    @workflow.define
+    async def job():
+        try:
+            {}["cached"]
+        except KeyError:
+            await shop("fetch")
+
+    await (await (await shop.failed(job, "fetch")).resume()).result()
+    assert shop.effects == ["fetch"]
+
+
+async def test_steps_that_ran_before_the_body_looked_at_the_error_are_no_question(app, shop):
+    @workflow.define
+    async def job():
+        early = shop("early")
+        await shop("second")
+        await shop("third")
+        await early
+
+    await (await (await shop.failed(job, "early")).resume()).result()
+    assert shop.effects == ["early"]
+
+
+@pytest.mark.parametrize("through_tasks", [False, True])
+async def test_a_plain_resume_retries_the_rest_of_a_failed_gather(app, shop, through_tasks):
+    async def load(number):
+        return await shop("load", number)
+
+    @workflow.define
+    async def job():
+        loads = [asyncio.ensure_future(load(number) if through_tasks else shop("load", number)) for number in range(4)]
+        try:
+            return await asyncio.gather(*loads)
+        finally:
+            await asyncio.wait(loads)
+
+    run = await shop.failed(job, "load 0", "load 2", "load 3")
+    assert await (await run.resume()).result() == [f"load {number}" for number in range(4)]
+    assert sorted(shop.effects) == ["load 0", "load 2", "load 3"]
+
+
+@pytest.mark.parametrize("draw", [workflow.uuid4, workflow.random, workflow.now])
+@pytest.mark.parametrize("drawn", ["before the step that fails", "after it"])
+async def test_the_next_persons_pay_is_kept_whatever_was_drawn_for_it(app, shop, draw, drawn):
+    @workflow.define
+    async def payroll():
+        for who in ("ann", "bob", "cat", "dan"):
+            with contextlib.suppress(ConnectionError):
+                value = draw() if drawn != "after it" else None
+                await shop("look up", who)
+                await shop("pay", who, value or draw())
+
+    run = await shop.failed(payroll, "look up bob")
+    assert "look up (2 calls: step 3, 5), pay (2 calls: step 4, 6)" in await refusal(run.resume(retry_failed=True))
+    await (await run.resume(retry_failed=True, keep="all")).result()
+    assert [effect.split()[-2 if "up" in effect else 0] for effect in shop.effects] == ["up", "pay"]
+    assert shop.effects[1].startswith("pay bob")
+    assert len({effect.split(maxsplit=2)[2] for effect, _ in shop.keys if effect.startswith("pay")}) == 4
+
+
+async def test_draws_that_may_have_shifted_block_the_run_before_any_is_used(app, shop):
+    @workflow.define
+    async def payroll():
+        for who in ("bob", "cat"):
+            with contextlib.suppress(ConnectionError):
+                first = workflow.uuid4()
+                await shop("look up", who)
+                await shop("pay", who, first, workflow.uuid4())
+
+    run = await shop.failed(payroll, "look up bob")
+    assert "unused result of the step pay" in await why_blocked(await run.resume(retry_failed=True, keep="all"))
+    assert shop.effects == ["look up bob"]
+
+
+async def test_a_name_in_question_reruns_only_the_calls_in_question_and_an_index_only_one(app, shop):
+    @workflow.define
+    async def job():
+        await shop("report", 1)
+        await asyncio.gather(shop("load"), return_exceptions=True)
+        await shop("report", 2)
+
+    run = await shop.failed(job, "load")
+    await (await run.resume(retry_failed=True, rerun="report")).result()
+    await (await run.resume(rerun=[0])).result()
+    await (await run.resume(rerun=["report"])).result()
+    assert shop.effects == ["load", "report 2", "report 1", "report 1", "report 2"]
+
+
+async def test_a_retry_loop_of_the_body_does_not_pay_twice(app, shop):
+    @workflow.define
+    async def job():
+        for _ in range(3):
+            with contextlib.suppress(ConnectionError):
+                return await shop("pay")
+            await workflow.publish("retrying", True)
+            await workflow.receive("again")
+        return None
+
+    shop.broken = {"pay"}
+    await (run := await job.start()).get("retrying")
+    shop.broken = set()
+    await run.send("again")
+    await run.result()
+    assert "failed and then succeeded" in await refusal(run.resume(retry_failed=True))
+    assert await (await run.resume(retry_failed=True, keep="pay")).result() == "pay"
+    assert shop.effects == ["pay"]
+
+
+async def test_a_later_turns_result_is_not_given_to_a_call_with_the_same_arguments(app, shop):
+    @workflow.define
+    async def job():
+        for who in ("bob", "cat"):
+            with contextlib.suppress(ConnectionError):
+                await shop("log in", who)
+                await shop("read balance")
+
+    run = await shop.failed(job, "log in bob")
+    assert "later turn of a loop" in await why_blocked(await run.resume(retry_failed=True, keep="all"))
+    await (await run.resume(rerun="read balance")).result()
+    assert shop.effects == ["log in bob", "read balance"]
+
+
+@pytest.mark.parametrize(("answer", "effects"), [("keep", ["ship"]), ("rerun", ["charge 6", "ship"])])
+@pytest.mark.parametrize("state", ["failed", "waiting"])
+async def test_a_changed_argument_blocks_until_it_is_answered(shop, state, answer, effects):
+    amounts = [5]
+
+    @af.remote
+    async def charge(amount, currency="EUR"):
+        shop.effects.append(f"charge {amount}")
+        return amount
+
+    @workflow.define(name="edited")
+    async def job():
+        charged = await charge.remote(1), await charge.remote(amounts[-1])
+        await workflow.receive("go")
+        await shop("ship")
+        return charged
+
+    async with a_node():
+        shop.broken = {"ship"}
+        await reaches(run := await job.start(), waiting_for="go")
+        if state == "failed":
+            await run.send("go")
+            await reaches(run, workflow.FAILED)
+    amounts.append(6)
+    shop.broken, shop.effects = set(), []
+    async with a_node():
+        await (run.resume() if state == "failed" else run.send("go"))
+        assert "charge with other arguments (the argument `amount` differs)" in await why_blocked(run)
+        assert await (await run.resume(**{answer: "charge"})).result() == (1, 5 if answer == "keep" else 6)
+    assert shop.effects == effects
+
+
+async def test_what_is_published_and_emitted_after_the_failure_is_made_anew(storage, app, shop):
+    @workflow.define
+    async def job():
+        await workflow.emit("events", "began")
+        await workflow.publish("state", "working")
+        try:
+            await shop("export")
+        except ConnectionError:
+            await workflow.publish("state", "failed")
+            await workflow.publish("why", "down")
+            await workflow.emit("events", "failed")
+            raise
+        await workflow.emit("events", "done")
+
+    await (run := await (await shop.failed(job, "export")).resume()).result()
+    assert [item.value async for item in run.stream("events")] == ["began", "failed", "done"]
+    assert await run.get("state") == "working"
+    with pytest.raises(KeyError):
+        await run.get("why")
+
+
+async def test_an_interrupted_step_stays_visible_and_keeps_its_key(app, shop, gates, calls):
+    @af.remote
+    async def slow():
+        calls.append(workflow.current().step_key)
+        await gates["go"].wait()
+
+    @workflow.define
+    async def job():
+        running = slow.remote()
+        await shop(await workflow.receive("name"))
+        await running
+
+    shop.broken = {"ship"}
+    run = await job.start()
+    await eventually(lambda: calls)
+    await run.send("name", "ship")
+    await reaches(run, workflow.FAILED)
+    shop.broken = set()
+    gates["go"].set()
+    await (await run.resume()).result()
+    assert [step.status for step in await run.steps() if step.name == "slow"] == ["CANCELED", "SUCCESSFUL"]
+    assert calls == [calls[0]] * 2
+
+
+async def test_a_graph_asks_nothing_and_runs_the_descendants_of_a_retried_node_again(app, shop):
+    @af.remote
+    async def done(outcome):
+        shop.effects.append("done")
+
+    @af.remote
+    async def report(nothing, other):
+        shop.effects.append("report")
+
+    @workflow.define
+    async def job():
+        load = shop.step("load").options(**workflow.options(catch_exceptions=True))
+        return report.bind(done.bind(load.bind()), shop.step("other").bind())
+
+    run = await shop.failed(job, "load")
+    await (await run.resume(retry_failed=True)).result()
+    await (await run.resume(rerun="other")).result()
+    assert shop.effects == ["load", "done", "report", "other", "report"]
+
+
+async def test_a_parent_asks_its_childrens_questions_and_passes_the_answers_on(storage, app, shop, order):
+    @workflow.define
+    async def parent():
+        await order()
+
+    run = await shop.failed(parent, "ship")
+    assert "In its child" in await refusal(run.resume())
+    assert {info.status for info in await workflow.find()} == {workflow.FAILED}
+    await (await run.resume(rerun="charge")).result()
+    assert (shop.effects, len(await workflow.find())) == (["charge", "ship"], 2)
+
+
+@pytest.fixture
+def trip(shop):
+    @workflow.define
+    async def trip():
+        await shop("quote")
+        async with workflow.saga() as saga:
+            await shop("hotel")
+            saga.undo(shop.step("cancel hotel"))
+            await shop("flight")
+
+    return trip
+
+
+async def test_a_child_that_was_undone_is_started_anew_only_when_it_is_named(app, shop, trip):
+    @workflow.define
+    async def parent():
+        await trip()
+
+    run = await shop.failed(parent, "flight")
+    assert "rerun=[0]" in await refusal(run.resume())
+    await (await run.resume(rerun=[0])).result()
+    assert shop.effects == ["quote", "hotel", "flight"]
+
+
+@pytest.mark.parametrize("from_step", [2, 3, 4])
+async def test_a_fork_keeps_no_step_that_a_saga_has_undone(app, shop, trip, from_step):
+    await (await (await shop.failed(trip, "flight")).fork(from_step)).result()
+    assert shop.effects == ["hotel", "flight"]
+
+
+async def test_a_fork_asks_what_a_handler_undid(storage, app, shop, order):
+    run = await shop.failed(order, "ship")
+    assert "called refund" in await refusal(run.fork(2))
+    assert len(await workflow.find()) == 1
+    await (await run.fork(2, rerun="charge")).result()
+    await (await run.fork(0)).result()
+    assert shop.effects == ["charge", "ship", "reserve", "charge", "ship"]
+
+
+@pytest.mark.parametrize("bug", [NameError, AttributeError, TypeError, ImportError])
+async def test_a_bug_in_the_body_blocks_a_saga_and_undoes_nothing(shop, bug):
+    bugs = [bug]
+
+    @workflow.define(name="buggy")
+    async def job():
+        async with workflow.saga() as saga:
+            await shop("charge")
+            saga.undo(shop.step("refund"))
+            for kind in bugs:
+                raise kind("oops")
+
+    async with a_node():
+        run = await job.start()
+        assert f"{bug.__name__}: oops" in await why_blocked(run)
+        assert "undo steps" in await refusal(run.cancel())
+    bugs.clear()
+    async with a_node():
+        await run.result()
+    assert shop.effects == ["charge"]
+
+
+async def test_the_same_errors_from_a_step_or_outside_a_saga_are_failures(app, shop):
+    @af.remote
+    async def wrong():
+        raise TypeError
+
+    @workflow.define
+    async def job(in_saga):
+        async with workflow.saga() as saga:
+            if not in_saga:
+                raise TypeError
+            saga.undo(shop.step("refund"))
+            await wrong.remote()
+
+    for in_saga in (True, False):
+        with pytest.raises(TypeError):
+            await job(in_saga)
+    assert shop.effects == ["refund"]
+
+
+async def fetch_from(region, day):
+    return f"{region} {day}"
+
+
+class Source:
+    def __init__(self, region):
+        self.region = region
+
+    async def fetch(self, day):
+        return f"{self.region} {day}"
+
+
+def closing_over(region):
+    async def fetch(day):
+        return f"{region} {day}"
+
+    return fetch
+
+
+def with_a_client(region):
+    client = type("Client", (), {"region": region})()
+
+    async def fetch(day):
+        return f"{client.region} {day}"
+
+    return fetch
+
+
+MAKERS = [functools.partial(functools.partial, fetch_from), lambda region: Source(region).fetch, closing_over]
+
+
+@pytest.mark.parametrize("make", [*MAKERS, with_a_client], ids=["partial", "method", "closure", "client"])
+async def test_two_steps_of_one_name_never_get_each_others_results(app, shop, make):
+    sources = {region: af.remote(make(region)) for region in ("eu", "us")}
+
+    @workflow.define
+    async def report():
+        found = []
+        for region, fetch in sources.items():
+            with contextlib.suppress(ConnectionError):
+                await shop("log in", region)
+                found.append(await fetch.remote("monday"))
+        return found
+
+    run = await (await shop.failed(report, "log in eu")).resume(retry_failed=True, keep="all")
+    if make is with_a_client:
+        assert "give each a name=" in await why_blocked(run)
+        await run.resume(rerun="fetch")
+    assert await run.result() == ["eu monday", "us monday"]
