@@ -246,7 +246,10 @@ class Homes:
         await self._leave_deleted_release(home)
         if home.failed_starts >= FAILED_STARTS and not home.context.app:
             home.failed_starts = 0
-            why = f"no process could be started for it: {home.failure}. Mend that, then resume it"
+            why = (
+                f"no process could be started for it: {home.failure}. See the manager's log, check that "
+                f"{home.context.python} has this release of actorflow, then resume it"
+            )
             await store.write(control.block_home, home.id, why)
         elif not home.child and (due.claimable or due.next_time or home.context.app) and home.may_start():
             self._ensure(home)

@@ -24,16 +24,17 @@ from actorflow._format.naming import Definition
 from actorflow._format.secrets import holds_secret
 
 _VALUES = (str, bytes, numbers.Number, type(None), enum.Enum, os.PathLike, date, time, timedelta, tzinfo, UUID, range)
-_MOST_PARTS = 1000
+_MOST_PARTS, _DEEPEST = 1000, 20
 
 
 class Closure:
     def __init__(self, function: Any, brief: bool = False) -> None:
-        """If `brief`, the data past the first thousand parts counts as other objects do."""
+        """If `brief`, the data past the first thousand parts, or twenty levels deep, counts as other objects do."""
         self.digests: dict[str, str] = {}  # By variable, so that an edit may add or remove some.
         self.objects: list[int] = []  # The ids of what is not data. The function keeps those alive.
         self._seen: set[int] = set()
         self._parts_left = _MOST_PARTS if brief else math.inf
+        self._deepest = _DEEPEST if brief else math.inf
         self._describe_binding(function)
         self._describe("", function)
 
@@ -45,7 +46,9 @@ class Closure:
         elif not (inspect.isfunction(function) or inspect.isclass(function)):
             owner = getattr(function, "__self__", function)
             self._note_all({"self": owner if isinstance(owner, (type, ModuleType, *_VALUES)) else type(owner)})
-            state: Any = None if isinstance(owner, type | ModuleType) else object.__getstate__(owner)
+            state: Any = None
+            with suppress(TypeError):  # Its state is all in C.
+                state = None if isinstance(owner, type | ModuleType) else object.__getstate__(owner)
             for attributes in filter(None, state if isinstance(state, tuple) else [state]):
                 self._note_all({f"self.{name}": value for name, value in attributes.items()})
 
@@ -62,6 +65,9 @@ class Closure:
         if isinstance(value, ModuleType):
             return value.__name__
         if id(value) in self._seen:
+            return None
+        if len(self._seen) >= self._deepest:
+            self.objects.append(id(value))
             return None
         self._seen.add(id(value))
         try:

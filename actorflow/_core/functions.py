@@ -139,8 +139,9 @@ class RemoteFunction(Configurable, Generic[P, Out_co]):
         super().__init__(function, given)
         origins.add(self._address[0])
         self._identity = identify(self)  # Now, before running anything can change what it is bound to.
+        resume_answers.pop(known_as := self._given.get("name") or self._identity, None)
         if answer := self._given.get("on_resume"):
-            resume_answers[self._given.get("name") or self._identity] = answer
+            resume_answers[known_as] = answer
 
     def _kind(self) -> str:
         return "a task"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from actorflow._durable.inner_calls import Origin, Record
 from actorflow._durable.visits import Link, key_of_step
-from actorflow._store import actors, journal
+from actorflow._store import actors, journal, queries
 from actorflow._store.actors import Address, Posted, Posting
 from actorflow._store.records import RUN_DIGITS, STEP_KEY
 from actorflow._store.sql import Tx
@@ -25,6 +25,7 @@ class Maker(NamedTuple):
     generation: int | None = None
     at: float = 0  # When the step last posted it.
     due_at: float | None = None
+    epoch: int | None = None
 
 
 class Request(NamedTuple):
@@ -90,14 +91,22 @@ def withdraw_if_unwanted(tx: Tx, address: Address) -> bool:
     return True
 
 
+def _is_catching_up(tx: Tx, maker: Maker) -> bool:
+    """Whether the run has lost the owner that posted the call, and a live node is to take it up."""
+    row = None if maker.epoch is None else queries.standing(tx, [maker.run]).get(maker.run)
+    return bool(row and row.status == "RUNNING" and (row.owner is None or row.epoch != maker.epoch))
+
+
 def hold_back(tx: Tx, address: Address) -> bool:
     """Whether a step's delayed call that is due must not be made now.
 
-    If its run has been sent something since, which may make the body drop the step, it waits to be posted again.
+    It waits to be posted again if the body may yet drop the step: for something that its run has been sent, or for a
+    timer that fell due while the run had no owner.
     """
     if withdraw_if_unwanted(tx, address) or not (found := _delayed_by_step(tx, address)):
         return True
-    if in_doubt := actors.was_sent_to(tx, found.maker.run, found.maker.at, found.due_at()):
+    maker = found.maker
+    if in_doubt := actors.was_sent_to(tx, maker.run, maker.at, found.due_at()) or _is_catching_up(tx, maker):
         actors.postpone(tx, found.row.id, tx.now + _POSTPONED)
     return in_doubt
 
@@ -119,7 +128,7 @@ def post_step(tx: Tx, posting: Posting, request: Request, run: int, epoch: int, 
     if found and not (found.is_of(run, step_key) and _is_current(found.maker, generation)):
         found = None
     due_at = min(posting.due_at, found.due_at()) if found else posting.due_at
-    stored = request._replace(maker=Maker(run, step_key, generation, tx.now, due_at)).encoded()
+    stored = request._replace(maker=Maker(run, step_key, generation, tx.now, due_at, epoch)).encoded()
     return actors.repost(tx, found.row.id, stored, due_at) if found else post(tx, posting._replace(request=stored))
 
 

@@ -61,6 +61,11 @@ def message_of(error: BaseException) -> str:
         return "<str() of this exception failed>"
 
 
+def summarize(error: BaseException) -> str:
+    """The error's type and message, for use within a sentence."""
+    return f"{type(error).__name__}({message_of(error)!r})"
+
+
 def _shorten(text: str) -> str:
     if len(text) <= MAX_TEXT:
         return text

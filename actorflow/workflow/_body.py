@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 
 from actorflow._core import runtime
 from actorflow._core.calls import Plan, new_call
+from actorflow._format.errors import summarize
 from actorflow._format.values import Namespace, preferred
 from actorflow._store.details import Mismatch, Recovery
 from actorflow._store.records import EFFECTS, SLEEP, TIMEOUT, Fact, Kind, RunRow, StepTag
@@ -290,7 +291,7 @@ class Body(BodyLoop, runtime.Scope):
         """A body that has ended must not have gone further when its log was written."""
         for fact in unread:
             if fact.seen >= self.position and fact.kind not in (Kind.PATCH, Kind.STOPPED):
-                how = f"raises {self.outcome!r}" if isinstance(self.outcome, BaseException) else "ends"
+                how = f"raises {summarize(self.outcome)}" if isinstance(self.outcome, BaseException) else "ends"
                 what = _spell(fact.name) if fact.kind < Kind.MESSAGE else "more"
                 self.refuse(f"its history has {what} at position {fact.position}, but the code now {how}. {ADVICE}")
 

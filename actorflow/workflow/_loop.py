@@ -15,6 +15,8 @@ import zlib
 from collections.abc import Callable, Hashable
 from typing import Any, NoReturn
 
+from actorflow._format.errors import summarize
+
 _MAX_TURNS = 1_000_000
 _UNWIND_ROUNDS = 100
 log = logging.getLogger("actorflow")
@@ -159,7 +161,7 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
                 except SystemExit:
                     pass  # The task that raised it has it as its outcome.
                 except Exception as error:
-                    self.refuse(f"a callback in it raised {error!r}")
+                    self.refuse(f"a callback in it raised {summarize(error)}")
         self.refuse("it spins without waiting for a step, a timer or a message")
 
     def unwind(self) -> bool:

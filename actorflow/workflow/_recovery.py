@@ -211,7 +211,9 @@ class Planner:
             self.questions.append(self._ask_about_clean_ups(open_, kept))
 
     def _ask_about_clean_ups(self, clean_ups: list[Entry], earlier: list[Entry]) -> str:
-        text = f"While it handled the error, it called {self._listed(clean_ups)}."
+        is_sure = all(entry.details.handling for entry in clean_ups)  # Format 1 did not note it.
+        when = "While it handled the error" if is_sure else "After the error, perhaps while handling it"
+        text = f"{when}, it called {self._listed(clean_ups)}."
         if not earlier:
             return f"{text}\n{_choices(clean_ups)}"
         return (

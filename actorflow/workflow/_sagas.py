@@ -6,7 +6,7 @@ import asyncio
 from types import TracebackType
 from typing import Any, Self
 
-from actorflow._format.errors import describe
+from actorflow._format.errors import describe, summarize
 from actorflow.workflow._body import Body, current_body
 
 
@@ -67,7 +67,7 @@ class Saga:
         if failures:
             body.final_fault = True
             body.refuse(
-                f"it was being undone after {cause!r}, and the undo step {''.join(failures)}"
+                f"it was being undone after {summarize(cause)}, and the undo step {''.join(failures)}"
                 "Undo that by hand, then cancel the run"
             )
 

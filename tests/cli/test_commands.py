@@ -147,6 +147,44 @@ def test_a_run_is_started_sent_to_forked_and_followed_on_a_terminal(project):
     assert len(as_json("stop")["stopped"]) == 1
 
 
+ORDER = """
+import os, sys
+import actorflow as af
+from actorflow import workflow
+
+@af.remote
+def act(name):
+    assert name != "ship" or os.path.exists("fixed")
+    with open("effects", "a") as effects:
+        print(name, file=effects)
+
+@workflow.define
+async def order():
+    await act.options(name="charge").remote("charge")
+    try:
+        await act.options(name="ship").remote("ship")
+    except AssertionError:
+        await act.options(name="refund").remote("refund")
+        raise
+
+if __name__ == "__main__":
+    workflow.run(order.bind(), workflow_id=sys.argv[1], rerun=sys.argv[2:])
+"""
+
+
+def test_a_resume_is_answered_from_the_command_line_or_the_script(project):
+    for workflow_id in "ab":
+        project.run(ORDER, workflow_id, code=1)
+    project.write("fixed", "")
+    assert "--rerun charge" in project.run(ORDER, "a", code=1).stderr
+    assert project.cli("workflow", "resume", "--all", "--include-failed", code=1).stderr.count("--keep refund") == 2
+    assert project.lines("effects") == ["charge", "refund"] * 2
+    project.run(ORDER, "a", "charge")
+    project.cli("workflow", "resume", "b", "--rerun", "0, refund")
+    assert project.lines("effects")[4:] == ["charge", "ship"] * 2
+    assert project.cli("workflow", "show", "b").stdout.count("(superseded)") == 3
+
+
 def test_the_demo_runs(project):
     examples = Path(__file__).parents[2] / "examples"
     for name in ("demo.py", "word_index.py"):

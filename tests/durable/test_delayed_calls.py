@@ -1,6 +1,7 @@
 """A delayed call is made unless it was cancelled, and its maker can wait until it is on disk."""
 
 import asyncio
+import time
 
 import pytest
 from durable_bank import Account
@@ -9,9 +10,12 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
+from actorflow._store.store import Store
 from actorflow.exceptions import TaskCancelledError
+from actorflow.workflow import _engine
 
 alice = Account.get("alice")
+
 HOUR = 3600
 
 
@@ -79,6 +83,26 @@ async def test_it_outlives_its_node_unless_the_run_is_ended_while_nobody_has_it(
         if ending:
             await ENDINGS[ending](run)
     assert await notes_once_due() == ([] if ending else ["fee"])
+
+
+@workflow.define
+async def waived():
+    fee = alice.note.options(delay=2 * HOUR).remote("fee")
+    await asyncio.sleep(HOUR)
+    fee.cancel()
+
+
+async def test_after_downtime_it_does_not_beat_the_earlier_timer_that_cancels_it(monkeypatch):
+    async with af.Node(grace=0):
+        run = await waived.start()
+        await eventually(stored)
+    monkeypatch.setattr(Store, "now", lambda store: time.time() + 3 * HOUR)
+    monkeypatch.setattr(_engine, "CLAIM_BATCH", 0)  # The call is looked at before the run is taken up.
+    async with af.Node():
+        assert await alice.read.remote() == []
+        monkeypatch.setattr(_engine, "CLAIM_BATCH", 1)
+        await run.result()
+        assert (await alice.read.remote(), stored()) == ([], [])
 
 
 @pytest.mark.parametrize("key", [None, "fee-1"])

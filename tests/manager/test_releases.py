@@ -12,6 +12,7 @@ from runs_support import PRELUDE, kill_managers, live, reaches, row_of
 from support import until
 
 from actorflow import workflow
+from actorflow._store import location
 
 FLOWS = """
 @af.remote
@@ -132,3 +133,14 @@ def test_a_run_started_in_a_release_by_its_real_path_stays_there(project):
     releases.deploy(2)
     project.cli("workflow", "resume", "a", "--detach")
     assert result()[:2] == [1, "1"]
+
+
+def test_the_default_store_outlasts_a_release(tmp_path, monkeypatch):
+    monkeypatch.delenv("ACTORFLOW_STORAGE")
+    for number in "123":
+        (tmp_path / "releases" / number).mkdir(parents=True)
+    (tmp_path / "releases/3/.actorflow").mkdir()
+    (tmp_path / "current").symlink_to("releases/2")
+    for release, folder in {"releases/1": "", "current": "", "releases/3": "releases/3"}.items():
+        monkeypatch.chdir(tmp_path / release)
+        assert location.shown(location.locate(None)) == str(tmp_path / folder / ".actorflow")

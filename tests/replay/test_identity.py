@@ -1,7 +1,10 @@
 """Steps and workflows that share a bare name are told apart, and one that has only moved is still itself."""
 
 import functools
+import operator
+from unittest.mock import Mock
 
+import numpy
 import pytest
 from replay_support import a_node, reaches, why_blocked
 
@@ -105,6 +108,14 @@ async def test_a_workflow_goes_on_with_what_it_was_bound_to(make):
     async with a_node():
         await run.send("approved")
         assert await run.result() == "north"
+
+
+def test_anything_callable_can_still_be_a_task():
+    deep = None
+    for _ in range(5000):
+        deep = [deep]
+    callables = [len, numpy.sin, "text".upper, [].append, operator.itemgetter(0), Mock(), functools.partial(len, deep)]
+    assert all(af.remote(function, mode="loop") for function in callables)
 
 
 def retrying(times):

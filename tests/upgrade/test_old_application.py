@@ -301,3 +301,14 @@ async def test_the_dashboard_shows_every_run(old, shop):
                 pages[name] = await response.text()
         assert "2 of flaky missing" in pages["failed"]
         assert "c-7" in pages["values"]
+
+
+async def test_a_blocked_run_that_may_have_a_saga_must_be_killed(old, shop):
+    async with upgraded(shop):
+        with pytest.raises(WorkflowBlockedError):
+            await resumed("changed")
+        with pytest.raises(WorkflowConflictError, match="undo steps pending"):
+            await run("changed").cancel()
+        await run("changed").kill()
+        await run("failed undo").cancel()
+        assert await run("changed").status() == await run("failed undo").status() == "CANCELED"

@@ -59,6 +59,35 @@ async def test_a_run_is_started_steered_and_read_under_any_id(storage):
         assert (len(first["runs"]), [run["id"] for run in second["runs"]], second["next"]) == (3, [".."], None)
 
 
+async def test_a_resume_or_fork_is_refused_until_its_question_is_answered(client):
+    effects = []
+
+    @af.remote
+    async def act(name):
+        effects.append(name)
+        assert effects != ["charge", "ship"]
+
+    @workflow.define
+    async def order():
+        await act.options(name="charge").remote("charge")
+        try:
+            await act.options(name="ship").remote("ship")
+        except AssertionError:
+            await act.options(name="refund").remote("refund")
+            raise
+
+    await asyncio.gather(order.options(workflow_id="o")(), return_exceptions=True)
+    assert "called refund" in await refusal(client, "run/resume", {}, 409, id="o")
+    assert "called refund" in await refusal(client, "run/fork", {"from_step": 1}, 409, id="o")
+    assert "no step named" in await refusal(client, "run/resume", {"keep": "rfund"}, 400, id="o")
+    assert await call(client, "run/fork", {"from_step": 1, "id": "f", "keep": "all"}, 201, id="o") == {"id": "f"}
+    await workflow.handle("f").result()
+    await call(client, "run/resume", {"rerun": [0]}, 202, id="o")
+    await workflow.handle("o").result()
+    assert effects == ["charge", "ship", "refund", "ship", "charge", "ship"]
+    assert [step["superseded"] for step in (await call(client, "run", id="o"))["steps"]] == [True] * 3 + [False] * 2
+
+
 async def test_runs_are_cancelled_and_resumed(client):
     await approval.options(workflow_id="waiting").start()
     await call(client, "run/cancel", {}, 202, id="waiting")

@@ -68,7 +68,7 @@ async function refresh(isAsked) {
 function tell(text) {
   notice.textContent = text;
   clearTimeout(noticeTimer);
-  noticeTimer = setTimeout(() => (notice.textContent = ""), 6000);
+  noticeTimer = setTimeout(() => (notice.textContent = ""), 6000 + 80 * text.length); // Long enough to read.
 }
 
 // What was typed as JSON is checked here but sent as typed, since JavaScript would round its large integers.
