@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import weakref
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -22,6 +23,8 @@ Out_co = TypeVar("Out_co", covariant=True)  # What `.remote` gives.
 origins: set[str] = set()
 # What the functions of this process say in `on_resume`, by identity. It holds for calls that were made before it did.
 resume_answers: dict[str, str] = {}
+# A function of this process for each name that one has as a step.
+by_step_name: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
 
 
 class Checker:
@@ -55,6 +58,10 @@ def facts_about(function: Any) -> dict[str, bool]:
         "is_async": asynchronous_generator or inspect.iscoroutinefunction(function),
         "is_generator": asynchronous_generator or inspect.isgeneratorfunction(function),
     }
+
+
+def step_name(function: Definition) -> str:
+    return str(getattr(function, "_given", {}).get("name") or function.__name__)
 
 
 def submit(plan: Plan, about: ObjectRef[Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -139,6 +146,7 @@ class RemoteFunction(Configurable, Generic[P, Out_co]):
         super().__init__(function, given)
         origins.add(self._address[0])
         self._identity = identify(self)  # Now, before running anything can change what it is bound to.
+        by_step_name[step_name(self)] = self
         resume_answers.pop(known_as := self._given.get("name") or self._identity, None)
         if answer := self._given.get("on_resume"):
             resume_answers[known_as] = answer

@@ -160,7 +160,7 @@ class DurableMethod(HandleMethod):
         within = runtime.scope.get()
         if within is not None and within.is_body:
             step = within.step(plan, (self._handle._key, terms._replace(is_step=True), None, *args), kwargs)
-            step.actor = self._handle
+            step.actor, step.has_own_key = self._handle, terms.call_key is not None
             if terms.delay is not None:
                 from actorflow._durable.requests import withdraw_step
 

@@ -12,6 +12,7 @@ import functools
 import io
 from binascii import crc32, crc_hqx
 from collections.abc import Collection, Iterator, Sequence
+from itertools import zip_longest
 from marshal import dumps
 from typing import Any, NamedTuple
 
@@ -139,10 +140,20 @@ def _changed_defaults(pairs: list[tuple[Origin, _Record]]) -> list[str]:
     ]
 
 
+def _short_digests(fingerprint: bytes) -> list[bytes]:
+    count = fingerprint[SIZE] if len(fingerprint) > SIZE else 0
+    return [fingerprint[start : start + 2] for start in range(SIZE + 1, SIZE + 1 + 2 * count, 2)]
+
+
+def differing(recorded: bytes, present: bytes) -> tuple[frozenset[int], int]:
+    """Which arguments differ between two fingerprints, as far as their short digests tell, and how many there are."""
+    pairs = list(zip_longest(_short_digests(recorded), _short_digests(present)))
+    return frozenset(index for index, (then, now) in enumerate(pairs) if then != now), len(pairs)
+
+
 def _other_argument(recorded: bytes, present: bytes, positional: list[str], keywords: list[str]) -> str:
-    then, now = ([data[start : start + 2] for start in range(SIZE + 1, len(data), 2)] for data in (recorded, present))
-    if len(then) != len(now):
+    if recorded[SIZE] != present[SIZE]:
         return "the number of arguments differs"
     names = positional + [f"the argument `{keyword}`" for keyword in keywords]
-    differing = (f"{name} differs" for name, old, new in zip(names, then, now, strict=False) if old != new)
-    return next(differing, "the arguments differ")
+    found = [names[index] for index in sorted(differing(recorded, present)[0])][:5]
+    return f"{' and '.join(found)} differ{'s' * (len(found) == 1)}" if found else "the arguments differ"

@@ -9,6 +9,7 @@ from __future__ import annotations
 import base64
 import io
 import itertools
+import json
 import pickle
 import pickletools
 import re
@@ -58,7 +59,9 @@ class Masks:
                 self._alone.add(form)
 
     def add_environment(self) -> None:
-        self._anywhere |= {value: MASK for _, value in secrets.in_environment() if secrets.is_distinctive(value)}
+        for _, value in secrets.in_environment():
+            if secrets.is_distinctive(value):  # A message may have it as `repr` or JSON spell it.
+                self._anywhere |= dict.fromkeys((value, repr(value)[1:-1], json.dumps(value)[1:-1]), MASK)
 
     def add_urls(self, text: str) -> None:
         for info in _USER_INFO.findall(text):

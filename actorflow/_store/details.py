@@ -25,6 +25,9 @@ class Draw(NamedTuple):
     function: str
     value: float
     position: int  # How many facts the body had been told.
+    # After an error: checksums of the instruction that drew it, and of the code that this is in.
+    site: int = 0
+    code: int = 0
 
 
 class Details(NamedTuple):
@@ -45,11 +48,13 @@ class Details(NamedTuple):
     inserted: bool = False  # and no earlier generation had made it.
     site: int = 0  # While `handling`: a checksum of the lines of code that led to it.
     target: str = ""  # The id of a child, or the key of a published value.
+    own_key: bool = False  # It is a durable call to which the body gave a `key`.
     key: str = ""  # In hex, the digest in its step key, if that is not the start of its fingerprint.
     draws: Sequence[Any] = ()  # All that the body drew since the fact before. Any kind of fact may bring them.
     # Of a fact that is carried over:
     early: bool = False  # Unchanged code asks for it again before it makes any new call.
     late: bool = False  # It was called after the failure.
+    is_rerun: bool = False  # It had succeeded, and a person said to run it again.
 
     @classmethod
     def load(cls, text: str | None) -> Details:
@@ -77,6 +82,7 @@ class Mismatch(NamedTuple):
 
     step: str = ""
     place: str = ""
+    arguments: Sequence[int] = ()  # Which of them differ.
 
     @classmethod
     def load(cls, text: str | None) -> Mismatch:
@@ -89,7 +95,9 @@ class Recovery(NamedTuple):
     epoch: int = 0  # The run's when it was resumed.
     keep: Sequence[str] = ()  # What the person answered, which holds for the run's children too.
     rerun: Sequence[str] = ()
+    undo_answered: bool = False
     changed: Mapping[str, str] = _NOTHING  # By step: "keep" or "rerun", for its calls that now have other arguments.
+    may_differ: Mapping[str, Sequence[int]] = _NOTHING  # By step: the arguments that the person was shown to differ.
     blocked_at: str = ""  # The place of the call that had blocked it.
     retried: Sequence[str] = ()  # The names of the steps that are tried again.
     draws: Sequence[Any] = ()

@@ -101,9 +101,9 @@ class Fact(NamedTuple):
         return self.origin, self.name, self.occurrence
 
     @property
-    def mark(self) -> tuple[str, int, float, float]:
+    def mark(self) -> tuple[int, float, float]:
         """The same for a fact and for its copies in later generations."""
-        return self.name, self.kind, self.began_at, self.at
+        return self.kind, self.began_at, self.at
 
     @property
     def is_step(self) -> bool:

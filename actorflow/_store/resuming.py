@@ -43,6 +43,7 @@ class Revival(NamedTuple):
     code: bytes
     input: bytes | None = None
     plan: Plan | None = None  # None to go on with the present generation.
+    edited: tuple[bytes, str] | None = None  # The fingerprint and definition of a graph that is given again.
 
 
 class _Rest(NamedTuple):
@@ -74,6 +75,28 @@ def past(tx: Tx, row: RunRow) -> Past | Exception:
         recovery,
         Mismatch.load(rest.mismatch),
     )
+
+
+def run_with_id(tx: Tx, workflow_id: str) -> RunRow | None:
+    return runs.by_id(tx, workflow_id)
+
+
+@Statement
+def _parent(key: Int) -> Any:
+    child = table.alias("child")
+    return select(*runs.COLUMNS).where(
+        table.c.key == select(child.c.parent).where(child.c.key == key).scalar_subquery()
+    )
+
+
+def parent_of(tx: Tx, key: int) -> RunRow | None:
+    row = tx.one(_parent, key)
+    return row and RunRow._make(row)
+
+
+@Statement
+def _redefine(key: Int, fingerprint: Bytes, definition: Str) -> Any:
+    return update(table).where(table.c.key == key).values(fingerprint=fingerprint, definition=definition)
 
 
 @Statement
@@ -122,6 +145,8 @@ def resume(tx: Tx, revival: Revival) -> Exception | None:
     tx.run(_revive, row.key, revival.home, revival.code, status, wake_at)
     if revival.input is not None:
         control.replace_input(tx, row.key, revival.input, row.seed)
+    if revival.edited:
+        tx.run(_redefine, row.key, *revival.edited)
     tx.topics |= Topic.WORK
     return None
 

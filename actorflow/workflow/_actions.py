@@ -84,6 +84,8 @@ class Actions:
         self.working.pop(step, None)
         if step.key and step.key in self.body.steps:
             step.has_ended = True
+            if step.has_own_key:
+                step.details = step.details._replace(own_key=True)
             if type(step.action) is Call and step.action.plan.options.queue is not None:
                 effect = (queues.leave, step.action.tag.step_key)
             self.execution.record(kind, self._fields(step, note), payload, effect, about=step.details)
@@ -138,7 +140,7 @@ class Actions:
         if call.plan.options.max_retries != 0:
             self._accept(step)
         elif step.begun:
-            unknown = f"the node died while it ran {call.plan.label}, whose outcome is unknown; max_retries is 0"
+            unknown = f"{call.plan.label} was interrupted, so its outcome is unknown; max_retries is 0"
             self.fail(step, Failure.of(NodeDiedError(unknown)))
         else:
             then = functools.partial(self._accept, step)

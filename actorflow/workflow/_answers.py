@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from actorflow._core import options as opts
 
-ALL = "all"
+ALL, KEEP, RERUN = "all", "keep", "rerun"
 # Steps, each by its name or by its index in `Run.steps()`; or "all" for all that came after the failure.
 Steps = str | int | Iterable[str | int]
 
@@ -17,6 +17,7 @@ class Answers(NamedTuple):
     keep: frozenset[str | int] = frozenset()
     rerun: frozenset[str | int] = frozenset()
     strict: bool = True  # A name that the run does not have is an error. Not where one answer is for many runs.
+    undo_answered: bool = False  # For a child: what its handlers undid has been named among its relatives' steps.
 
     @property
     def named(self) -> frozenset[str | int]:

@@ -20,13 +20,13 @@ from actorflow._core import runtime
 from actorflow._core.calls import Plan, new_call
 from actorflow._format.errors import summarize
 from actorflow._format.values import Namespace, preferred
-from actorflow._store.details import Mismatch, Recovery
+from actorflow._store.details import Draw, Mismatch, Recovery
 from actorflow._store.records import EFFECTS, SLEEP, TIMEOUT, Fact, Kind, RunRow, StepTag
 from actorflow.exceptions import SerializationError, TaskTimeoutError
 from actorflow.workflow._carryover import Carryover
-from actorflow.workflow._cursor import Cursor
+from actorflow.workflow._cursor import HANDLING, Cursor
 from actorflow.workflow._failures import Failures
-from actorflow.workflow._loop import BodyLoop, Future, call_site, is_sleep, within_wait_for
+from actorflow.workflow._loop import BodyLoop, Future, call_site, exact_site, is_sleep, within_wait_for
 from actorflow.workflow._matching import ADVICE, Asked, Matcher, Objection
 from actorflow.workflow._patches import Patches
 from actorflow.workflow._steps import Key, Step, Timer, defer
@@ -158,7 +158,9 @@ class Body(BodyLoop, runtime.Scope):
     def draw(self, function: str, make: Callable[[], float]) -> float:
         """A value of `workflow.now()`, `random()` or `uuid4()`: the one that was drawn here before, or a new one."""
         cursor = self.cursor()
-        return self.matcher.draw(function, make, cursor, cursor.handling or self._is_handling(), self.position)
+        handling = cursor.handling or self._is_handling()
+        site = exact_site() if self.carryover or self.failures.has_any() else (0, 0)
+        return self.matcher.draw(Draw(HANDLING * handling, function, make(), self.position, *site), make, cursor)
 
     def new_step(self) -> Step:
         step: Step = self.ranked(Step(loop=self), Future)

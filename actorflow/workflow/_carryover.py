@@ -2,18 +2,29 @@
 
 from __future__ import annotations
 
+import enum
 from collections import defaultdict, deque
 from collections.abc import Callable, Container, Iterable, Iterator, Sequence
 from heapq import heappop, heappush
-from itertools import chain
+from itertools import chain, islice
 
 from actorflow._core import identity
+from actorflow._format.arguments import differing
 from actorflow._store.details import Details, Draw, Recovery
 from actorflow._store.records import EFFECTS, Fact, Kind, RunRow
-from actorflow.workflow._cursor import TASK, Cursor
+from actorflow.workflow._answers import KEEP, RERUN
+from actorflow.workflow._cursor import HANDLING, TASK, Cursor
 from actorflow.workflow._steps import Key, Step, Timer, digest_of, new_repeat, plain_repeat
 
-KEEP, RERUN = "keep", "rerun"
+_MOST_COMPARED = 500
+
+
+class Doubt(enum.Enum):
+    """Why a new call is not simply run, though no earlier one has its name and arguments."""
+
+    CHANGED = enum.auto()  # It may be an earlier call of its step, with other arguments.
+    RENAMED = enum.auto()  # It may be the call of another name that was made at its place.
+    OTHER_PATH = enum.auto()  # A step that was run again leads another way, and the old way may have undone something.
 
 
 class Carried:
@@ -33,9 +44,12 @@ def _unclaimed(line: deque[Carried] | None) -> Iterator[Carried]:
     return (carried for carried in line or () if not carried.claimed)
 
 
-def _first_result(step: Step, among: Iterable[Carried]) -> Carried | None:
-    results = (one for one in among if one.fact.kind == Kind.RESULT)
-    return next((one for one in results if identity.is_same_function(one.details.step, step.identity)), None)
+def _results(step: Step, among: Iterable[Carried]) -> list[Carried]:
+    """Those that are results of this step's function. The most alike come first, where a drawn value counts least."""
+    results = (one for one in islice(among, _MOST_COMPARED) if one.fact.kind == Kind.RESULT)
+    own = [one for one in results if identity.is_same_function(one.details.step, step.identity)]
+    differences = {one: differing(one.fact.fingerprint, step.fingerprint)[0] for one in own}
+    return sorted(own, key=lambda one: (len(differences[one] - step.drawn), len(differences[one])))
 
 
 class Carryover:
@@ -44,8 +58,11 @@ class Carryover:
     Of all the facts that are matched, the one that came first back then is given first, so races end the same way.
     """
 
-    def __init__(self, row: RunRow, facts: Sequence[Fact], recovery: Recovery) -> None:
-        self._row, self.recovery = row, recovery
+    def __init__(
+        self, row: RunRow, facts: Sequence[Fact], recovery: Recovery, is_defined: Callable[[str], bool]
+    ) -> None:
+        self._row, self.recovery, self._is_defined = row, recovery, is_defined
+        self._draws_may_shift = recovery.draws_may_shift
         heard = {fact.origin for fact in facts if fact.position > 0 and fact.kind == Kind.MESSAGE}
         carried = [fact for fact in facts if fact.position < 0]
         self.messages = deque(fact for fact in carried if fact.kind == Kind.MESSAGE and fact.origin not in heard)
@@ -54,6 +71,8 @@ class Carryover:
         self._timers: dict[tuple[str, bytes, str], Fact] = {}
         self._by_arguments: dict[tuple[str, bytes], deque[Carried]] = defaultdict(deque)
         self._by_place: dict[tuple[str, str], deque[Carried]] = defaultdict(deque)
+        self._results: dict[str, deque[Carried]] = defaultdict(deque)  # By name,
+        self._results_at: dict[str, deque[Carried]] = defaultdict(deque)  # and by place.
         self._early: dict[str, deque[Carried]] = defaultdict(deque)
         self._late: dict[str, deque[Carried]] = defaultdict(deque)
         self.handlers: dict[tuple[str, int], deque[Carried]] = defaultdict(deque)  # By name and site.
@@ -64,10 +83,10 @@ class Carryover:
         for one in sorted(every, key=lambda one: (one.details.number, plain_repeat(one.fact.repeat))):
             self._index(one)
         self.last_number = max((one.details.number for one in every), default=0)
-        self._draws: dict[tuple[str, str], deque[float]] = defaultdict(deque)
+        self._draws: dict[tuple[str, str], deque[Draw]] = defaultdict(deque)
         for draw in map(Draw._make, recovery.draws):
-            self._draws[draw.place, draw.function].append(draw.value)
-        self.drawn = {value for values in self._draws.values() for value in values}
+            self._draws[draw.place, draw.function].append(draw)
+        self.drawn = {draw.value for draws in self._draws.values() for draw in draws}
 
     def _index(self, one: Carried) -> None:
         fact, details = one.fact, one.details
@@ -84,6 +103,10 @@ class Carryover:
             if TASK in details.place:
                 self._first_in_task[fact.name, details.place.partition(TASK)[0]].append(one)
             self._by_number[str(details.number)] = one
+        if fact.kind == Kind.RESULT:
+            self._results[fact.name].append(one)
+            if details.number and not details.handling:
+                self._results_at[details.place].append(one)
         if fact.kind == Kind.RESULT and details.handling and not details.early:
             self.handlers[fact.name, details.site].append(one)
         if fact.kind == Kind.RESULT and (details.early or details.late):
@@ -100,6 +123,7 @@ class Carryover:
     def match(self, step: Step, name: str, cursor: Cursor, differs: Callable[[Fact], str | None]) -> Carried | None:
         """The earlier call that this one is, if any. The step gets its key and, in due order, its outcome."""
         step.followed, step.was_diverged, step.drew = cursor.followed, cursor.diverged, cursor.drew
+        step.follows_rerun = cursor.follows_rerun
         here = self._by_place.get((name, cursor.followed))
         anywhere = self._by_arguments.get((name, step.digest))
         # Fingerprints that differ may still be of equal arguments, which only the first at this place is tried for.
@@ -175,25 +199,64 @@ class Carryover:
         lines = map(_unclaimed, (self._early.get(name), siblings, late))
         return (one for one in chain(rival, *lines) if not one.lent)
 
-    def _to_keep(self, step: Step, name: str) -> Carried | None:
-        """A result from another place goes only to the very call that the person was asked about."""
-        was_asked_about = step.cursor.place == self.recovery.blocked_at
-        elsewhere = self._elsewhere(step, name, late_too=True) if was_asked_about else ()
-        return _first_result(step, chain(self._at_its_place(step, name), elsewhere))
+    def _unused(self, name: str) -> Iterator[Carried]:
+        line = self._results.get(name)
+        while line and line[0].lent:
+            line.popleft()
+        return (one for one in _unclaimed(line) if not one.lent)
 
-    def doubt(self, step: Step, name: str) -> Carried | None:
+    def _under_other_names(self, step: Step, name: str) -> list[Carried]:
+        here = islice(_unclaimed(None if step.handling else self._results_at.get(step.followed)), _MOST_COMPARED)
+        return [one for one in here if one.fact.name != name and not one.lent]
+
+    def _renamed(self, step: Step, name: str) -> Carried | None:
+        """The call at its place, if that step is gone, is this one's function, or may have moved into this child."""
+        for one in self._under_other_names(step, name):
+            may_be_a_task = not one.details.target and (one.details.step or one.digest == step.digest)
+            is_gone = may_be_a_task and not self._is_defined(one.fact.name)
+            is_renamed = one.fact.name == step.own_name and (one.details.early or one.digest == step.digest)
+            if is_gone or is_renamed or (step.is_child and one.details.early):
+                return one
+        return None
+
+    def _to_keep(self, step: Step, name: str) -> Carried | None:
+        """The result for a changed call. It may differ only in the arguments that the person was shown to differ."""
+        may_differ, was_asked_about = (
+            set(self.recovery.may_differ.get(name, ())),
+            step.cursor.place == self.recovery.blocked_at,
+        )
+        near = self._at_its_place(step, name)
+        near += islice(self._elsewhere(step, name, late_too=True), _MOST_COMPARED) if was_asked_about else ()
+        for one in _results(step, chain(near, self._unused(name))):
+            different, count = differing(one.fact.fingerprint, step.fingerprint)
+            if different <= may_differ and (one in near or 0 < len(different) < count):
+                return one
+        return self._renamed(step, name)
+
+    def doubt(self, step: Step, name: str) -> tuple[Carried, Doubt] | None:
         """An unused result that a new call might repeat.
 
         It is asked for just before the step runs, when every call that could claim a result at once has done so.
         """
         if step.is_known or step.is_kept or step.cursor.in_graph or self.recovery.changed.get(name) == RERUN:
             return None
-        elsewhere = self._elsewhere(step, name, late_too=step.drew and self.recovery.draws_may_shift)
-        return _first_result(step, chain(self._at_its_place(step, name), elsewhere))
+        elsewhere = self._elsewhere(step, name, late_too=step.drew and self._draws_may_shift)
+        if suspects := _results(step, chain(self._at_its_place(step, name), elsewhere)):
+            return _results(step, chain(suspects, self._unused(name)))[0], Doubt.CHANGED
+        if renamed := self._renamed(step, name):
+            return renamed, Doubt.RENAMED
+        if step.follows_rerun and (others := [one for one in self._under_other_names(step, name) if one.details.early]):
+            return others[0], Doubt.OTHER_PATH
+        return None
 
-    def draw(self, place: str, function: str) -> float | None:
-        values = self._draws.get((place, function))
-        return values.popleft() if values else None
+    def draw(self, new: Draw) -> Draw | None:
+        """The next value that was drawn at this place, unless the same code shows it to be for another line."""
+        if not (draws := self._draws.get((new.place, new.function))):
+            return None
+        if draws[0].code == new.code and draws[0].site != new.site and not new.place.endswith(HANDLING):
+            return None
+        self._draws_may_shift |= draws[0].code not in (0, new.code)
+        return draws.popleft()
 
     def take(self, steps: Container[Key], timers: Container[Key]) -> tuple[Fact, Step | Timer | None] | None:
         """The next fact to copy into this generation, and the step or timer that still waits for it."""

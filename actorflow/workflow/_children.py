@@ -83,7 +83,7 @@ class OtherRuns:
             child = await client.row(child.id)
         ended_before = (child.ended_at or 0) < (self._body.row.resumed_at or 0)
         if child.status == "RESUMABLE" or (child.status in ("FAILED", "CANCELED") and ended_before):
-            await client.revive(child, answers_for_children(self._body.recovery), request)
+            await client.revive(child, answers_for_children(self._body.recovery), request, is_for_parent=True)
 
     async def _join(self, step: Step) -> None:
         self._joining[workflow_id := self._id(step)] += 1

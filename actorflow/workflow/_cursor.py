@@ -24,6 +24,7 @@ class Cursor:
     diverged = False  # Its last call is not one whose result was kept.
     drew = False  # Since its last kept result, it has drawn a value that may not be the one drawn before.
     has_inserted = False  # It has made a new call since the one that it follows.
+    follows_rerun = False  # The one that it follows had succeeded, and has been run again.
     _tasks = 0
 
     def __init__(self) -> None:

@@ -153,9 +153,11 @@ class Execution:
             return None
         (fact, made), self._length = found, self._length + 1
         if made and made.key:
-            origin, _, occurrence = made.key
-            fact = fact._replace(origin=origin, occurrence=occurrence, fingerprint=made.fingerprint, repeat=made.repeat)
-        about = made.details._replace(target=Details.load(fact.details).target) if made else None
+            origin, name, occurrence = made.key
+            fact = fact._replace(origin=origin, name=name, occurrence=occurrence)
+            fact = fact._replace(fingerprint=made.fingerprint, repeat=made.repeat)
+        earlier = Details.load(fact.details)
+        about = made.details._replace(target=earlier.target, own_key=earlier.own_key) if made else None
         fact = fact._replace(position=self._length, seen=body.position, details=self._with_draws(about))
         self.store.send(journal.append, (self.pen, fact), functools.partial(done, fact))
         return fact

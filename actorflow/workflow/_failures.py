@@ -49,6 +49,9 @@ class Failures:
         self._heard: dict[int, int] = {}
         self._overlooked: set[int] = set()
 
+    def has_any(self) -> bool:
+        return bool(self._of_steps or self.last_timeout)
+
     def add(self, error: BaseException, position: int) -> None:
         """Note the error of a step."""
         self._within_steps |= {id(part): part for part in _chain(error) if part is not error}

@@ -12,7 +12,8 @@ import contextvars
 import logging
 import sys
 import zlib
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterator
+from types import FrameType
 from typing import Any, NoReturn
 
 from actorflow._format.errors import summarize
@@ -268,15 +269,25 @@ def is_sleep(callback: Any) -> bool:
     return callback is vars(asyncio.futures)["_set_result_unless_cancelled"]
 
 
-def call_site() -> int:
-    """A checksum of the lines through which the running task got here, each counted from the start of its function."""
-    lines: list[int] = []
-    frame: Any = sys._getframe(1)
+def _users_frames() -> Iterator[FrameType]:
+    """Those through which the running task got here."""
+    frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not _SETTLE_CODE:
         if not frame.f_globals.get("__name__", "").startswith("actorflow."):
-            lines.append(frame.f_lineno - frame.f_code.co_firstlineno)
+            yield frame
         frame = frame.f_back
-    return zlib.crc32(repr(lines).encode())
+
+
+def call_site() -> int:
+    """A checksum of the lines that led here, each counted from the start of its function."""
+    return zlib.crc32(repr([frame.f_lineno - frame.f_code.co_firstlineno for frame in _users_frames()]).encode())
+
+
+def exact_site() -> tuple[int, int]:
+    """Checksums of the instructions that led here, and of the code that they are in."""
+    frames = list(_users_frames())
+    instructions = repr([frame.f_lasti for frame in frames]).encode()
+    return zlib.crc32(instructions), zlib.crc32(b"".join(frame.f_code.co_code for frame in frames))
 
 
 def is_discarding_gather() -> bool:

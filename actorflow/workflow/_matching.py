@@ -3,20 +3,24 @@
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Sequence
+from datetime import datetime
 from typing import Any, NamedTuple
+from uuid import UUID
 
 from actorflow._core import identity
 from actorflow._core.calls import Plan
 from actorflow._format import arguments
 from actorflow._store.details import Details, Draw, Mismatch
 from actorflow._store.records import EFFECTS, Fact, Kind
-from actorflow.workflow._carryover import Carryover
-from actorflow.workflow._cursor import HANDLING, TIMER, Cursor
+from actorflow.workflow._carryover import Carryover, Doubt
+from actorflow.workflow._cursor import TIMER, Cursor
 from actorflow.workflow._steps import Key, Step, Timer, arguments_fingerprint, digest_of
 
 ADVICE = 'Restore the old code, or put the change behind `if workflow.patched("name"):`, and resume the run'
 _OTHER_ARGUMENTS = "with other arguments"
+_UUID = re.compile("[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
 
 class Asked(NamedTuple):
@@ -29,10 +33,14 @@ class Asked(NamedTuple):
     on_resume: str | None = None
     parameter_names: Callable[[], Sequence[str]] = tuple
     fingerprint: bytes = b""  # If the caller has taken it already.
+    own_name: str = ""  # Its function's, whatever `name=` says.
+    is_child: bool = False
 
     @classmethod
     def of(cls, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked:
-        return cls(plan.label, args, kwargs, plan.identity, plan.options.on_resume, plan.parameter_names)
+        return cls(
+            plan.label, args, kwargs, plan.identity, plan.options.on_resume, plan.parameter_names, b"", plan.name
+        )
 
 
 class Objection(NamedTuple):
@@ -41,15 +49,11 @@ class Objection(NamedTuple):
     call: Mismatch
     why: str
 
-    @classmethod
-    def to(cls, call: Mismatch, recorded: str, change: str) -> Objection:
-        name = call.step
-        return cls(
-            call,
-            f"{recorded}, but the code now asks for {name} {change}. Arguments must not depend on the time, on chance "
-            f"or on the order of a set. {ADVICE}. Or resume it with keep={name!r} (--keep) to use the recorded result "
-            f"all the same, or with rerun={name!r} (--rerun) to let the calls that differ run",
-        )
+
+def _looks_drawn(value: object) -> bool:
+    if isinstance(value, str):
+        return _UUID.search(value[:100]) is not None
+    return isinstance(value, UUID | datetime) or (isinstance(value, float) and 0 < value < 1)
 
 
 class Matcher:
@@ -72,8 +76,13 @@ class Matcher:
         else:
             self._place(step, asked)
         if self._recorded and (fact := self._recorded.pop(key, None)) and (change := self._change(step, asked, fact)):
-            recorded = f"its history has the step {name} at position {fact.position}"
-            return Objection.to(Mismatch(name, step.details.place), recorded, change)
+            return Objection(
+                Mismatch(name, step.details.place, sorted(arguments.differing(fact.fingerprint, step.fingerprint)[0])),
+                f"its history has the step {name} at position {fact.position}, but the code now asks for {name} "
+                f"{change}. Arguments must not depend on the time, on chance or on the order of a set. {ADVICE}. Or "
+                f"resume it with keep={name!r} (--keep) to use the recorded result all the same, or with "
+                f"rerun={name!r} (--rerun) to let the calls that differ run",
+            )
         return None
 
     def name_timer(self, timer: Timer, key: Key, cursor: Cursor) -> None:
@@ -119,12 +128,16 @@ class Matcher:
     def _follow(self, carryover: Carryover, step: Step, asked: Asked) -> tuple[int, bool]:
         """Find the call in the earlier generation. Gives its number there, and whether it is an inserted one."""
         cursor, change = step.cursor, functools.partial(self._change, step, asked)
+        step.own_name, step.is_child = asked.own_name, asked.is_child
+        values = (*asked.args, *map(asked.kwargs.get, sorted(asked.kwargs)))
+        step.drawn = frozenset(index for index, value in enumerate(values) if _looks_drawn(value))
         earlier = carryover.match(step, asked.name, cursor, change)
-        if not earlier and (edited := carryover.edited_call(asked.name, cursor)):
-            step.change = change(edited.fact) or ""
-            earlier = None if cursor.has_inserted else edited
+        if not earlier:
+            step.change = change
+            earlier = None if cursor.has_inserted else carryover.edited_call(asked.name, cursor)
         if earlier and earlier.details.number and not earlier.details.in_place:
             cursor.follow(earlier.details.number)
+            cursor.follows_rerun = earlier.details.is_rerun
         inserted = not earlier or earlier.details.inserted
         cursor.has_inserted |= inserted
         return earlier.details.number if earlier and step.is_known else 0, inserted
@@ -142,26 +155,45 @@ class Matcher:
 
     def object_to_running(self, step: Step) -> Objection | None:
         """For a step that is about to run: it may be one whose result was carried over."""
-        if step.done() or not (self._carryover and step.key and (found := self._carryover.doubt(step, step.key[1]))):
+        change, step.change = step.change, None  # Which holds on to the arguments.
+        if step.done() or not (self._carryover and step.key and (doubt := self._carryover.doubt(step, step.key[1]))):
             return None
-        if found is not step.rival:
-            change = step.change or _OTHER_ARGUMENTS
+        name, (found, kind) = step.key[1], doubt
+        call = Mismatch(
+            name, step.details.place, sorted(arguments.differing(found.fact.fingerprint, step.fingerprint)[0])
+        )
+        if kind is Doubt.OTHER_PATH:
+            return Objection(
+                call,
+                f"after a step that was run again it now asks for {name}, where it had called {found.fact.name}. If "
+                f"that undid earlier steps, fork the run from before those. Otherwise resume it with rerun={name!r} "
+                f"(--rerun) to let {name} run",
+            )
+        if kind is Doubt.RENAMED:
+            how = "in its place"
+        elif found is not step.rival:
+            how = (change and change(found.fact)) or _OTHER_ARGUMENTS
         elif identity.is_ambiguous(step.identity):
-            change = "at another point, and several steps that cannot be told apart have that name; give each a name="
+            how = "at another point, and several steps that cannot be told apart have that name; give each a name="
         else:
-            change = "at another point, so that result may belong to a later turn of a loop"
-        call = Mismatch(step.key[1], step.details.place)
-        return Objection.to(call, f"it has an unused result of the step {call.step} from before", change)
+            how = "at another point, so that result may belong to a later turn of a loop"
+        return Objection(
+            call,
+            f"it has an unused result of the step {found.fact.name} from before its resume, and now asks for {name} "
+            f"{how}. Only if this is the same call, resume it with keep={name!r} (--keep) to give it that result. If "
+            f"it is a new call, or should be done again, rerun={name!r} (--rerun) lets every call of {name} run that "
+            "has no result with the very same arguments",
+        )
 
-    def draw(self, function: str, make: Callable[[], float], cursor: Cursor, handling: bool, position: int) -> float:
-        """The value that an earlier generation drew at this place, or else a new one."""
-        value, mark = make(), HANDLING * handling
-        if self._carryover and (earlier := self._carryover.draw(cursor.followed + mark, function)) is not None:
-            value, cursor.drew = earlier, cursor.drew or cursor.diverged
+    def draw(self, draw: Draw, make: Callable[[], float], cursor: Cursor) -> float:
+        """The value that an earlier generation drew here, or else a new one. `draw.place` is added to the cursor's."""
+        value = draw.value
+        if self._carryover and (earlier := self._carryover.draw(draw._replace(place=cursor.followed + draw.place))):
+            value, cursor.drew = earlier.value, cursor.drew or cursor.diverged
         elif self._carryover:
             cursor.drew = True
-            while function != "now" and value in self._carryover.drawn:
+            while draw.function != "now" and value in self._carryover.drawn:
                 value = make()
         if self._format:  # The calls of format 1 have no places.
-            self.draws.append(Draw(cursor.place + mark, function, value, position))
+            self.draws.append(draw._replace(place=cursor.place + draw.place, value=value))
         return value

@@ -4,24 +4,38 @@ from __future__ import annotations
 
 import asyncio
 import difflib
+import logging
+from collections.abc import Iterator
+from typing import NamedTuple
 
 from actorflow._core.functions import resume_answers
-from actorflow._store import resuming, runs
-from actorflow._store.details import Recovery
-from actorflow._store.records import ENDED, RunRow
+from actorflow._store import resuming
+from actorflow._store.details import Details, Recovery
+from actorflow._store.records import ENDED, Fact, Kind, RunRow
 from actorflow._store.resuming import Past, Plan
-from actorflow._store.sql import Tx
 from actorflow._store.store import Store
 from actorflow.exceptions import WorkflowConflictError
+from actorflow.workflow import _questions
 from actorflow.workflow._answers import ALL, Answers
-from actorflow.workflow._recovery import Child, Planner, refusal
+from actorflow.workflow._next_generation import plan_of
+from actorflow.workflow._recovery import Child, Decision
+
+_NO_ANSWERS = Answers(strict=False)
+log = logging.getLogger("actorflow")
+
+
+class _Member(NamedTuple):
+    """A run of the family that goes on, with the runs above it."""
+
+    decision: Decision
+    parents: tuple[Decision, ...]
 
 
 def answers_for_children(recovery: Recovery) -> Answers:
-    return Answers(False, frozenset(recovery.keep), frozenset(recovery.rerun), strict=False)
+    return Answers(False, frozenset(recovery.keep), frozenset(recovery.rerun), False, recovery.undo_answered)
 
 
-async def plan_resume(store: Store, row: RunRow, answers: Answers) -> Plan | None:
+async def plan_resume(store: Store, row: RunRow, answers: Answers, is_for_parent: bool = False) -> Plan | None:
     """None if the run just goes on where it is. Raises `WorkflowConflictError` if a person must say more first."""
     past = await store.read(resuming.past, row)
     if past.summary.undone:
@@ -29,60 +43,103 @@ async def plan_resume(store: Store, row: RunRow, answers: Answers) -> Plan | Non
             row.id, "has run its undo steps, so it cannot go on; fork it, or start it under a new id"
         )
     # An answer that is for many runs, or stands in a script, must not make a blocked run begin anew each time.
-    is_answered = (
-        bool(answers.named) if answers.strict else past.mismatch.step and {ALL, past.mismatch.step} & answers.named
-    )
-    if row.status in ENDED or (row.status == "BLOCKED" and is_answered):
-        return await _plan(store, past, answers, None)
-    return None
+    about_block = {ALL, past.mismatch.step} if past.mismatch.step else set()
+    is_answered = answers.named if answers.strict else answers.named & about_block
+    if not (row.status in ENDED or (row.status == "BLOCKED" and is_answered)):
+        return None
+    parents = () if is_for_parent or row.status != "FAILED" else await _parents_that_heard(store, row, answers)
+    return await _plan(store, _Member(await _decide(past, answers), parents))
 
 
 async def plan_fork(store: Store, row: RunRow, answers: Answers, from_step: int) -> Plan:
-    return await _plan(store, await store.read(resuming.past, row), answers, from_step)
+    return await _plan(store, _Member(await _decide(await store.read(resuming.past, row), answers, from_step), ()))
 
 
-async def _planner(past: Past, answers: Answers, from_step: int | None = None) -> Planner:
-    return await asyncio.to_thread(Planner, past, answers, dict(resume_answers), from_step)
+async def _decide(past: Past, answers: Answers, from_step: int | None = None) -> Decision:
+    return await asyncio.to_thread(Decision, past, answers, dict(resume_answers), from_step)
 
 
-async def _plan(store: Store, past: Past, answers: Answers, from_step: int | None) -> Plan:
-    planner = await _planner(past, answers, from_step)
-    plan = await asyncio.to_thread(planner.plan)
-    questions, names = list(planner.questions), planner.names()
-    pending = [(past.row, planner)] if from_step is None else []  # A fork has children of its own.
-    while pending:
-        parent, of_parent = pending.pop()
-        for child in of_parent.children():
-            if (row := await store.read(_by_id, child.id)) is None:
+async def _parents_that_heard(store: Store, row: RunRow, answers: Answers) -> tuple[Decision, ...]:
+    """The runs above a child that have had its error. Refuses if one has acted on that, as with a refund."""
+    parents, child = list[Decision](), row
+    while parent := await store.read(resuming.parent_of, child.key):
+        past = await store.read(resuming.past, parent)
+        steps = [index for index, fact in enumerate(past.steps) if _is_error_of(fact, child.id)]
+        decision = await _decide(past, _NO_ANSWERS._replace(rerun=frozenset(steps[-1:])))
+        if not any(failure.entry and failure.entry.details.target == child.id for failure in decision.failures):
+            break
+        if (later := [*decision.clean_ups, *decision.unanswered]) and not (answers.strict and ALL in answers.keep):
+            raise WorkflowConflictError(
+                row.id,
+                f"is part of {parent.id!r}, which after this failure called {_questions.listed(decision, later)}. "
+                "Resume or fork that run; or, to resume this one alone all the same, give keep='all' (--keep all)",
+            )
+        parents.append(decision)
+        child = parent
+    return tuple(parents)
+
+
+def _is_error_of(fact: Fact, child_id: str) -> bool:
+    return fact.kind == Kind.ERROR and Details.load(fact.details).target == child_id
+
+
+async def _plan(store: Store, first: _Member) -> Plan:
+    root, family, questions = first.decision, [first], list[str]()
+    answers, row = root.answers, root.past.row
+    keep, rerun = (frozenset(w for w in words if isinstance(w, str)) for words in (answers.keep, answers.rerun))
+    for_children = Answers(keep=keep.difference(root.changed), rerun=rerun.difference(root.changed), strict=False)
+    for decision, parents in family:  # It grows as children are found.
+        for child in decision.children():
+            if (child_row := await store.read(resuming.run_with_id, child.id)) is None:
                 continue
-            if child.is_anew and not child.id.startswith(f"{parent.id[:400]}/"):
-                questions.append(f"Its child {child.id!r} cannot run anew while that id is taken. Delete that run.")
-            if child.is_anew or row.status not in ("FAILED", "CANCELED"):
+            if _needs_a_taken_id(decision, child, root.is_fork):
+                questions.append(_questions.about_taken_id(child))
+            if child.is_anew or child_row.status not in ("FAILED", "CANCELED"):
                 continue
-            if (of_child := await store.read(resuming.past, row)).summary.undone:
-                questions.append(_ask_about_undone(child, parent, past.row))
-            else:
-                pending.append((row, await _planner(of_child, answers_for_children(plan.recovery))))
-                questions += [f"In its child {child.id!r}: {question}" for question in pending[-1][1].questions]
-                names |= pending[-1][1].names()
+            if not (past := await store.read(resuming.past, child_row)).summary.undone:
+                family.append(_Member(await _decide(past, for_children), (*parents, decision)))
+            elif not root.is_fork:
+                questions.append(_questions.about_undone_child(decision, child, decision is root))
     if answers.strict:
-        _require_known(past, answers, names)
-    if questions:
-        raise refusal(past.row.id, questions)
-    return plan
-
-
-def _by_id(tx: Tx, workflow_id: str) -> RunRow | None:
-    return runs.by_id(tx, workflow_id)
-
-
-def _ask_about_undone(child: Child, parent: RunRow, resumed: RunRow) -> str:
-    where = "" if parent is resumed else f", in a resume of {parent.id!r}"
-    return (
-        f"Its child {child.id!r} has run its undo steps, so it cannot go on.\n"
-        f"  To start a new one in its place{where}: rerun=[{child.step}] (--rerun {child.step})\n"
-        f"  To let its failure stand{where}: keep=[{child.step}] (--keep {child.step})"
+        _require_known(root.past, answers, {name for member in family for name in member.decision.names()})
+    undo_answered = answers.undo_answered or (
+        len(family) > 1 and any(member.decision.reruns_from_before() for member in family)
     )
+    if questions := [*_open_questions(family, undo_answered), *questions]:
+        raise _questions.refusal(row.id, questions)
+    if row.status == "FAILED" and not (root.again or root.is_fork) and any(entry.failed for entry in root.entries):
+        log.warning("workflow %r failed by its own error, so no step is tried again; retry_failed tries them", row.id)
+    return await asyncio.to_thread(plan_of, root, undo_answered)
+
+
+def _needs_a_taken_id(parent: Decision, child: Child, is_fork: bool) -> bool:
+    """A child whose id its parent chose is the same run again, unless that id holds a fork's own."""
+    parent_id = parent.past.row.id[:400]
+    if is_fork:
+        return parent.is_fork and parent_id not in child.id
+    return child.is_anew and not child.id.startswith(f"{parent_id}/")
+
+
+def _open_questions(family: list[_Member], undo_answered: bool) -> Iterator[str]:
+    root = family[0].decision
+    for decision, parents in family:
+        is_own = decision is root
+        if root.is_fork:  # Its children start afresh, so only what it keeps itself can have been undone.
+            if not (is_own or root.kept_from_before()):
+                continue
+            relatives = [] if is_own else [root]
+        else:
+            below = [other.decision for other in family if decision in other.parents] if decision.clean_ups else []
+            relatives = [*parents, *below]
+        opening = "" if is_own else f"In its child {decision.past.row.id!r}: "
+        is_answered = undo_answered and not decision.reruns_from_before()  # Else its own answer must suffice.
+        if clean_ups := decision.open_clean_ups(is_answered, any(other.kept_from_before() for other in relatives)):
+            yield opening + _questions.about_clean_ups(decision, clean_ups, relatives, is_own)
+        if is_own or not root.is_fork:
+            if decision.unanswered:
+                yield opening + _questions.about_others(decision, is_own)
+            if keyed := [e for e in decision.entries if e.succeeded and e.details.own_key and e in decision.again]:
+                yield opening + _questions.about_own_keys(decision, keyed)
 
 
 def _require_known(past: Past, answers: Answers, names: set[str]) -> None:

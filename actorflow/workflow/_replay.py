@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from actorflow._core import functions
 from actorflow._format.naming import PYTHON
 from actorflow._store.details import Recovery
 from actorflow._store.history import Loaded
@@ -31,7 +33,7 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
     body.replaying = not is_first_owner
     body.patches = _patches.Patches(loaded, patches_of(code), is_first_owner)
     if len(facts) > len(log) or recovery.draws:
-        body.carryover = Carryover(row, facts, recovery)
+        body.carryover = Carryover(row, facts, recovery, functools.partial(_is_defined, code))
         anew = (fact for fact in log if fact.at >= (row.resumed_at or 0))
         body.patches.retracing = not any(map(is_news, anew))
     body.matcher = Matcher(row.format, log, body.carryover)
@@ -47,6 +49,12 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
     if not code.is_graph:
         body.check_arguments(*given)
     return body, entry_point(code, given)
+
+
+def _is_defined(code: Code, name: str) -> bool:
+    """Whether the run's code, or this process, has a step of this name."""
+    copies = (item for item in code.namespace.values() if isinstance(item, functions.RemoteFunction))
+    return name in functions.by_step_name or name in map(functions.step_name, copies)
 
 
 def patches_of(code: Code) -> Sequence[str]:

@@ -24,6 +24,7 @@ from actorflow._store.records import (
     Finish,
     Limits,
     NewRun,
+    Program,
     RunInfo,
     RunRow,
     Search,
@@ -49,6 +50,10 @@ from actorflow.workflow._waiters import Waiters
 
 _NO_ANSWERS = Answers(strict=False)
 log = logging.getLogger("actorflow")
+
+
+def _fingerprint(request: Request, stored: bytes) -> bytes:
+    return request.fingerprint or arguments_fingerprint(request.name, *request.arguments(stored), FINGERPRINTS)
 
 
 class Runs:
@@ -95,9 +100,7 @@ class Runs:
             and not (queue or delay or self.engine.alone or self.engine.draining)
             and self.engine.serves(placed.home)
         )
-        check = request.fingerprint or arguments_fingerprint(
-            request.name, *request.arguments(placed.input), FINGERPRINTS
-        )
+        check = _fingerprint(request, placed.input)
         fields = (request.name, placed.home, placed.program.digest, check, placed.input)
         settings = (options.get("metadata"), options.get("timeout"), delay, queue, options.get("key"))
         owner = self.node.node_id if mine else None
@@ -114,8 +117,13 @@ class Runs:
         )
         return run, placed
 
-    async def begin(self, request: Request, parent: int | None = None) -> tuple[str, int, RunRow | None]:
-        """Start a run. Gives its id and key, and its row if the id had been started before."""
+    async def begin(
+        self, request: Request, parent: int | None = None, may_edit: bool = False
+    ) -> tuple[str, int, RunRow | None]:
+        """Start a run. Gives its id and key, and its row if the id had been started before.
+
+        With `may_edit`, a graph that has failed may be given again with other arguments and nodes.
+        """
         run, placed = await self.new_run(request, parent)
         store = self.access.store
         assert store
@@ -128,8 +136,16 @@ class Runs:
             outcome = await store.write_one(runs.start, run._replace(owner=None))  # This node was taken for dead.
         if not isinstance(outcome, RunRow):
             return run.id, run.key, None
-        require_same(request, run, outcome)
+        if not (may_edit and outcome.status == "FAILED" and await self._is_same_graph(request, outcome)):
+            require_same(request, run, outcome)
         return run.id, outcome.key, outcome
+
+    async def _is_same_graph(self, request: Request, existing: RunRow) -> bool:
+        """Whether both are graphs, and end in a node of one name."""
+        if not request.source.is_graph or request.name != existing.name:
+            return False
+        program: Program = await (await self.access.open()).read(runs.program, existing.code)
+        return bool(json.loads(program.details)["is_graph"])
 
     def _started(self, run: NewRun, code: Any, made_at: object) -> None:
         if not isinstance(made_at, float):
@@ -150,7 +166,7 @@ class Runs:
 
     async def start(self, request: Request, retry: Answers | None = None) -> tuple[str, int]:
         """A script's unfinished run of this id goes on with the code just given. With `retry`, so does a failed one."""
-        workflow_id, key, existing = await self.begin(request)
+        workflow_id, key, existing = await self.begin(request, may_edit=retry is not None)
         if existing and existing.status not in ("SUCCESSFUL", "CANCELED"):
             row = await self.row(workflow_id)
             if row.status == "RESUMABLE" or (retry and row.status in ("FAILED", "BLOCKED")):
@@ -191,18 +207,22 @@ class Runs:
         failed = (step for step in await self.steps(row.id) if step.status != "SUCCESSFUL" and not step.superseded)
         return bool(answers.rerun - {ALL}) or any(failed)
 
-    async def revive(self, row: RunRow, answers: Answers = _NO_ANSWERS, request: Request | None = None) -> None:
+    async def revive(
+        self, row: RunRow, answers: Answers = _NO_ANSWERS, request: Request | None = None, is_for_parent: bool = False
+    ) -> None:
         store = await self.access.open()
         if row.status in (*ACTIVE, "RESUMABLE"):
             # What a dead owner held is handed back first, so that the run's epoch is the one that we see.
             await self.node.part(Member).bury_dead(store)
             if (row := await self.row(row.id)).status != "RESUMABLE":
                 return
-        plan = None if row.status == "RESUMABLE" else await plan_resume(store, row, answers)
+        plan = None if row.status == "RESUMABLE" else await plan_resume(store, row, answers, is_for_parent)
         if request:
             placed = await self.placement.place(request, True)
             graph = placed.input if placed.code.is_graph else None
             revival = resuming.Revival(row, placed.home, placed.program.digest, graph, plan)
+            if graph is not None and plan is not None:
+                revival = revival._replace(edited=(_fingerprint(request, graph), request.definition))
         else:
             revival = resuming.Revival(row, *await self.placement.place_again(row), plan=plan)
         await store.write(resuming.resume, revival)

@@ -11,6 +11,7 @@ from actorflow._core.objects import pack, unpack
 from actorflow._format import fingerprint_v1
 from actorflow._format.arguments import fingerprint_arguments
 from actorflow._store.details import Details
+from actorflow._store.records import Fact
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._cursor import Cursor
 from actorflow.workflow._loop import Future, Handle
@@ -36,6 +37,7 @@ class Step(Future):
     cursor: Cursor  # Of the task that made the call.
     handling = False  # That task was in an `except` or `finally` block for an error.
     site = 0
+    has_own_key = False
     details = Details()
     action: Any = None  # What the execution should do for it.
     launched = False
@@ -53,7 +55,11 @@ class Step(Future):
     followed = ""  # These three are as its cursor had them at the call.
     was_diverged = drew = False
     rival: Carried | None = None  # A result with the same arguments that may be another call's.
-    change = ""  # How it differs from the earlier call at its place.
+    follows_rerun = False  # The call before it had succeeded, and has been run again.
+    own_name = ""  # Its function's, whatever `name=` says.
+    is_child = False
+    drawn: frozenset[int] = frozenset()  # Which of its arguments look like values of `now()`, `random()` or `uuid4()`.
+    change: Callable[[Fact], str | None] | None = None  # Says how it differs from an earlier call.
 
     def cancel(self, msg: Any = None) -> bool:
         if cancelled := super().cancel(msg):

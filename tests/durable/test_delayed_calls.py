@@ -54,7 +54,10 @@ def fall_due():
 
 
 async def notes_once_due():
-    """On a new node, which finds the call in the store."""
+    """On a new node, which finds the call in the store and does not have its run's workflow."""
+    sql(
+        "UPDATE {runs} SET home = 'app:gone' WHERE status = 'RUNNING'"
+    )  # Or it would be posted again, with its whole delay.
     fall_due()
     async with af.Node():
         return await alice.read.remote()

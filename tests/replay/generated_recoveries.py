@@ -297,14 +297,14 @@ class World:
             except (Down, Refused) as error:
                 return error
             except workflow.WorkflowBlockedError as error:
-                name = re.search(r"keep='(\w+)'", str(error))[1]
+                name = re.search(r"rerun='(\w+)'", str(error))[1]
                 assert self.edited or self.features or self.player.has_drawn or name in self.followers, (
                     f"it was blocked for nothing: {error}"
                 )
                 # A person who knows the ledger keeps a result only for a call that has had its effect.
                 waiting = {call.label for call in self.player.blocked if call.name == name}
                 is_done = waiting <= {label for label, _ in self.ledger.values()}
-                answer = self.choices.choice(["keep", "rerun"]) if is_done else "rerun"
+                answer = self.choices.choice(["keep", "rerun"]) if is_done and "keep=" in str(error) else "rerun"
                 (self.lent if answer == "keep" else self.named).add(name)
                 self.counts[f"blocked: {answer}"] += 1
                 await run.resume(**{answer: name})
@@ -329,7 +329,13 @@ class World:
     def check_ledger(self):
         assert not self.faults, self.faults
         for (label, flavour), times in collections.Counter(self.ledger.values()).items():
-            assert times == 1 or name_of(flavour) in self.named, f"{label} of {flavour} took effect {times} times"
+            # Once the call before it is removed, one with other arguments is by the rules another call.
+            is_another = (
+                self.counts.get("edit: remove") and len({extra for at, _, extra, _ in self.attempts if at == label}) > 1
+            )
+            assert times == 1 or is_another or name_of(flavour) in self.named, (
+                f"{label} of {flavour} took effect {times} times"
+            )
         keys = collections.defaultdict(set)
         for *call, key in self.attempts:
             keys[tuple(call)].add(key)

@@ -10,6 +10,7 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
+from actorflow._core import functions
 from actorflow.workflow import WorkflowConflictError
 
 
@@ -237,7 +238,7 @@ async def test_the_next_persons_pay_is_kept_whatever_was_drawn_for_it(app, shop,
     assert len({effect.split(maxsplit=2)[2] for effect, _ in shop.keys if effect.startswith("pay")}) == 4
 
 
-async def test_draws_that_may_have_shifted_block_the_run_before_any_is_used(app, shop):
+async def test_a_value_that_was_drawn_for_the_next_person_stays_theirs(app, shop):
     @workflow.define
     async def payroll():
         for who in ("bob", "cat"):
@@ -246,9 +247,215 @@ async def test_draws_that_may_have_shifted_block_the_run_before_any_is_used(app,
                 await shop("look up", who)
                 await shop("pay", who, first, workflow.uuid4())
 
-    run = await shop.failed(payroll, "look up bob")
-    assert "unused result of the step pay" in await why_blocked(await run.resume(retry_failed=True, keep="all"))
-    assert shop.effects == ["look up bob"]
+    await (await (await shop.failed(payroll, "look up bob")).resume(retry_failed=True, keep="all")).result()
+    assert [effect[:7] for effect in shop.effects] == ["look up", "pay bob"]
+    assert len({word for effect, _ in shop.keys if effect.startswith("pay") for word in effect.split()[2:]}) == 4
+
+
+async def test_draws_that_may_have_shifted_block_the_run_before_any_is_used(app, shop):
+    @workflow.define
+    async def payroll():
+        for who in ("bob", "cat"):
+            (outcome,) = await asyncio.gather(shop("look up", who), return_exceptions=True)
+            await (shop("complain") if isinstance(outcome, Exception) else shop("greet", who))
+            await shop("pay", who, workflow.uuid4())
+
+    run = await (await shop.failed(payroll, "look up bob")).resume(retry_failed=True, keep="all")
+    assert "unused result of the step pay" in await why_blocked(run)
+    await (await run.resume(keep="pay")).result()
+    assert shop.effects == ["look up bob", "greet bob"]
+
+
+async def test_keep_gives_each_changed_call_the_result_that_is_most_like_it(app, shop):
+    people = ["ann", "bob", "cat"]
+
+    @workflow.define
+    async def payroll():
+        paid = [await shop("pay", who, workflow.uuid4()) for who in people]
+        await shop("report")
+        return paid
+
+    run = await shop.failed(payroll, "report")
+    people.reverse()
+    await why_blocked(await run.resume())
+    assert [text[:7] for text in await (await run.resume(keep="pay")).result()] == ["pay cat", "pay bob", "pay ann"]
+    assert shop.effects == ["report"]
+
+
+@pytest.mark.parametrize("edit", ["renamed", "given a name", "moved into a child", "a step is added before it"])
+async def test_a_step_under_another_name_is_not_repeated_in_silence(app, shop, edit):
+    async def transfer(who):
+        shop.effects.append(f"paid {who}")
+
+    @workflow.define
+    async def pay_one(who):
+        await steps[0].remote(who)
+
+    steps, edits = [af.remote(transfer)], []
+
+    @workflow.define
+    async def payroll():
+        if edits == ["a step is added before it"]:
+            await shop("check", "ann")
+        await (pay_one if edits == ["moved into a child"] else steps[0].remote)("ann")
+        await shop("report")
+
+    run = await shop.failed(payroll, "report")
+    edits.append(edit)
+    if edit == "renamed":
+        functions.by_step_name.pop("transfer")
+        transfer.__name__ = transfer.__qualname__ = "wire"
+    steps[0] = af.remote(transfer).options(**{"name": "wire"} if edit == "given a name" else {})
+    await run.resume()
+    if edit != "a step is added before it":
+        assert "unused result of the step transfer" in await why_blocked(run)
+        await run.resume(keep="all")
+    await run.result()
+    assert shop.effects == ["check ann"] * (edit == "a step is added before it") + ["report"]
+
+
+async def test_a_step_that_is_rerun_and_leads_another_way_blocks_the_run(app, shop):
+    stock = []
+
+    @af.remote
+    async def in_stock():
+        return bool(stock)
+
+    @workflow.define
+    async def job():
+        await shop("charge")
+        if not await in_stock.remote():
+            await shop("refund")
+            raise LookupError
+        await shop("ship")
+
+    run = await shop.failed(job)
+    stock.append(1)
+    assert "asks for ship, where it had called refund" in await why_blocked(await run.resume(rerun="in_stock"))
+    assert shop.effects == []
+
+
+async def test_the_question_suggests_only_the_calls_that_came_before_each_refund(app, shop):
+    async def one(number):
+        await shop("charge", number)
+        try:
+            await shop("ship", number)
+        except ConnectionError:
+            await shop("refund", number)
+
+    @workflow.define
+    async def job():
+        for number in range(3):
+            await one(number)
+
+    run = await shop.failed(job, "ship 1", "ship 2")
+    assert "as in rerun=[2, 5] (--rerun 2,5)" in await refusal(run.resume(retry_failed=True))
+    assert "called refund" in await refusal(run.resume(retry_failed=True, rerun=2))
+    await (await run.resume(retry_failed=True, rerun=[2, 5])).result()
+    assert shop.effects == ["charge 1", "ship 1", "charge 2", "ship 2"]
+
+
+async def test_an_error_that_a_fallback_made_up_for_can_be_left_standing(app, shop):
+    @workflow.define
+    async def job():
+        try:
+            await shop("card")
+        except ConnectionError:
+            await shop("transfer")
+            await shop("ship")
+
+    run = await shop.failed(job, "card", "ship")
+    assert "let the error stand: keep=[0] (--keep 0)" in await refusal(run.resume())
+    await (await run.resume(keep=[0])).result()
+    assert shop.effects == ["ship"]
+
+
+@pytest.mark.parametrize("charges", ["the parent", "the child"])
+@pytest.mark.parametrize("go_on", ["resume", "fork"])
+async def test_a_refund_is_asked_about_across_parent_and_child(app, shop, charges, go_on):
+    async def order(is_mine, ship):
+        if is_mine:
+            await shop("charge")
+        try:
+            await ship()
+        except ConnectionError:
+            if not is_mine:
+                await shop("refund")
+            raise
+
+    @workflow.define
+    async def child():
+        await order(charges == "the child", lambda: shop("ship"))
+
+    @workflow.define
+    async def parent():
+        await order(charges == "the parent", child)
+
+    run = await shop.failed(parent, "ship")
+    going_on = run.resume if go_on == "resume" else functools.partial(run.fork, int(charges == "the parent"))
+    if go_on == "resume" or charges == "the parent":  # Otherwise the fork keeps nothing.
+        for answer in ({}, {"rerun": "refund"}):
+            assert "as in rerun=['charge']" in await refusal(going_on(**answer))
+    await (await going_on(rerun="charge")).result()
+    assert shop.effects == ["charge", "ship"]
+
+
+@pytest.mark.parametrize("handled", ["by a saga", "by a fallback"])
+async def test_a_child_whose_parent_has_dealt_with_its_failure_is_not_resumed_alone(app, shop, handled):
+    @workflow.define
+    async def child():
+        await shop("ship")
+
+    @workflow.define
+    async def parent():
+        async with workflow.saga() as saga:
+            saga.undo(shop.step("refund"))
+            with contextlib.suppress(*[ConnectionError] * (handled == "by a fallback")):
+                await child.options(workflow_id="child")()
+            await shop("courier")
+
+    await shop.failed(parent, "ship")
+    assert await asyncio.to_thread(workflow.resume_all, True, keep="all") == []
+    assert "which after this failure called" in await refusal(workflow.handle("child").resume())
+    assert shop.effects == []
+    await (await workflow.handle("child").resume(keep="all")).result()
+
+
+async def test_a_call_that_could_not_take_effect_again_is_refused(app, shop):
+    @af.durable
+    class Till:
+        def take(self): ...
+
+    @workflow.define
+    async def child(): ...
+
+    @workflow.define
+    async def parent():
+        await child.options(workflow_id="child")()
+        await Till.get(1).take.options(key="once").remote()
+
+    run = await shop.failed(parent)
+    for going_on in (run.resume(rerun=0), run.fork(0, keep="Till.take")):
+        assert "while that id is taken" in await refusal(going_on)
+    for going_on in (run.resume(rerun=1), run.fork(1)):
+        assert "a key= that has been used" in await refusal(going_on)
+
+
+async def test_a_failed_graph_is_given_again_with_a_node_edited(app, shop):
+    def run(source):
+        loaded = shop.step("load").bind(source)
+        return workflow.run(shop.step("join").bind(shop.step("other").bind(), loaded), workflow_id="graph")
+
+    shop.broken = {"load typo"}
+    for source in ("typo", "typo"):
+        with pytest.raises(workflow.WorkflowExecutionError):
+            await asyncio.to_thread(run, source)
+    for source in ("right", "right"):
+        assert await asyncio.to_thread(run, source) == "join other load right"
+    with pytest.raises(WorkflowConflictError, match="other arguments"):
+        await asyncio.to_thread(run, "typo")
+    assert [effect for effect in shop.effects if effect != "other"] == ["load right", "join other load right"]
+    assert shop.count_keys("other") == 1
 
 
 async def test_a_name_in_question_reruns_only_the_calls_in_question_and_an_index_only_one(app, shop):

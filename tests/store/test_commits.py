@@ -8,7 +8,7 @@ from runs_support import sql
 
 from actorflow._store import journal, location, mail, nodes, queries, runs
 from actorflow._store.database import open_database
-from actorflow._store.records import Ending, Fact, Kind, NewRun, NodeRow, new_key
+from actorflow._store.records import Activity, Ending, Fact, Kind, NewRun, NodeRow, new_key
 from actorflow._store.store import Store
 from actorflow.exceptions import StoreError, WorkflowNotFoundError
 
@@ -59,9 +59,9 @@ async def test_nothing_that_a_replaced_owner_writes_is_kept(store):
         assert await store.write_one(runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)) is None
     await store.write_one(journal.emit, (run.key, 0, "stream", 0, None, 1, b"stale"))
     await store.write_one(journal.keep_output, (run.key, 0, 0, 1.0, 1, "step", 1, "stale"))
-    await store.write_one(runs.show, (run.key, 0, "stale", None, 0))
-    await store.write_one(runs.release, (run.key, 0, 0, None, None, None, 0))
-    await store.write(runs.block, run.key, 0, "stale", None)
+    await store.write_one(runs.show, (run.key, 0, Activity("stale")))
+    await store.write_one(runs.release, runs.Release(run.key, 0))
+    await store.write(runs.block, run.key, 0, runs.Blockage("stale"))
     assert await store.read(runs.by_id, "a") == row
     assert [sql(f"SELECT * FROM {{{table}}}") for table in ("items", "output", "payloads")] == [[], [], []]
     assert await store.write_one(journal.append, ((run.key, row.epoch, 0), fact(2, b"after")))

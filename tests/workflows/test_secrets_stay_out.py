@@ -141,6 +141,12 @@ async def test_an_http_error_keeps_its_type_and_status_but_no_credential(client,
         assert secret not in "".join(record.getMessage() for record in caplog.records if record.name == "actorflow")
 
 
+def test_a_credential_is_masked_as_a_message_escapes_it(monkeypatch):
+    monkeypatch.setenv("DB_PASSWORD", password := "Zq7x\\Kp9'3mW")
+    text, payload = stored_error(Failure.of(OSError(["dump", password])))
+    assert "Zq7x" not in text and b"Zq7x" not in payload
+
+
 def test_any_error_is_stored_without_the_environments_credentials_and_those_in_urls(monkeypatch):
     monkeypatch.setenv("BOT_TOKEN", SECRET)
     monkeypatch.setenv("DB_PASSWORD", "subprocess")  # Also the name of the error's module.
