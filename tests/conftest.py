@@ -26,13 +26,14 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.setenv("ACTORFLOW_STORAGE", str(tmp_path / "store"))
     monkeypatch.setenv("ACTORFLOW_TEMP_DIR", str(scratch))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    before = set(_programs.defined)
+    before = dict(_programs.defined)
     yield
     af.shutdown()
     # Until they were collected, a later test's node would run this one's schedules, and its API list these workflows.
     for home, definition in list(_programs.defined.items()):
         if home not in before and not definition.__module__.startswith("actorflow."):
             del _programs.defined[home]
+    _programs.defined.update(before)  # It may have taken the name of another module's workflow.
     try:
         for process in started_processes():
             with suppress(psutil.Error):

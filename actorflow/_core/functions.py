@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import inspect
-import weakref
 from collections.abc import Callable
 from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
 
@@ -23,8 +22,8 @@ Out_co = TypeVar("Out_co", covariant=True)  # What `.remote` gives.
 origins: set[str] = set()
 # What the functions of this process say in `on_resume`, by identity. It holds for calls that were made before it did.
 resume_answers: dict[str, str] = {}
-# A function of this process for each name that one has as a step.
-by_step_name: weakref.WeakValueDictionary[str, Definition] = weakref.WeakValueDictionary()
+# The names that the functions of this process have as steps.
+step_names: set[str] = set()
 
 
 class Checker:
@@ -146,10 +145,11 @@ class RemoteFunction(Configurable, Generic[P, Out_co]):
         super().__init__(function, given)
         origins.add(self._address[0])
         self._identity = identify(self)  # Now, before running anything can change what it is bound to.
-        by_step_name[step_name(self)] = self
-        resume_answers.pop(known_as := self._given.get("name") or self._identity, None)
-        if answer := self._given.get("on_resume"):
-            resume_answers[known_as] = answer
+        step_names.add(step_name(self))
+        for known_as in (self._identity, step_name(self)):  # A call has no identity with `name=`, or in format 1.
+            resume_answers.pop(known_as, None)
+            if answer := self._given.get("on_resume"):
+                resume_answers[known_as] = answer
 
     def _kind(self) -> str:
         return "a task"

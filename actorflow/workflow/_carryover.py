@@ -243,10 +243,10 @@ class Carryover:
         elsewhere = self._elsewhere(step, name, late_too=step.drew and self._draws_may_shift)
         if suspects := _results(step, chain(self._at_its_place(step, name), elsewhere)):
             return _results(step, chain(suspects, self._unused(name)))[0], Doubt.CHANGED
-        if renamed := self._renamed(step, name):
-            return renamed, Doubt.RENAMED
         if step.follows_rerun and (others := [one for one in self._under_other_names(step, name) if one.details.early]):
             return others[0], Doubt.OTHER_PATH
+        if renamed := self._renamed(step, name):
+            return renamed, Doubt.RENAMED
         return None
 
     def draw(self, new: Draw) -> Draw | None:

@@ -303,7 +303,7 @@ async def test_a_step_under_another_name_is_not_repeated_in_silence(app, shop, e
     run = await shop.failed(payroll, "report")
     edits.append(edit)
     if edit == "renamed":
-        functions.by_step_name.pop("transfer")
+        functions.step_names.remove("transfer")
         transfer.__name__ = transfer.__qualname__ = "wire"
     steps[0] = af.remote(transfer).options(**{"name": "wire"} if edit == "given a name" else {})
     await run.resume()
