@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import json
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
@@ -14,8 +15,16 @@ _encode = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 
 
 def dump(record: Details | Summary | Mismatch | Recovery) -> str:
-    """Fields that are empty are left out."""
+    """As JSON, without most fields that are empty."""
+    if type(record) is Details and record[_USUAL:] == _PLAIN:  # Most steps. Only their identity needs escaping.
+        number, place, task, step = record[:_USUAL]
+        return f'{{"number":{number},"place":"{place}","task":"{task}","step":{_quoted(str(step))}}}'
     return _encode({name: value for name, value in zip(record._fields, record, strict=True) if value})
+
+
+@functools.lru_cache(maxsize=256)
+def _quoted(text: str) -> str:
+    return _encode(text)
 
 
 class Draw(NamedTuple):
@@ -57,8 +66,17 @@ class Details(NamedTuple):
     is_rerun: bool = False  # It had succeeded, and a person said to run it again.
 
     @classmethod
+    def plain(cls, number: int, place: str, task: str, step: str) -> Details:
+        """The same as the constructor, which is slow to fill in this many defaults for every step."""
+        return tuple.__new__(cls, (number, place, task, step, *_PLAIN))
+
+    @classmethod
     def load(cls, text: str | None) -> Details:
         return cls(**json.loads(text or "{}"))
+
+
+_USUAL = Details._fields.index("handling")
+_PLAIN = Details()[_USUAL:]
 
 
 class Summary(NamedTuple):

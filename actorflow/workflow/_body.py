@@ -164,7 +164,9 @@ class Body(BodyLoop, runtime.Scope):
 
     def new_step(self) -> Step:
         step: Step = self.ranked(Step(loop=self), Future)
-        step.cursor, step.handling = self.cursor(), self._is_handling()
+        step.cursor = self.cursor()
+        if sys.exception() is not None:
+            step.handling = self._is_handling()
         if step.handling or step.cursor.handling or (self.carryover and self.carryover.handlers):
             step.site = call_site()
         return step
@@ -172,7 +174,8 @@ class Body(BodyLoop, runtime.Scope):
     def call(self, asked: Asked, action: Any, step: Step | None = None) -> Step:
         """Ask for something to be done, unless the log already has its outcome."""
         step, key = step or self.new_step(), (self.position, asked.name, self.counts.get(asked.name, 0) + 1)
-        self.block_for(self.matcher.name_step(step, key, asked))
+        if objection := self.matcher.name_step(step, key, asked):
+            self.block_for(objection)
         self.counts[asked.name], step.action, self.steps[key] = key[2], action, step
         self.fresh.append(step)
         self.failures.recent_calls.append(step.details.number)

@@ -19,8 +19,10 @@ def ending_of(body: Body, outcome: Returned | BaseException, untold_errors: list
     """`untold_errors` are the positions of those that were recorded too late for the body to hear them."""
 
     def ending(status: str, text: str | None, error: BaseException | None, result: bytes) -> Ending:
-        summary = body.failures.summary(error, untold_errors)._replace(undone=body.undone)
-        return Ending(body.row.key, body.row.epoch, status, text, details.dump(summary), result)
+        summary = None
+        if error is not None or untold_errors or body.undone or body.failures.has_any():
+            summary = details.dump(body.failures.summary(error, untold_errors)._replace(undone=body.undone))
+        return Ending(body.row.key, body.row.epoch, status, text, summary, result)
 
     if isinstance(outcome, Returned):
         try:

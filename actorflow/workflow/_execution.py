@@ -35,6 +35,7 @@ _SHOW_STEPS_AFTER = 0.3
 _MAX_LINE = 16_000
 _MAX_LAST_ERROR = 2000
 _INSTANT = 1e-6
+_BLANK = Fact(0, 0, 0, 0)[Fact._fields.index("origin") : Fact._fields.index("details")]
 
 
 def _last_error(step: Step) -> str | None:
@@ -244,9 +245,8 @@ class Execution:
         self.in_flight += 1
         # No two facts of a run have one time, and none is earlier than the last, whatever the clock does.
         at = self._last_at = max(self.store.now(), self._last_at + _INSTANT)
-        fact = Fact(
-            self._length, kind, at, self.body.position, *fields, details=self._with_draws(about), payload=payload
-        )  # type: ignore[misc]
+        own = self._length, kind, at, self.body.position, *fields, *_BLANK[len(fields) :]
+        fact = Fact._make((*own, self._with_draws(about), payload))
         if kind in (Kind.ERROR, Kind.MESSAGE):
             self._sent[fact.position] = fact
         if self.crashes and self.crashes.is_past_the_crash(fact, self.body.steps):

@@ -50,7 +50,7 @@ class Failures:
         self._overlooked: set[int] = set()
 
     def has_any(self) -> bool:
-        return bool(self._of_steps or self.last_timeout)
+        return bool(self._of_steps or self.unheard or self.last_timeout)
 
     def add(self, error: BaseException, position: int) -> None:
         """Note the error of a step."""

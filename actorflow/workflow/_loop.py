@@ -102,19 +102,19 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
         self.ready: list[Handle] = []
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self._generators: list[Any] = []
-        self._on_fault = on_fault
+        self._on_fault, self._outer_loop = on_fault, asyncio.get_running_loop()
         self._woken: list[tuple[int, Handle]] = []  # The end of `ready`, with the rank of the task that each is for.
 
     def __enter__(self) -> None:
-        self._outside = asyncio.get_running_loop(), sys.get_asyncgen_hooks()
+        self._outer_hooks = sys.get_asyncgen_hooks()
         _set_running_loop(self)
         sys.set_asyncgen_hooks(self._keep_generator, None)
         self._entered = True
 
     def __exit__(self, *_: object) -> None:
         self._entered = False
-        sys.set_asyncgen_hooks(*self._outside[1])
-        _set_running_loop(self._outside[0])
+        sys.set_asyncgen_hooks(*self._outer_hooks)
+        _set_running_loop(self._outer_loop)
 
     def _keep_generator(self, generator: Any) -> None:
         """If it were collected instead, its `finally` would run at a moment that no replay could repeat."""

@@ -38,9 +38,8 @@ class Asked(NamedTuple):
 
     @classmethod
     def of(cls, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked:
-        return cls(
-            plan.label, args, kwargs, plan.identity, plan.options.on_resume, plan.parameter_names, b"", plan.name
-        )
+        of_plan = plan.identity, plan.options.on_resume, plan.parameter_names
+        return tuple.__new__(cls, (plan.label, args, kwargs, *of_plan, b"", plan.name, False))  # Twice as fast.
 
 
 class Objection(NamedTuple):
@@ -106,22 +105,20 @@ class Matcher:
         if not number:
             number = self._last_number = self._last_number + 1
         handling = step.handling or cursor.handling
-        step.details = Details(
-            number=number,
-            place=cursor.place,
-            task=cursor.path,
-            step=step.identity,
-            handling=handling,
-            in_place=step.handling,
-            in_graph=cursor.in_graph,
-            on_resume=asked.on_resume or "",
-            sagas=cursor.sagas,
-            undoes=cursor.undoes,
-            diverged=cursor.diverged,
-            inserted=inserted,
-            site=step.site if handling else 0,
-            key="" if step.digest == own_digest else step.digest.hex(),
-        )
+        step.details = Details.plain(number, cursor.place, cursor.path, step.identity)
+        if handling or cursor.in_graph or cursor.sagas or asked.on_resume or self._carryover:
+            step.details = step.details._replace(
+                handling=handling,
+                in_place=step.handling,
+                in_graph=cursor.in_graph,
+                on_resume=asked.on_resume or "",
+                sagas=cursor.sagas,
+                undoes=cursor.undoes,
+                diverged=cursor.diverged,
+                inserted=inserted,
+                site=step.site if handling else 0,
+                key="" if step.digest == own_digest else step.digest.hex(),
+            )
         if not step.handling:
             cursor.move(number)
 

@@ -81,7 +81,7 @@ class Patches:
         # An earlier owner may have acted on each position before the first, and did on each before the second.
         self._unreached = 0 if is_first_owner else len(log) + 1
         self._acted = max((fact.seen + 1 for fact in log if fact.kind != Kind.PATCH), default=0)
-        stored = json.loads(loaded.patches or "{}")
+        stored = json.loads(loaded.patches) if loaded.patches else {}
         self.known_since = {name: stored.get(name, self._unreached) for name in names}
 
     def answer(self, name: str, position: int) -> bool:
