@@ -26,7 +26,7 @@ test: install
 
 # Replay leans on asyncio's internals, and sending code on bytecode, so both are checked on every supported Python.
 # This needs micromamba.
-ON_EVERY_PYTHON := tests/replay/test_generated_bodies.py tests/util/test_ray_programs.py
+ON_EVERY_PYTHON := tests/replay/test_generated_bodies.py tests/replay/test_rules_of_recovery.py tests/util/test_ray_programs.py
 PYTHONS ?= 3.11 3.12 3.13 3.14
 .PRECIOUS: .pythons/%/installed
 

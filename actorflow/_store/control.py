@@ -98,8 +98,8 @@ def clear(tx: Tx, key: int, *parts: Any) -> None:
 
 @Statement
 def _begin_again(key: Int, epoch: Int, now: Float) -> Any:
-    values = {"generation": table.c.generation + 1, "wake_at": now, "deaths": 0, "format": FINGERPRINTS}
-    cleared = dict.fromkeys(("started_at", "resumed_at", "waiting_for", "tried", "recovery", "patches", "undo_pending"))
+    values = {"generation": table.c.generation + 1, "wake_at": now, "deaths": 0, "format": FINGERPRINTS, "unreached": 0}
+    cleared = dict.fromkeys(("started_at", "resumed_at", "waiting_for", "tried", "recovery", "undo_pending"))
     return update(table).where(table.c.key == key, table.c.epoch == epoch).values(runs.UNOWNED | cleared | values)
 
 

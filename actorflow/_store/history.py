@@ -22,13 +22,13 @@ class Loaded(NamedTuple):
     offsets: dict[str, int]  # The next offset of each stream.
     attempts: dict[str, int]  # The last attempt that emitted anything, by step key.
     recovery: str | None = None
-    patches: str | None = None
+    unreached: int | None = None
     tied: int = 0
 
 
 @Statement
 def _inputs(keys: Ints) -> Any:
-    return select(runs.c.key, runs.c.input, runs.c.recovery, runs.c.patches, runs.c.tied).where(runs.c.key.in_(keys))
+    return select(runs.c.key, runs.c.input, runs.c.recovery, runs.c.unreached, runs.c.tied).where(runs.c.key.in_(keys))
 
 
 def load(tx: Tx, rows: Sequence[RunRow]) -> list[Loaded]:

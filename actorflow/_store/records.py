@@ -154,7 +154,7 @@ class NewRun(NamedTuple):
     priority: int = 0
     parent: int | None = None  # The run that waits for this one.
     definition: str | None = None
-    patches: str | None = None
+    unreached: int | None = None
 
 
 class RunRow(NamedTuple):

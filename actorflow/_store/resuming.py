@@ -111,7 +111,7 @@ def _begin_generation(key: Int, generation: Int, recovery: Str, now: Float) -> A
     return (
         update(table)
         .where(table.c.key == key)
-        .values(generation=generation, recovery=recovery, resumed_at=now, patches=None)
+        .values(generation=generation, recovery=recovery, resumed_at=now, unreached=0)
     )
 
 

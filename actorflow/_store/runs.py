@@ -90,7 +90,7 @@ def _insert(
     priority: Int,
     parent: Int,
     definition: Str,
-    patches: Str,
+    unreached: Int,
     status: Str,
     wake_at: Float,
     tied: Int,
@@ -241,12 +241,13 @@ def reset_crashes(tx: Tx, rows: list[tuple[int, int]]) -> list[None]:
 
 
 @Statement
-def _note_patches(key: Int, epoch: Int, patches: Str) -> Any:
-    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(patches=patches)
+def _set_unreached(key: Int, epoch: Int, unreached: Int) -> Any:
+    return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(unreached=unreached)
 
 
-def note_patches(tx: Tx, key: int, epoch: int, patches: str | None) -> None:
-    tx.run(_note_patches, key, epoch, patches)
+def set_unreached(tx: Tx, key: int, epoch: int, unreached: int | None) -> bool:
+    """False if the run has another owner by now."""
+    return bool(tx.run(_set_unreached, key, epoch, unreached))
 
 
 def _is_untried(node: Str, homes: Strs) -> Any:

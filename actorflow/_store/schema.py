@@ -88,9 +88,9 @@ runs = _table(
     error=[Text],
     format=[BigInteger],  # Of its steps' fingerprints. Null for 1.
     undo_pending=[BigInteger],  # 1 while a saga has undo steps to run if it fails.
+    unreached=[BigInteger],  # The first position at which no owner has started a step. Kept while a patch is to come.
     definition=[Text],  # The identity of its workflow. Null if it was started in format 1.
     recovery=[Text],  # A `details.Recovery`, if it was resumed or forked.
-    patches=[Text],  # JSON: for each patch, the position from which every owner's code has had it.
     unread=[Text],  # JSON: how many messages it has not received, by topic.
     mismatch=[Text],  # A `details.Mismatch`, if one has blocked it.
 )

@@ -8,7 +8,7 @@ import inspect
 import json
 import logging
 import os
-from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
 from actorflow._core import identity, runtime
@@ -96,7 +96,7 @@ class StartChild(NamedTuple):
 class Workflow(Definition, Generic[P, R]):
     """An `async def` whose remote calls are recorded, so that it can go on where it was after any crash."""
 
-    _caches = (*Definition._caches, "_checker", "_source", "_replaced", "_node_id", "_patch_names")
+    _caches = (*Definition._caches, "_checker", "_source", "_replaced", "_node_id", "_patch_count")
     _checker: Checker | None = None
     _source: _programs.Source | None = None
     _replaced = False  # A later definition has taken its name, and nobody has been told.
@@ -124,8 +124,8 @@ class Workflow(Definition, Generic[P, R]):
         _programs.register(self, name is not None)
 
     @functools.cached_property
-    def _patch_names(self) -> Sequence[str]:
-        return _patches.names_in(self.__wrapped__)
+    def _patch_count(self) -> int:
+        return _patches.count_in(self.__wrapped__)
 
     def _require_own_schedule(self) -> None:
         """A schedule goes by the workflow's name. One file may still be both the script and an imported module."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import bisect
 import functools
 import itertools
 import json
@@ -17,7 +18,6 @@ from actorflow._store import control, details, history, journal, runs
 from actorflow._store.details import Details
 from actorflow._store.history import Loaded
 from actorflow._store.records import EFFECTS, Activity, Ending, Fact, Finish, Kind, Letter, counts_text
-from actorflow.workflow import _patches
 from actorflow.workflow._actions import Actions
 from actorflow.workflow._body import Restart
 from actorflow.workflow._crash_loops import CrashTracker
@@ -73,9 +73,7 @@ class Execution:
         self._catching_up = True
         if row.deaths:
             self.crashes = CrashTracker()
-        if (patches := _patches.as_text(self.body.patches.known_since)) != loaded.patches:
-            self.holds += 1  # No step starts before the store knows which patches this code has.
-            self.store.send(runs.note_patches, (*self.pen[:2], patches), lambda _: self.release_hold())
+        self._unreached_sent = self._unreached_stored = loaded.unreached
 
     def advance_soon(self) -> None:
         self.loop.call_soon(self.advance, context=self.engine.context)
@@ -108,6 +106,8 @@ class Execution:
             return self._end()
         if body.stopped:
             self._stop_dropped()
+        if (unreached := body.patches.to_store(body.position)) != self._unreached_sent and not self.holds:
+            self._store_unreached(unreached)
         if body.carryover and not self._copy_the_rest():
             return self.engine.touch(self)
         if self._letters or body.timers:
@@ -118,6 +118,18 @@ class Execution:
         if body.fresh and not (self._catching_up or self.holds or self.engine.draining):
             self._launch()
         return self._block() if body.fault else self.engine.touch(self)
+
+    def _store_unreached(self, unreached: int | None) -> None:
+        """Tell the store how far the body has got. Its steps from there on wait for that."""
+        self._unreached_sent, self._unreached_stored = unreached, self._unreached_stored or 0
+
+        def stored(written: bool | Exception) -> None:
+            if written is not True:
+                return self.check_written(written)
+            self._unreached_stored = unreached
+            return self.advance()
+
+        self.store.send(runs.set_unreached, (*self.pen[:2], unreached), stored)
 
     def _reuse(self) -> bool:
         """A carried-over fact is on disk already, so the body hears it without waiting for its copy to get there."""
@@ -179,6 +191,9 @@ class Execution:
     def _launch(self) -> None:
         body = self.body
         fresh, body.fresh, self._scanned = body.fresh, [], 0
+        if (unreached := self._unreached_stored) is not None:
+            count = bisect.bisect_left(fresh, unreached, key=lambda step: step.key[0] if step.key else 0)
+            fresh, body.fresh = fresh[:count], fresh[count:]
         if body.carryover:
             for step in fresh:
                 body.block_for(body.matcher.object_to_running(step))

@@ -1,9 +1,9 @@
-"""Deciding whether a run takes a patch: it does unless an owner whose code lacked the patch got that far."""
+"""Deciding whether a run takes a patch: it does unless an earlier owner may have gone past that point without it."""
 
 from __future__ import annotations
 
+import dis
 import inspect
-import json
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -13,27 +13,26 @@ from typing import Any
 from actorflow._store.history import Loaded
 from actorflow._store.records import Kind
 
-_LONGEST_NAME = 512
+_LOADS_OF_A_NAME = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 
 
-def names_in(function: Callable[..., Any]) -> Sequence[str]:
-    """The patches that a workflow's code has: the texts in each function that it reaches and that says `patched`.
+def count_in(function: Callable[..., Any]) -> int:
+    """How many times `patched` is written in a workflow's body and in the user's functions that it reaches.
 
-    One that is missed counts as unknown to this code, which after a crash can only keep a run on the old branch.
+    One that is missed can only keep a run on the old branch, if its owner crashes just before recording its answer.
     """
-    body = inspect.unwrap(function)
-    names: set[str] = set()
+    body, count = inspect.unwrap(function), 0
     pending, seen = [getattr(body, "__func__", body)], set[int]()
     while pending:
         if not isinstance(reached := pending.pop(), FunctionType) or id(reached) in seen:
             continue
         seen.add(id(reached))
         for code in _codes(reached.__code__):
-            used = list(_used(reached, code.co_names))
             if "patched" in code.co_names:
-                names.update(item for item in (*code.co_consts, *used) if type(item) is str)
+                count += sum(op.opname in _LOADS_OF_A_NAME and op.argval == "patched" for op in dis.Bytecode(code))
+            used = _used(reached, code.co_names)
             pending += [item for item in used if isinstance(item, FunctionType) and _is_beside(item, body)]
-    return sorted(name for name in names if len(name) <= _LONGEST_NAME)
+    return count
 
 
 def _codes(code: CodeType) -> Iterator[CodeType]:
@@ -63,30 +62,35 @@ def _is_beside(function: FunctionType, body: Any) -> bool:
     return package != "actorflow" and not is_library
 
 
-def as_text(known_since: dict[str, int]) -> str | None:
-    return json.dumps(known_since, sort_keys=True) if known_since else None
-
-
 class Patches:
-    """An owner records its answer before it starts any step of either branch. So where there is no answer, an
-    earlier owner either lacked the patch or did nothing past it.
+    """The answers of one run's `patched` calls.
+
+    A step starts without a write, so after a crash the log alone cannot say whether the last owner had begun the old
+    branch. While its code has patches to come, an owner therefore stores how far it has got before it starts a step.
+    Where that is not stored, the last owner is taken to have acted on the whole log.
     """
 
     retracing = False  # The body is going over what an earlier generation did.
 
-    def __init__(self, loaded: Loaded, names: Sequence[str], is_first_owner: bool) -> None:
-        log = [fact for fact in loaded.facts if fact.position > 0]
+    def __init__(self, loaded: Loaded, count: int, is_first_owner: bool) -> None:
+        self._count = count
         self._answers = {fact.name: bool(fact.occurrence) for fact in loaded.facts if fact.kind == Kind.PATCH}
         self.unrecorded: list[tuple[str, bool]] = []
-        # An earlier owner may have acted on each position before the first, and did on each before the second.
-        self._unreached = 0 if is_first_owner else len(log) + 1
-        self._acted = max((fact.seen + 1 for fact in log if fact.kind != Kind.PATCH), default=0)
-        stored = json.loads(loaded.patches) if loaded.patches else {}
-        self.known_since = {name: stored.get(name, self._unreached) for name in names}
+        self._unreached = 0 if is_first_owner else _first_unreached(loaded)
 
     def answer(self, name: str, position: int) -> bool:
         if name not in self._answers:
-            since = max(self.known_since.get(name, self._unreached), self._acted)
-            self._answers[name] = position >= since and not self.retracing
+            self._answers[name] = position >= self._unreached and not self.retracing
             self.unrecorded.append((name, self._answers[name]))
         return self._answers[name]
+
+    def to_store(self, position: int) -> int | None:
+        """The run's `unreached` once its body is at this position. None if no patch is to come."""
+        return max(position + 1, self._unreached) if len(self._answers) < self._count else None
+
+
+def _first_unreached(loaded: Loaded) -> int:
+    log = [fact for fact in loaded.facts if fact.position > 0]
+    if loaded.unreached is None:
+        return len(log) + 1
+    return max([loaded.unreached, *(fact.seen + 1 for fact in log if fact.kind != Kind.PATCH)])

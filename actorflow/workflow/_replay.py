@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from actorflow._core import functions
@@ -31,12 +31,11 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
     recovery = body.recovery = Recovery.load(loaded.recovery) if loaded.recovery else body.recovery
     is_first_owner = fresh or (bool(loaded.recovery) and row.epoch == recovery.epoch + 1)
     body.replaying = not is_first_owner
-    body.patches = _patches.Patches(loaded, patches_of(code), is_first_owner)
+    body.patches = _patches.Patches(loaded, patch_count(code), is_first_owner)
     if len(facts) > len(log) or recovery.draws:
         body.carryover = Carryover(row, facts, recovery, functools.partial(_is_defined, code))
         anew = (fact for fact in log if fact.at >= (row.resumed_at or 0))
         body.patches.retracing = not any(map(is_news, anew))
-    body.matcher = Matcher(row.format, log, body.carryover)
     if not code.is_graph:
         body.check_arguments = code.definitions[0]._check
     if (code.python == "3.11") != (PYTHON == "3.11"):
@@ -57,8 +56,8 @@ def _is_defined(code: Code, name: str) -> bool:
     return name in functions.step_names or name in map(functions.step_name, copies)
 
 
-def patches_of(code: Code) -> Sequence[str]:
-    return () if code.is_graph else code.definitions[0]._base._patch_names
+def patch_count(code: Code) -> int:
+    return 0 if code.is_graph else code.definitions[0]._base._patch_count
 
 
 def is_news(fact: Fact) -> bool:

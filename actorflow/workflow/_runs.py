@@ -35,7 +35,6 @@ from actorflow._store.records import (
 )
 from actorflow._store.store import Store
 from actorflow.exceptions import GetTimeoutError, StoreError, WorkflowBlockedError, WorkflowConflictError
-from actorflow.workflow import _patches
 from actorflow.workflow._answers import ALL, Answers
 from actorflow.workflow._ending import log_unread
 from actorflow.workflow._engine import Engine
@@ -43,7 +42,7 @@ from actorflow.workflow._graphs import continuation_key, is_continuation
 from actorflow.workflow._handle import new_id
 from actorflow.workflow._placement import Placement
 from actorflow.workflow._planning import plan_fork, plan_resume
-from actorflow.workflow._replay import patches_of
+from actorflow.workflow._replay import patch_count
 from actorflow.workflow._requests import Request, require_same
 from actorflow.workflow._steps import arguments_fingerprint
 from actorflow.workflow._waiters import Waiters
@@ -113,7 +112,7 @@ class Runs:
             options.get("priority") or 0,
             parent,
             request.definition,
-            _patches.as_text(dict.fromkeys(patches_of(placed.code), 0)),
+            0 if patch_count(placed.code) else None,
         )
         return run, placed
 
@@ -155,7 +154,7 @@ class Runs:
             row = RunRow(
                 run.key, run.id, run.name, "RUNNING", run.home, run.code, run.fingerprint, *state, run.metadata, None
             )
-            self.engine.load(Loaded(row, run.input, [], [], {}, {}, patches=run.patches), code, fresh=True)
+            self.engine.load(Loaded(row, run.input, [], [], {}, {}, unreached=run.unreached), code, fresh=True)
         elif self.node.settings.detach:
             self._entrust(run.home, run.key, 0)
 

@@ -13,9 +13,9 @@ def upgrade() -> None:
     op.add_column("af_log", sa.Column("details", sa.Text()))
     op.drop_column("af_runs", "streak")
     op.drop_column("af_runs", "passed")
-    for name in ("format", "undo_pending"):
+    for name in ("format", "undo_pending", "unreached"):
         op.add_column("af_runs", sa.Column(name, sa.BigInteger()))
-    for name in ("definition", "recovery", "patches", "unread", "mismatch"):
+    for name in ("definition", "recovery", "unread", "mismatch"):
         op.add_column("af_runs", sa.Column(name, sa.Text()))
     settings = sa.table("af_settings", sa.column("name"), sa.column("value"))
     for name, value in {"format": "2", "oldest_format": "2", "oldest_release": RELEASE}.items():

@@ -174,6 +174,26 @@ async def test_a_run_that_began_the_old_branch_just_before_a_crash_never_takes_t
     assert calls == ["old", "old", "new"]
 
 
+async def test_a_patch_that_a_flag_had_switched_off_does_not_apply_to_a_run_in_the_old_branch(calls):
+    @af.remote
+    async def charge(version):
+        calls.append(version)
+        if len(calls) == 1:
+            crash()
+
+    @workflow.define(name="checkout")
+    async def job():
+        await charge.remote("new" if calls and workflow.patched("v2") else "old")
+
+    async with a_node():
+        run = await job.start()
+        await eventually(lambda: calls)
+    async with a_node():
+        await run.result()
+        await job()
+    assert calls == ["old", "old", "new"]
+
+
 async def test_a_run_of_the_new_code_takes_the_patch_though_it_crashed_before_recording_that(calls):
     async def choose():
         if not calls:
