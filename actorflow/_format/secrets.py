@@ -6,12 +6,15 @@ variable's name and a salted hash are stored instead, and loading takes the valu
 
 from __future__ import annotations
 
+import base64
 import functools
 import hashlib
+import math
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
+from urllib.parse import quote, quote_plus
 
 from actorflow.exceptions import SerializationError
 
@@ -66,8 +69,20 @@ def is_credential_name(name: str) -> bool:
 def _secrets_in(name: str, value: str) -> Iterator[Secret]:
     if is_credential_name(name) and not _SETTING.fullmatch(value) and not _is_path(value):
         yield Secret(name, value)
+        yield from _encoded(name, value)
     for password in _PASSWORD_IN_URL.findall(value):
         yield Secret(name, password if is_distinctive(password) else f":{password}@")
+        yield from _encoded(name, password)
+
+
+def _encoded(name: str, value: str) -> Iterator[Secret]:
+    """The credential as it is spelled in a URL, or within base64 text such as that of HTTP's basic authentication."""
+    raw = os.fsencode(value)
+    forms = {quote(raw), quote(raw, safe=""), quote_plus(raw)}
+    for before in range(3):  # Base64 takes three bytes at a time, and its letters at each end mix in their neighbours.
+        own = slice(math.ceil(before * 4 / 3), (before + len(raw)) * 4 // 3)
+        forms |= {encode(bytes(before) + raw).decode()[own] for encode in (base64.b64encode, base64.urlsafe_b64encode)}
+    return (Secret(name, form) for form in sorted(forms - {value}) if is_distinctive(form))
 
 
 def _is_path(value: str) -> bool:

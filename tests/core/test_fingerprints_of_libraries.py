@@ -91,7 +91,6 @@ def test_a_frame_is_known_by_its_data_and_not_by_its_blocks(more):
     "last", ["", "é€", "x" * 300, "x" * 9000, None], ids=["empty", "accents", "long", "huge", "missing"]
 )
 def test_text_is_the_same_in_arrow_and_in_python(last):
-    pytest.importorskip("pyarrow")
     plain, arrow = (pd.Series(["a", "bc", "", last], dtype=f"string[{how}]") for how in ("python", "pyarrow"))
     for part in (lambda s: s, lambda s: s[1:], lambda s: s[2:], lambda s: s[:0], lambda s: pd.concat([s[1:], s[:2]])):
         assert fingerprint(part(plain)) == fingerprint(part(arrow))

@@ -7,6 +7,7 @@ import pathlib
 import socket
 import subprocess
 import urllib.error
+import urllib.parse
 import urllib.request
 
 import aiohttp
@@ -190,6 +191,18 @@ def test_code_in_a_value_needs_its_credential_but_plain_data_is_stored_as_given(
     assert decode(data) == [header]
     with pytest.raises(SerializationError, match=r"SHOP_TOKEN, .* has another value"):
         decode(function)
+
+
+@pytest.mark.parametrize("user", ["a", "an", "ann"])
+def test_a_credential_that_a_client_has_encoded_is_withheld_too(monkeypatch, user):
+    monkeypatch.setenv("SHOP_PASSWORD", password := f"{SECRET}/?>>> é")
+    auth, url = httpx.BasicAuth(user, password), f"https://shop/?p={urllib.parse.quote_plus(password)}"
+    stored = encode(lambda: (auth._auth_header, url), "a function")
+    assert auth._auth_header[16:26].encode() not in stored and SECRET.encode() not in stored
+    assert decode(stored)() == (auth._auth_header, url)
+    monkeypatch.delenv("SHOP_PASSWORD")
+    with pytest.raises(SerializationError, match="SHOP_PASSWORD"):
+        decode(stored)
 
 
 SCRIPT = """
