@@ -24,10 +24,11 @@ from actorflow._store.details import Draw, Mismatch, Recovery
 from actorflow._store.records import EFFECTS, SLEEP, TIMEOUT, Fact, Kind, RunRow, StepTag
 from actorflow.exceptions import SerializationError, TaskTimeoutError
 from actorflow.workflow._carryover import Carryover
+from actorflow.workflow._comparing import Asked
 from actorflow.workflow._cursor import HANDLING, Cursor
 from actorflow.workflow._failures import Failures
 from actorflow.workflow._loop import BodyLoop, Future, call_site, exact_site, is_sleep, within_wait_for
-from actorflow.workflow._matching import ADVICE, Asked, Matcher, Objection
+from actorflow.workflow._matching import ADVICE, Matcher, Objection
 from actorflow.workflow._patches import Patches
 from actorflow.workflow._steps import Key, Step, Timer, defer
 from actorflow.workflow._stored import decode

@@ -13,8 +13,9 @@ from actorflow._format.arguments import differing
 from actorflow._store.details import Details, Draw, Recovery
 from actorflow._store.records import EFFECTS, Fact, Kind, RunRow
 from actorflow.workflow._answers import KEEP, RERUN
+from actorflow.workflow._comparing import digest_of
 from actorflow.workflow._cursor import HANDLING, TASK, Cursor
-from actorflow.workflow._steps import Key, Step, Timer, digest_of, new_repeat, plain_repeat
+from actorflow.workflow._steps import Key, Step, Timer, new_repeat, plain_repeat
 
 _MOST_COMPARED = 500
 

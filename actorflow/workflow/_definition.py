@@ -20,11 +20,11 @@ from actorflow._store.records import APP_HOME, Limits, metadata_text
 from actorflow.workflow import _patches, _programs
 from actorflow.workflow._body import Body
 from actorflow.workflow._bridge import on_node
+from actorflow.workflow._comparing import Asked, arguments_fingerprint
 from actorflow.workflow._handle import Run, value_from
-from actorflow.workflow._matching import Asked
 from actorflow.workflow._requests import Arguments, Request, first_fingerprint, parameter_names, request_of, travels
 from actorflow.workflow._schedule import Schedule
-from actorflow.workflow._steps import Step, arguments_fingerprint, defer
+from actorflow.workflow._steps import Step, defer
 
 P = ParamSpec("P")
 R = TypeVar("R")

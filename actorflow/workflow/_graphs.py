@@ -19,11 +19,11 @@ from actorflow.exceptions import SerializationError
 from actorflow.workflow import _programs
 from actorflow.workflow._body import current_body
 from actorflow.workflow._bridge import step_plan
+from actorflow.workflow._comparing import Asked, arguments_fingerprint, digest_of
 from actorflow.workflow._definition import Workflow, check_metadata
 from actorflow.workflow._inside import publish
-from actorflow.workflow._matching import Asked
 from actorflow.workflow._requests import Request, StoredTarget, graph_outline, request_of, target_name, travels
-from actorflow.workflow._steps import Step, arguments_fingerprint, digest_of
+from actorflow.workflow._steps import Step
 from actorflow.workflow._stored import decode
 
 

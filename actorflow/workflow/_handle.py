@@ -25,7 +25,7 @@ from actorflow.exceptions import (
 from actorflow.workflow._answers import Steps, answers
 from actorflow.workflow._body import Body
 from actorflow.workflow._bridge import anywhere, on_node, step_plan
-from actorflow.workflow._matching import Asked
+from actorflow.workflow._comparing import Asked
 from actorflow.workflow._stored import decode, frozen
 
 R_co = TypeVar("R_co", covariant=True)

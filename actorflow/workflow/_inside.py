@@ -14,7 +14,7 @@ from actorflow._core.calls import Call, ask, service_call
 from actorflow._store.records import StepTag, moment
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._body import Body, Restart, current_body
-from actorflow.workflow._matching import Asked
+from actorflow.workflow._comparing import Asked
 from actorflow.workflow._steps import Step, defer
 from actorflow.workflow._stored import encode
 

@@ -6,40 +6,20 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import Any, NamedTuple
+from typing import NamedTuple
 from uuid import UUID
 
 from actorflow._core import identity
-from actorflow._core.calls import Plan
 from actorflow._format import arguments
 from actorflow._store.details import Details, Draw, Mismatch
 from actorflow._store.records import EFFECTS, Fact, Kind
 from actorflow.workflow._carryover import Carryover, Doubt
+from actorflow.workflow._comparing import OTHER_ARGUMENTS, Asked, arguments_fingerprint, change_of_arguments, digest_of
 from actorflow.workflow._cursor import TIMER, Cursor
-from actorflow.workflow._steps import Key, Step, Timer, arguments_fingerprint, digest_of
+from actorflow.workflow._steps import Key, Step, Timer
 
 ADVICE = 'Restore the old code, or put the change behind `if workflow.patched("name"):`, and resume the run'
-_OTHER_ARGUMENTS = "with other arguments"
 _UUID = re.compile("[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
-
-
-class Asked(NamedTuple):
-    """What a step asks for, in the terms by which it is compared with a recorded call."""
-
-    name: str
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    identity: str = ""
-    on_resume: str | None = None
-    parameter_names: Callable[[], Sequence[str]] = tuple
-    fingerprint: bytes = b""  # If the caller has taken it already.
-    own_name: str = ""  # Its function's, whatever `name=` says.
-    is_child: bool = False
-
-    @classmethod
-    def of(cls, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked:
-        of_plan = plan.identity, plan.options.on_resume, plan.parameter_names
-        return tuple.__new__(cls, (plan.label, args, kwargs, *of_plan, b"", plan.name, False))  # Twice as fast.
 
 
 class Objection(NamedTuple):
@@ -145,10 +125,7 @@ class Matcher:
             return f"as another function ({other})"
         if step.fingerprint == fact.fingerprint:
             return None
-        if not self._format:
-            return _OTHER_ARGUMENTS
-        other = arguments.difference(fact.fingerprint, asked.args, asked.kwargs, asked.parameter_names())
-        return other and f"{_OTHER_ARGUMENTS} ({other})"
+        return change_of_arguments(fact.fingerprint, asked, self._format)
 
     def object_to_running(self, step: Step) -> Objection | None:
         """For a step that is about to run: it may be one whose result was carried over."""
@@ -169,7 +146,7 @@ class Matcher:
         if kind is Doubt.RENAMED:
             how = "in its place"
         elif found is not step.rival:
-            how = (change and change(found.fact)) or _OTHER_ARGUMENTS
+            how = (change and change(found.fact)) or OTHER_ARGUMENTS
         elif identity.is_ambiguous(step.identity):
             how = "at another point, and several steps that cannot be told apart have that name; give each a name="
         else:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 from actorflow._store.details import Details
 from actorflow._store.records import TIMEOUT, Fact, Kind
 from actorflow._store.resuming import Past
+from actorflow.workflow._comparing import digest_of
 from actorflow.workflow._cursor import ancestry
-from actorflow.workflow._steps import digest_of, plain_repeat
+from actorflow.workflow._steps import plain_repeat
 
 # Of two facts about one call, an outcome says most. That it was begun matters next: it may be one to run at most once.
 _WEIGHT = {Kind.STOPPED: 0, Kind.BEGIN: 1}

@@ -14,7 +14,7 @@ from actorflow._store.records import APP_HOME, FINGERPRINTS, NewRun, RunRow, met
 from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow import _programs
 from actorflow.workflow._body import Body
-from actorflow.workflow._steps import arguments_fingerprint
+from actorflow.workflow._comparing import arguments_fingerprint
 from actorflow.workflow._stored import decode
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]

@@ -36,6 +36,7 @@ from actorflow._store.records import (
 from actorflow._store.store import Store
 from actorflow.exceptions import GetTimeoutError, StoreError, WorkflowBlockedError, WorkflowConflictError
 from actorflow.workflow._answers import ALL, Answers
+from actorflow.workflow._comparing import arguments_fingerprint
 from actorflow.workflow._ending import log_unread
 from actorflow.workflow._engine import Engine
 from actorflow.workflow._graphs import continuation_key, is_continuation
@@ -44,7 +45,6 @@ from actorflow.workflow._placement import Placement
 from actorflow.workflow._planning import plan_fork, plan_resume
 from actorflow.workflow._replay import patch_count
 from actorflow.workflow._requests import Request, require_same
-from actorflow.workflow._steps import arguments_fingerprint
 from actorflow.workflow._waiters import Waiters
 
 _NO_ANSWERS = Answers(strict=False)

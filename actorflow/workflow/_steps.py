@@ -8,8 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._core import runtime
 from actorflow._core.objects import pack, unpack
-from actorflow._format import fingerprint_v1
-from actorflow._format.arguments import fingerprint_arguments
 from actorflow._store.details import Details
 from actorflow._store.records import Fact
 from actorflow.exceptions import SerializationError
@@ -172,21 +170,6 @@ def _issue_after(body: Body, needs: list[Any], issue: Issue, args: Any, kwargs: 
 
 def _value(item: Any) -> Any:
     return item.result() if isinstance(item, asyncio.Future) else item
-
-
-def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], format: int | None) -> bytes:
-    """`format` is the run's, and None for one that format 1 stored."""
-    try:
-        if format:
-            return fingerprint_arguments(args, kwargs)
-        return fingerprint_v1.fingerprint([args, kwargs] if kwargs else args)
-    except Exception as error:
-        raise SerializationError(f"the arguments of {name} cannot be compared with a later call's: {error}") from None
-
-
-def digest_of(fingerprint: bytes, format: int | None) -> bytes:
-    """The part of a fingerprint that safe edits leave as it is."""
-    return fingerprint[:16] if format else fingerprint
 
 
 def new_repeat(repeat: int, generation: int) -> int:
