@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 # Stands for a summary where the run was blocked by a failed undo step, and in format 1 wherever undo steps ran.
 UNDONE = '"undone"'
+RECEIVE = "receive"
 _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _encode = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 
@@ -28,7 +29,7 @@ def _quoted(text: str) -> str:
 
 
 class Draw(NamedTuple):
-    """A value that `workflow.now()`, `random()` or `uuid4()` gave."""
+    """A value that `workflow.now()`, `random()` or `uuid4()` gave. For `RECEIVE`, the time of the message's fact."""
 
     place: str
     function: str
@@ -57,13 +58,15 @@ class Details(NamedTuple):
     inserted: bool = False  # and no earlier generation had made it.
     site: int = 0  # While `handling`: a checksum of the lines of code that led to it.
     target: str = ""  # The id of a child, or the key of a published value.
-    own_key: bool = False  # It is a durable call to which the body gave a `key`.
+    own_key: bool = False  # The body chose its durable call's `key`, or its child's `workflow_id`.
+    in_doubt: bool = False  # It runs at most once, and failed in a way that leaves its effect unknown.
     key: str = ""  # In hex, the digest in its step key, if that is not the start of its fingerprint.
     draws: Sequence[Any] = ()  # All that the body drew since the fact before. Any kind of fact may bring them.
     # Of a fact that is carried over:
     early: bool = False  # Unchanged code asks for it again before it makes any new call.
     late: bool = False  # It was called after the failure.
     is_rerun: bool = False  # It had succeeded, and a person said to run it again.
+    unfinished: bool = False  # It is a child that gave no result, but some of whose own steps may have.
 
     @classmethod
     def plain(cls, number: int, place: str, task: str, step: str) -> Details:
@@ -96,11 +99,12 @@ class Summary(NamedTuple):
 
 
 class Mismatch(NamedTuple):
-    """The call that blocked a run, because it might have repeated a recorded one."""
+    """The call that blocked a run, mostly because it might have repeated a recorded one."""
 
     step: str = ""
     place: str = ""
     arguments: Sequence[int] = ()  # Which of them differ.
+    unloadable: str = ""  # In place of those: the step whose recorded outcome cannot be loaded.
 
     @classmethod
     def load(cls, text: str | None) -> Mismatch:

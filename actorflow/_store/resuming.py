@@ -35,6 +35,14 @@ class Plan(NamedTuple):
     withdrawn: Sequence[str] = ()  # The keys of the values that were published after the failure.
 
 
+class Redefinition(NamedTuple):
+    """What a graph or a child now is, when it is given again."""
+
+    name: str
+    fingerprint: bytes
+    definition: str
+
+
 class Revival(NamedTuple):
     """Where a run should go on, and perhaps with what new code. `row` is the run as the caller saw it."""
 
@@ -43,7 +51,7 @@ class Revival(NamedTuple):
     code: bytes
     input: bytes | None = None
     plan: Plan | None = None  # None to go on with the present generation.
-    edited: tuple[bytes, str] | None = None  # The fingerprint and definition of a graph that is given again.
+    edited: Redefinition | None = None
 
 
 class _Rest(NamedTuple):
@@ -95,8 +103,8 @@ def parent_of(tx: Tx, key: int) -> RunRow | None:
 
 
 @Statement
-def _redefine(key: Int, fingerprint: Bytes, definition: Str) -> Any:
-    return update(table).where(table.c.key == key).values(fingerprint=fingerprint, definition=definition)
+def _redefine(key: Int, name: Str, fingerprint: Bytes, definition: Str) -> Any:
+    return update(table).where(table.c.key == key).values(name=name, fingerprint=fingerprint, definition=definition)
 
 
 @Statement

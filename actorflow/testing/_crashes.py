@@ -66,9 +66,10 @@ class _Saboteur:
 
     def _committed(self, execution: Execution, tell: Callable[..., None], fact: Fact, then: Any, written: Any) -> None:
         # A step that runs at most once is let run: a crash before it does is no fault of the body's.
-        if written is not True or (fact.kind == Kind.BEGIN and execution not in self._unwritten):
+        runs_once = fact.kind == Kind.BEGIN and then is not None
+        if written is not True or (runs_once and execution not in self._unwritten):
             return tell(fact, then, written)
-        if fact.kind == Kind.BEGIN and not execution.closed:
+        if runs_once and not execution.closed:
             then()
         elif fact.kind in (Kind.RESULT, Kind.ERROR):
             step = (execution.row.key, execution.row.generation, fact.name, fact.fingerprint, fact.repeat)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Coroutine
+from collections.abc import Callable, Coroutine
 from typing import TYPE_CHECKING, Any
 
 from actorflow._core.calls import Call
@@ -12,7 +12,7 @@ from actorflow._core.objects import Failure, Payload
 from actorflow._store import history, journal, mail, queues
 from actorflow._store.records import Kind, Limits, patient
 from actorflow._store.sql import Tx
-from actorflow.exceptions import NodeDiedError
+from actorflow.exceptions import NodeDiedError, TaskTimeoutError, WorkerCrashedError
 from actorflow.workflow._children import OtherRuns
 from actorflow.workflow._definition import StartChild
 from actorflow.workflow._handle import AwaitRun
@@ -94,6 +94,9 @@ class Actions:
         assert step.key
         return *step.key, step.fingerprint, step.repeat, getattr(step.action, "attempt", 1), step.began_at, note
 
+    def note_beginning(self, step: Step, then: Callable[[], object] | None = None) -> None:
+        self.execution.record(Kind.BEGIN, self._fields(step), then=then, about=step.details)
+
     def note_interruption(self, step: Step) -> None:
         """Record that a step was stopped with no outcome, unless that is already on its way to the log."""
         if not step.has_ended:
@@ -111,6 +114,9 @@ class Actions:
 
     def fail(self, step: Step, failure: Failure, effect: tuple[Any, ...] = ()) -> None:
         note, payload = stored_error(failure)
+        runs_once = type(step.action) is Call and step.action.plan.options.max_retries == 0
+        if runs_once and isinstance(failure.error(), NodeDiedError | WorkerCrashedError | TaskTimeoutError):
+            step.details = step.details._replace(in_doubt=True)
         self.record(step, Kind.ERROR, payload, note, effect)
 
     def spawn(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
@@ -143,8 +149,7 @@ class Actions:
             unknown = f"{call.plan.label} was interrupted, so its outcome is unknown; max_retries is 0"
             self.fail(step, Failure.of(NodeDiedError(unknown)))
         else:
-            then = functools.partial(self._accept, step)
-            self.execution.record(Kind.BEGIN, self._fields(step), then=then, about=step.details)
+            self.note_beginning(step, functools.partial(self._accept, step))
 
     def _accept(self, step: Step) -> None:
         if step.done():

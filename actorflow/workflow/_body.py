@@ -71,7 +71,7 @@ class Body(BodyLoop, runtime.Scope):
         self.unfinished: list[Step] = []  # Found within the value that was last pickled.
         self.deferred: dict[Step, None] = {}
         self.mailboxes: dict[str, deque[Fact]] = {}
-        self.receivers: dict[str, dict[Future, None]] = {}
+        self.receivers: dict[str, dict[Future, Cursor]] = {}
         self.received: list[int] = []
         self.failures = Failures(self)
         self.saga_numbers = itertools.count(1)
@@ -272,7 +272,8 @@ class Body(BodyLoop, runtime.Scope):
             try:
                 value = self.decode(fact.payload)
             except SerializationError as error:
-                self.refuse(f"the recorded outcome of the step {fact.name} cannot be loaded: {error}")
+                why = f"the recorded outcome of the step {fact.name} cannot be loaded: {error}"
+                self.block_for(Objection(Mismatch(unloadable=fact.name), why))
                 return
             del self.steps[key]
             step.action = None
@@ -301,10 +302,20 @@ class Body(BodyLoop, runtime.Scope):
                 what = _spell(fact.name) if fact.kind < Kind.MESSAGE else "more"
                 self.refuse(f"its history has {what} at position {fact.position}, but the code now {how}. {ADVICE}")
 
+    def message_for(self, topic: str, cursor: Cursor) -> Fact | None:
+        """The next one that this task may receive."""
+        for message in self.mailboxes.get(topic, ()):
+            if not self.carryover or self.carryover.may_receive(message, cursor):
+                return message
+        return None
+
     def wake_receiver(self, topic: str) -> None:
-        waiter = next(iter(self.receivers.get(topic, ())), None)
-        if waiter and not waiter.done() and self.mailboxes.get(topic):
-            waiter.set_result(None)
+        for waiter, cursor in self.receivers.get(topic, {}).items():
+            if waiter.done() or not self.mailboxes.get(topic):
+                break
+            if self.message_for(topic, cursor):
+                waiter.set_result(None)
+                break
 
 
 def _spell(name: str) -> str:

@@ -10,7 +10,7 @@ from itertools import chain, islice
 
 from actorflow._core import identity
 from actorflow._format.arguments import differing
-from actorflow._store.details import Details, Draw, Recovery
+from actorflow._store.details import RECEIVE, Details, Draw, Recovery
 from actorflow._store.records import EFFECTS, Fact, Kind, RunRow
 from actorflow.workflow._answers import KEEP, RERUN
 from actorflow.workflow._comparing import digest_of
@@ -37,6 +37,7 @@ class Carried:
     def __init__(self, fact: Fact, format: int | None) -> None:
         self.fact, self.details = fact, Details.load(fact.details)
         self.digest = bytes.fromhex(self.details.key) or digest_of(fact.fingerprint, format)
+        self.has_result = fact.kind == Kind.RESULT or self.details.unfinished
 
 
 def _unclaimed(line: deque[Carried] | None) -> Iterator[Carried]:
@@ -47,7 +48,7 @@ def _unclaimed(line: deque[Carried] | None) -> Iterator[Carried]:
 
 def _results(step: Step, among: Iterable[Carried]) -> list[Carried]:
     """Those that are results of this step's function. The most alike come first, where a drawn value counts least."""
-    results = (one for one in islice(among, _MOST_COMPARED) if one.fact.kind == Kind.RESULT)
+    results = (one for one in islice(among, _MOST_COMPARED) if one.has_result)
     own = [one for one in results if identity.is_same_function(one.details.step, step.identity)]
     differences = {one: differing(one.fact.fingerprint, step.fingerprint)[0] for one in own}
     return sorted(own, key=lambda one: (len(differences[one] - step.drawn), len(differences[one])))
@@ -87,6 +88,8 @@ class Carryover:
         self._draws: dict[tuple[str, str], deque[Draw]] = defaultdict(deque)
         for draw in map(Draw._make, recovery.draws):
             self._draws[draw.place, draw.function].append(draw)
+        receipts = (draw for draws in self._draws.values() for draw in draws if draw.function == RECEIVE)
+        self._received_at = {receipt.value: receipt.place.partition(TASK)[0] for receipt in receipts}
         self.drawn = {draw.value for draws in self._draws.values() for draw in draws}
 
     def _index(self, one: Carried) -> None:
@@ -104,13 +107,13 @@ class Carryover:
             if TASK in details.place:
                 self._first_in_task[fact.name, details.place.partition(TASK)[0]].append(one)
             self._by_number[str(details.number)] = one
-        if fact.kind == Kind.RESULT:
+        if one.has_result:
             self._results[fact.name].append(one)
             if details.number and not details.handling:
                 self._results_at[details.place].append(one)
-        if fact.kind == Kind.RESULT and details.handling and not details.early:
+        if one.has_result and details.handling and not details.early:
             self.handlers[fact.name, details.site].append(one)
-        if fact.kind == Kind.RESULT and (details.early or details.late):
+        if one.has_result and (details.early or details.late):
             (self._early if details.early else self._late)[fact.name].append(one)
 
     def match_by_count(self, made: Step | Timer, name: str, place: str = "") -> None:
@@ -141,7 +144,10 @@ class Carryover:
             self._inherit(step, found, cursor)
         elif self.recovery.changed.get(name) == KEEP and (found := self._to_keep(step, name)):
             found.lent = True
-            self._give(step, found.fact)
+            if found.details.unfinished:
+                step.child_id = found.details.target
+            else:
+                self._give(step, found.fact)
         cursor.diverged = not step.is_kept or bool(found and found.details.diverged)
         cursor.drew &= cursor.diverged
         return found
@@ -170,7 +176,9 @@ class Carryover:
             step.repeat = new_repeat(fact.repeat, self._row.generation)
         elif fact.kind == Kind.BEGIN:
             step.begun = True
-        elif fact.kind != Kind.STOPPED:
+        elif fact.kind == Kind.STOPPED:
+            step.child_id = found.details.target
+        else:
             self._give(step, fact)
 
     def edited_call(self, name: str, cursor: Cursor) -> Carried | None:
@@ -211,12 +219,14 @@ class Carryover:
         return [one for one in here if one.fact.name != name and not one.lent]
 
     def _renamed(self, step: Step, name: str) -> Carried | None:
-        """The call at its place, if that step is gone, is this one's function, or may have moved into this child."""
+        """The call at its place, if this may be the same work: renamed, replaced, or moved into or out of a child."""
         for one in self._under_other_names(step, name):
             may_be_a_task = not one.details.target and (one.details.step or one.digest == step.digest)
             is_gone = may_be_a_task and not self._is_defined(one.fact.name)
             is_renamed = one.fact.name == step.own_name and (one.details.early or one.digest == step.digest)
-            if is_gone or is_renamed or (step.is_child and one.details.early):
+            is_replaced = one.digest == step.digest and (one.fact.name in name or name in one.fact.name)
+            has_moved = one.details.early and (step.is_child or bool(one.details.target))
+            if is_gone or is_renamed or is_replaced or has_moved:
                 return one
         return None
 
@@ -232,14 +242,17 @@ class Carryover:
             different, count = differing(one.fact.fingerprint, step.fingerprint)
             if different <= may_differ and (one in near or 0 < len(different) < count):
                 return one
-        return self._renamed(step, name)
+        renamed = self._renamed(step, name)
+        return renamed if renamed and (step.is_child or not renamed.details.unfinished) else None
 
     def doubt(self, step: Step, name: str) -> tuple[Carried, Doubt] | None:
         """An unused result that a new call might repeat.
 
         It is asked for just before the step runs, when every call that could claim a result at once has done so.
         """
-        if step.is_known or step.is_kept or step.cursor.in_graph or self.recovery.changed.get(name) == RERUN:
+        if step.is_known or step.is_kept or step.child_id:
+            return None
+        if step.cursor.in_graph or self.recovery.changed.get(name) == RERUN:
             return None
         elsewhere = self._elsewhere(step, name, late_too=step.drew and self._draws_may_shift)
         if suspects := _results(step, chain(self._at_its_place(step, name), elsewhere)):
@@ -258,6 +271,11 @@ class Carryover:
             return None
         self._draws_may_shift |= draws[0].code not in (0, new.code)
         return draws.popleft()
+
+    def may_receive(self, message: Fact, cursor: Cursor) -> bool:
+        """False if the task is on a new path and the message was received elsewhere, as in a later turn of a loop."""
+        here = cursor.followed.partition(TASK)[0]
+        return not cursor.diverged or self._received_at.get(message.at, here) == here
 
     def take(self, steps: Container[Key], timers: Container[Key]) -> tuple[Fact, Step | Timer | None] | None:
         """The next fact to copy into this generation, and the step or timer that still waits for it."""

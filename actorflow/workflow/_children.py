@@ -50,22 +50,26 @@ class OtherRuns:
     def _id(self, step: Step) -> str:
         if isinstance(action := step.action, AwaitRun):
             return action.workflow_id
-        given: str | None = action.request.options.get("workflow_id")
+        given: str | None = step.child_id or action.request.options.get("workflow_id")
         return given or f"{self._body.row.id[:400]}/{action.request.name[:64]}-{self._actions.tag(step).step_key[:16]}"
 
     def note_child(self, step: Step) -> None:
         """Put a child's id in its step's record, for a resume to find it by."""
         if isinstance(step.action, StartChild) and step.action.wait:
-            step.details = step.details._replace(target=self._id(step))
+            has_own_id = bool(step.action.request.options.get("workflow_id"))
+            step.details = step.details._replace(target=self._id(step), own_key=has_own_id)
 
     def launch(self, step: Step) -> None:
         self.note_child(step)
+        if step.details.target and not step.begun:  # Or edited code would start another child in its place.
+            self._actions.note_beginning(step)
         self._actions.spawn(step, self._start(step) if isinstance(step.action, StartChild) else self._join(step))
 
     async def _start(self, step: Step) -> None:
         execution, (request, wait) = self._execution, step.action
         request, reads = request._replace(options=request.options | {"workflow_id": self._id(step)}), execution.reads
-        child_id, key, existing = await execution.engine.runs.begin(request, self._body.row.key if wait else None)
+        parent = self._body.row.key if wait else None
+        child_id, key, existing = await execution.engine.runs.begin(request, parent, is_same=bool(step.child_id))
         if not wait:
             self._actions.record(step, Kind.RESULT, encode(Run(child_id), "a run"))
         elif existing:

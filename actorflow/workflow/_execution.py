@@ -170,7 +170,8 @@ class Execution:
             fact = fact._replace(origin=origin, name=name, occurrence=occurrence)
             fact = fact._replace(fingerprint=made.fingerprint, repeat=made.repeat)
         earlier = Details.load(fact.details)
-        about = made.details._replace(target=earlier.target, own_key=earlier.own_key) if made else None
+        of_outcome = {name: getattr(earlier, name) for name in ("target", "own_key", "in_doubt")}
+        about = made.details._replace(**of_outcome) if made else None
         fact = fact._replace(position=self._length, seen=body.position, details=self._with_draws(about))
         self.store.send(journal.append, (self.pen, fact), functools.partial(done, fact))
         return fact

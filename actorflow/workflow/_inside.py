@@ -58,14 +58,18 @@ async def receive(topic: str, timeout: opts.Duration | None = None) -> Any:
     """The next message on `topic`. Raises `TimeoutError` after `timeout`. When cancelled, it consumes nothing."""
     body, limit = current_body("receive"), opts.optional_seconds("timeout", timeout)
     opts.text("topic", topic)
-    if not body.mailboxes.get(topic) or topic in body.receivers:
+    cursor = body.cursor()
+    if not body.message_for(topic, cursor) or topic in body.receivers:
         try:
             # Even with no time to spare it takes a timer, behind which the messages already stored come in.
             async with asyncio.timeout(None if limit is None else max(limit, 0.001)):
                 await _await_turn(body, topic)
         except TimeoutError:
             raise TimeoutError(f"no message came on {topic!r} within {limit:g} s") from None
-    fact = body.mailboxes[topic].popleft()
+    fact = body.message_for(topic, cursor)
+    assert fact
+    body.mailboxes[topic].remove(fact)
+    body.matcher.note_receipt(fact, body.position, cursor)
     body.received.append(fact.origin)
     body.wake_receiver(topic)
     try:
@@ -76,7 +80,9 @@ async def receive(topic: str, timeout: opts.Duration | None = None) -> Any:
 
 async def _await_turn(body: Body, topic: str) -> None:
     line = body.receivers.setdefault(topic, {})
-    line[turn := body.create_future()] = None
+    line[turn := body.create_future()] = body.cursor()
+    if body.carryover:  # Those ahead of it may be waiting for other messages.
+        body.wake_receiver(topic)
     try:
         await turn
     except BaseException:

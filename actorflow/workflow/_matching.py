@@ -11,7 +11,7 @@ from uuid import UUID
 
 from actorflow._core import identity
 from actorflow._format import arguments
-from actorflow._store.details import Details, Draw, Mismatch
+from actorflow._store.details import RECEIVE, Details, Draw, Mismatch
 from actorflow._store.records import EFFECTS, Fact, Kind
 from actorflow.workflow._carryover import Carryover, Doubt
 from actorflow.workflow._comparing import OTHER_ARGUMENTS, Asked, arguments_fingerprint, change_of_arguments, digest_of
@@ -117,6 +117,8 @@ class Matcher:
             cursor.follows_rerun = earlier.details.is_rerun
         inserted = not earlier or earlier.details.inserted
         cursor.has_inserted |= inserted
+        if earlier and earlier.details.in_place and not step.handling:
+            inserted = True  # As a handler's call it had left its task's place as it was, and now it moves that.
         return earlier.details.number if earlier and step.is_known else 0, inserted
 
     def _change(self, step: Step, asked: Asked, fact: Fact) -> str | None:
@@ -151,6 +153,14 @@ class Matcher:
             how = "at another point, and several steps that cannot be told apart have that name; give each a name="
         else:
             how = "at another point, so that result may belong to a later turn of a loop"
+        if found.details.unfinished:
+            keep = f"If this is the same call, resume it with keep={name!r} (--keep), and that child goes on. "
+            return Objection(
+                call,
+                f"its child {found.details.target!r} is part done, and it now asks for {name} {how}. "
+                f"{keep if step.is_child else ''}With rerun={name!r} (--rerun), {name} runs afresh, and may repeat "
+                "that child's steps",
+            )
         return Objection(
             call,
             f"it has an unused result of the step {found.fact.name} from before its resume, and now asks for {name} "
@@ -171,3 +181,7 @@ class Matcher:
         if self._format:  # The calls of format 1 have no places.
             self.draws.append(draw._replace(place=cursor.place + draw.place, value=value))
         return value
+
+    def note_receipt(self, message: Fact, position: int, cursor: Cursor) -> None:
+        if self._format:
+            self.draws.append(Draw(cursor.place, RECEIVE, message.at, position))

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from actorflow._store import details
-from actorflow._store.details import Details, Draw, Recovery
+from actorflow._store.details import RECEIVE, Details, Draw, Recovery
 from actorflow._store.records import EFFECTS, PUBLISH, Fact, Kind
 from actorflow._store.resuming import Plan
 from actorflow.workflow._cursor import HANDLING, TASK
@@ -17,16 +17,18 @@ from actorflow.workflow._recovery import Decision
 from actorflow.workflow._steps import new_repeat
 
 
-def plan_of(decision: Decision, undo_answered: bool) -> Plan:
-    return _Planner(decision).plan(undo_answered)
+def plan_of(decision: Decision, undo_answered: bool, untouched: Container[str]) -> Plan:
+    """`untouched` has the ids of the children that have no results."""
+    return _Planner(decision, untouched).plan(undo_answered)
 
 
 class _Planner:
-    def __init__(self, decision: Decision) -> None:
+    def __init__(self, decision: Decision, untouched: Container[str]) -> None:
+        self._untouched = untouched
         self._decision, self._past, self._entries = decision, decision.past, decision.entries
         self._aftermath = decision.aftermaths[True]
         # It was blocked, or failed again, before it had got to all that an earlier resume kept.
-        is_left = any(entry.succeeded and not entry.is_reached for entry in self._entries)
+        is_left = any((e.succeeded or e.details.unfinished) and not e.is_reached for e in self._entries)
         self._is_midway = is_left and self._past.row.status != "SUCCESSFUL"
         self._moved = self._moved_places() if self._is_midway else {}
 
@@ -64,7 +66,7 @@ class _Planner:
             blocked_at=past.mismatch.place,
             retried=sorted({*retried, *earlier.retried}),
             draws=draws,
-            draws_may_shift=earlier.draws_may_shift or self._may_shift(draws),
+            draws_may_shift=earlier.draws_may_shift or bool(decision.changed) or self._may_shift(draws),
         )
 
     def _effects_to_redo(self) -> tuple[set[Entry], set[str]]:
@@ -88,7 +90,12 @@ class _Planner:
             fact = fact._replace(repeat=new_repeat(fact.repeat, self._past.row.generation + 1))
         if entry in self._decision.again:
             fact = fact._replace(kind=Kind.STOPPED)
-        elif entry.is_reached:
+        if fact.kind == Kind.STOPPED and about.target:
+            goes_on = not (self._decision.is_fork or entry in self._decision.new_keys)
+            about = about._replace(
+                target=about.target if goes_on else "", unfinished=goes_on and about.target not in self._untouched
+            )
+        if entry.is_reached and (about.unfinished or entry not in self._decision.again):
             late = self._aftermath.is_after(entry)
             is_bodys_own = entry.is_call and not (late or about.task)  # That task makes no new call before it.
             has_no_place = entry.is_call and not self._past.row.format  # So any new call might be this one.
@@ -119,9 +126,8 @@ class _Planner:
         draws = [Draw._make(draw) for brought in reached for draw in brought]
         counts = Counter((draw.place, draw.function) for draw in draws)
         values = {draw.value for draw in draws if draw.function != "now"}
-        needed = [
-            entry for entry in self._entries if entry.is_call and entry.is_reached and entry not in decision.again
-        ]
+        calls = [entry for entry in self._entries if entry.is_call and entry.is_reached]
+        needed = [e for e in calls if e not in decision.again or (e.succeeded and not decision.is_fork)]
         needed += [] if decision.is_fork else [call for failure in decision.failures for call in failure.calls]
         until = max((entry.fact.origin for entry in needed), default=-1)
         draws = [draw for draw in draws if draw.position <= until]
@@ -140,7 +146,7 @@ class _Planner:
         Until there, a retried call that succeeds may lead another way.
         """
         failed = [call for failure in self._decision.failures for call in failure.calls]
-        places = {draw.place for draw in draws if draw.position >= self._aftermath.first}
+        places = {draw.place for draw in draws if draw.position >= self._aftermath.first and draw.function != RECEIVE}
         places -= {str(call.details.number) for call in failed}
         safe = {str(e.details.number) for e in self._entries if e.succeeded and self._aftermath.is_after(e)}
         calls_before = {place.partition(TASK)[0] for place in places}

@@ -55,8 +55,17 @@ def entries_of(past: Past) -> list[Entry]:
     """In the order for the next generation: what this one did, then what it was given and did not get to."""
     best: dict[object, Entry] = {}
     before = set(past.summary.before)
+    ended = {fact.key for fact in past.facts if fact.position > 0 and fact.is_step}
+    children: set[str] = set()  # Those that this generation called, perhaps with other arguments than the last.
     for fact in sorted(past.facts, key=lambda fact: fact.position < 0):
         details = Details.load(fact.details)
+        if fact.kind == Kind.BEGIN and details.target:
+            children.add(details.target)
+            if fact.key in ended:
+                continue
+            fact = fact._replace(kind=Kind.STOPPED)
+        elif details.unfinished and details.target in children:
+            continue
         entry = Entry(fact, details, bytes.fromhex(details.key) or digest_of(fact.fingerprint, past.row.format))
         entry.is_before_error = details.number in before
         if fact.kind == Kind.MESSAGE:

@@ -43,16 +43,17 @@ async def plan_resume(store: Store, row: RunRow, answers: Answers, is_for_parent
             row.id, "has run its undo steps, so it cannot go on; fork it, or start it under a new id"
         )
     # An answer that is for many runs, or stands in a script, must not make a blocked run begin anew each time.
-    about_block = {ALL, past.mismatch.step} if past.mismatch.step else set()
+    about_block = {ALL, past.mismatch.step} if past.mismatch.step else {past.mismatch.unloadable}
     is_answered = answers.named if answers.strict else answers.named & about_block
     if not (row.status in ENDED or (row.status == "BLOCKED" and is_answered)):
         return None
     parents = () if is_for_parent or row.status != "FAILED" else await _parents_that_heard(store, row, answers)
-    return await _plan(store, _Member(await _decide(past, answers), parents))
+    return await _plan(store, _Member(await _decide(past, answers), parents), answers.strict or is_for_parent)
 
 
 async def plan_fork(store: Store, row: RunRow, answers: Answers, from_step: int) -> Plan:
-    return await _plan(store, _Member(await _decide(await store.read(resuming.past, row), answers, from_step), ()))
+    decision = await _decide(await store.read(resuming.past, row), answers, from_step)
+    return await _plan(store, _Member(decision, ()), True)
 
 
 async def _decide(past: Past, answers: Answers, from_step: int | None = None) -> Decision:
@@ -83,14 +84,19 @@ def _is_error_of(fact: Fact, child_id: str) -> bool:
     return fact.kind == Kind.ERROR and Details.load(fact.details).target == child_id
 
 
-async def _plan(store: Store, first: _Member) -> Plan:
+async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
+    """`is_deliberate` is false where nobody chose this run, as when a script starts its id again."""
     root, family, questions = first.decision, [first], list[str]()
     answers, row = root.answers, root.past.row
     keep, rerun = (frozenset(w for w in words if isinstance(w, str)) for words in (answers.keep, answers.rerun))
+    if row.status == "BLOCKED" and not root.is_fork:  # The answers that let it get this far still hold.
+        keep, rerun = keep | set(root.past.recovery.keep) - rerun, rerun | set(root.past.recovery.rerun) - keep
     for_children = Answers(keep=keep.difference(root.changed), rerun=rerun.difference(root.changed), strict=False)
+    untouched: set[str] = set()  # The children that have no results to lose.
     for decision, parents in family:  # It grows as children are found.
         for child in decision.children():
             if (child_row := await store.read(resuming.run_with_id, child.id)) is None:
+                untouched.add(child.id)
                 continue
             if _needs_a_taken_id(decision, child, root.is_fork):
                 questions.append(_questions.about_taken_id(child))
@@ -100,24 +106,26 @@ async def _plan(store: Store, first: _Member) -> Plan:
                 family.append(_Member(await _decide(past, for_children), (*parents, decision)))
             elif not root.is_fork:
                 questions.append(_questions.about_undone_child(decision, child, decision is root))
+    untouched.update(decision.past.row.id for decision, _ in family if not decision.has_results())
     if answers.strict:
-        _require_known(root.past, answers, {name for member in family for name in member.decision.names()})
+        _require_known(root, {name for member in family for name in member.decision.names()})
     undo_answered = answers.undo_answered or (
         len(family) > 1 and any(member.decision.reruns_from_before() for member in family)
     )
+    if not is_deliberate and (doubted := next((one for one, _ in family if one.in_doubt()), None)):
+        raise _questions.doubt_refusal(row.id, doubted)
     if questions := [*_open_questions(family, undo_answered), *questions]:
         raise _questions.refusal(row.id, questions)
     if row.status == "FAILED" and not (root.again or root.is_fork) and any(entry.failed for entry in root.entries):
         log.warning("workflow %r failed by its own error, so no step is tried again; retry_failed tries them", row.id)
-    return await asyncio.to_thread(plan_of, root, undo_answered)
+    return await asyncio.to_thread(plan_of, root, undo_answered, untouched)
 
 
 def _needs_a_taken_id(parent: Decision, child: Child, is_fork: bool) -> bool:
     """A child whose id its parent chose is the same run again, unless that id holds a fork's own."""
-    parent_id = parent.past.row.id[:400]
-    if is_fork:
-        return parent.is_fork and parent_id not in child.id
-    return child.is_anew and not child.id.startswith(f"{parent_id}/")
+    if not child.entry.details.own_key:
+        return False
+    return parent.is_fork and parent.past.row.id not in child.id if is_fork else child.is_anew
 
 
 def _open_questions(family: list[_Member], undo_answered: bool) -> Iterator[str]:
@@ -125,6 +133,8 @@ def _open_questions(family: list[_Member], undo_answered: bool) -> Iterator[str]
     for decision, parents in family:
         is_own = decision is root
         if root.is_fork:  # Its children start afresh, so only what it keeps itself can have been undone.
+            if not is_own and (names := _kept_in_vain(decision, root.answers)):
+                yield _questions.about_fresh_child(decision, names)
             if not (is_own or root.kept_from_before()):
                 continue
             relatives = [] if is_own else [root]
@@ -138,11 +148,19 @@ def _open_questions(family: list[_Member], undo_answered: bool) -> Iterator[str]
         if is_own or not root.is_fork:
             if decision.unanswered:
                 yield opening + _questions.about_others(decision, is_own)
-            if keyed := [e for e in decision.entries if e.succeeded and e.details.own_key and e in decision.again]:
+            durable = (entry for entry in decision.again if entry.succeeded and not entry.details.target)
+            if keyed := sorted((entry for entry in durable if entry.details.own_key), key=lambda e: e.called_at):
                 yield opening + _questions.about_own_keys(decision, keyed)
 
 
-def _require_known(past: Past, answers: Answers, names: set[str]) -> None:
+def _kept_in_vain(child: Decision, answers: Answers) -> set[str]:
+    """The names in a fork's `keep` that are of an unfinished child or of its results. A handler's is an answer."""
+    names = {entry.fact.name for entry in child.entries if entry.succeeded and not entry.details.handling}
+    return {name for name in (*names, child.past.row.name) if names and name in answers.keep}
+
+
+def _require_known(decision: Decision, names: set[str]) -> None:
+    past, answers, current = decision.past, decision.answers, set(map(decision.index, decision.entries))
     for word in answers.named - {ALL, *names, *(step.name for step in past.steps)}:
         if isinstance(word, str):
             close = difflib.get_close_matches(word, names, n=1)
@@ -150,3 +168,5 @@ def _require_known(past: Past, answers: Answers, names: set[str]) -> None:
             raise ValueError(f"workflow {past.row.id!r} has no step named {word!r}; {advice}")
         if word >= len(past.steps):
             raise ValueError(f"workflow {past.row.id!r} has no step {word}; it has recorded {len(past.steps)}")
+        if word not in current:
+            raise ValueError(f"step {word} of workflow {past.row.id!r} has been superseded; give its later index")

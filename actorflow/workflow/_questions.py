@@ -107,7 +107,9 @@ def about_clean_ups(decision: Decision, clean_ups: Sequence[Entry], relatives: S
 
 def about_others(decision: Decision, is_own: bool) -> str:
     others = decision.unanswered
-    lines = [f"After the error, it called {listed(decision, others)}.", *_choices(others)]
+    is_after_error = all(decision.aftermaths[entry.is_reached].is_after(entry) for entry in others)
+    when = "After the error" if is_after_error else "Between the step that is to run again and its error"
+    lines = [f"{when}, it called {listed(decision, others)}.", *_choices(others)]
     if retries := [entry for entry in others if decision.aftermaths[entry.is_reached].made_good(entry)]:
         names = ", ".join(dict.fromkeys(entry.fact.name for entry in retries))
         lines.append(
@@ -115,9 +117,26 @@ def about_others(decision: Decision, is_own: bool) -> str:
         )
     else:
         lines += _retried(decision, others, is_own)
-    if earlier := decision.kept_from_before():
+    asked_about = set(others)
+    if earlier := [entry for entry in decision.kept_from_before() if entry not in asked_about]:
         lines.append(f"  If that undid earlier steps, name those in rerun too: {listed(decision, earlier)}")
     return "\n".join(lines)
+
+
+def doubt_refusal(workflow_id: str, decision: Decision) -> WorkflowConflictError:
+    where = "" if decision.past.row.id == workflow_id else f" in its child {decision.past.row.id!r}"
+    return WorkflowConflictError(
+        workflow_id,
+        f"was not resumed: {listed(decision, decision.in_doubt())}{where} runs at most once, and may have had its "
+        f"effect. If it has not, resume this one run: actorflow workflow resume {shlex.quote(workflow_id)}",
+    )
+
+
+def about_fresh_child(child: Decision, names: Iterable[str]) -> str:
+    return (
+        f"A fork starts its child {child.past.row.id!r} afresh, so it cannot keep {', '.join(sorted(names))} there. "
+        "To keep what the child has done, resume the run."
+    )
 
 
 def about_undone_child(parent: Decision, child: Child, is_own: bool) -> str:

@@ -40,6 +40,7 @@ class Decision:
         self.unanswered: list[Entry] = []  # Other calls after the failure, which a person must keep or rerun.
         self._is_declared_undone = False
         retried = self._to_retry() if from_step is None else self._cut_from(from_step)
+        self._left_out = set(self.again)  # By a fork.
         self.failures = self._without_those_made_good(failures_of(past, self.entries, retried))
         self.aftermaths = _aftermaths(self.failures)
         self.again.update(failure.entry for failure in self.failures if failure.entry)
@@ -57,6 +58,14 @@ class Decision:
         calls = [entry for entry in self.entries if entry.is_call and entry.details.target]
         undecided = [entry for entry in calls if entry in self.again or entry.fact.kind == Kind.STOPPED]
         return [Child(entry.details.target, entry, entry in self.new_keys) for entry in undecided]
+
+    def in_doubt(self) -> list[Entry]:
+        """The calls to be tried again that run at most once, and may have had their effect."""
+        return [e for e in self.entries if e.details.in_doubt and e in self.again and self._answer(e, False) != RERUN]
+
+    def has_results(self) -> bool:
+        """Whether a step of the run has succeeded, or one of a child of it may have."""
+        return any(entry.succeeded or (entry.is_call and entry.details.target) for entry in self.entries)
 
     def kept_from_before(self) -> list[Entry]:
         """The results from before the failure that stand. A handler in its parent or child may have undone them."""
@@ -78,7 +87,7 @@ class Decision:
             return []
         is_any_kept = is_more_kept or not self.again.issuperset(self.before_clean_ups)
         if self._is_declared_undone or not is_any_kept:
-            return [entry for entry in self.clean_ups if self._answer(entry, self.is_fork) != RERUN]
+            return [entry for entry in self.clean_ups if self._answer(entry, entry in self._left_out) != RERUN]
         return self.clean_ups
 
     def _answers_to_block(self) -> dict[str, str]:
@@ -124,7 +133,7 @@ class Decision:
 
     def _said(self, entry: Entry) -> str | None:
         """What the person said of this very call, or else of its step."""
-        name = None if entry.fact.name in self.changed else entry.fact.name
+        name = None if entry.fact.name in self.changed and not self.is_fork else entry.fact.name
         for word in (self.index(entry), name) if entry.is_call else ():
             if word in self.answers.named:
                 return KEEP if word in self.answers.keep else RERUN
@@ -167,12 +176,27 @@ class Decision:
                 self._rerun(entry)
         if self.clean_ups:
             self._prepare_clean_ups(set(handled))
+        between = set(self._between_rerun_and_error()).difference(handled, others)
+        answers |= {entry: self._answer(entry, False) for entry in self.entries if entry in between}
         for entry, answer in answers.items():
             if answer == RERUN:
                 self._rerun(entry)
             elif answer == KEEP and entry not in self.new_keys:
                 self.again.discard(entry)  # A fork had left it out.
-        self.unanswered = [entry for entry in others if not (answers[entry] or entry in self.again)]
+        self.unanswered = [entry for entry, answer in answers.items() if not (answer or entry in self.again)]
+
+    def _between_rerun_and_error(self) -> list[Entry]:
+        """Where the body raised an error of its own, the result that is rerun may have been the real failure.
+
+        What the body called after that, such as a refund, may then have undone an earlier step.
+        """
+        results = [entry for entry in self.entries if entry.succeeded and entry.is_reached]
+        first = min((entry.fact.position for entry in results if entry in self.new_keys), default=None)
+        if first is None or self.is_fork or not self.past.summary.raised:
+            return []
+        if all(entry in self.again for entry in results if entry.fact.position < first):
+            return []
+        return [entry for entry in results if entry.called_at >= first and not entry.details.in_graph]
 
     def _may_be_old_clean_up(self, entry: Entry) -> bool:
         """Format 1 did not note which calls were made by a handler. Of those that a fork leaves out, any may be."""

@@ -41,6 +41,7 @@ from actorflow.workflow._ending import log_unread
 from actorflow.workflow._engine import Engine
 from actorflow.workflow._graphs import continuation_key, is_continuation
 from actorflow.workflow._handle import new_id
+from actorflow.workflow._past_calls import entries_of
 from actorflow.workflow._placement import Placement
 from actorflow.workflow._planning import plan_fork, plan_resume
 from actorflow.workflow._replay import patch_count
@@ -117,11 +118,12 @@ class Runs:
         return run, placed
 
     async def begin(
-        self, request: Request, parent: int | None = None, may_edit: bool = False
+        self, request: Request, parent: int | None = None, may_edit: bool = False, is_same: bool = False
     ) -> tuple[str, int, RunRow | None]:
         """Start a run. Gives its id and key, and its row if the id had been started before.
 
-        With `may_edit`, a graph that has failed may be given again with other arguments and nodes.
+        With `may_edit`, a graph that has failed may be given again with other arguments and nodes. With `is_same`,
+        the run that has this id counts as the one asked for, whatever its workflow and arguments.
         """
         run, placed = await self.new_run(request, parent)
         store = self.access.store
@@ -135,7 +137,7 @@ class Runs:
             outcome = await store.write_one(runs.start, run._replace(owner=None))  # This node was taken for dead.
         if not isinstance(outcome, RunRow):
             return run.id, run.key, None
-        if not (may_edit and outcome.status == "FAILED" and await self._is_same_graph(request, outcome)):
+        if not (is_same or (may_edit and outcome.status == "FAILED" and await self._is_same_graph(request, outcome))):
             require_same(request, run, outcome)
         return run.id, outcome.key, outcome
 
@@ -203,8 +205,8 @@ class Runs:
     async def _has_more_to_do(self, row: RunRow, answers: Answers) -> bool:
         if row.status != "SUCCESSFUL" or not (answers.retry_failed or answers.rerun):
             return False
-        failed = (step for step in await self.steps(row.id) if step.status != "SUCCESSFUL" and not step.superseded)
-        return bool(answers.rerun - {ALL}) or any(failed)
+        past = await (await self.access.open()).read(resuming.past, row)
+        return bool(answers.rerun - {ALL}) or any(entry.failed for entry in entries_of(past))
 
     async def revive(
         self, row: RunRow, answers: Answers = _NO_ANSWERS, request: Request | None = None, is_for_parent: bool = False
@@ -218,10 +220,11 @@ class Runs:
         plan = None if row.status == "RESUMABLE" else await plan_resume(store, row, answers, is_for_parent)
         if request:
             placed = await self.placement.place(request, True)
-            graph = placed.input if placed.code.is_graph else None
-            revival = resuming.Revival(row, placed.home, placed.program.digest, graph, plan)
-            if graph is not None and plan is not None:
-                revival = revival._replace(edited=(_fingerprint(request, graph), request.definition))
+            given = placed.input if placed.code.is_graph or (is_for_parent and plan is not None) else None
+            revival = resuming.Revival(row, placed.home, placed.program.digest, given, plan)
+            if given is not None and plan is not None:
+                edited = resuming.Redefinition(request.name, _fingerprint(request, given), request.definition)
+                revival = revival._replace(edited=edited)
         else:
             revival = resuming.Revival(row, *await self.placement.place_again(row), plan=plan)
         await store.write(resuming.resume, revival)

@@ -6,6 +6,7 @@ from datetime import timedelta
 import pytest
 
 import actorflow as af
+from actorflow import workflow
 from actorflow._store.store import Store
 from actorflow.workflow import _engine
 
@@ -42,3 +43,41 @@ def eager_unloading(monkeypatch):
     """A run is unloaded as soon as it only waits, as in a crowded node."""
     monkeypatch.setattr(_engine, "COMFORTABLY_LOADED", 0)
     monkeypatch.setattr(_engine, "_SHOW_DELAY", 0.002)
+
+
+class Shop:
+    """Makes steps by name. Each notes its effect, and fails while it is among the broken ones."""
+
+    def __init__(self):
+        self.effects, self.keys, self.broken = [], [], set()
+
+    def step(self, name, **options):
+        async def run(*args):
+            effect = " ".join(map(str, (name, *args)))
+            self.keys.append((effect, workflow.current().step_key))
+            if effect in self.broken or name in self.broken:
+                raise ConnectionError(effect)
+            self.effects.append(effect)
+            return effect
+
+        return af.remote(name=name, **options)(run)
+
+    def __call__(self, name, *args):
+        return self.step(name).remote(*args)
+
+    async def failed(self, flow, *broken):
+        """A run that has ended while these were broken. They work again, and the effects so far are forgotten."""
+        self.broken = set(broken)
+        run = await flow.start()
+        await asyncio.gather(run.result(), return_exceptions=True)
+        self.broken = set()
+        self.effects.clear()
+        return run
+
+    def count_keys(self, effect):
+        return len({key for name, key in self.keys if name == effect})
+
+
+@pytest.fixture
+def shop():
+    return Shop()

@@ -26,6 +26,12 @@ async def why_blocked(run):
     return (await run.info()).error
 
 
+async def refusal(going_on):
+    with pytest.raises(workflow.WorkflowConflictError) as raised:
+        await going_on
+    return str(raised.value)
+
+
 def a_node(**options):
     """One that hands its runs back in the middle of their steps, as a crash would."""
     return af.Node(grace=0, **options)

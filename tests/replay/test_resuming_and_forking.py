@@ -308,3 +308,38 @@ async def test_retention_removes_old_runs_but_for_those_still_needed(storage, ad
         await eventually(lambda: len(sql("SELECT id FROM af_runs")) == 3)
         assert [info.id for info in await workflow.find()] == ["new", "needed", "unfinished"]
     assert set(sql(PARTS)) <= set(sql("SELECT key FROM af_runs"))
+
+
+async def test_a_step_with_no_retries_is_not_repeated_by_starting_its_id_again(fire, calls, gates):
+    @workflow.define
+    async def launch():
+        await fire.remote()
+
+    async with a_node():
+        run = await launch.start()
+        await eventually(lambda: calls)
+    gates["landed"].set()
+    async with a_node():
+        await reaches(run, workflow.FAILED)
+        with pytest.raises(workflow.WorkflowConflictError, match="runs at most once, and may have had its effect"):
+            await asyncio.to_thread(workflow.run, launch.bind(), workflow_id=run.id)
+    assert calls == ["fired"]
+
+
+async def test_a_script_can_rerun_the_step_whose_result_cannot_be_loaded(app, calls):
+    @af.remote
+    async def fetch():
+        calls.append("fetch")
+        return Unloadable() if len(calls) == 1 else "fresh"
+
+    @workflow.define
+    async def job():
+        return await fetch.remote()
+
+    await reaches(run := await job.start(), workflow.BLOCKED)
+    assert await asyncio.to_thread(workflow.run, job.bind(), workflow_id=run.id, rerun="fetch") == "fresh"
+
+
+class Unloadable:
+    def __reduce__(self):
+        return int, ("no number",)

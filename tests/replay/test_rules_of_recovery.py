@@ -5,57 +5,13 @@ import contextlib
 import functools
 
 import pytest
-from replay_support import a_node, reaches, why_blocked
+from replay_support import a_node, reaches, refusal, why_blocked
 from support import eventually
 
 import actorflow as af
 from actorflow import workflow
 from actorflow._core import functions
 from actorflow.workflow import WorkflowConflictError
-
-
-class Shop:
-    """Makes steps by name. Each notes its effect, and fails while it is among the broken ones."""
-
-    def __init__(self):
-        self.effects, self.keys, self.broken = [], [], set()
-
-    def step(self, name, **options):
-        async def run(*args):
-            effect = " ".join(map(str, (name, *args)))
-            self.keys.append((effect, workflow.current().step_key))
-            if effect in self.broken or name in self.broken:
-                raise ConnectionError(effect)
-            self.effects.append(effect)
-            return effect
-
-        return af.remote(name=name, **options)(run)
-
-    def __call__(self, name, *args):
-        return self.step(name).remote(*args)
-
-    async def failed(self, flow, *broken):
-        """A run that has ended while these were broken. They work again, and the effects so far are forgotten."""
-        self.broken = set(broken)
-        run = await flow.start()
-        await asyncio.gather(run.result(), return_exceptions=True)
-        self.broken = set()
-        self.effects.clear()
-        return run
-
-    def count_keys(self, effect):
-        return len({key for name, key in self.keys if name == effect})
-
-
-@pytest.fixture
-def shop():
-    return Shop()
-
-
-async def refusal(going_on):
-    with pytest.raises(WorkflowConflictError) as raised:
-        await going_on
-    return str(raised.value)
 
 
 @pytest.fixture
@@ -331,7 +287,10 @@ async def test_a_step_that_is_rerun_and_leads_another_way_blocks_the_run(app, sh
 
     run = await shop.failed(job)
     stock.append(1)
-    assert "asks for ship, where it had called refund" in await why_blocked(await run.resume(rerun="in_stock"))
+    question = await refusal(run.resume(rerun="in_stock"))
+    assert "it called refund (1 call: step 2)" in question and "rerun too: charge (1 call: step 0)" in question
+    await run.resume(rerun="in_stock", keep="refund")
+    assert "asks for ship, where it had called refund" in await why_blocked(run)
     assert shop.effects == []
 
 
@@ -744,3 +703,107 @@ async def test_two_steps_of_one_name_never_get_each_others_results(app, shop, ma
         assert "give each a name=" in await why_blocked(run)
         await run.resume(rerun="fetch")
     assert await run.result() == ["eu monday", "us monday"]
+
+
+async def test_a_message_stays_with_the_turn_of_the_loop_that_received_it(app, shop):
+    @workflow.define
+    async def expenses():
+        for who in ("ann", "bob", "cy"):
+            with contextlib.suppress(ConnectionError):
+                await shop("screen", who)
+                await shop("pay", who, await workflow.receive("approved"))
+
+    shop.broken = {"screen bob"}
+    run = await expenses.start()
+    for amount in (10, 9000):
+        await run.send("approved", amount)
+    await run.result()
+    shop.broken = set()
+    await reaches(await run.resume(retry_failed=True, keep="all"), waiting_for="approved")
+    await run.send("approved", 20)
+    await run.result()
+    assert [effect for effect in shop.effects if "pay" in effect] == ["pay ann 10", "pay cy 9000", "pay bob 20"]
+
+
+async def test_a_step_that_is_replaced_by_its_next_version_blocks_the_run(app, shop):
+    names = ["charge"]
+    still_used = shop.step("charge")
+
+    @workflow.define(name="job")
+    async def job():
+        await shop(names[-1], 1)
+        await shop("ship")
+        await still_used.remote(2)
+
+    run = await shop.failed(job, "ship")
+    names.append("charge_v2")
+    assert "asks for charge_v2 in its place" in await why_blocked(await run.resume())
+    await (await run.resume(keep="charge_v2")).result()
+    assert shop.effects == ["ship", "charge 2"]
+
+
+async def test_a_fork_asks_before_it_repeats_a_clean_up_from_before_its_step(app, shop):
+    @workflow.define
+    async def job():
+        try:
+            if shop.broken:
+                raise LookupError
+        finally:
+            await shop("notify")
+
+    run = await shop.failed(job, "the body")
+    assert "keep=['notify']" in await refusal(run.fork(1))
+    await (await run.fork(1, keep="notify")).result()
+    assert shop.effects == []
+
+
+async def test_a_fork_of_a_blocked_run_keeps_the_step_that_blocked_it(app, shop):
+    memos = iter(["Janury", "January", "January"])
+    memo = af.remote(name="memo", mode="loop")(lambda: next(memos))
+
+    @workflow.define(name="payroll")
+    async def payroll():
+        text = await memo.remote()
+        for who in ("ann", "bob"):
+            await shop("pay", who, text)
+
+    run = await shop.failed(payroll, "pay bob Janury")
+    await why_blocked(await run.resume(rerun="memo"))
+    await (await run.fork(0, keep="pay")).result()
+    assert shop.effects == ["pay bob January"]
+
+
+async def test_a_step_that_is_rerun_is_given_what_was_drawn_for_it(app, shop):
+    @workflow.define
+    async def job():
+        return [await shop("slip", workflow.uuid4()) for _ in range(2)]
+
+    run = await shop.failed(job)
+    first = await run.result()
+    assert await (await run.resume(rerun="slip")).result() == first == shop.effects
+
+
+async def test_retry_failed_waits_again_for_a_message_that_had_not_come_in_time(app, shop):
+    limits = [0.001]
+
+    @workflow.define(name="approval")
+    async def approval():
+        with contextlib.suppress(TimeoutError):
+            return await workflow.receive("answer", timeout=limits[-1])
+
+    run = await shop.failed(approval)
+    limits.append(60)
+    await run.resume(retry_failed=True)
+    await run.send("answer", "yes")
+    assert await run.result() == "yes"
+
+
+async def test_the_index_of_a_superseded_step_is_refused(app, shop):
+    @workflow.define
+    async def job():
+        await shop("pay")
+
+    run = await shop.failed(job, "pay")
+    await (await run.resume()).result()
+    with pytest.raises(ValueError, match=r"step 0 .* has been superseded"):
+        await run.resume(rerun=0)
