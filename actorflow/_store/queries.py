@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import json
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 from sqlalchemy import func, select
 
@@ -202,6 +202,25 @@ def standing(tx: Tx, keys: Sequence[int]) -> dict[int, RunRow]:
     """The runs as they truly stand. A deleted one is absent."""
     cover = Cover(tx)
     return {row[0]: cover.applied(RunRow._make(row)) for row in tx.all(_rows, list(keys))}
+
+
+class BlockedChild(NamedTuple):
+    ancestor: int
+    id: str
+    error: str
+
+
+@Statement
+def _blocked_below(keys: Ints) -> Any:
+    blocked = select(table.c.parent, table.c.id, table.c.error).where(table.c.status == "BLOCKED")
+    line = blocked.cte(recursive=True)
+    line = line.union(select(table.c.parent, line.c.id, line.c.error).where(table.c.key == line.c.parent))
+    return select(line).where(line.c.parent.in_(keys))
+
+
+def blocked_below(tx: Tx, keys: Sequence[int]) -> list[BlockedChild]:
+    """The blocked children of these runs, at any depth."""
+    return list(map(BlockedChild._make, tx.all(_blocked_below, list(keys))))
 
 
 @Statement

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 ORPHAN_PATIENCE = 5.0
 REVIVALS = 3
 _RECENT = 60.0
+_LOOK_BELOW_PERIOD, _MOST_WARNINGS = 2.0, 10
 log = logging.getLogger("actorflow")
 
 
@@ -41,6 +42,8 @@ class Waiters:
         self._orphaned: dict[int, float] = {}
         self._cursors: dict[int, int] = {}  # The runs whose output is shown, and how far.
         self._children: set[int] = set()  # The recent children of those, which are followed too, and only once.
+        self._blocked: set[queries.BlockedChild] = set()
+        self._look_below_at = 0.0
         self._polling = self._tailing = False
         self._showing = asyncio.Lock()
 
@@ -113,6 +116,19 @@ class Waiters:
                 await self._handle_orphan(row)
             else:
                 self._orphaned.pop(key, None)
+        await self._warn_of_blocked_children({key: row for key, row in rows.items() if key in self._elsewhere})
+
+    async def _warn_of_blocked_children(self, rows: dict[int, RunRow]) -> None:
+        """Their parents go on waiting, so whoever waits for those would otherwise hear nothing."""
+        parents = [key for key, row in rows.items() if "workflow " in (row.waiting_for or "")]
+        if not parents or time.monotonic() < self._look_below_at:
+            return
+        self._look_below_at = time.monotonic() + _LOOK_BELOW_PERIOD
+        blocked = await (await self._access.open()).read(queries.blocked_below, parents)
+        known, self._blocked = self._blocked, set(blocked)
+        for child in [child for child in blocked if child not in known][:_MOST_WARNINGS]:
+            message = "workflow %r waits for its child %r, which is BLOCKED: %s"
+            log.warning(message, rows[child.ancestor].id, child.id, child.error)
 
     async def _handle_orphan(self, row: RunRow) -> None:
         # This script gave it to a manager that has died, and supplies another; but the run may be what kills them.

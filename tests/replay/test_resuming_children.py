@@ -1,5 +1,7 @@
 """A child that is part done never has its steps repeated in silence, whatever becomes of its call."""
 
+import asyncio
+
 import pytest
 from replay_support import a_node, reaches, refusal, why_blocked
 from support import eventually
@@ -106,3 +108,13 @@ async def test_a_child_that_a_fork_has_kept_can_be_rerun_there(app, shop, code, 
     await fork.result()
     await (await fork.resume(rerun="order")).result()
     assert shop.effects == ["charge", "ship dhl"]
+
+
+async def test_whoever_waits_for_a_run_is_told_of_a_blocked_child_at_any_depth(storage, app, eager_unloading, caplog):
+    @workflow.define
+    async def nested(depth):
+        await (nested.options(workflow_id=f"at {depth - 1}")(depth - 1) if depth else asyncio.to_thread(print))
+
+    waiting = asyncio.create_task(nested.options(workflow_id="top")(2))
+    await eventually(lambda: "workflow 'top' waits for its child 'at 0', which is BLOCKED: it uses" in caplog.text)
+    waiting.cancel()
