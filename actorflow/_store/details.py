@@ -66,7 +66,7 @@ class Details(NamedTuple):
     early: bool = False  # Unchanged code asks for it again before it makes any new call.
     late: bool = False  # It was called after the failure.
     is_rerun: bool = False  # It had succeeded, and a person said to run it again.
-    unfinished: bool = False  # It is a child that gave no result, but some of whose own steps may have.
+    unfinished: bool = False  # It is a child that gave no result, but has results, step keys or messages of its own.
 
     @classmethod
     def plain(cls, number: int, place: str, task: str, step: str) -> Details:

@@ -304,10 +304,18 @@ class Body(BodyLoop, runtime.Scope):
 
     def message_for(self, topic: str, cursor: Cursor) -> Fact | None:
         """The next one that this task may receive."""
-        for message in self.mailboxes.get(topic, ()):
-            if not self.carryover or self.carryover.may_receive(message, cursor):
-                return message
-        return None
+        if not (mailbox := self.mailboxes.get(topic)):
+            return None
+        return self.carryover.receipts.choose(topic, mailbox, cursor) if self.carryover else mailbox[0]
+
+    def take_message(self, topic: str, cursor: Cursor) -> Fact:
+        message = self.message_for(topic, cursor)
+        assert message
+        self.mailboxes[topic].remove(message)
+        self.received.append(message.origin)
+        self.matcher.note_receipt(message, self.position, cursor)
+        self.wake_receiver(topic)
+        return message
 
     def wake_receiver(self, topic: str) -> None:
         for waiter, cursor in self.receivers.get(topic, {}).items():

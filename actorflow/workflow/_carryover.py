@@ -10,11 +10,12 @@ from itertools import chain, islice
 
 from actorflow._core import identity
 from actorflow._format.arguments import differing
-from actorflow._store.details import RECEIVE, Details, Draw, Recovery
+from actorflow._store.details import Details, Draw, Recovery
 from actorflow._store.records import EFFECTS, Fact, Kind, RunRow
 from actorflow.workflow._answers import KEEP, RERUN
 from actorflow.workflow._comparing import digest_of
 from actorflow.workflow._cursor import HANDLING, TASK, Cursor
+from actorflow.workflow._receipts import Receipts
 from actorflow.workflow._steps import Key, Step, Timer, new_repeat, plain_repeat
 
 _MOST_COMPARED = 500
@@ -88,8 +89,7 @@ class Carryover:
         self._draws: dict[tuple[str, str], deque[Draw]] = defaultdict(deque)
         for draw in map(Draw._make, recovery.draws):
             self._draws[draw.place, draw.function].append(draw)
-        receipts = (draw for draws in self._draws.values() for draw in draws if draw.function == RECEIVE)
-        self._received_at = {receipt.value: receipt.place.partition(TASK)[0] for receipt in receipts}
+        self.receipts = Receipts(carried, map(Draw._make, recovery.draws), self._is_ahead)
         self.drawn = {draw.value for draws in self._draws.values() for draw in draws}
 
     def _index(self, one: Carried) -> None:
@@ -139,15 +139,14 @@ class Carryover:
             found = next((one for one in _unclaimed(anywhere) if not differs(one.fact)), None)
             if found and self._may_be_anothers(found, step, cursor):
                 step.rival, found = found, None
-        if found:
+        is_lent = False
+        if not found and self.recovery.changed.get(name) == KEEP and (found := self._to_keep(step, name)):
+            found.lent = is_lent = not found.details.unfinished  # A child that goes on is this call's alone.
+        if found and is_lent:
+            self._give(step, found.fact)
+        elif found:
             found.claimed = True
             self._inherit(step, found, cursor)
-        elif self.recovery.changed.get(name) == KEEP and (found := self._to_keep(step, name)):
-            found.lent = True
-            if found.details.unfinished:
-                step.child_id = found.details.target
-            else:
-                self._give(step, found.fact)
         cursor.diverged = not step.is_kept or bool(found and found.details.diverged)
         cursor.drew &= cursor.diverged
         return found
@@ -250,9 +249,7 @@ class Carryover:
 
         It is asked for just before the step runs, when every call that could claim a result at once has done so.
         """
-        if step.is_known or step.is_kept or step.child_id:
-            return None
-        if step.cursor.in_graph or self.recovery.changed.get(name) == RERUN:
+        if step.is_known or step.is_kept or step.cursor.in_graph or self.recovery.changed.get(name) == RERUN:
             return None
         elsewhere = self._elsewhere(step, name, late_too=step.drew and self._draws_may_shift)
         if suspects := _results(step, chain(self._at_its_place(step, name), elsewhere)):
@@ -272,10 +269,9 @@ class Carryover:
         self._draws_may_shift |= draws[0].code not in (0, new.code)
         return draws.popleft()
 
-    def may_receive(self, message: Fact, cursor: Cursor) -> bool:
-        """False if the task is on a new path and the message was received elsewhere, as in a later turn of a loop."""
-        here = cursor.followed.partition(TASK)[0]
-        return not cursor.diverged or self._received_at.get(message.at, here) == here
+    def _is_ahead(self, number: str) -> bool:
+        """Whether the body has yet to make the call that had this number."""
+        return number in self._by_number and not (self._by_number[number].claimed or self._by_number[number].lent)
 
     def take(self, steps: Container[Key], timers: Container[Key]) -> tuple[Fact, Step | Timer | None] | None:
         """The next fact to copy into this generation, and the step or timer that still waits for it."""

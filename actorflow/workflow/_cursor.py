@@ -23,7 +23,6 @@ class Cursor:
     not_before = 0.0  # For a node of a graph: a result from before this time is out of date.
     diverged = False  # Its last call is not one whose result was kept.
     drew = False  # Since its last kept result, it has drawn a value that may not be the one drawn before.
-    has_inserted = False  # It has made a new call since the one that it follows.
     follows_rerun = False  # The one that it follows had succeeded, and has been run again.
     _tasks = 0
 
@@ -36,7 +35,7 @@ class Cursor:
         self._made.clear()
 
     def follow(self, number: int) -> None:
-        self.followed, self.has_inserted = str(number), False
+        self.followed = str(number)
         self._made_following.clear()
 
     def branch(self, kind: str) -> tuple[str, str]:

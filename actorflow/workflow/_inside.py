@@ -66,12 +66,7 @@ async def receive(topic: str, timeout: opts.Duration | None = None) -> Any:
                 await _await_turn(body, topic)
         except TimeoutError:
             raise TimeoutError(f"no message came on {topic!r} within {limit:g} s") from None
-    fact = body.message_for(topic, cursor)
-    assert fact
-    body.mailboxes[topic].remove(fact)
-    body.matcher.note_receipt(fact, body.position, cursor)
-    body.received.append(fact.origin)
-    body.wake_receiver(topic)
+    fact = body.take_message(topic, cursor)
     try:
         return body.decode(fact.payload)
     except SerializationError as error:  # Another process might load it, and would then take another way.

@@ -111,14 +111,12 @@ class Matcher:
         earlier = carryover.match(step, asked.name, cursor, change)
         if not earlier:
             step.change = change
-            earlier = None if cursor.has_inserted else carryover.edited_call(asked.name, cursor)
+            earlier = carryover.edited_call(asked.name, cursor)
         if earlier and earlier.details.number and not earlier.details.in_place:
             cursor.follow(earlier.details.number)
             cursor.follows_rerun = earlier.details.is_rerun
-        inserted = not earlier or earlier.details.inserted
-        cursor.has_inserted |= inserted
-        if earlier and earlier.details.in_place and not step.handling:
-            inserted = True  # As a handler's call it had left its task's place as it was, and now it moves that.
+        # A handler's call had left its task's place as it was, so the same call outside a handler is inserted too.
+        inserted = not earlier or earlier.details.inserted or (earlier.details.in_place and not step.handling)
         return earlier.details.number if earlier and step.is_known else 0, inserted
 
     def _change(self, step: Step, asked: Asked, fact: Fact) -> str | None:
@@ -183,5 +181,7 @@ class Matcher:
         return value
 
     def note_receipt(self, message: Fact, position: int, cursor: Cursor) -> None:
+        if self._carryover:
+            self._carryover.receipts.spend(message)
         if self._format:
             self.draws.append(Draw(cursor.place, RECEIVE, message.at, position))

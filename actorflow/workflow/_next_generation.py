@@ -18,7 +18,7 @@ from actorflow.workflow._steps import new_repeat
 
 
 def plan_of(decision: Decision, undo_answered: bool, untouched: Container[str]) -> Plan:
-    """`untouched` has the ids of the children that have no results."""
+    """`untouched` has the ids of the children that have recorded nothing."""
     return _Planner(decision, untouched).plan(undo_answered)
 
 

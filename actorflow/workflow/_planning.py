@@ -92,7 +92,7 @@ async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
     if row.status == "BLOCKED" and not root.is_fork:  # The answers that let it get this far still hold.
         keep, rerun = keep | set(root.past.recovery.keep) - rerun, rerun | set(root.past.recovery.rerun) - keep
     for_children = Answers(keep=keep.difference(root.changed), rerun=rerun.difference(root.changed), strict=False)
-    untouched: set[str] = set()  # The children that have no results to lose.
+    untouched: set[str] = set()  # The children that have recorded nothing.
     for decision, parents in family:  # It grows as children are found.
         for child in decision.children():
             if (child_row := await store.read(resuming.run_with_id, child.id)) is None:
@@ -106,7 +106,7 @@ async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
                 family.append(_Member(await _decide(past, for_children), (*parents, decision)))
             elif not root.is_fork:
                 questions.append(_questions.about_undone_child(decision, child, decision is root))
-    untouched.update(decision.past.row.id for decision, _ in family if not decision.has_results())
+    untouched.update(decision.past.row.id for decision, _ in family if not decision.entries)
     if answers.strict:
         _require_known(root, {name for member in family for name in member.decision.names()})
     undo_answered = answers.undo_answered or (

@@ -63,10 +63,6 @@ class Decision:
         """The calls to be tried again that run at most once, and may have had their effect."""
         return [e for e in self.entries if e.details.in_doubt and e in self.again and self._answer(e, False) != RERUN]
 
-    def has_results(self) -> bool:
-        """Whether a step of the run has succeeded, or one of a child of it may have."""
-        return any(entry.succeeded or (entry.is_call and entry.details.target) for entry in self.entries)
-
     def kept_from_before(self) -> list[Entry]:
         """The results from before the failure that stand. A handler in its parent or child may have undone them."""
         return [entry for entry in self._from_before() if entry not in self.again]

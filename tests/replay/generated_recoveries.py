@@ -6,6 +6,8 @@ of its place in the program and its turn of each loop, by which the ledger knows
 
 import asyncio
 import collections
+import contextlib
+import contextvars
 import dataclasses
 import functools
 import itertools
@@ -24,6 +26,7 @@ from actorflow.workflow._engine import Engine
 from actorflow.workflow._stored import decode
 
 NAMES = ["pay", "ship", "note", "twin"]
+KINDS = ["except", "finally", "loop", "gather", "race", "draw", "check"]
 worlds = {}
 
 
@@ -33,6 +36,17 @@ class Down(Exception):
 
 class Refused(Exception):
     """The body's own error."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Message:
+    number: int
+    at: str  # The label of the `receive` that got it.
+
+
+async def send(workflow_id, topic, number):
+    with contextlib.suppress(af.exceptions.ActorflowError):  # The run may have ended.
+        await workflow.handle(workflow_id).send(topic, number)
 
 
 def unload(workflow_id):
@@ -52,6 +66,8 @@ async def perform(seed, label, flavour, extra):
     world.attempts.append((label, flavour, extra, key))
     if label in world.broken:
         raise Down(label)
+    if isinstance(message := extra[0], Message) and world.uses.setdefault(message.number, message.at) != message.at:
+        world.misdelivered.append(f"the message that {world.uses[message.number]} had received went to {message.at}")
     world.ledger.setdefault(key, (label, flavour))  # As a service with idempotency keys would.
     return label, flavour, key
 
@@ -81,16 +97,16 @@ class Statement:
     version: int = 0
 
 
-def generate(rng, sites, features, depth=0):
+def generate(rng, sites, features, kinds, depth=0):
     def block():
-        return generate(rng, sites, features, depth + 1)
+        return generate(rng, sites, features, kinds, depth + 1)
 
     def step():
         return Statement("step", next(sites), choice=rng.choice(list(STEPS)), takes=rng.choice(["", *features]))
 
     statements = []
     for _ in range(rng.randint(2, 4) if depth == 0 else rng.randint(1, 2)):
-        kind = rng.choice(["step"] * (3 + 3 * depth) + ["except", "finally", "loop", "gather", "race", "draw", "check"])
+        kind = rng.choice(["step"] * (3 + 3 * depth) + kinds)
         if kind == "step" or depth == 3:
             statements.append(step())
         elif kind in ("except", "finally", "gather"):
@@ -98,6 +114,8 @@ def generate(rng, sites, features, depth=0):
         elif kind == "loop":
             guarded = Statement("except", next(sites), [block(), block()[: rng.randrange(2)]], False)
             statements.append(Statement(kind, next(sites), [[guarded] if rng.random() < 0.7 else block()]))
+        elif kind == "child":
+            statements.append(Statement(kind, next(sites), [block()]))
         elif kind == "race":
             statements.append(Statement(kind, next(sites), [[step()], [step()]]))
         else:
@@ -130,8 +148,11 @@ class Player:
     """Plays a world's program as a body."""
 
     def __init__(self, world):
-        self.blocked, self.has_drawn = [], False
         self.world, self.calls, self.clock, self.refused_at = world, {}, itertools.count(), None
+
+    def note_caught(self, error):
+        if call := self.calls.get(error.args[0]):  # Else it is a child's.
+            call.caught = True
 
     async def play(self, block, turn, values, handling):
         for statement in block:
@@ -145,7 +166,7 @@ class Player:
         try:
             seen.result = await STEPS[statement.choice].remote(self.world.seed, label, (extra, statement.version))
         except asyncio.CancelledError:
-            self.blocked.append(seen)
+            self.world.stopped.append(seen)
             raise
         except Down:
             seen.heard_at = next(self.clock)
@@ -155,8 +176,17 @@ class Player:
             self.world.faults.append(f"{label} of {statement.choice} got the result {seen.result}")
 
     async def play_draw(self, statement, turn, values, handling):
-        self.has_drawn = True
+        self.world.has_drawn = True
         values["drawn"] = getattr(workflow, statement.choice)()
+
+    async def play_receive(self, statement, turn, values, handling):
+        """One more message is sent each time, on replays too, so none is ever waited for in vain."""
+        sending = send(workflow.current().workflow_id, topic := f"topic {statement.site}", next(self.world.numbers))
+        runtime.active.loop.create_task(sending, context=contextvars.Context())
+        values["result"] = Message(await workflow.receive(topic), f"{statement.site}{turn}")
+
+    async def play_child(self, statement, turn, values, handling):
+        await child(self.world.seed, statement.site, turn, values, statement.version)
 
     async def play_check(self, statement, turn, values, handling):
         if f"{statement.site}{turn}" in self.world.broken_checks:
@@ -170,7 +200,7 @@ class Player:
             await self.play(statement.blocks[1], turn, values, True)
             if statement.choice:
                 raise
-            self.calls[error.args[0]].caught = True
+            self.note_caught(error)
 
     async def play_finally(self, statement, turn, values, handling):
         try:
@@ -188,7 +218,7 @@ class Player:
             if isinstance(outcome, Refused):
                 raise outcome
             if isinstance(outcome, Down):
-                self.calls[outcome.args[0]].caught = True
+                self.note_caught(outcome)
 
     async def play_race(self, statement, turn, values, handling):
         racers = [asyncio.create_task(self.play(block, turn, dict(values), handling)) for block in statement.blocks]
@@ -207,6 +237,13 @@ async def generated(seed):
     await player.play(world.program, "", {}, False)
 
 
+@workflow.define
+async def child(seed, site, turn, values, version):
+    world = worlds[seed]
+    statement = next(one for block in blocks_of(world.program) for one in block if one.site == site)
+    await Player(world).play(statement.blocks[0], turn, values, False)
+
+
 def errors_in(error):
     while error:
         yield error
@@ -218,7 +255,11 @@ class World:
         self.seed, self.rng, self.sites = seed, random.Random(seed), itertools.count()
         self.choices = random.Random(seed)  # Apart from the steps' delays, which are drawn in no set order.
         self.features = self.choices.choice([[], [], ["now", "uuid4"], ["drawn", "uuid4"], ["result"]])
-        self.program = generate(self.choices, self.sites, self.features)
+        more = self.choices.choice([[], [], ["receive"], ["child"]])
+        self.features, self.has_children = ["result"] if "receive" in more else self.features, "child" in more
+        self.program = generate(self.choices, self.sites, self.features, KINDS + 3 * more)
+        self.stopped, self.has_drawn = [], False
+        self.numbers, self.uses, self.misdelivered = itertools.count(), {}, []
         self.may_edit, self.edited = self.choices.random() < 0.4, False
         labels = [f"{site}{turn}" for site in range(next(self.sites)) for turn in self._turns()]
         self.broken = {label for label in labels if self.choices.random() < 0.2}
@@ -234,6 +275,7 @@ class World:
         self.edited, rng = True, self.choices
         block = rng.choice(list(blocks_of(self.program)))
         steps = [statement for statement in block if statement.kind == "step"]
+        children = [statement for statement in block if statement.kind == "child"]
         how = rng.choice(["add", "remove", "argument"]) if steps else "add"
         if how == "add":
             block.insert(
@@ -242,11 +284,13 @@ class World:
         elif how == "remove":
             block.remove(rng.choice(steps))
         else:
-            rng.choice(steps).version += 1
+            rng.choice(steps + children).version += 1
         self.counts[f"edit: {how}"] += 1
 
     def question(self, error, retry_failed):
         """Whether the rules must, and whether they may, ask before a resume."""
+        if self.has_children:  # Their calls are not seen here.
+            return False, True
         calls = self.player.calls.values()
         fatal = {part.args[0] for part in errors_in(error) if isinstance(part, Down)}
         failed = [call for call in calls if call.heard_at is not None]
@@ -289,25 +333,47 @@ class World:
             later = [call for call in calls if failure.heard_at is not None and call.time > failure.heard_at]
             self.followers.update({call.task: call.name for call in reversed(later)}.values())
 
+    async def family(self, run):
+        children = await workflow.find(name="child", since=self.began, limit=10_000) if self.has_children else []
+        return [run, *(workflow.handle(info.id) for info in children if info.id.startswith(f"{run.id}/"))]
+
+    async def settle(self, run):
+        """Wait for a run to end. Raises the error of a child that is blocked."""
+        async with asyncio.timeout(120):
+            while True:
+                with contextlib.suppress(af.exceptions.GetTimeoutError):
+                    return await run.result(timeout=0.2)
+                for info in await workflow.find(name="child", status=workflow.BLOCKED):
+                    if info.id.startswith(f"{run.id}/"):
+                        await workflow.handle(info.id).result()
+
+    async def answer_block(self, run, answer, name):
+        try:
+            await run.resume(**{answer: name})
+        except workflow.WorkflowConflictError:
+            assert self.has_children
+            await run.resume(**{answer: name} | {"keep": ["all", name] if answer == "keep" else "all"})
+
     async def outcome(self, run):
         """Wait for the run to end, and answer whatever blocks it."""
         for _ in range(20):
             try:
-                return await run.result(timeout=60)
+                await self.settle(run)
+                return await run.result()
             except (Down, Refused) as error:
                 return error
             except workflow.WorkflowBlockedError as error:
                 name = re.search(r"rerun='(\w+)'", str(error))[1]
-                assert self.edited or self.features or self.player.has_drawn or name in self.followers, (
-                    f"it was blocked for nothing: {error}"
-                )
+                has_cause = self.edited or self.features or self.has_drawn or self.has_children
+                assert has_cause or name in self.followers, f"it was blocked for nothing: {error}"
                 # A person who knows the ledger keeps a result only for a call that has had its effect.
-                waiting = {call.label for call in self.player.blocked if call.name == name}
+                waiting = {call.label for call in self.stopped if call.name == name}
                 is_done = waiting <= {label for label, _ in self.ledger.values()}
                 answer = self.choices.choice(["keep", "rerun"]) if is_done and "keep=" in str(error) else "rerun"
-                (self.lent if answer == "keep" else self.named).add(name)
+                self.lent.add(name) if answer == "keep" else self.named.update(NAMES if name == "child" else [name])
                 self.counts[f"blocked: {answer}"] += 1
-                await run.resume(**{answer: name})
+                self.stopped.clear()
+                await self.answer_block(workflow.handle(error.workflow_id), answer, name)
         raise AssertionError("answering does not clear its blocks")
 
     async def resume(self, run, error):
@@ -328,6 +394,7 @@ class World:
 
     def check_ledger(self):
         assert not self.faults, self.faults
+        assert self.edited or not self.misdelivered, self.misdelivered
         for (label, flavour), times in collections.Counter(self.ledger.values()).items():
             # Once the call before it is removed, one with other arguments is by the rules another call.
             is_another = (
@@ -347,19 +414,21 @@ class World:
         effects = collections.Counter(name_of(flavour) for _, flavour in self.ledger.values())
         shown = collections.Counter(step.name for step in steps if step.status != "FAILED")
         assert effects <= shown, f"the history has {shown}, and the ledger {effects}"
-        assert collections.Counter(step.name for step in steps if step.status == "SUCCESSFUL") <= effects
+        done = (step.name for step in steps if step.status == "SUCCESSFUL" and step.name != "child")
+        assert collections.Counter(done) <= effects
 
     async def fork(self, run):
         steps = await run.steps()
         from_step = self.choices.randint(0, len(steps))
         results = await on_node(recorded_results, run.id)
         kept = [results[s.ended_at] for s in steps[:from_step] if s.status == "SUCCESSFUL" and not s.superseded]
-        self.ledger, self.attempts = {key: (label, flavour) for label, flavour, key in kept}, []
+        self.ledger, self.attempts = {key: (label, flavour) for label, flavour, key in filter(None, kept)}, []
         try:
             fork = await run.fork(from_step)
         except workflow.WorkflowConflictError:
             calls = self.player.calls.values()
-            assert self.player.refused_at is not None or any(call.handling for call in calls) or self.counts["resumes"]
+            has_cause = self.player.refused_at is not None or any(call.handling for call in calls)
+            assert has_cause or self.counts["resumes"] or self.has_children
             fork = await self.answer(functools.partial(run.fork, from_step))
         self.counts["forks"] += 1
         await self.outcome(fork)
@@ -367,11 +436,13 @@ class World:
 
     async def live(self):
         run = await generated.start(self.seed)
+        self.began = (await run.info()).created_at
         for _ in range(4):
             error = await self.outcome(run)
             self.note_followers()
             self.check_ledger()
-            self.check_history(steps := await run.steps())
+            steps = await run.steps()
+            self.check_history([step for one in await self.family(run) for step in await one.steps()])
             if error is None and all(step.status != "FAILED" or step.superseded for step in steps):
                 break
             if self.choices.random() < 0.15:
@@ -382,7 +453,7 @@ class World:
                 self.edit()
             await self.resume(run, error)
         await self.outcome(run)
-        self.broken = set()
+        self.broken, self.uses = set(), {}
         await self.fork(run)
 
 

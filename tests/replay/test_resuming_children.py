@@ -19,6 +19,7 @@ def code():
 def order(shop):
     @workflow.define(name="order")
     async def order(carrier):
+        assert carrier
         await shop("charge")
         if carrier == "by hand":
             await workflow.receive("collected")
@@ -61,8 +62,8 @@ async def test_a_renamed_child_goes_on_through_later_failures(storage, app, shop
 
 
 async def test_a_child_that_had_done_nothing_just_gets_its_new_arguments(app, shop, code, order, day):
-    code["call"] = lambda: order("dhl")
-    run = await shop.failed(day, "charge")
+    code["call"] = lambda: order("")
+    run = await shop.failed(day)
     code["call"] = lambda: order("ups")
     assert await (await run.resume()).result() == "ship ups"
 

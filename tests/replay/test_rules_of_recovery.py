@@ -723,6 +723,9 @@ async def test_a_message_stays_with_the_turn_of_the_loop_that_received_it(app, s
     await run.send("approved", 20)
     await run.result()
     assert [effect for effect in shop.effects if "pay" in effect] == ["pay ann 10", "pay cy 9000", "pay bob 20"]
+    shop.effects.clear()
+    await (await run.resume(rerun="pay")).result()
+    assert shop.effects == ["pay ann 10", "pay bob 20", "pay cy 9000"]
 
 
 async def test_a_step_that_is_replaced_by_its_next_version_blocks_the_run(app, shop):
