@@ -5,9 +5,10 @@ from __future__ import annotations
 import asyncio
 import functools
 import heapq
+import logging
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
@@ -18,14 +19,16 @@ from actorflow._durable import requests
 from actorflow._durable.requests import Request
 from actorflow._durable.visits import Desk, Terms, Visit
 from actorflow._store import actors
-from actorflow._store.actors import Posted, Posting, Reply, Waiting
-from actorflow._store.records import MADE_UP_KEY, Topic, new_key
+from actorflow._store.actors import Address, Posted, Posting, Reply, Waiting
+from actorflow._store.records import GIVEN_KEY, MADE_UP_KEY, Topic, new_key
 from actorflow._store.store import Store
 from actorflow.exceptions import NodeDiedError, StoreError, TaskCancelledError
 from actorflow.workflow._stored import as_payload, freeze, stored_error
 
 if TYPE_CHECKING:
     from actorflow._durable.classes import DurableClass
+
+log = logging.getLogger("actorflow")
 
 
 def visit_of(cls: DurableClass[Any], found: Waiting) -> Visit:
@@ -45,10 +48,11 @@ def reply_of(outcome: Outcome) -> Reply:
 
 class Inbox:
     def __init__(self, access: Access, store: Store, desk: Desk) -> None:
-        self._store, self._desk = store, desk
+        self._node, self._store, self._desk = access.node, store, desk
         self._pulse = access.pulse(Topic.REPLIES)
         self._awaited: dict[int, list[Visit]] = {}
         self._later: list[tuple[float, int, Visit]] = []  # A heap of those that are not due yet.
+        self._withdrawing: dict[Address, ObjectRef[None]] = {}  # Each is done once its withdrawal is on disk.
         self._last_at = 0.0
         self._collecting = access.node.spawn(self._collect())
 
@@ -65,18 +69,51 @@ class Inbox:
         if not (visit.step and terms.delay is not None):  # That may have to be posted again.
             visit.args = visit.call.args = b""
         due_at = due_at or self.now() + (terms.delay or 0)
-        return Posting(new_key(), visit.cls.name, visit.key, call_key, b"", due_at), request
+        posting = Posting(new_key(), visit.cls.name, visit.key, call_key, b"", due_at)
+        # A step is also stopped when its run leaves this node, and its call must outlive that.
+        if terms.delay is not None and not visit.step:
+            visit.call.on_stopped = functools.partial(self._withdraw, visit, posting.address())
+        return posting, request
 
     def posting(self, visit: Visit) -> Posting:
         posting, request = self._prepare(visit)
         return posting._replace(request=request.encoded())
 
     def post(self, visit: Visit, due_at: float | None = None) -> None:
+        """Put a call in the inbox, unless it has been cancelled."""
+        if (visit.terms.call_key or "").startswith(GIVEN_KEY):
+            self._node.catch_up()  # An `af.cancel` that came before it may free its key.
+        if visit.call.settled:
+            return self._desk.answer(visit, NONE)
         posted = functools.partial(self.posted, visit)
         if visit.step:
             self._store.send(requests.post_step, (*self._prepare(visit, due_at), *visit.step), posted)
         else:
             self._store.send(requests.post if visit.terms.call_key else actors.post, (self.posting(visit),), posted)
+        return None
+
+    def _withdraw(self, visit: Visit, address: Address) -> None:
+        """Remove a cancelled call. The write is sent at once, and so precedes that of any later call with its key."""
+        done = self._withdrawing[address] = ObjectRef()
+
+        def written(outcome: object) -> None:
+            if self._withdrawing.get(address) is done:
+                del self._withdrawing[address]
+            if isinstance(outcome, Exception):
+                log.error("%s was cancelled, but stays stored: %s", visit, outcome)
+            done._settle(NONE)
+
+        if visit.row:
+            self._store.send(actors.withdraw, (visit.row,), written)
+        else:  # Its posting is on its way, and may turn out to share the row of another call.
+            self._store.send(requests.withdraw_by_key, (address,), written)
+
+    async def await_withdrawals(self, visits: Sequence[Visit]) -> None:
+        """Wait until the keys of these calls are free of cancelled ones. An actor's commit overtakes other writes."""
+        self._node.catch_up()
+        for visit in visits:
+            while done := self._withdrawing.get(Address(visit.cls.name, visit.key, visit.terms.call_key or "")):
+                await done._done()
 
     def posted(self, visit: Visit, outcome: Posted | Exception) -> None:
         if isinstance(outcome, Exception):
@@ -89,10 +126,6 @@ class Inbox:
         else:
             self._desk.deadlines.pop(visit, None)
             heapq.heappush(self._later, (outcome.due_at or 0, id(visit), visit))
-            if not visit.step:  # A step is also stopped when its run leaves this node, and its call must outlive that.
-                visit.call.on_stopped = functools.partial(self._store.send, actors.withdraw, (outcome.id,))
-                if visit.call.settled:
-                    visit.call.on_stopped()
         return self._pulse.ring() if (outcome.due_at or 0) <= self._store.now() + POLL else None
 
     def work(self) -> Iterator[Visit]:

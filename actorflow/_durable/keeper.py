@@ -88,7 +88,7 @@ class Keeper:
             return None
         if visit.terms.delay is None:
             return self._resident(cls.name, visit.key).take(visit)
-        return self.desk.answer(visit, NONE) if visit.call.settled else self.inbox.post(visit)
+        return self.inbox.post(visit)
 
     def _resident(self, kind: str, key: str) -> Resident:
         if resident := self.residents.get((kind, key)):

@@ -132,6 +132,11 @@ def post_step(tx: Tx, posting: Posting, request: Request, run: int, epoch: int, 
     return actors.repost(tx, found.row.id, stored, due_at) if found else post(tx, posting._replace(request=stored))
 
 
+def withdraw_by_key(tx: Tx, address: Address) -> None:
+    if found := actors.unanswered(tx, address):
+        actors.withdraw(tx, found[0].id)
+
+
 def withdraw_step(kind: str, key: str, given: str | None, tx: Tx, run: int, epoch: int, step_key: str) -> None:
     """Remove the delayed call of a step that its body has dropped, and not another's that has the same `given` key."""
     if journal.owns(tx, run, epoch):

@@ -123,8 +123,8 @@ class Resident:
             keeper.in_hand.update(found.id for found in waiting)
             self._visits.extend([*(visit_of(cls, found) for found in waiting), *own])
         for visit in () if claimed else own:
-            if refusal or visit.call.settled:
-                self._desk.answer(visit, Failure.of(refusal or TaskCancelledError(), label=str(visit)))
+            if refusal:
+                self._desk.fail(visit, refusal)
             else:
                 keeper.inbox.post(visit)
         if not self._visits:
@@ -223,6 +223,8 @@ class Resident:
         finally:
             visit.running, call.host = False, None
             serving.reset(token)
+        if visit.later:
+            await self.keeper.inbox.await_withdrawals(visit.later)
         if call.settled:  # It was told to stop, and went on.
             raise asyncio.CancelledError
         if inner:

@@ -184,7 +184,7 @@ class Desk:
 
     def answer(self, visit: Visit, outcome: Outcome) -> None:
         self.deadlines.pop(visit, None)
-        visit.outer = None
+        visit.outer = visit.call.on_stopped = None
         if visit.maker:
             visit.maker.answered(visit)
             visit.maker = None

@@ -4,7 +4,7 @@ import asyncio
 import time
 
 import pytest
-from durable_bank import Account
+from durable_bank import Account, Teller
 from runs_support import sql
 from support import eventually
 
@@ -203,3 +203,65 @@ async def test_a_step_that_its_body_drops_takes_back_its_own_call_and_no_other(k
         await eventually(lambda: workflow.find(waiting_for=f"durable actor {alice!r}"))
         assert stored() == second
     assert await notes_once_due() == ["second"]
+
+
+held = []  # Refs for a method to cancel. As its arguments, they would be replaced by their values.
+
+
+def reminder(delay=60):
+    return alice.note.options(delay=delay, key="reminder")
+
+
+async def move_a_stored_call():
+    af.cancel(await reminder(30).schedule("old"))
+    await reminder().schedule("new")
+
+
+async def move_a_call_that_is_being_stored():
+    af.cancel(reminder(30).remote("old"))
+    await reminder().schedule("new")
+
+
+async def move_it_often():
+    for _ in range(20):
+        af.cancel(reminder(30).remote("old"))
+    await reminder().schedule("new")
+
+
+async def make_it_now():
+    af.cancel(await reminder(30).schedule("old"))
+    await reminder(None).remote("new")
+
+
+async def move_in_a_method():
+    held.append(await reminder(30).schedule("old"))
+    await Teller.get(1).do.remote(cancel_and_remind)
+
+
+async def move_a_methods_own_call():
+    await Teller.get(1).do.remote(cancel_and_remind)
+
+
+async def cancel_and_remind():
+    af.cancel(held.pop() if held else reminder(30).remote("old"))
+    reminder().remote("new")
+
+
+async def move_in_a_thread():
+    def move():
+        af.cancel(reminder(30).remote("old"))
+        reminder().remote("new")
+
+    await asyncio.to_thread(move)
+
+
+MOVES = [move_a_stored_call, move_a_call_that_is_being_stored, move_it_often, make_it_now, move_in_a_method]
+MOVES += [move_a_methods_own_call, move_in_a_thread]
+
+
+@pytest.mark.parametrize("move", MOVES)
+async def test_the_key_of_a_cancelled_call_can_be_used_again_at_once(actorflow_node, move):
+    await alice.read.remote()
+    await move()
+    await actorflow_node.advance(HOUR)
+    assert await alice.read.remote() == ["new"]
