@@ -70,8 +70,11 @@ def submit(plan: Plan, about: ObjectRef[Any] | None, args: tuple[Any, ...], kwar
     call = new_call(plan, args, kwargs)
     if about is not None:
         call.about = about
-    if isinstance(within := runtime.scope.get(), Call):
-        call.parent = within
+    if (within := runtime.scope.get()) is not None:
+        if isinstance(within, Call):
+            call.parent = within
+        if within.trail:
+            call.trail = within.trail.follow(plan.label)
     if observing.is_tracing:
         call.trace = observing.current_trace()
     ref = call.ref

@@ -7,6 +7,7 @@ import functools
 import logging
 from typing import TYPE_CHECKING, Any
 
+from actorflow._core import runtime
 from actorflow._core.actors import Actor, Detour
 from actorflow._core.calls import CREATE, METHOD, SERVICE, TASK, Call
 from actorflow._core.execute import Result
@@ -52,6 +53,8 @@ class Lifecycle:
         plan, env = call.plan, parent.actor.runtime_env if parent.actor else parent.plan.options.runtime_env
         call.depth, call.caller = parent.depth + 1, parent.actor or parent
         call.tag, call.trace = call.tag or parent.tag, call.trace or parent.trace
+        if parent.trail:
+            call.trail = parent.trail
         if env and plan.shape.in_worker and plan.kind != METHOD and plan.options.runtime_env != env:
             own = plan.options.runtime_env
             # The parent's already holds the job's, and may have overridden it.
@@ -182,6 +185,8 @@ class Lifecycle:
             call.actor.forget(call)
         # A task that the call left running still refers to it, and should not keep all this alive.
         call.args, call.deps, call.about = b"", (), None
+        if call.trail:  # What an actor goes on to do by itself is no longer this call's doing.
+            call.trail = None
         if call.on_stopped:
             stopped, call.on_stopped = call.on_stopped, None
             stopped()
@@ -220,6 +225,7 @@ class Lifecycle:
             call.settle(Failure.of(error))
 
     async def _await_reply(self, call: Call, reply: Any) -> None:
+        runtime.scope.set(call.trail)
         try:
             self.finish(call, pack(await reply, "the reply"))
         except Exception as error:

@@ -44,7 +44,7 @@ class Line:
         plan, worker = call.plan, self._worker
         if call.deps or call.parent or call.tag or type(call.args) is not bytes or len(call.args) > SMALL:
             return False
-        if plan.timeout is not None or plan.returns != 1 or call.trace or observers:
+        if plan.timeout is not None or plan.returns != 1 or call.trace or call.trail or observers:
             return False
         if worker.actor:
             return plan.kind == METHOD and call.about is not None and call.about._state is worker.actor

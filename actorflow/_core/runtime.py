@@ -62,11 +62,12 @@ class Runtime:
 
 
 class Scope:
-    """What the running code is part of: a call, or the body of a workflow."""
+    """What the running code is part of: a call, the body of a workflow, or a method of a durable actor."""
 
     is_body = False
     # Whether it holds a CPU, which it lends while it waits.
     lends = False
+    trail: Trail | None = None
 
     def step(self, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """In a body, make a recorded step of what would elsewhere be a call."""
@@ -74,6 +75,26 @@ class Scope:
 
     def refuse(self, why: str) -> Exception:
         """In a body, block the run, and give the error to raise."""
+        raise NotImplementedError
+
+
+class Trail(Scope):
+    """Leads back to the keyed call of a durable actor that set the running code off. That call may be made again."""
+
+    @property
+    def trail(self) -> Trail:  # type: ignore[override]
+        return self
+
+    def follow(self, name: str) -> Trail:
+        """Take note that the code calls a task or an actor, and give the trail of that call."""
+        raise NotImplementedError
+
+    def join(self, visit: Any) -> None:
+        """Take note that it calls a durable actor."""
+        raise NotImplementedError
+
+    def note_start(self, name: str, has_id: bool) -> None:
+        """Take note that it starts a workflow. Call this on the node's loop."""
         raise NotImplementedError
 
 

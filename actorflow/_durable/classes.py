@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import inspect
+import sys
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -168,6 +169,8 @@ class DurableMethod(HandleMethod):
                     withdraw_step, step.actor._class.name, step.actor._key, terms.call_key
                 )
             return step  # type: ignore[no-any-return]
+        if terms.call_key and sys.exception() is not None:
+            terms = terms._replace(in_handler=True)
         node, call = runtime.active or runtime.current(), new_call(plan, args, kwargs)
         if not isinstance(node, LocalNode):
             return _from_worker(plan, self._handle._key, terms, call)
@@ -196,10 +199,13 @@ class DurableMethod(HandleMethod):
         refuse_in_transaction()
         return plan, self._terms or terms
 
-    def _send(self, node: LocalNode, terms: Terms, call: Call, within: object) -> Visit:
+    def _send(self, node: LocalNode, terms: Terms, call: Call, within: runtime.Scope | None) -> Visit:
         visit = Visit(self._handle._class, self._handle._key, self._name, terms, call)
-        if (outer := serving.get()) and outer.running and _joins(outer, visit):
-            return visit
+        if (outer := serving.get()) and outer.running:
+            if _joins(outer, visit):
+                return visit
+        elif within and within.trail:
+            within.trail.join(visit)
         if terms.delay is not None:
             visit.hold_until_stored(node)
         if node.on_own_loop():
@@ -213,6 +219,8 @@ class DurableMethod(HandleMethod):
 
 def _joins(outer: Visit, visit: Visit) -> bool:
     """Tie a call to the durable call that makes it. True if it waits to be stored with that one's state."""
+    if outer.inner and outer.inner.refusal:
+        raise asyncio.CancelledError(*outer.inner.refusal.args)
     visit.outer = outer
     if visit.terms.delay is not None:
         outer.later = outer.later or []
@@ -246,6 +254,8 @@ async def _relay(
     call = new_call(task.plan, args, kwargs)
     call.deps = deps or call.deps
     visit = Visit(cls, key, method, terms, call)
+    if task.trail:
+        task.trail.join(visit)
     if terms.is_step:
         visit.step = task.tag.run, task.tag.epoch, task.tag.step_key
     elif terms.delay is not None:

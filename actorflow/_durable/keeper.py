@@ -12,7 +12,6 @@ from typing import Any
 from actorflow._cluster.access import POLL
 from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE
 from actorflow._durable import classes
 from actorflow._durable.classes import DurableClass
 from actorflow._durable.inbox import Inbox, visit_of

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from actorflow._durable.inner_calls import Origin, Record
+from actorflow._durable.call_records import Origin, Record
 from actorflow._durable.visits import Link, key_of_step
 from actorflow._store import actors, journal, queries
 from actorflow._store.actors import Address, Posted, Posting
@@ -40,7 +40,7 @@ class Request(NamedTuple):
     maker: Maker | None = None
 
     def encoded(self) -> bytes:
-        origin = self.origin and (tuple(self.origin.records), tuple(self.origin.record), self.origin.read_only)
+        origin = self.origin and (tuple(self.origin.records), tuple(self.origin.record), *self.origin[2:])
         plain = self._replace(origin=origin, maker=self.maker and tuple(self.maker))  # type: ignore[arg-type]
         return encode(tuple(plain), f"a call of {self.method}")
 
@@ -48,8 +48,10 @@ class Request(NamedTuple):
 def read_request(stored: bytes, call_key: str) -> Request:
     request = Request(*decode(stored))
     if request.origin:
-        records, record, read_only = request.origin
-        request = request._replace(origin=Origin(Address(*records), Record(*record), read_only))
+        origin = Origin(*request.origin)
+        request = request._replace(
+            origin=origin._replace(records=Address(*origin.records), record=Record(*origin.record))
+        )
     if request.maker:
         return request._replace(maker=Maker(*request.maker))
     if request.delay is not None and call_key.startswith(STEP_KEY):

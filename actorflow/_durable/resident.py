@@ -11,12 +11,12 @@ from collections.abc import Callable, Sequence
 from types import CoroutineType
 from typing import TYPE_CHECKING
 
-from actorflow._core import decimals
+from actorflow._core import decimals, runtime
 from actorflow._core.calls import Call
 from actorflow._core.objects import NONE, Failure, Outcome, pack, unpack
-from actorflow._durable import inner_calls, requests
+from actorflow._durable import call_records, requests, review
 from actorflow._durable.inbox import reply_of, visit_of
-from actorflow._durable.inner_calls import InnerCalls
+from actorflow._durable.inner_calls import InnerCalls, Trail
 from actorflow._durable.state import Loaded
 from actorflow._durable.visits import DELETE, Visit, serving
 from actorflow._format.errors import describe, printable
@@ -147,10 +147,11 @@ class Resident:
             saved, outcome, also = await self._run(visit)
         except BaseException as error:
             self._loaded = None  # It is made again from what was committed.
-            if self._closed or (self._task and self._task.cancelling() and not visit.call.settled):
+            refusal = visit.inner and visit.inner.refusal
+            if self._closed or (self._task and self._task.cancelling() and not (visit.call.settled or refusal)):
                 self._finish(visit, Failure.of(NodeDiedError(f"the node stopped during {visit}, which had no effect")))
                 raise
-            saved, outcome = self._state, self._undo(visit, error)
+            saved, outcome = self._state, self._undo(visit, refusal or error)
             also = self._records_of_failure(visit, error, outcome)
             # An error is stored only over a row of this key, which could otherwise take effect after all.
             call_key = call_key if known.row else None
@@ -171,17 +172,20 @@ class Resident:
 
     async def _recall(self, visit: Visit, address: Address) -> tuple[Known, Outcome | None]:
         """What the store has of a keyed call, and its outcome if the method is not to run."""
-        known = await self._store.read(actors.look_up, address, records := inner_calls.records_of(address))
+        known = await self._store.read(actors.look_up, address, records := call_records.records_of(address))
         if visit.found and (known.reply or known.row != visit.row or self.keeper.stopping):
             return known, NONE
         if known.reply and not known.reply.failed:
             return known, as_payload(known.reply.payload)
         if visit.is_of_step and await self._store.write(requests.hold_back, address):
             return known, NONE
-        visit.inner = InnerCalls(str(visit), records, address, bool(visit.origin and visit.origin.read_only))
+        if (origin := visit.origin) and origin.lease and not await self._store.write(review.admit_late, origin):
+            # The next attempt makes this call itself, unless it is clean-up.
+            origin = visit.origin = None if origin.record.in_handler else origin._replace(read_only=True)
+        visit.inner = InnerCalls(self._store, str(visit), records, address, bool(origin and origin.read_only))
         if known.has_records:
             assert self.epoch is not None
-            past = await self._store.write(inner_calls.review, address, self.epoch, str(visit))
+            past = await self._store.write(review.review, address, self.epoch, str(visit))
             if past is None:
                 self.epoch = self._loaded = None
             else:
@@ -201,14 +205,17 @@ class Resident:
         if visit.tries > MAX_TRIES:
             raise ActorDiedError(f"{visit} was begun {MAX_TRIES} times, and each time its process died")
         if inner and inner.past.refusal:
-            raise RuntimeError(inner.past.refusal)
+            raise call_records.refusal(inner.past.refusal)
         if visit.method == DELETE:
-            self._loaded, forget = None, functools.partial(inner_calls.forget_all, kind=self.kind, key=self.key)
+            self._loaded, forget = None, functools.partial(review.forget_all, kind=self.kind, key=self.key)
             return None, NONE, [forget, origin.commit(None, None, 0)] if origin else [forget]
         if visit.found or visit.terms.is_step:
             self._desk.watch(visit, visit.terms.timeout)
         decimals.reset()
         token, visit.running, call.host = serving.set(visit), True, self
+        if inner:
+            inner.stop = functools.partial(self.interrupt, call, True)
+            runtime.scope.set(Trail(inner))
         try:
             loaded, before = self._load(visit)
             args, kwargs = unpack(visit.args)
@@ -223,6 +230,9 @@ class Resident:
         finally:
             visit.running, call.host = False, None
             serving.reset(token)
+            if inner:
+                inner.stop = None
+                runtime.scope.set(None)
         if visit.later:
             await self.keeper.inbox.await_withdrawals(visit.later)
         if call.settled:  # It was told to stop, and went on.
@@ -234,9 +244,10 @@ class Resident:
         if visit.later:
             visit.later = [item for item in visit.later if not item.call.settled]
         saved = loaded.save()
-        if origin and inner:
-            return saved, result, [origin.commit(None if visit.later else before, saved, inner.count)]
-        return saved, result, ()
+        if not inner:
+            return saved, result, ()
+        inner.is_done = True
+        return saved, result, [origin.commit(None if visit.later else before, saved, inner.recorded)] if origin else ()
 
     def _records_of_failure(self, visit: Visit, error: BaseException, failure: Failure) -> Writes:
         if not visit.inner:
@@ -244,7 +255,7 @@ class Resident:
         interrupted = visit.terms.is_step and visit.call.settled and isinstance(failure.error(), TaskCancelledError)
         writes = visit.inner.commit_failure(error, interrupted)
         if visit.origin:
-            writes.append(visit.origin.commit_failure(reply_of(failure).payload, visit.inner.count))
+            writes.append(visit.origin.commit_failure(reply_of(failure).payload, visit.inner.recorded))
         return writes
 
     def _undo(self, visit: Visit, error: BaseException) -> Failure:

@@ -23,8 +23,9 @@ from actorflow.workflow._bridge import load_part
 from actorflow.workflow._stored import as_payload, await_values, frozen
 
 if TYPE_CHECKING:
+    from actorflow._durable.call_records import Origin
     from actorflow._durable.classes import DurableClass
-    from actorflow._durable.inner_calls import InnerCalls, Origin
+    from actorflow._durable.inner_calls import InnerCalls, Trail
     from actorflow._durable.keeper import Keeper
 
 TIMEOUT = 60.0
@@ -45,6 +46,7 @@ class Terms(NamedTuple):
     timeout: float = TIMEOUT
     is_step: bool = False
     until_stored: bool = False  # A worker's caller is answered, with a ref, once the call is on disk.
+    in_handler: bool = False  # It has a key, and is made while an error is being handled.
 
     def _fingerprint(self) -> object:
         return self.call_key
@@ -64,6 +66,7 @@ class Visit:
     sent = False  # It may take effect, whatever its caller is told.
     # If a keyed call made it.
     maker: InnerCalls | None = None
+    trail: Trail | None = None  # If that was by way of a task or an actor.
     number = 0
     origin: Origin | None = None
     # While its method runs.
@@ -186,7 +189,7 @@ class Desk:
         self.deadlines.pop(visit, None)
         visit.outer = visit.call.on_stopped = None
         if visit.maker:
-            visit.maker.answered(visit)
+            visit.maker.answered(visit, outcome)
             visit.maker = None
         if not visit.call.settled:
             visit.call.settle(outcome)

@@ -214,6 +214,11 @@ def owns(tx: Tx, kind: str, key: str, epoch: int) -> bool:
 
 
 @Statement
+def _lock(kind: Str, key: Str) -> Any:
+    return select(actors.c.epoch).where(_is(actors, kind, key)).with_for_update()
+
+
+@Statement
 def _state(kind: Str, key: Str) -> Any:
     return select(actors.c.state).where(_is(actors, kind, key))
 
@@ -243,6 +248,12 @@ def records(tx: Tx, place: Address) -> dict[int, bytes]:
     """The records of a call's inner calls, by number."""
     rows = tx.all(_records, place.kind, place.key, *_record_range(place))
     return {int(call_key[-_RECORD_DIGITS:]): record for call_key, record in rows}
+
+
+def lock_record(tx: Tx, place: Address, number: int) -> bool:
+    """Whether this record exists, once any transaction that `owns` its actor has ended."""
+    tx.all(_lock, place.kind, place.key)
+    return tx.one(_by_key, place.kind, place.key, _record_key(place, number)) is not None
 
 
 @Statement

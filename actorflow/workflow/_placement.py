@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from actorflow._cluster.access import Access
 from actorflow._cluster.contexts import Context
 from actorflow._cluster.launcher import Launcher
-from actorflow._core import imports
+from actorflow._core import imports, runtime
 from actorflow._core.node import LocalNode
 from actorflow._format.naming import INTERACTIVE, PYTHON
 from actorflow._store import moves, queries, runs
@@ -56,6 +56,8 @@ class Placement:
         else:
             self._engine.remember(program.digest, code)
         home = await (self._pinned_home() if request.options.get("pinned") else self._home(source, program, save))
+        if (within := runtime.scope.get()) and within.trail:
+            within.trail.note_start(request.name, bool(request.options.get("workflow_id")))
         return Placed(home, program, code, given)
 
     async def _program(self, source: _programs.Source, save: bool) -> Program:

@@ -122,6 +122,21 @@ class Teller:
             pass_by("after the refund")
             raise
 
+    async def transfer_with_refund_task(self, dies):
+        await Wallet.get("a").add.remote(-30)
+        try:
+            await Wallet.get("b").add.remote(30)
+        except PermissionError:
+            await add_in_task.remote("a", 30)
+            if dies:
+                die()
+            raise
+
+
+@af.remote
+async def add_in_task(wallet, amount, key=None):
+    await Wallet.get(wallet).add.options(key=key).remote(amount)
+
 
 def die():
     os.kill(os.getpid(), signal.SIGKILL)

@@ -5,46 +5,14 @@ import contextlib
 import random
 
 import pytest
-from durable_bank import Teller, Wallet
+from durable_bank import Teller, add_in_task
+from durable_retries import a, attempt, b, balances, bank, c, call_outside, fails_then_is_mended, outage, teller
 from runs_support import sql
 
-import actorflow as af
 from actorflow import workflow
 from actorflow.exceptions import TaskTimeoutError
 
-a, b, c = map(Wallet.get, "abc")
-teller = Teller.get(1)
-outage = []  # While it has an item, some service outside is down.
-
-
-@pytest.fixture
-async def bank():
-    outage[:] = [True]
-    async with af.Node(grace=0):
-        await a.add.remote(100)
-        await b.freeze.remote(True)
-        yield
-
-
-async def balances():
-    return [await wallet.balance.remote() for wallet in (a, b, c)]
-
-
-def attempt(action, **options):
-    return teller.do.options(key="once", **options).remote(action)
-
-
-async def fails_then_is_mended(action, error=PermissionError):
-    for _ in range(2):
-        with pytest.raises(error):
-            await attempt(action)
-    await b.freeze.remote(False)
-    outage.clear()
-
-
-def call_outside():
-    if outage:
-        raise ConnectionError("it is down")
+__all__ = ["bank"]
 
 
 async def no_refund():
@@ -227,6 +195,72 @@ async def test_an_attempt_that_could_make_or_lose_money_is_refused_and_changes_n
         with pytest.raises(RuntimeError, match=why):
             await attempt(action)
         assert await balances() == [70, 0, 30]
+
+
+handled = []
+
+
+async def declines(other_amount=False):
+    """Its refund is unproven, so it passes for a fallback that stands."""
+    try:
+        await a.add.remote(-40 if other_amount and not outage else -30)
+        await b.add.remote(30)
+    except Exception as error:
+        handled.append(type(error))
+    else:
+        return
+    await c.add.remote(30)
+    raise PermissionError
+
+
+async def declines_another_amount():
+    await declines(True)
+
+
+async def declines_further_in():
+    try:
+        await Teller.get(2).do.remote(declines)
+    except RuntimeError as error:
+        handled.append(type(error))
+
+
+async def is_refused_further_in():
+    try:
+        await Teller.get(2).do.remote(unproven_refund)
+    except ConnectionError:
+        handled.append(PermissionError)
+        raise PermissionError from None
+    except Exception as error:
+        handled.append(type(error))
+
+
+async def catches_everything():
+    with contextlib.suppress(asyncio.CancelledError):
+        await declines()
+    for harm in (
+        lambda: a.add.remote(1),
+        lambda: a.add.options(key="own").remote(1),
+        lambda: add_in_task.remote("a", 1),
+        lambda: checkout.start(),
+    ):
+        with contextlib.suppress(asyncio.CancelledError):
+            await harm()
+    raise ValueError("its own error")
+
+
+@pytest.mark.parametrize(
+    "action", [declines, declines_another_amount, declines_further_in, is_refused_further_in, catches_everything]
+)
+async def test_a_refusal_reaches_the_caller_past_the_methods_handlers(bank, action):
+    handled.clear()
+    with pytest.raises(PermissionError):
+        await attempt(action)
+    await b.freeze.remote(False)
+    outage.clear()
+    for _ in range(2):
+        with pytest.raises(RuntimeError, match="under a new key"):
+            await attempt(action)
+        assert (await balances(), handled, await workflow.find()) == ([70, 0, 30], [PermissionError], [])
 
 
 async def test_deleting_an_actor_forgets_the_keys_of_its_inner_calls(storage, bank):
