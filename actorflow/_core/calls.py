@@ -140,6 +140,7 @@ class Call(runtime.Scope):
         *("children", "unready", "attempt", "settled", "verdict", "retried_for", "recursive", "host", "timer", "wait"),
         *("number", "lends", "depth", "rank", "lane", "grant"),
     )
+    is_delayed = False  # It is a durable actor's, and is stored to be made later.
 
     def __init__(self, plan: Plan, args: Payload, ref: ObjectRef[Any]) -> None:
         self.plan = plan

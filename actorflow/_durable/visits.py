@@ -78,6 +78,8 @@ class Visit:
     def __init__(self, cls: DurableClass[Any], key: str, method: str, terms: Terms, call: Call) -> None:
         self.cls, self.key, self.method, self.terms, self.call, self.args = cls, key, method, terms, call, call.args
         call.ref._state = call  # For `af.cancel`.
+        if terms.delay:
+            call.is_delayed = True
 
     def __str__(self) -> str:
         return f"{self.cls.name}({self.key!r}).{self.method}"

@@ -19,10 +19,10 @@ from actorflow._format.naming import INTERACTIVE, PYTHON
 from actorflow._store import moves, queries, runs
 from actorflow._store.records import APP_HOME, MANAGER_HOME, PINNED_HOME, Program, RunRow
 from actorflow.exceptions import WorkflowConflictError
-from actorflow.workflow import _programs
+from actorflow.workflow import _global_refs, _programs
 from actorflow.workflow._engine import Engine
 from actorflow.workflow._requests import Request
-from actorflow.workflow._stored import await_values, frozen
+from actorflow.workflow._stored import frozen
 
 # Pruning spares unused code for an hour, so code that is still being started is saved again well before that.
 _SAVED_FOR = 600.0
@@ -63,7 +63,8 @@ class Placement:
     async def _program(self, source: _programs.Source, save: bool) -> Program:
         known = self._programs.get(key := (source.copy, source.app_home, *map(id, source.definitions)))
         if not known or (self._settings.detach and time.monotonic() > self._last_home[2]):
-            await await_values(source.refs)
+            if _programs.needs_copy(self._settings):
+                await _global_refs.await_values(source)
             if len(self._programs) >= 256:
                 self._programs.clear()
                 self._saved.clear()

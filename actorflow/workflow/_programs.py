@@ -23,7 +23,8 @@ from actorflow._format.naming import INTERACTIVE, PYTHON, Definition, find_here,
 from actorflow._format.values import Namespace, Snapshot, explain, load_snapshot
 from actorflow._store.records import APP_HOME, Program
 from actorflow.exceptions import SerializationError
-from actorflow.workflow._stored import as_payload, decode, value_behind
+from actorflow.workflow import _global_refs
+from actorflow.workflow._stored import as_payload, decode
 
 # The workflows that this process defines, by the home of their runs.
 defined: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
@@ -153,8 +154,13 @@ def _is_made_by_a_module(source: Source) -> bool:
     return "<locals>" in qualname and not is_script(origin)
 
 
+def needs_copy(settings: Settings) -> bool:
+    """Whether the runs that this node starts are run from a copy of their code."""
+    return settings.detach or bool(settings.manager and not settings.adopt)
+
+
 def program_of(source: Source, settings: Settings) -> Program:
-    """The source's refs must be done."""
+    """The program to store. As in `capture`, a node that runs the code itself can do without a copy."""
     addresses = [item._address for item in source.definitions]
     details = {
         "addresses": addresses,
@@ -169,8 +175,8 @@ def program_of(source: Source, settings: Settings) -> Program:
     }
     data = None
     if source.copy and (settings.detach or settings.manager or not _is_made_by_a_module(source)):
-        with suppress(*() if settings.detach else [SerializationError]):  # As in `capture`, it does without a copy.
-            values = {ref._identify(): value_behind(ref, "a global of the workflow") for ref in source.refs}
+        values = _global_refs.stored_values(source, needs_copy(settings))
+        if values is not None:
             data = stored.wrap_plain((stored.wrap(source.copy, is_code=True), values))
     text = json.dumps(details)
     return Program(blake2b(text.encode() + (data or b""), digest_size=16).digest(), text, data)

@@ -47,7 +47,7 @@ def freeze(payload: Payload, what: str, wrap: _Wrap = wrap) -> bytes:
     return wrap(joined(parts, values))
 
 
-def _unready(refs: Iterable[ObjectRef[Any]]) -> Iterator[ObjectRef[Any]]:
+def unready(refs: Iterable[ObjectRef[Any]]) -> Iterator[ObjectRef[Any]]:
     """Those to wait for among these refs and the refs within their values. Each must be done before the next."""
     pending = list(refs)
     while pending:
@@ -57,12 +57,12 @@ def _unready(refs: Iterable[ObjectRef[Any]]) -> Iterator[ObjectRef[Any]]:
 
 
 async def await_values(refs: Iterable[ObjectRef[Any]]) -> None:
-    for ref in _unready(refs):
+    for ref in unready(refs):
         await ref._done()
 
 
 def block_for_values(refs: Iterable[ObjectRef[Any]]) -> None:
-    for ref in _unready(refs):
+    for ref in unready(refs):
         waiting.block([ref], 1, None)
 
 
