@@ -12,7 +12,6 @@ from typing import Any
 from actorflow._cluster.access import POLL
 from actorflow._cluster.member import Member
 from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE
 from actorflow._durable import classes
 from actorflow._durable.classes import DurableClass
 from actorflow._durable.inbox import Inbox, visit_of
@@ -88,7 +87,7 @@ class Keeper:
             return None
         if visit.terms.delay is None:
             return self._resident(cls.name, visit.key).take(visit)
-        return self.desk.answer(visit, NONE) if visit.call.settled else self.inbox.post(visit)
+        return self.inbox.post(visit)
 
     def _resident(self, kind: str, key: str) -> Resident:
         if resident := self.residents.get((kind, key)):
