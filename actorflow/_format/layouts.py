@@ -111,6 +111,8 @@ def _state_reader(cls: Any, names: Sequence[str]) -> Callable[[Any], State]:
 
     def state_of(value: Any) -> State:
         state = dict(vars(value)) if cls.__dictoffset__ else {}
+        if state and slots:  # A copy of such a class keeps even this slot in `__dict__`.
+            state.pop("_attrs_cached_hash", None)
         for name in others:
             try:  # noqa: SIM105 - runs for each field of each instance
                 state[name] = getattr(value, name)

@@ -36,6 +36,7 @@ _TABLE = (
     ("exceptions", "exceptions", "UnschedulableError WorkerCrashedError WorkflowBlockedError WorkflowError"),
     ("exceptions", "exceptions", "WorkflowCancellationError WorkflowConflictError WorkflowExecutionError"),
     ("exceptions", "exceptions", "WorkflowNotFoundError WorkflowStillActiveError"),
+    ("format", "_format.class_copies", "fill_enum"),
     ("format", "_format.errors", "_revive _without_init"),
     ("format", "_format.layouts", "ClassChangedError filler flags member tuple_maker"),
     ("format", "_format.secrets", "Blank MissingSecretError Withheld"),

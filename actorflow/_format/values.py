@@ -9,6 +9,7 @@ from __future__ import annotations
 import builtins
 import copyreg
 import dis
+import enum
 import functools
 import importlib
 import marshal
@@ -25,7 +26,7 @@ from typing import Any, NamedTuple, get_args
 
 import cloudpickle
 
-from actorflow._format import errors, layouts, names, stored
+from actorflow._format import class_copies, errors, layouts, names, stored
 from actorflow._format.naming import PYTHON, Address, Definition, find, find_here, origin_of, require_python
 from actorflow._format.secrets import MissingSecretError
 
@@ -196,6 +197,8 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         if not self.snapshot:
             return self.reduce_to_copy(cls, _class_address(cls))
         make, arguments, state, _, _, fill = reduced
+        if isinstance(cls, enum.EnumType):
+            arguments, fill, state = class_copies.whole_enum(cls, arguments, fill, state)
         return make, arguments, (fill, state, cls.__qualname__, _class_address(cls)), None, None, _fill_class
 
     def reduce_to_copy(self, code: Any, address: Address | None) -> Any:
@@ -287,6 +290,7 @@ def _fill_class(cls: type, state: tuple[Any, Any, str, Address | None]) -> None:
     # cloudpickle finds the live class again when a copy comes home. Filling it would replace its methods.
     if cls not in _own_classes:
         fill(cls, attributes)
+        class_copies.restore_sentinels(cls)
         cls.__qualname__ = qualname  # cloudpickle drops it, and fingerprints go by it.
         _copied_classes[cls] = address
     _collect(address, cls)

@@ -5,15 +5,18 @@ import sys
 import textwrap
 import types
 
+import cloudpickle
 import pytest
 from runs_support import PRELUDE
 
 from actorflow._core.objects import Failure
+from actorflow._format.arguments import difference, fingerprint_arguments
+from actorflow._format.values import Snapshot, load_snapshot
 from actorflow.exceptions import SerializationError
 from actorflow.web._values import json_with
 from actorflow.workflow._stored import decode, encode, stored_error
 
-IMPORTS = "import attrs, dataclasses, enum, functools, pydantic, typing, uuid\n"
+IMPORTS = "import abc, attrs, dataclasses, enum, functools, pydantic, typing, uuid\n"
 KINDS = {
     "dataclass": ("@dataclasses.dataclass\nclass Price:", "dataclasses.field(default_factory={})"),
     "slots": ("@dataclasses.dataclass(slots=True)\nclass Price:", "dataclasses.field(default_factory={})"),
@@ -30,13 +33,30 @@ KINDS = {
 RECORDS = [kind for kind in KINDS if kind != "tuple"]
 
 
-@pytest.fixture
-def deploy(monkeypatch):
+def copy_of(module):
+    """The module's classes as a node gets those of a script: by value, and not as the objects that were sent."""
+    classes = {name: item for name, item in vars(module).items() if isinstance(item, type)}
+    cloudpickle.register_pickle_by_value(module)
+    try:
+        data = Snapshot(classes).data
+    finally:
+        cloudpickle.unregister_pickle_by_value(module)
+    cloudpickle.cloudpickle._DYNAMIC_CLASS_TRACKER_BY_ID.clear()
+    copies = load_snapshot(data)[0]
+    assert not any(copies[name] is classes[name] for name in classes)
+    vars(copy := types.ModuleType(module.__name__)).update(vars(module) | copies)
+    return copy
+
+
+@pytest.fixture(params=["defined", "copied"])
+def deploy(request, monkeypatch):
     """Gives the module `shop` new source."""
 
     def deploy(source):
         monkeypatch.setitem(sys.modules, "shop", module := types.ModuleType("shop"))
         exec(IMPORTS + textwrap.dedent(source), vars(module))
+        if request.param == "copied":
+            sys.modules["shop"] = module = copy_of(module)
         return module
 
     return deploy
@@ -201,6 +221,52 @@ def test_flags_are_stored_as_their_members_and_any_other_bits(deploy):
     assert decode(stored) == [may(0), may.READ | may.WRITE, may.READ | 64, may.WIDE]
 
 
+def test_members_keep_their_attributes(deploy):
+    planet = deploy("""
+        class Planet(enum.Enum):
+            EARTH = 6, "blue"
+            HOME = EARTH
+            def __init__(self, mass, colour): self.mass, self.colour = mass, colour
+    """).Planet
+    assert (planet["HOME"].mass, decode(store(planet.HOME)).colour, list(planet)) == (6, "blue", [planet.EARTH])
+
+
+OTHER_CLASSES = """
+class Unit(enum.Enum): GRAM = 1; G = 1
+class May(enum.IntFlag): READ = 1; WRITE = 2; ALL = 3; WIDE = 48
+@dataclasses.dataclass(frozen=True, slots=True)
+class Weight: amount: int = 1; unit: Unit = Unit.G
+class Note(pydantic.BaseModel): text: str = ""; _seen: int = 0
+@dataclasses.dataclass
+class Based(abc.ABC): late: int = dataclasses.field(default=1, init=False)
+"""
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_copy_of_a_class_gives_the_fingerprints_of_the_class(monkeypatch, kind):
+    def arguments(shop):
+        prices = [shop.Price(net=net) for net in range(20)]
+        return prices[0], prices, shop.Price, shop.Unit.G, shop.May.ALL, shop.May.WIDE, shop.Note(), shop.Based()
+
+    fields = "net: int; tax: int = 0; weight: Weight = Weight()"
+    fields += f"; tags: tuple = {KINDS[kind][1].format('tuple')}" if KINDS[kind][1] else ""
+    monkeypatch.setitem(sys.modules, "shop", shop := types.ModuleType("shop"))
+    exec(f"{IMPORTS}{OTHER_CLASSES}{KINDS[kind][0]} {fields}", vars(shop))
+    in_script, stored = fingerprint_arguments(arguments(shop), {}), store(arguments(shop))
+    sys.modules["shop"] = copy = copy_of(shop)
+    assert fingerprint_arguments(arguments(copy), {}) == in_script
+    assert fingerprint_arguments(decode(stored), {}) == in_script
+
+
+@pytest.mark.parametrize("before", RECORDS)
+def test_a_stored_value_is_the_same_argument_after_any_edit_that_it_survives(price, before):
+    old = price(before, "net: int; tax: int = 0")(net=100)
+    recorded, stored = fingerprint_arguments((old,), {}), store(old)
+    for after in (before, "dataclass", "model"):
+        price(after, f"tax: float = 5; net: int = 0; tags: list = {KINDS[after][1].format('list')}; note: str = ''")
+        assert difference(recorded, (decode(stored),), {}) is None
+
+
 def test_an_error_whose_value_no_longer_fits_is_refused_and_not_replaced(price):
     _, stored = stored_error(Failure.of(ValueError(price("dataclass", "net: int")(net=1))))
     price("dataclass", "gross: int")
@@ -276,6 +342,42 @@ def test_check_loads_every_value_that_a_run_holds(project, start):
         ("item 1 of the stream 'feed'", "Emitted"),
     ]:
         assert f"{what} cannot be loaded: app.{name} no longer has the stored field old" in shown
+
+
+EDITED = """
+import dataclasses, enum
+
+class Grade(enum.Enum): {grades}
+
+@dataclasses.dataclass
+class Person: grade: Grade; {fields}
+
+@af.remote
+async def hire():
+    return Person(Grade.JUNIOR)
+
+@af.remote
+async def pay(person):
+    assert os.path.exists("fixed")
+    return repr(person)
+
+@workflow.define
+async def job():
+    return await pay.remote(await hire.remote())
+
+print(workflow.run(job.bind(), workflow_id="a"))
+"""
+
+
+def test_a_manager_loads_stored_values_with_its_copies_of_a_scripts_edited_classes(project):
+    def run(grades, fields="", **options):
+        return project.run(PRELUDE + EDITED.format(grades=grades, fields=fields), **options)
+
+    run("JUNIOR = 1", code=1)
+    project.write("fixed", "")
+    assert "has gained the field iban" in run("JUNIOR = 1", "iban: str", code=1).stderr
+    shown = run("FIRST = 1; JUNIOR = 1", "tags: list = dataclasses.field(default_factory=list)").stdout
+    assert shown == "Person(grade=<Grade.FIRST: 1>, tags=[])\n"
 
 
 MOVED = """
