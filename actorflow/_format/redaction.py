@@ -22,6 +22,7 @@ from typing import Any
 from urllib.parse import unquote_plus
 
 from actorflow._format import secrets, stored
+from actorflow._format.credentials import is_credential_name, is_distinctive
 
 MASK = "***"
 _LIBRARIES = ("httpx", "httpcore", "aiohttp", "yarl", "requests", "urllib", "botocore", "tornado", "curl_cffi")
@@ -53,14 +54,14 @@ class Masks:
         if before or after:
             self._anywhere[before + value + after] = before + MASK + after
         for form in {value, unquote_plus(value)}:
-            if secrets.is_distinctive(form):
+            if is_distinctive(form):
                 self._anywhere[form] = MASK
             elif len(form) > 3 and not (before and form.isalpha()):
                 self._alone.add(form)
 
     def add_environment(self) -> None:
         for _, value in secrets.in_environment():
-            if secrets.is_distinctive(value):  # A message may have it as `repr` or JSON spell it.
+            if is_distinctive(value):  # A message may have it as `repr` or JSON spell it.
                 self._anywhere |= dict.fromkeys((value, repr(value)[1:-1], json.dumps(value)[1:-1]), MASK)
 
     def add_urls(self, text: str) -> None:
@@ -71,7 +72,7 @@ class Masks:
             else:  # A token may be given as the user.
                 self.add(user if len(user) >= 16 else "")
         for name, value in _PARAMETER.findall(text):
-            if secrets.is_credential_name(name) or (name in ("appid", "code") and len(value) >= 16):
+            if is_credential_name(name) or (name in ("appid", "code") and len(value) >= 16):
                 self.add(value, f"{name}=")
 
     def add_requests(self, error: BaseException) -> None:
@@ -97,7 +98,7 @@ class Masks:
                     key, _, content = cookie.strip().partition("=")
                     self.add(content, f"{key}=")
             elif is_request and (
-                secrets.is_credential_name(name) or (_TOKEN.fullmatch(value) and not _HARMLESS_HEADER.fullmatch(name))
+                is_credential_name(name) or (_TOKEN.fullmatch(value) and not _HARMLESS_HEADER.fullmatch(name))
             ):
                 self._add_header(value)
 
@@ -114,7 +115,7 @@ class Masks:
         if hasattr(part, "method") and isinstance(body, str | bytes):
             self.add_urls("?" + (body := _text(body)))
             for field in _JSON_FIELD.finditer(body):
-                if secrets.is_credential_name(field[1]) and field[1] not in ("key", "keys"):
+                if is_credential_name(field[1]) and field[1] not in ("key", "keys"):
                     self.add(field[2], body[field.start() : field.start(2)], '"')
 
     def in_text(self, text: str) -> str:

@@ -6,30 +6,16 @@ variable's name and a salted hash are stored instead, and loading takes the valu
 
 from __future__ import annotations
 
-import base64
 import functools
 import hashlib
-import math
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
-from urllib.parse import quote, quote_plus
 
+from actorflow._format.credentials import forms_in, is_distinctive
 from actorflow.exceptions import SerializationError
 
-_WORDS = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_CREDENTIAL_WORD = re.compile(
-    r".*(password|passwd|passphrase|secrets?|token|apikey|credentials?)"
-    r"|auth|authorization|cookie|dsn|jwt|keys?|pass|pat|pwd|sig|signature|webhook"
-)
-# Such a name is about a credential, and does not hold one.
-_HARMLESS_NAME = re.compile(
-    r".* (dir|file|host|method|mode|name|path|provider|sock|type|user|username|(?<!webhook )ur[il])"
-    r"|.*(idempotency|public).*"
-)
-_PASSWORD_IN_URL = re.compile(r"://[^/:\s]*:([^/\s]+)@")
-_SETTING = re.compile(r".{0,3}|\d{0,5}|true|false|none|null|enabled|disabled", re.IGNORECASE)
 _ROUNDS = 20_000  # About 5 ms, paid once for each copy of some code, and by each guess at a weak password.
 
 
@@ -58,37 +44,6 @@ class Withheld(NamedTuple):
     blanks: tuple[Blank, ...]
 
 
-@functools.lru_cache(maxsize=1024)
-def is_credential_name(name: str) -> bool:
-    """Whether a variable, header or parameter with this name holds a credential."""
-    words = [word.lower() for word in _WORDS.findall(name)]
-    is_harmless = name == "PWD" or _HARMLESS_NAME.fullmatch(" ".join(words))
-    return not is_harmless and any(map(_CREDENTIAL_WORD.fullmatch, words))
-
-
-def _secrets_in(name: str, value: str) -> Iterator[Secret]:
-    if is_credential_name(name) and not _SETTING.fullmatch(value) and not _is_path(value):
-        yield Secret(name, value)
-        yield from _encoded(name, value)
-    for password in _PASSWORD_IN_URL.findall(value):
-        yield Secret(name, password if is_distinctive(password) else f":{password}@")
-        yield from _encoded(name, password)
-
-
-def _encoded(name: str, value: str) -> Iterator[Secret]:
-    """The credential as it is spelled in a URL, or within base64 text such as that of HTTP's basic authentication."""
-    raw = os.fsencode(value)
-    forms = {quote(raw), quote(raw, safe=""), quote_plus(raw)}
-    for before in range(3):  # Base64 takes three bytes at a time, and its letters at each end mix in their neighbours.
-        own = slice(math.ceil(before * 4 / 3), (before + len(raw)) * 4 // 3)
-        forms |= {encode(bytes(before) + raw).decode()[own] for encode in (base64.b64encode, base64.urlsafe_b64encode)}
-    return (Secret(name, form) for form in sorted(forms - {value}) if is_distinctive(form))
-
-
-def _is_path(value: str) -> bool:
-    return os.path.isabs(value) and os.path.exists(value)
-
-
 _lent: set[Secret] = set()
 _last: tuple[object, list[Secret]] = (None, [])
 
@@ -104,14 +59,9 @@ def in_environment() -> list[Secret]:
     seen, found = _last
     if seen != (raw := getattr(os.environ, "_data", os.environ)):  # Decoding them all takes longer than a step.
         seen = dict(raw)
-        found = [secret for variable in sorted(os.environ.items()) for secret in _secrets_in(*variable)]
+        found = [Secret(name, form) for name, value in sorted(os.environ.items()) for form in forms_in(name, value)]
         _last = seen, (found := sorted(found, key=lambda secret: -len(secret.value)))
     return found
-
-
-def is_distinctive(value: str) -> bool:
-    """Whether it is unlikely to be a word, or part of one, that some text holds by chance."""
-    return len(value) >= (12 if value.isalpha() else 8)
 
 
 def pattern_of(value: str) -> str:
@@ -151,6 +101,7 @@ def restore(withheld: Withheld) -> bytes:
     data, salt = withheld.data, _salt(withheld.data)
     for blank in withheld.blanks:
         values = [secret.value for secret in (*in_environment(), *_lent) if secret.name in blank.names]
+        values = [value for value in values if len(os.fsencode(value)) == blank.length]  # A digest is expensive.
         if (value := next((value for value in values if _digest(value, salt) == blank.digest), None)) is None:
             state = "has another value" if os.environ.keys() & blank.names else "is not set"
             raise MissingSecretError(

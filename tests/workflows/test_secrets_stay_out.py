@@ -2,8 +2,11 @@
 
 import asyncio
 import base64
+import json
 import os
 import pathlib
+import re
+import shlex
 import socket
 import subprocess
 import urllib.error
@@ -14,6 +17,7 @@ import aiohttp
 import httpx
 import pytest
 import requests
+import sqlalchemy
 from runs_support import PRELUDE, kill_managers, reaches
 
 import actorflow as af
@@ -23,8 +27,8 @@ from actorflow._format.secrets import holds_secret
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._stored import decode, encode, stored_error
 
-SECRET = "sk-" + os.urandom(8).hex()
-OTHER = "sk-" + os.urandom(8).hex()
+SECRET = "sk-a1b2" + os.urandom(6).hex()
+OTHER = "sk-c3d4" + os.urandom(6).hex()
 
 
 def on_disk():
@@ -167,6 +171,7 @@ def test_any_error_is_stored_without_the_environments_credentials_and_those_in_u
         ("SLACK_WEBHOOK_URL", f"https://chat/{SECRET}", f"https://chat/{SECRET}", True),
         ("DATABASE_URL", f"postgres://me:{SECRET}@db/app", f"postgresql+psycopg://me:{SECRET}@db/app", True),
         ("DATABASE_URL", "postgres://me:word@db/app", "a word", False),
+        ("DATABASE_URL", "postgres://me:hunter2@db/app", "hunter2", True),
         ("POSTGRES_PASSWORD", "postgres", "postgresql", False),
         ("TOKEN_URL", "https://login/token", "https://login/token", False),
         ("MAX_TOKENS", "100000000", "100000000", False),
@@ -174,7 +179,7 @@ def test_any_error_is_stored_without_the_environments_credentials_and_those_in_u
         ("GOOGLE_APPLICATION_CREDENTIALS", __file__, __file__, False),
         ("REGION", "eu-west-1", "eu-west-1", False),
     ],
-    ids=range(11),
+    ids=range(12),
 )
 def test_what_counts_as_a_credential(monkeypatch, name, value, text, expected):
     monkeypatch.setenv(name, value)
@@ -203,6 +208,76 @@ def test_a_credential_that_a_client_has_encoded_is_withheld_too(monkeypatch, use
     monkeypatch.delenv("SHOP_PASSWORD")
     with pytest.raises(SerializationError, match="SHOP_PASSWORD"):
         decode(stored)
+
+
+PEM = f"-----BEGIN PRIVATE KEY-----\n{SECRET}\n-----END PRIVATE KEY-----\n"
+ACCOUNT = {
+    "type": "service_account",
+    "project_id": "shop-production-481516",
+    "private_key": PEM,
+    "client_email": "runner@shop-production-481516.example.com",
+    "client_id": "104815162342108151623",
+    "token_uri": "https://login.example.com/token",
+    "auth_provider_x509_cert_url": "https://login.example.com/certs",
+    "universe_domain": "example.com",
+}
+PARSED = {
+    "strip": ("PAY_TOKEN", f" {SECRET}\n", str.strip),
+    "quotes": ("PAY_TOKEN", f'"{SECRET}"', lambda value: value.strip('"')),
+    "list": ("API_KEYS", f"{OTHER}, {SECRET}", lambda value: value.split(",")),
+    "scheme": ("AUTHORIZATION", f"Bearer {SECRET}", str.split),
+    "user": ("BASIC_AUTH", f"ann@example.com:{SECRET}", lambda value: value.split(":")),
+    "pairs": ("API_KEYS", f"north={OTHER};south={SECRET}", lambda value: re.split("[=;]", value)),
+    "keywords": ("DATABASE", f"host=db password='{SECRET} x'", shlex.split),
+    "url": ("DATABASE_URL", f"postgresql://app:p%40{SECRET}@db/app", lambda value: sqlalchemy.make_url(value)),
+    "query": ("FEED_URL", f"https://feed/?page=2&token=%2B{SECRET}", lambda value: urllib.parse.parse_qs(value)),
+    "json": ("GOOGLE_CREDENTIALS", json.dumps(ACCOUNT), json.loads),
+    "json list": ("API_KEYS", json.dumps([SECRET, OTHER]), json.loads),
+    "json by customer": ("API_KEYS", json.dumps({"north": SECRET}), json.loads),
+    "json of settings": ("SERVICES", json.dumps({"db": [{"password": SECRET, "odd": "\ud800"}]}), json.loads),
+    "url in json": ("SERVICES", json.dumps({"db": {"uri": f"db://me:{SECRET}@db"}}), json.loads),
+    "base64": ("ACCOUNT_KEY", base64.b64encode(json.dumps(ACCOUNT).encode()).decode(), base64.b64decode),
+    "json in base64": (
+        "ACCOUNT_KEY",
+        base64.b64encode(json.dumps(ACCOUNT).encode()).decode(),
+        lambda value: json.loads(base64.b64decode(value)),
+    ),
+    "hex": ("SIGNING_KEY", (bytes(range(128, 144)) + SECRET.encode()).hex(), bytes.fromhex),
+    "line ends": ("PRIVATE_KEY", PEM.replace("\n", "\\n"), lambda value: value.replace("\\n", "\n")),
+}
+
+
+@pytest.mark.parametrize(("name", "value", "parse"), PARSED.values(), ids=PARSED)
+def test_a_credential_that_a_script_has_parsed_is_withheld_too(monkeypatch, name, value, parse):
+    monkeypatch.setenv(name, value)
+    parsed = parse(value)
+    stored = encode(lambda: parsed, "a function")
+    assert SECRET.encode() not in stored
+    assert decode(stored)() == parsed
+    monkeypatch.delenv(name)
+    with pytest.raises(SerializationError, match=name):
+        decode(stored)
+
+
+def test_the_harmless_parts_of_a_credential_are_neither_withheld_nor_masked(monkeypatch):
+    variables = {
+        "GOOGLE_CREDENTIALS": json.dumps(ACCOUNT),
+        "PRIVATE_KEY": PEM,
+        "BASIC_AUTH": f"ann@example.com:{SECRET}",
+        "DATABASE_DSN": f"host=db.example.com dbname=shop_orders sslmode=verify-full password={SECRET}",
+        "TABLES": json.dumps({"sort_key": "created_at", "auth": "kerberos-v5", "build": "0123456789abcdef0123"}),
+        "SORT_KEYS": "created_at,customer_id",
+        "OPTIONS": "--key=customer_id --max-tokens=100000000",
+    }
+    harmless = [item for name, item in ACCOUNT.items() if name != "private_key"]
+    harmless += ["-----BEGIN PRIVATE KEY-----", "ann@example.com", "db.example.com", "shop_orders", "verify-full"]
+    harmless += ["created_at", "kerberos-v5", "0123456789abcdef0123", "customer_id", "100000000"]
+    with monkeypatch.context() as patch:
+        for name, value in variables.items():
+            patch.setenv(name, value)
+        stored = encode(lambda: harmless, "a function")
+        assert repr(harmless) in stored_error(Failure.of(ValueError(harmless)))[0]
+    assert decode(stored)() == harmless
 
 
 SCRIPT = """

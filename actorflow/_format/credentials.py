@@ -1,0 +1,165 @@
+"""Finding the credentials in an environment variable, in each form that a program is likely to keep them in."""
+
+from __future__ import annotations
+
+import base64
+import binascii
+import functools
+import json
+import math
+import os
+import re
+from collections.abc import Iterator
+from contextlib import suppress
+from urllib.parse import quote, quote_plus, unquote, unquote_plus
+
+_WORDS = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
+_CREDENTIAL_WORD = re.compile(
+    r".*(password|passwd|passphrase|secrets?|token|apikey|credentials?)"
+    r"|auth|authorization|cookie|dsn|jwt|keys?|pass|pat|pwd|sig|signature|webhook"
+)
+# Such a name is about a credential, and does not hold one.
+_HARMLESS_NAME = re.compile(
+    r".* (dir|file|host|method|mode|name|path|provider|sock|type|user|username|(?<!webhook )ur[il])"
+    r"|.*(idempotency|public).*"
+)
+# A field with such a name holds a credential whatever it looks like. One named `key` or `auth` may hold a setting.
+_PASSWORD_FIELD = re.compile(r".*(password|passwd|passphrase|secret|token|api ?key)|(.* )?(pass|pwd)")
+# A field with such a name says whose credential it is, or for what.
+_LABEL_FIELD = re.compile(
+    r"(.* )?(account|app|arn|bucket|client|database|db|dbname|domain|email|endpoint|host|id|name|project|region"
+    r"|server|subscription|tenant|type|uid|ur[il]|user|username|version)"
+)
+_PASSWORD_IN_URL = re.compile(r"://[^/:\s]*:([^/\s]+)@")
+_ASSIGNMENT = re.compile(r"""(?<![\w.+/-])([A-Za-z_][\w.-]*)=("[^"]+"|'[^']+'|[^\s,;&=][^\s,;&]*)""")
+_SEPARATOR = re.compile(r"[\s,;|]+")
+_SETTING = re.compile(r".{0,3}|\d{0,5}|true|false|none|null|enabled|disabled", re.IGNORECASE)
+# A run of letters and digits that a person may have typed, as in `orders2`, `createdAt`, `EU` or `5432`.
+_WORD = re.compile(r"(([A-Z]?[a-z]{1,19})([A-Z][a-z]{2,19})*|[A-Z]{1,19})\d{0,2}|\d{1,7}")
+_RUN = re.compile(r"[^\W_]+")
+_BASE64 = re.compile(r"[\w+/-]{16,}={0,2}", re.ASCII)
+_QUOTES = "'\""
+_DEEPEST = 4
+
+
+def _words(name: str) -> str:
+    return " ".join(_WORDS.findall(name)).lower()
+
+
+@functools.lru_cache(maxsize=1024)
+def is_credential_name(name: str) -> bool:
+    """Whether a variable, header or parameter with this name holds a credential."""
+    words = _words(name)
+    is_harmless = name == "PWD" or _HARMLESS_NAME.fullmatch(words)
+    return not is_harmless and any(map(_CREDENTIAL_WORD.fullmatch, words.split()))
+
+
+def is_distinctive(value: str) -> bool:
+    """Whether it is unlikely to be a word, or part of one, that some text holds by chance."""
+    return len(value) >= (12 if value.isalpha() else 8)
+
+
+def forms_in(name: str, value: str) -> list[str]:
+    """Each credential in a variable: as it stands, as a program would parse it, and as a client would encode that."""
+    found = dict.fromkeys(filter(_has_bytes, _parsed(value, is_credential_name(name), 0)))
+    # A short password may be a plain word, so it is also looked for as it stands in a URL.
+    short = [password for password in _PASSWORD_IN_URL.findall(value) if not is_distinctive(password)]
+    encoded = [form for credential in (*found, *short) for form in _encoded(credential) if is_distinctive(form)]
+    return list(dict.fromkeys([*found, *(f":{password}@" for password in short), *encoded]))
+
+
+def _parsed(text: str, is_credential: bool, depth: int) -> Iterator[str]:
+    """The text itself if it is a credential, and those within it."""
+    bare = text.strip().strip(_QUOTES)
+    if depth > _DEEPEST or _SETTING.fullmatch(bare) or (is_credential and _is_path(bare)):
+        return
+    if is_credential:
+        yield from (text, text.strip(), bare)
+        yield from filter(is_distinctive, (unquote(bare), unquote_plus(bare), bare.replace("\\n", "\n").strip()))
+        yield from _decoded(bare, depth + 1)
+    for part, is_part_one in _parts(bare, is_credential):
+        yield from _parsed(part, is_part_one, depth + 1)
+
+
+def _parts(text: str, is_credential: bool) -> Iterator[tuple[str, bool]]:
+    """What parsing it gives, each with whether it is a credential."""
+    if text.startswith(("{", "[")):
+        with suppress(ValueError, RecursionError):
+            yield from list(_leaves(json.loads(text), None, is_credential))
+            return
+    if text.startswith("-----"):  # A key in PEM is used whole, and its first line is that of any other.
+        return
+    for password in _PASSWORD_IN_URL.findall(text):
+        forms = (password, unquote(password))
+        yield from ((form, True) for form in forms if is_distinctive(form) or not form.isalpha())
+    fields = _ASSIGNMENT.findall(text)
+    yield from ((item, True) for name, item in fields if _is_credential_field(name, item, is_credential))
+    if is_credential and not fields:
+        if len(items := _SEPARATOR.split(text)) > 1:
+            yield from ((item, True) for item in items if _is_generated(item))
+        elif "://" not in text and is_distinctive(password := text.partition(":")[2]):  # After a user's name.
+            yield password, True
+
+
+def _leaves(data: object, name: str | None, within_credential: bool) -> Iterator[tuple[str, bool]]:
+    """The strings in JSON, each with whether it is a credential. The items of a list have the list's name."""
+    if isinstance(data, dict):
+        for key, item in data.items():
+            yield from _leaves(item, key, within_credential or bool(name and is_credential_name(name)))
+    elif isinstance(data, list):
+        for item in data:
+            yield from _leaves(item, name, within_credential)
+    elif isinstance(data, str):
+        if name is None:
+            yield data, within_credential and _is_generated(data)
+        else:
+            yield data, _is_credential_field(name, data, within_credential)
+
+
+def _is_credential_field(name: str, value: str, within_credential: bool) -> bool:
+    words, is_key = _words(name), _is_generated(value) and "://" not in value
+    if _LABEL_FIELD.fullmatch(words) or _HARMLESS_NAME.fullmatch(words):
+        return False
+    if _PASSWORD_FIELD.fullmatch(words):
+        return True
+    if is_credential_name(name):
+        return is_key or (within_credential and is_distinctive(value))
+    return is_key and within_credential
+
+
+def _decoded(text: str, depth: int) -> Iterator[str]:
+    """What a credential in base64 or hexadecimal stands for: text to be parsed, or the bytes of a key."""
+    if not _BASE64.fullmatch(joined := text.replace("\n", "")):
+        return
+    for decode, encoded in ((binascii.unhexlify, joined), (base64.urlsafe_b64decode, joined + "==")):
+        with suppress(ValueError):
+            plain = os.fsdecode(raw := decode(encoded))
+            if "".join(plain.split()).isprintable():
+                yield from _parsed(plain, is_distinctive(plain), depth)
+            elif len(set(raw)) >= 12:
+                yield plain
+
+
+def _encoded(value: str) -> list[str]:
+    """A credential as it is spelled in a URL, or within base64 text such as that of HTTP's basic authentication."""
+    raw = os.fsencode(value)
+    forms = {quote(raw), quote(raw, safe=""), quote_plus(raw)}
+    for before in range(3):  # Base64 takes three bytes at a time, and its letters at each end mix in their neighbours.
+        own = slice(math.ceil(before * 4 / 3), (before + len(raw)) * 4 // 3)
+        forms |= {encode(bytes(before) + raw).decode()[own] for encode in (base64.b64encode, base64.urlsafe_b64encode)}
+    return sorted(forms - {value})
+
+
+def _is_generated(value: str) -> bool:
+    return is_distinctive(value) and not all(map(_WORD.fullmatch, _RUN.findall(value)))
+
+
+def _has_bytes(value: str) -> bool:
+    """JSON can spell characters that the system cannot encode."""
+    with suppress(UnicodeError):
+        return bool(os.fsencode(value))
+    return False
+
+
+def _is_path(value: str) -> bool:
+    return os.path.isabs(value) and os.path.exists(value)
