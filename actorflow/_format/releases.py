@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import os
 from pathlib import Path
+from typing import NamedTuple
 
 _LINK, _RELEASES = "current", "releases"
 
@@ -14,13 +15,21 @@ def current_links(*paths: str) -> list[Path]:
     return [Path(os.path.realpath(link.parent), _LINK) for link in candidates if os.path.islink(link)]
 
 
-def shared_folder(folder: str) -> str:
-    """The folder that outlasts a release, if this one is in a release beside others. Otherwise this one."""
-    for link in current_links(os.path.join(folder, _LINK)):
+class Layout(NamedTuple):
+    """Where a folder in a release lies among the others."""
+
+    shared: Path  # The folder that outlasts the releases.
+    counterparts: list[Path]  # In each release, the same folder and those above it.
+
+
+def layout_around(folder: Path) -> Layout | None:
+    """None unless the folder is in a release beside others."""
+    for link in current_links(str(folder / _LINK)):
         releases = Path(os.path.realpath(link)).parent
-        if releases.name == _RELEASES and releases in Path(folder).parents:
-            return str(link.parent)
-    return folder
+        if releases.name == _RELEASES and releases in folder.parents:
+            inner = Path(*folder.relative_to(releases).parts[1:])
+            return Layout(link.parent, [one / path for one in releases.glob("*") for path in (inner, *inner.parents)])
+    return None
 
 
 def script_path(path: str) -> str:

@@ -5,7 +5,9 @@ from __future__ import annotations
 import hashlib
 import os
 import re
+import shlex
 import socket
+from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
@@ -39,9 +41,35 @@ def _escape_password(match: re.Match[str]) -> str:
 
 def _default() -> str:
     """A store inside a release would be lost to the next one, and deleted with its own."""
-    if os.path.exists(_FOLDER):
+    if os.path.exists(_FOLDER) or not (layout := releases.layout_around(Path.cwd())):
         return _FOLDER
-    return os.path.join(releases.shared_folder(os.getcwd()), _FOLDER)
+    if not os.path.exists(layout.shared / _FOLDER / FILE_NAME):
+        _refuse_to_abandon([folder / _FOLDER for folder in layout.counterparts], layout.shared)
+    return str(layout.shared / _FOLDER)
+
+
+def _refuse_to_abandon(folders: list[Path], shared: Path) -> None:
+    """Refuse to start a new store in `shared` if one of these folders is a store, since its runs would be repeated."""
+    stores = sorted((folder for folder in folders if os.path.exists(folder / FILE_NAME)), key=_last_written)
+    if not stores:
+        return
+    *older, last = stores
+    old, new = shlex.quote(os.path.realpath(last)), shlex.quote(str(shared / _FOLDER))
+    command = f"ln -s {old} {new}" if last.is_symlink() else f"mv {old} {shlex.quote(str(shared))}"
+    others = f" Older stores, which stay where they are: {', '.join(map(str, older))}." if older else ""
+    raise StoreError(
+        f"another release has its store in {last}, and a new store would not know its runs.{others} To go on with it, "
+        f"stop the programs that use it, and put it where every release finds it:\n"
+        f"    actorflow stop --storage {old}\n    {command}\n"
+        f"To start with an empty store instead, set {VARIABLE}={new}"
+    )
+
+
+def _last_written(store: Path) -> float:
+    """SQLite writes to its log first. That is gone once the last connection has closed."""
+    with suppress(OSError):
+        return os.path.getmtime(store / f"{FILE_NAME}-wal")
+    return os.path.getmtime(store / FILE_NAME)
 
 
 def locate(storage: str | os.PathLike[str] | None) -> str:
