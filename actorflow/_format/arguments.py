@@ -19,6 +19,7 @@ from typing import Any, NamedTuple
 from blake3 import blake3
 
 from actorflow._format.fingerprint import SIZE
+from actorflow._format.hashing.aliases import former_names
 from actorflow._format.hashing.hasher import tokens_of
 from actorflow._format.hashing.origins import Origin
 from actorflow._format.hashing.tokens import LONG_TEXT, NUMBERS, VERSION, Defaults, utf8
@@ -49,11 +50,11 @@ def _digests(tokens: Sequence[Any], keywords: Collection[str]) -> bytes:
 
 
 class _Record(NamedTuple):
-    """What was stored of an `Origin`. Names are stored as checksums."""
+    """What was stored of an `Origin`, under the checksum of its label."""
 
     module: str
     bytecode: bytes
-    fields: dict[bytes, bytes]
+    fields: dict[str, bytes]
 
 
 def _checksum(name: str) -> bytes:
@@ -68,7 +69,7 @@ def _records(met: Collection[Origin]) -> bytes:
 def _record(origin: Origin) -> bytes:
     if not (origin.module or origin.bytecode or origin.fields):
         return b""
-    fields = b"".join(_checksum(name) + _sized(mark) for name, mark in origin.fields)
+    fields = b"".join(_sized(utf8(name)) + _sized(mark) for name, mark in origin.fields)
     return _checksum(origin.label) + _sized(utf8(origin.module)) + _sized(origin.bytecode) + _sized(fields)
 
 
@@ -83,18 +84,25 @@ def _read_sized(stream: io.BytesIO) -> bytes:
     return stream.read(size + part)
 
 
+def _read_text(stream: io.BytesIO) -> str:
+    return _read_sized(stream).decode("utf-8", "surrogatepass")
+
+
 def _read_records(stream: io.BytesIO) -> Iterator[tuple[bytes, _Record]]:
     while label := stream.read(4):
-        module, bytecode, stored = _read_sized(stream), _read_sized(stream), io.BytesIO(_read_sized(stream))
-        fields = {name: _read_sized(stored) for name in iter(functools.partial(stored.read, 4), b"")}
-        yield label, _Record(module.decode("utf-8", "surrogatepass"), bytecode, fields)
+        module, bytecode, data = _read_text(stream), _read_sized(stream), _read_sized(stream)
+        stored, fields = io.BytesIO(data), {}
+        while stored.tell() < len(data):
+            name = _read_text(stored)
+            fields[name] = _read_sized(stored)
+        yield label, _Record(module, bytecode, fields)
 
 
 def difference(recorded: bytes, args: tuple[Any, ...], kwargs: dict[str, Any], names: Sequence[str] = ()) -> str | None:
     """A phrase that says how these arguments differ from the recorded ones, or None if they are equal.
 
     `names` are those of the positional parameters. They are compared by hashing them as they would have been hashed
-    then, with the defaults that their classes had.
+    then, with the defaults that their classes had, and under each alias of an enum member.
     """
     if len(recorded) <= SIZE:
         return "the arguments differ"
@@ -102,9 +110,11 @@ def difference(recorded: bytes, args: tuple[Any, ...], kwargs: dict[str, Any], n
     digests, stored = recorded[:end], list(_read_records(io.BytesIO(recorded[end:])))
     records = dict(stored)
     values = [*args, *map(kwargs.__getitem__, sorted(kwargs))]
-    tokens, met = tokens_of(values, functools.partial(_defaults_then, records))
+    as_then = functools.partial(tokens_of, values, functools.partial(_defaults_then, records))
+    tokens, met = as_then()
     pairs = [(origin, records[label]) for origin in sorted(met) if (label := _checksum(origin.label)) in records]
-    if (present := _digests(tokens, kwargs)) == digests:
+    present = _digests(tokens, kwargs)
+    if present == digests or any(_digests(as_then(way)[0], kwargs) == digests for way in former_names(as_then)):
         # Namesakes within the arguments have their modules and code in the digest.
         namesakes = {label for label, record in stored if record is not records[label]}
         others = (_other_code(*pair) for pair in pairs if _checksum(pair[0].label) not in namesakes)
@@ -113,13 +123,14 @@ def difference(recorded: bytes, args: tuple[Any, ...], kwargs: dict[str, Any], n
         return f"the default of {' or '.join(fields)} has changed"
     positional = [f"the argument `{name}`" for name in names[: len(args)]]
     positional += [f"argument {place + 1}" for place in range(len(positional), len(args))]
-    return _other_argument(digests, present, positional, sorted(kwargs))
+    edits = filter(None, (_edit_of_class(*pair) for pair in pairs))
+    return "; ".join([_other_argument(digests, present, positional, sorted(kwargs)), *edits])
 
 
 def _defaults_then(records: dict[bytes, _Record], origin: Origin) -> Defaults:
     """A field that has been added since is left out while it holds its present default."""
     then = record.fields if (record := records.get(_checksum(origin.label))) else {}
-    marks = {name: then.get(_checksum(name), mark) for name, mark in origin.fields}
+    marks = {name: then.get(name, mark) for name, mark in origin.fields}
     return {name: mark for name, mark in marks.items() if mark}
 
 
@@ -131,12 +142,21 @@ def _other_code(origin: Origin, record: _Record) -> str | None:
     return None
 
 
+def _edit_of_class(origin: Origin, record: _Record) -> str | None:
+    """How its fields have changed, unless it has only gained some with defaults."""
+    marks = dict(origin.fields)
+    lost = [name for name in record.fields if name not in marks]
+    new = [name for name, mark in marks.items() if name not in record.fields and (lost or not mark)]
+    edits = [f"{verb} the field {', '.join(names)}" for verb, names in (("lost", lost), ("gained", new)) if names]
+    return f"{origin.qualname} has {' and '.join(edits)}" if edits else None
+
+
 def _changed_defaults(pairs: list[tuple[Origin, _Record]]) -> list[str]:
     return [
         f"{origin.qualname}.{name}"
         for origin, record in pairs
         for name, mark in origin.fields
-        if record.fields.get(_checksum(name), mark) not in (mark, b"")
+        if record.fields.get(name, mark) not in (mark, b"")
     ]
 
 

@@ -43,6 +43,17 @@ def fields_of(cls: type) -> tuple[Field, ...] | None:
         return _read(cls)
 
 
+def private_fields_of(cls: Any) -> list[Field]:
+    """Those of a pydantic model's private attributes that start with a value. Any other class has none."""
+    fields = []
+    for name, attribute in getattr(cls, "__private_attributes__", {}).items():
+        if attribute.default_factory:
+            fields.append(_field(name, _NONE, attribute.default_factory))
+        elif type(attribute.default).__name__ != "PydanticUndefinedType":
+            fields.append(_field(name, attribute.default, _NONE, copied=True))
+    return fields
+
+
 def _read(cls: Any) -> tuple[Field, ...] | None:
     of_pydantic = getattr(cls, "__pydantic_fields__", None)
     if dataclasses.is_dataclass(cls):

@@ -28,6 +28,7 @@ import cloudpickle
 from actorflow._format.naming import Definition
 
 Row = Sequence[Any]
+Revise = Callable[[Any, Row], Row]
 _SCALARS = frozenset({str, int, float, bool, bytes, complex, type(None)})
 _STANDARD = sys.stdlib_module_names - {"__main__"}
 _SORTABLE: tuple[set[type], ...] = ({str}, {int}, set())
@@ -39,10 +40,11 @@ _REACH = 512
 _WIDEST = 64
 
 
-def fingerprint(value: object) -> bytes:
+def fingerprint(value: object, revise: Revise | None = None) -> bytes:
+    """`revise` is given each object that is no built-in container, with its row, and gives the row to hash."""
     if type(value) is tuple and _are_plain(value):  # Most arguments are.
         return sha256(marshal.dumps(value, _FORMAT)).digest()[:16]
-    return sha256(b"*" + _Speller().spell(value)).digest()[:16]
+    return sha256(b"*" + _Speller(revise).spell(value)).digest()[:16]
 
 
 def _brief(spelling: bytes | memoryview) -> bytes:
@@ -62,7 +64,8 @@ def _joined(label: bytes, parts: list[bytes]) -> bytes:
 
 
 class _Speller:
-    def __init__(self) -> None:
+    def __init__(self, revise: Revise | None) -> None:
+        self._revise = revise
         self._done: dict[int, tuple[object, bytes]] = {}  # Holding a value keeps its id from being used again.
         self._path: dict[int, int] = {}
 
@@ -133,7 +136,8 @@ class _Speller:
             return ("dict", *sorted([self.spell(key) + self.spell(item) for key, item in value.items()]))
         if kind is set or kind is frozenset:
             return ("set", *sorted(value if set(map(type, value)) == {str} else map(self.spell, value)))
-        return _taker_apart(cast(Any, kind))(value)
+        row = _taker_apart(cast(Any, kind))(value)
+        return self._revise(value, row) if self._revise else row
 
 
 @functools.lru_cache(maxsize=1024)

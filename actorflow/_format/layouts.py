@@ -16,7 +16,8 @@ from collections.abc import Callable, Collection, Iterable, Sequence
 from types import MemberDescriptorType
 from typing import Any
 
-from actorflow._format.fields import Field, _field, fields_of
+from actorflow._format import gained
+from actorflow._format.fields import Field, fields_of, private_fields_of
 from actorflow.exceptions import SerializationError
 
 Reducer = Callable[[Any], Any]
@@ -66,7 +67,7 @@ def _is_model(cls: type) -> bool:
     return hasattr(cls, "__pydantic_fields_set__") and hasattr(cls, "__private_attributes__")
 
 
-def _named_fields(cls: type) -> tuple[Field, ...] | None:
+def named_fields(cls: type) -> tuple[Field, ...] | None:
     """The fields of a class whose instances are stored by name."""
     hooks = ("__reduce__", "__reduce_ex__", "__getstate__", "__setstate__", "__getnewargs__", "__getnewargs_ex__")
     if (fields := fields_of(cls)) is None or _has_own(cls, *hooks):
@@ -89,7 +90,7 @@ def reducer_for(cls: type) -> Reducer | None:
     """How to pickle the instances of a class by name. None if pickle should do as it always does."""
     if issubclass(cls, enum.Enum):
         return None if _has_own(cls, "__reduce_ex__") else _reduce_member
-    if (fields := _named_fields(cls)) is None:
+    if (fields := named_fields(cls)) is None:
         return None
     names, args = tuple(field.name for field in fields), (cls,)
     if issubclass(cls, tuple):
@@ -158,8 +159,8 @@ def _added(cls: type, fields: Sequence[Field], stored: Collection[str]) -> list[
     names = {field.name for field in fields}
     added = [field for field in fields if field.name not in stored]
     if gone := [name for name in stored if name not in names]:
-        gained = f", and has gained {', '.join(field.name for field in added)}" if added else ""
-        raise _changed(cls, f"no longer has the stored field {', '.join(gone)}{gained}")
+        new = f", and has gained {', '.join(field.name for field in added)}" if added else ""
+        raise _changed(cls, f"no longer has the stored field {', '.join(gone)}{new}")
     return added
 
 
@@ -215,8 +216,13 @@ def _filler(cls: Any, stored: tuple[str, ...], private: tuple[str, ...] | None) 
     if is_same and not (is_model and cls.__private_attributes__.keys() - set(private or ())):
         return fill
     added = _added(cls, fields, stored)
+    names = [field.name for field in added]
+    names_of_private = [field.name for field in private_fields_of(cls)]
 
     def fill_changed(instance: Any, state: State) -> None:
+        held = state.get("__pydantic_private__") if was_model else None
+        lacked = names + [name for name in names_of_private if name not in (held or ())]
+        gained.note(instance, [*lacked, "__pydantic_private__"] if is_model and held is None else lacked)
         if is_model:
             whole = state if was_model else {"__dict__": state, "__pydantic_fields_set__": set(stored)}
             fill(instance, _model_state(cls, whole, added))
@@ -253,23 +259,12 @@ def _model_state(cls: Any, state: State, added: Sequence[Field]) -> State:
     extra = dict(state.get("__pydantic_extra__") or {})
     declared = {field.name: extra.pop(field.name) for field in added if field.name in extra}
     values = _with_defaults(cls, state["__dict__"] | declared, added)
-    private = _with_defaults(cls, state.get("__pydantic_private__") or {}, _private_fields(cls))
+    private = _with_defaults(cls, state.get("__pydantic_private__") or {}, private_fields_of(cls))
     return state | {
         "__dict__": {name: values[name] for name in cls.__pydantic_fields__ if name in values} | values,
         "__pydantic_extra__": extra if extra or cls.model_config.get("extra") == "allow" else None,
         "__pydantic_private__": private if cls.__private_attributes__ else private or None,
     }
-
-
-def _private_fields(cls: Any) -> Iterable[Field]:
-    """Those of a model's private attributes that start with a value."""
-    from pydantic_core import PydanticUndefined
-
-    for name, attribute in cls.__private_attributes__.items():
-        if attribute.default_factory:
-            yield _field(name, dataclasses.MISSING, attribute.default_factory)
-        elif attribute.default is not PydanticUndefined:
-            yield _field(name, attribute.default, None, copied=True)
 
 
 def _by_position(cls: type, fields: Sequence[Field], values: Sequence[Any], appended: bool = False) -> State:
@@ -283,7 +278,7 @@ def _by_position(cls: type, fields: Sequence[Field], values: Sequence[Any], appe
 
 def unnamed_arguments(cls: type, args: tuple[Any, ...], appended: bool) -> tuple[Any, ...]:
     """The arguments for `__new__`, given those of format 1. With `appended`, new fields are known to come last."""
-    if issubclass(cls, tuple) and (fields := _named_fields(cls)):
+    if issubclass(cls, tuple) and (fields := named_fields(cls)):
         return tuple(_by_position(cls, fields, args, appended).values())
     return args
 
@@ -291,7 +286,7 @@ def unnamed_arguments(cls: type, args: tuple[Any, ...], appended: bool) -> tuple
 def fill_unnamed(instance: Any, state: Any) -> bool:
     """Give an instance its state of format 1, which does not say what the fields were. False if it has no fields."""
     cls: Any = type(instance)
-    if (fields := _named_fields(cls)) is None or isinstance(instance, tuple):
+    if (fields := named_fields(cls)) is None or isinstance(instance, tuple):
         return False
     if isinstance(state, list):
         state = _by_position(cls, fields, state)

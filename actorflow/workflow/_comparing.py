@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from actorflow._core.calls import Plan
-from actorflow._format import arguments, fingerprint_v1
+from actorflow._format import arguments, arguments_v1
 from actorflow.exceptions import SerializationError
 
 OTHER_ARGUMENTS = "with other arguments"
@@ -24,11 +25,12 @@ class Asked(NamedTuple):
     fingerprint: bytes = b""  # If the caller has taken it already.
     own_name: str = ""  # Its function's, whatever `name=` says.
     is_child: bool = False
+    child_id: str | None = None  # The `workflow_id` that a child was given.
 
     @classmethod
     def of(cls, plan: Plan, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked:
         of_plan = plan.identity, plan.options.on_resume, plan.parameter_names
-        return tuple.__new__(cls, (plan.label, args, kwargs, *of_plan, b"", plan.name, False))  # Twice as fast.
+        return tuple.__new__(cls, (plan.label, args, kwargs, *of_plan, b"", plan.name, False, None))  # Twice as fast.
 
 
 def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], format: int | None) -> bytes:
@@ -36,7 +38,7 @@ def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, An
     try:
         if format:
             return arguments.fingerprint_arguments(args, kwargs)
-        return fingerprint_v1.fingerprint([args, kwargs] if kwargs else args)
+        return arguments_v1.fingerprint([args, kwargs] if kwargs else args)
     except Exception as error:
         raise SerializationError(f"the arguments of {name} cannot be compared with a later call's: {error}") from None
 
@@ -49,6 +51,21 @@ def digest_of(fingerprint: bytes, format: int | None) -> bytes:
 def change_of_arguments(recorded: bytes, asked: Asked, format: int | None) -> str | None:
     """How the arguments differ from those of another fingerprint. None if they are equal all the same."""
     if not format:
-        return OTHER_ARGUMENTS
+        take = functools.partial(_in_format_1, asked)
+        # A fingerprint that the caller took may be of more than the arguments.
+        is_whole = not asked.fingerprint or asked.fingerprint == take(arguments_v1.fingerprint)
+        return None if is_whole and arguments_v1.matches(recorded, take) else OTHER_ARGUMENTS
     other = arguments.difference(recorded, asked.args, asked.kwargs, asked.parameter_names())
     return other and f"{OTHER_ARGUMENTS} ({other})"
+
+
+def start_in_format_1(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+    """What format 1 hashed of the start of a workflow."""
+    return (name, *args, kwargs) if kwargs else (name, *args)
+
+
+def _in_format_1(asked: Asked, hash_of: Callable[[object], bytes]) -> bytes:
+    if asked.is_child:
+        start = start_in_format_1(asked.name.removesuffix(".start"), asked.args, asked.kwargs)
+        return hash_of((asked.child_id, hash_of(start)))
+    return hash_of([asked.args, asked.kwargs] if asked.kwargs else asked.args)

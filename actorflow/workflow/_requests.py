@@ -9,15 +9,23 @@ from typing import Any, NamedTuple
 
 from actorflow._core import identity, observing, runtime
 from actorflow._core.objects import Payload, pack
+from actorflow._format import arguments_v1
 from actorflow._format.arguments import difference
 from actorflow._store.records import APP_HOME, FINGERPRINTS, NewRun, RunRow, metadata_text
 from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow import _programs
 from actorflow.workflow._body import Body
-from actorflow.workflow._comparing import arguments_fingerprint
+from actorflow.workflow._comparing import arguments_fingerprint, start_in_format_1
 from actorflow.workflow._stored import decode
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+
+
+class _AsGiven(tuple[Any, ...]):
+    """The caller's own arguments, which do not travel with a request: another process gets an empty tuple."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return tuple, ()
 
 
 class Request(NamedTuple):
@@ -28,6 +36,7 @@ class Request(NamedTuple):
     input: Payload
     fingerprint: bytes  # Empty while there are refs in its arguments.
     options: dict[str, Any]
+    as_given: tuple[Any, ...] = ()
 
     @property
     def definition(self) -> str:
@@ -63,8 +72,26 @@ class StoredTarget(NamedTuple):
 
 def first_fingerprint(name: str, is_graph: bool, arguments: Arguments) -> bytes:
     """That of a start, as format 1 took it."""
-    args, kwargs = arguments
-    return arguments_fingerprint(name, args[0] if is_graph else (name, *args, *[kwargs] * bool(kwargs)), {}, None)
+    return arguments_fingerprint(name, _first_hashed(name, is_graph, arguments), {}, None)
+
+
+def _first_hashed(name: str, is_graph: bool, arguments: Arguments) -> tuple[Any, ...]:
+    return arguments[0][0] if is_graph else start_in_format_1(name, *arguments)
+
+
+def _is_first_start(request: Request, run: NewRun, recorded: bytes) -> bool:
+    """Whether format 1 recorded this start. It hashed the caller's own values, and a copy may pickle otherwise."""
+
+    def matches(arguments: Arguments) -> bool:
+        hashed = _first_hashed(run.name, request.source.is_graph, arguments)
+        return arguments_v1.matches(recorded, lambda hash_of: hash_of(hashed))
+
+    if request.as_given:
+        args, kwargs = request.as_given
+        is_unchanged = arguments_fingerprint(run.name, args, kwargs, FINGERPRINTS) == request.fingerprint
+        if is_unchanged and matches((args, kwargs)):
+            return True
+    return matches(request.arguments(run.input))
 
 
 def require_same(request: Request, run: NewRun, existing: RunRow) -> None:
@@ -74,7 +101,7 @@ def require_same(request: Request, run: NewRun, existing: RunRow) -> None:
     elif existing.fingerprint == run.fingerprint:
         return
     elif existing.definition is None:
-        if existing.fingerprint == first_fingerprint(run.name, request.source.is_graph, request.arguments(run.input)):
+        if _is_first_start(request, run, existing.fingerprint):
             return
         why = "other arguments"
     elif change := difference(existing.fingerprint, *request.arguments(run.input), parameter_names(request.source)):
@@ -121,4 +148,4 @@ def request_of(
     within = runtime.scope.get()
     is_whole = not (getattr(payload, "refs", None) or (isinstance(within, Body) and within.unfinished))
     check = arguments_fingerprint(name, *arguments, FINGERPRINTS) if is_whole else b""
-    return Request(name, source, payload, check, options)
+    return Request(name, source, payload, check, options, _AsGiven(arguments) if check else ())

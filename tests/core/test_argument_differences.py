@@ -88,6 +88,50 @@ def test_an_enum_member_goes_by_its_name(define):
     assert difference(recorded, (status.APPROVED,), {}) == "argument 1 differs"
 
 
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+@pytest.mark.parametrize("base", ["Enum", "Flag"])
+def test_a_renamed_member_is_the_same_under_its_alias(define, base, holder):
+    def arguments(members, *names):
+        status = define(f"import enum\nclass Status(enum.{base}): {members}").Status
+        return (holder(lambda: [status[name] for name in names]),), {}
+
+    recorded = fingerprint_arguments(*arguments("OK = 1; REJECTED = 2", "OK", "REJECTED"))
+    renamed = "APPROVED = OK = 1; DECLINED = NO = REJECTED = 2"
+    assert difference(recorded, *arguments(renamed, "APPROVED", "DECLINED")) is None
+    assert difference(recorded, *arguments(renamed, "DECLINED", "APPROVED")) == "argument 1 differs"
+
+
+@pytest.mark.parametrize("holder", HOLDERS.values(), ids=HOLDERS)
+def test_a_private_attribute_is_compared_as_a_field_is(define, holder):
+    def arguments(private="", **values):
+        cls = define(f"{HEADS['pydantic']} order: str; {private}").Ship
+
+        def make():
+            ship = cls(order="17")
+            for name, value in values.items():
+                setattr(ship, name, value)
+            return ship
+
+        return (holder(make),), {}
+
+    recorded = fingerprint_arguments(*arguments())
+    added = "_tries: int = 0; _client: object; _log: list = pydantic.PrivateAttr(default_factory=list)"
+    assert fingerprint_arguments(*arguments(added))[:16] == recorded[:16]
+    assert difference(recorded, *arguments(added)) is None
+    assert difference(recorded, *arguments(added, _tries=1)) == "argument 1 differs"
+    assert difference(recorded, *arguments(added, _client=None)) == "argument 1 differs"
+    recorded = fingerprint_arguments(*arguments("_tries: int = 0"))
+    assert difference(recorded, *arguments("_tries: int = 1")) == "the default of Ship._tries has changed"
+
+
+def test_the_fields_that_a_class_has_lost_and_gained_are_named(shipment):
+    recorded = fingerprint_arguments(*shipment("order: str; tax: int", tax=20))
+    renamed = difference(recorded, *shipment("order: str; vat: int = 0", vat=20))
+    assert renamed == "argument 1 differs; Ship has lost the field tax and gained the field vat"
+    grown = difference(recorded, *shipment("order: str; tax: int; fee: int; note: str = ''", tax=20, fee=1))
+    assert grown == "argument 1 differs; Ship has gained the field fee"
+
+
 @pytest.mark.parametrize(
     "source", ["def pay(): pass\nit = pay", "class pay: pass\nit = pay", "class pay: pass\nit = pay()"]
 )

@@ -380,6 +380,47 @@ def test_a_manager_loads_stored_values_with_its_copies_of_a_scripts_edited_class
     assert shown == "Person(grade=<Grade.FIRST: 1>, tags=[])\n"
 
 
+CONVERTED = """
+import dataclasses
+
+@dataclasses.dataclass
+class Price:
+    {}
+
+@af.remote
+async def quote():
+    return Price(20)
+
+@af.remote
+async def charge(price):
+    note("charge")
+
+@workflow.define
+async def job():
+    await charge.remote(price := await quote.remote())
+    await workflow.publish("charged", True)
+    await workflow.receive("shipped")
+    return repr(price)
+
+async def main():
+    async with af.Node():
+        await (await job.options(workflow_id="a").start()).get("charged")
+    async with af.Node(adopt=False):
+        await workflow.handle("a").send("shipped")
+"""
+
+
+def test_a_run_that_gave_a_converted_value_to_a_step_names_the_fields_and_goes_on_with_keep(project):
+    project.write("app.py", PRELUDE + CONVERTED.format("tax: int"))
+    project.python("-B", "-c", "import app; app.asyncio.run(app.main())")
+    renamed = "vat: int\n    def __setstate__(self, state): self.vat = state['tax']"
+    project.write("app.py", PRELUDE + CONVERTED.format(renamed))
+    refusal = project.cli("workflow", "resume", "a", code=1).stderr
+    assert "Price has lost the field tax and gained the field vat" in refusal
+    assert "Price(vat=20)" in project.cli("workflow", "resume", "a", "--keep", "charge").stdout
+    assert project.lines("effects") == ["charge"]
+
+
 MOVED = """
 import dataclasses
 

@@ -14,8 +14,9 @@ from typing import Any
 
 from blake3 import blake3
 
-from actorflow._format.fields import Field, fields_of
+from actorflow._format.fields import Field, fields_of, private_fields_of
 from actorflow._format.hashing import origins
+from actorflow._format.hashing.aliases import Rename, renaming
 from actorflow._format.hashing.columns import SORTABLE, Kind, digest_of_many
 from actorflow._format.hashing.cycles import Vertex, graph_digest
 from actorflow._format.hashing.objects import reader_of
@@ -37,22 +38,27 @@ class _CycleError(Exception):
 
 
 def tokens_of(
-    values: Sequence[Any], defaults_of: Callable[[Origin], Defaults] | None = None
+    values: Sequence[Any], defaults_of: Callable[[Origin], Defaults] | None = None, rename: Rename | None = None
 ) -> tuple[list[Token], Collection[Origin]]:
-    """The values' tokens, and the classes and functions that they hold. `defaults_of` replaces the classes' own."""
-    hasher = _Hasher(defaults_of, ())
+    """The values' tokens, and the classes and functions that they hold.
+
+    `defaults_of` replaces the classes' own defaults, and `rename` the names of enum members.
+    """
+    hasher = _Hasher(defaults_of, rename, ())
     tokens = list(map(hasher.whole, values))
     if len(hasher.met) > 1 and (ambiguous := origins.ambiguous_labels(hasher.met)):
-        hasher = _Hasher(defaults_of, ambiguous)
+        hasher = _Hasher(defaults_of, rename, ambiguous)
         tokens = list(map(hasher.whole, values))
     return tokens, hasher.met
 
 
 class _Hasher:
-    __slots__ = ("_ambiguous", "_defaults_of", "_has_cycles", "_held", "_kinds", "_tokens", "met")
+    __slots__ = ("_ambiguous", "_defaults_of", "_has_cycles", "_held", "_kinds", "_rename", "_tokens", "met")
 
-    def __init__(self, defaults_of: Callable[[Origin], Defaults] | None, ambiguous: Collection[str]) -> None:
-        self._defaults_of, self._ambiguous = defaults_of, ambiguous
+    def __init__(
+        self, defaults_of: Callable[[Origin], Defaults] | None, rename: Rename | None, ambiguous: Collection[str]
+    ) -> None:
+        self._defaults_of, self._rename, self._ambiguous = defaults_of, rename, ambiguous
         self.met: set[Origin] = set()
         self._kinds: dict[type, Kind] = {}
         self._tokens: dict[int, bytes] = {}
@@ -131,6 +137,8 @@ class _Hasher:
                 kind = kind._replace(label=self._label(kind.origin))
             elif self._defaults_of:
                 kind = kind._replace(defaults=self._defaults_of(kind.origin))
+            if self._rename:
+                kind = kind._replace(read=renaming(cls, kind.read, self._rename))
             if not is_cheap:
                 kind = Kind(kind.origin, kind.label, _remembering(kind.read), kind.defaults)
             self._kinds[cls] = kind
@@ -213,7 +221,8 @@ def _remembering(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
 def _kind_of(cls: type) -> tuple[Kind, bool]:
     """And whether its instances are cheap to read."""
     reader = reader_of(cls)
-    fields = tuple(sorted((field.name, _mark_of(field)) for field in fields_of(cls) or ()))
+    every = (*named, *private_fields_of(cls)) if (named := fields_of(cls)) is not None else ()
+    fields = tuple(sorted((field.name, _mark_of(field)) for field in every))
     origin = origins.of_instances(cls)._replace(fields=fields)
     return Kind(origin, origin.label, reader.read, {name: mark for name, mark in fields if mark}), reader.is_cheap
 

@@ -187,7 +187,10 @@ def _model_reader(cls: Any, caches: frozenset[str]) -> Reader:
         state.pop("__pydantic_fields_set__", None)
         others = {name: state.pop(name, None) for name in ("__pydantic_extra__", "__pydantic_private__")}
         others["<parameters>"] = parameters
-        return _without(caches, state.pop("__dict__", {})) | state | {name: v for name, v in others.items() if v}
+        attributes = _without(caches, state.pop("__dict__", {})) | state
+        if attributes.keys().isdisjoint(others["__pydantic_private__"] or ()):  # As fields, they may hold defaults.
+            attributes |= others.pop("__pydantic_private__") or {}
+        return attributes | {name: item for name, item in others.items() if item}
 
     return Reader(read, not is_special)
 
