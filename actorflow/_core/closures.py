@@ -33,6 +33,7 @@ class Closure:
         self.digests: dict[str, str] = {}  # By variable, so that an edit may add or remove some.
         self.objects: list[int] = []  # The ids of what is not data. The function keeps those alive.
         self._seen: set[int] = set()
+        self._secrets = 0
         self._parts_left = _MOST_PARTS if brief else math.inf
         self._deepest = _DEEPEST if brief else math.inf
         self._describe_binding(function)
@@ -54,11 +55,15 @@ class Closure:
 
     def _note_all(self, variables: Mapping[str, Any], path: str = "") -> None:
         for name, value in variables.items():
-            self.digests[f"{path}.{name}"] = fingerprint(self._describe(f"{path}.{name}", value)).hex()
+            secrets = self._secrets
+            digest = fingerprint(self._describe(f"{path}.{name}", value)).hex()
+            # Format 1 hashed credentials too, so its digest of such a variable is not to be compared with this one.
+            self.digests[f"{path}.{name}" + " (but for credentials)" * (self._secrets > secrets)] = digest
 
     def _describe(self, path: str, value: Any) -> Any:
         if isinstance(value, str) and holds_secret(value):  # It must not be stored, and may be rotated.
             self.objects.append(hash(value))
+            self._secrets += 1
             return None
         if isinstance(value, _VALUES):
             return value

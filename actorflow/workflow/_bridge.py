@@ -18,6 +18,7 @@ from actorflow._core.options import Options
 from actorflow._store.records import patient
 from actorflow.exceptions import NodeDiedError
 
+_MOVE_A_RUN = ("send", "cancel", "resume", "fork")
 _loaded: dict[str, type] = {}
 _importing: weakref.WeakKeyDictionary[LocalNode, asyncio.Lock] = weakref.WeakKeyDictionary()
 in_transaction: ContextVar[bool] = ContextVar("actorflow_in_transaction", default=False)
@@ -56,6 +57,7 @@ class _Errand:
 
     def __init__(self, method: Any, args: tuple[Any, ...]) -> None:
         node, in_step = runtime.current(), _is_in_step()
+        self._trail = within.trail if (within := runtime.scope.get()) else None
         self._task: asyncio.Task[Any] | None = None
         self._node = node if isinstance(node, LocalNode) else None
         self.ref: ObjectRef[Any] = ObjectRef() if self._node else ask(None, _relayed, in_step, method, *args)
@@ -69,6 +71,7 @@ class _Errand:
         self._task.add_done_callback(lambda _: self.ref._settle(NONE))
 
     async def _run(self, node: LocalNode, request: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+        runtime.scope.set(self._trail)
         try:
             return await _perform(node, *request), None
         except Exception as error:
@@ -105,6 +108,8 @@ async def on_node(method: str | Callable[..., Awaitable[Any]], *args: Any) -> An
     if isinstance(node, LocalNode) and node.on_own_loop():
         if (within := runtime.scope.get()) and within.is_body:
             raise within.refuse(f"it uses the store directly ({method}), which cannot be replayed; do that in a step")
+        if within and within.trail and method in _MOVE_A_RUN:  # In a durable actor's handler, it may undo something.
+            within.trail.follow(f"Run.{method}")
         return await _perform(node, _is_in_step(), method, *args)
     errand = _Errand(method, args)
     try:

@@ -194,9 +194,8 @@ class Workflow(Definition, Generic[P, R]):
         elif child_id:
             kwargs, check = kwargs | {"workflow_id": child_id}, b""
         names = functools.partial(parameter_names, request.source)
-        return Asked(
-            self.name if wait else f"{self.name}.start", args, kwargs, self._identity, None, names, check, is_child=True
-        )
+        name = self.name if wait else f"{self.name}.start"
+        return Asked(name, args, kwargs, self._identity, None, names, check, is_child=True, child_id=child_id)
 
     async def start(self, /, *args: P.args, **kwargs: P.kwargs) -> Run[R]:
         """Start a run, and give its handle once the start is on disk. In a body, the new run is independent."""

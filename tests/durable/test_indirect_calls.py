@@ -1,5 +1,6 @@
 """A keyed call that is made again, when it reached other actors through tasks, plain actors or workflows."""
 
+import asyncio
 import functools
 
 import pytest
@@ -112,6 +113,28 @@ async def test_a_debit_that_was_given_back_indirectly_is_made_anew(bank, way):
 @pytest.mark.parametrize("way", UNCLEAR)
 async def test_a_refund_that_cannot_be_proven_refuses_the_next_attempt(bank, way):
     await is_refused(functools.partial(refund_in_handler, way), "may or may not have given that back", [100, 0, 0])
+
+
+async def test_a_refund_by_a_message_to_a_run_refuses_the_next_attempt(bank, monkeypatch):
+    @workflow.define
+    async def refunds():
+        await a.add.remote(await workflow.receive("refund"))
+
+    async def by_message(wallet, amount):
+        await run.send("refund", amount)
+        await run.result()
+
+    run = await refunds.start()
+    monkeypatch.setitem(WAYS, "message", by_message)
+    await is_refused(functools.partial(refund_in_handler, "message"), "Run.send, which may or may not", [100, 0, 0])
+
+
+async def test_a_workflow_that_a_thread_starts_is_recorded(bank, monkeypatch):
+    def in_thread(wallet, amount):
+        return asyncio.to_thread(workflow.run, add_in_workflow.bind(wallet, amount))
+
+    monkeypatch.setitem(WAYS, "thread", in_thread)
+    await is_refused(functools.partial(refund_in_handler, "thread"), "would count twice", [100, 0, 0])
 
 
 async def test_a_refund_needs_no_handler_to_be_seen(bank):

@@ -10,10 +10,12 @@ from replay_support import a_node, reaches, why_blocked
 
 import actorflow as af
 from actorflow import workflow
+from actorflow._core.closures import Closure, differences
 
 FETCH = """
 import actorflow as af
 from actorflow import workflow
+from actorflow._core.closures import Closure, differences
 
 @af.remote
 async def fetch(day):
@@ -28,6 +30,7 @@ APP = """
 import asyncio, sys
 import actorflow as af
 from actorflow import workflow
+from actorflow._core.closures import Closure, differences
 from {module} import fetch
 
 @workflow.define(name="report")
@@ -159,3 +162,13 @@ async def test_only_the_data_that_a_step_is_bound_to_is_part_of_it(monkeypatch, 
             assert "bound to another value of value" in await why_blocked(run)
         else:
             assert await run.result() == ("done", "job")
+
+
+def test_a_closure_with_a_credential_is_not_compared_with_format_1s_digest_of_it(monkeypatch):
+    def closing_over(token, region):
+        return lambda: (token, region)
+
+    with_the_credential_hashed = Closure(closing_over("sk-4f9a2c71", "eu")).digests
+    monkeypatch.setenv("SHOP_TOKEN", "sk-4f9a2c71")
+    assert differences(Closure(closing_over("sk-4f9a2c71", "eu")).digests, with_the_credential_hashed) == []
+    assert differences(Closure(closing_over("sk-4f9a2c71", "us")).digests, with_the_credential_hashed) == ["region"]
