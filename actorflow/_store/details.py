@@ -56,6 +56,7 @@ class Details(NamedTuple):
     # Until a resumed run has got to all that was carried over:
     diverged: bool = False  # The resume ran it,
     inserted: bool = False  # and no earlier generation had made it.
+    lost: bool = False  # See `Cursor.lost`.
     site: int = 0  # While `handling`: a checksum of the lines of code that led to it.
     target: str = ""  # The id of a child, or the key of a published value.
     own_key: bool = False  # The body chose its durable call's `key`, or its child's `workflow_id`.

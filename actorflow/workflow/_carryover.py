@@ -139,6 +139,8 @@ class Carryover:
             found = next((one for one in _unclaimed(anywhere) if not differs(one.fact)), None)
             if found and self._may_be_anothers(found, step, cursor):
                 step.rival, found = found, None
+        is_explained = cursor.diverged and not (cursor.lost or cursor.follows_rerun or name in self.recovery.changed)
+        step.is_lost = cursor.lost = found.details.lost if found else not is_explained
         is_lent = False
         if not found and self.recovery.changed.get(name) == KEEP and (found := self._to_keep(step, name)):
             found.lent = is_lent = not found.details.unfinished  # A child that goes on is this call's alone.
@@ -204,7 +206,8 @@ class Carryover:
         # On a new path a task may have started more tasks than before, which shifts the places of the later ones.
         call_before, is_first, _ = step.followed.partition(TASK)
         siblings = self._first_in_task.get((name, call_before)) if is_first and step.was_diverged else None
-        lines = map(_unclaimed, (self._early.get(name), siblings, late))
+        anywhere = self._results.get(name) if step.is_lost else None
+        lines = map(_unclaimed, (self._early.get(name), siblings, late, anywhere))
         return (one for one in chain(rival, *lines) if not one.lent)
 
     def _unused(self, name: str) -> Iterator[Carried]:

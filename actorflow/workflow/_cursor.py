@@ -22,6 +22,7 @@ class Cursor:
     in_graph = False
     not_before = 0.0  # For a node of a graph: a result from before this time is out of date.
     diverged = False  # Its last call is not one whose result was kept.
+    lost = False  # It has made a new call that no retry explains, as after an edit, so its place says little.
     drew = False  # Since its last kept result, it has drawn a value that may not be the one drawn before.
     follows_rerun = False  # The one that it follows had succeeded, and has been run again.
     _tasks = 0
@@ -52,7 +53,7 @@ class Cursor:
         child.path = f"{self.path}/{self._tasks}@{position}" if len(self.path) < _LONGEST_PATH else self.path
         child.handling, child.sagas, child.undoes = self.handling or handling, self.sagas, self.undoes
         child.in_graph, child.not_before = self.in_graph, self.not_before
-        child.diverged, child.drew = self.diverged, self.drew
+        child.diverged, child.drew, child.lost = self.diverged, self.drew, self.lost or self.follows_rerun
         return child
 
 

@@ -96,6 +96,7 @@ class Matcher:
                 undoes=cursor.undoes,
                 diverged=cursor.diverged,
                 inserted=inserted,
+                lost=cursor.lost,
                 site=step.site if handling else 0,
                 key="" if step.digest == own_digest else step.digest.hex(),
             )

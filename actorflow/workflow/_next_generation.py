@@ -82,7 +82,7 @@ class _Planner:
     def _carried(self, entry: Entry, first_change: float) -> Fact:
         fact, about = entry.fact, entry.details._replace(draws=())
         if not self._is_midway:
-            about = about._replace(diverged=False, inserted=False)
+            about = about._replace(diverged=False, inserted=False, lost=False)
         if not entry.is_reached:  # If the run succeeded without it, it is kept only for the very same call.
             about = about._replace(place=self._moved_place(about.place), early=about.early and self._is_midway)
         if entry in self._decision.new_keys:

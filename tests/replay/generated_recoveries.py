@@ -258,7 +258,7 @@ class World:
         more = self.choices.choice([[], [], ["receive"], ["child"]])
         self.features, self.has_children = ["result"] if "receive" in more else self.features, "child" in more
         self.program = generate(self.choices, self.sites, self.features, KINDS + 3 * more)
-        self.stopped, self.has_drawn = [], False
+        self.stopped, self.has_drawn, self.was_blocked = [], False, False
         self.numbers, self.uses, self.misdelivered = itertools.count(), {}, []
         self.may_edit, self.edited = self.choices.random() < 0.4, False
         labels = [f"{site}{turn}" for site in range(next(self.sites)) for turn in self._turns()]
@@ -364,8 +364,9 @@ class World:
                 return error
             except workflow.WorkflowBlockedError as error:
                 name = re.search(r"rerun='(\w+)'", str(error))[1]
-                has_cause = self.edited or self.features or self.has_drawn or self.has_children
+                has_cause = self.edited or self.features or self.has_drawn or self.has_children or self.was_blocked
                 assert has_cause or name in self.followers, f"it was blocked for nothing: {error}"
+                self.was_blocked = True
                 # A person who knows the ledger keeps a result only for a call that has had its effect.
                 waiting = {call.label for call in self.stopped if call.name == name}
                 is_done = waiting <= {label for label, _ in self.ledger.values()}
@@ -396,13 +397,7 @@ class World:
         assert not self.faults, self.faults
         assert self.edited or not self.misdelivered, self.misdelivered
         for (label, flavour), times in collections.Counter(self.ledger.values()).items():
-            # Once the call before it is removed, one with other arguments is by the rules another call.
-            is_another = (
-                self.counts.get("edit: remove") and len({extra for at, _, extra, _ in self.attempts if at == label}) > 1
-            )
-            assert times == 1 or is_another or name_of(flavour) in self.named, (
-                f"{label} of {flavour} took effect {times} times"
-            )
+            assert times == 1 or name_of(flavour) in self.named, f"{label} of {flavour} took effect {times} times"
         keys = collections.defaultdict(set)
         for *call, key in self.attempts:
             keys[tuple(call)].add(key)

@@ -810,3 +810,18 @@ async def test_the_index_of_a_superseded_step_is_refused(app, shop):
     await (await run.resume()).result()
     with pytest.raises(ValueError, match=r"step 0 .* has been superseded"):
         await run.resume(rerun=0)
+
+
+async def test_a_call_whose_place_and_arguments_have_both_changed_blocks_the_run(app, shop):
+    converts = [True]
+
+    @workflow.define(name="payroll")
+    async def payroll():
+        for who in ("ann", "bob"):
+            with contextlib.suppress(ConnectionError):
+                await shop("pay", who, await shop("convert", who) if converts else "EUR")
+
+    run = await shop.failed(payroll, "convert ann")
+    converts.clear()
+    assert "now asks for pay with other arguments" in await why_blocked(await run.resume(True, keep="all"))
+    assert shop.effects == []
