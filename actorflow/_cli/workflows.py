@@ -24,7 +24,7 @@ Id = Annotated[str, typer.Argument(metavar="ID")]
 Detach = Annotated[bool, typer.Option("--detach", help="Do not wait for the result.")]
 _STEPS = "a name, a number from `show`, or all. Repeat it, or use commas."
 Keep = Annotated[list[str] | None, typer.Option(help=f"A step after the failure whose result stands: {_STEPS}")]
-Rerun = Annotated[list[str] | None, typer.Option(help=f"A step to run again: {_STEPS}")]
+Rerun = Annotated[list[str] | None, typer.Option(help=f"A step to run again, or `this` for a blocking call: {_STEPS}")]
 
 
 @app.command("list")

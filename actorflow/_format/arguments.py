@@ -172,8 +172,8 @@ def differing(recorded: bytes, present: bytes) -> tuple[frozenset[int], int]:
 
 
 def _other_argument(recorded: bytes, present: bytes, positional: list[str], keywords: list[str]) -> str:
-    if recorded[SIZE] != present[SIZE]:
-        return "the number of arguments differs"
     names = positional + [f"the argument `{keyword}`" for keyword in keywords]
-    found = [names[index] for index in sorted(differing(recorded, present)[0])][:5]
+    common = min(recorded[SIZE], present[SIZE])
+    found = [names[index] for index in sorted(differing(recorded, present)[0]) if index < common][:5]
+    found += ["the number of arguments"] * (recorded[SIZE] != present[SIZE])
     return f"{' and '.join(found)} differ{'s' * (len(found) == 1)}" if found else "the arguments differ"

@@ -121,6 +121,7 @@ class Recovery(NamedTuple):
     undo_answered: bool = False
     changed: Mapping[str, str] = _NOTHING  # By step: "keep" or "rerun", for its calls that now have other arguments.
     may_differ: Mapping[str, Sequence[int]] = _NOTHING  # By step: the arguments that the person was shown to differ.
+    new_calls: Sequence[Sequence[str]] = ()  # The step and place of each call that a person said is new.
     blocked_at: str = ""  # The place of the call that had blocked it.
     retried: Sequence[str] = ()  # The names of the steps that are tried again.
     draws: Sequence[Any] = ()

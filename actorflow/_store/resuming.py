@@ -155,7 +155,7 @@ def resume(tx: Tx, revival: Revival) -> Exception | None:
         control.replace_input(tx, row.key, revival.input, row.seed)
     if revival.edited:
         tx.run(_redefine, row.key, *revival.edited)
-    tx.topics |= Topic.WORK
+    tx.topics |= Topic.WORK | Topic.OWNERS if row.owner else Topic.WORK
     return None
 
 

@@ -85,7 +85,7 @@ class Resume(Given):
     keep: Steps = []
     """Steps that came after the failure and whose results stand: names, indexes, or `all`."""
     rerun: Steps = []
-    """Steps to run again: names, indexes, or `all` for all that came after the failure."""
+    """Steps to run again: names, indexes, or `all` for all that came after the failure; `this` for a blocking call."""
 
 
 class Fork(Given):

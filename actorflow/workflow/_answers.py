@@ -7,8 +7,9 @@ from typing import NamedTuple
 
 from actorflow._core import options as opts
 
-ALL, KEEP, RERUN = "all", "keep", "rerun"
-# Steps, each by its name or by its index in `Run.steps()`; or "all" for all that came after the failure.
+ALL, THIS, KEEP, RERUN = "all", "this", "keep", "rerun"
+# Steps, each by its name or by its index in `Run.steps()`; "all" for all that came after the failure; or,
+# in `rerun`, "this" for the one call that has blocked the run.
 Steps = str | int | Iterable[str | int]
 
 
@@ -22,6 +23,10 @@ class Answers(NamedTuple):
     @property
     def named(self) -> frozenset[str | int]:
         return self.keep | self.rerun
+
+    def names(self) -> tuple[frozenset[str], frozenset[str]]:
+        """`keep` and `rerun` without the indexes, which mean nothing to a child."""
+        return frozenset(w for w in self.keep if type(w) is str), frozenset(w for w in self.rerun if type(w) is str)
 
     def _fingerprint(self) -> object:
         return self.retry_failed, self.keep, self.rerun
@@ -41,4 +46,6 @@ def answers(retry_failed: bool = False, keep: Steps = (), rerun: Steps = (), str
         raise ValueError(f"{min(map(repr, both))} is in both keep and rerun")
     if not strict and (index := next((word for word in given.named if isinstance(word, int)), None)) is not None:
         raise ValueError(f"the index {index} names a step of one run; here, name steps by their names")
+    if THIS in given.keep or (THIS in given.rerun and not strict):
+        raise ValueError('"this" names the call that has blocked one run, and goes in the rerun of that run\'s resume')
     return given

@@ -48,11 +48,15 @@ def _unclaimed(line: deque[Carried] | None) -> Iterator[Carried]:
 
 
 def _results(step: Step, among: Iterable[Carried]) -> list[Carried]:
-    """Those that are results of this step's function. The most alike come first, where a drawn value counts least."""
+    """Those that are results of this step's function. The most alike come first.
+
+    A drawn value counts least, and the first arguments most, since those tend to say what a call is about.
+    """
     results = (one for one in islice(among, _MOST_COMPARED) if one.has_result)
     own = [one for one in results if identity.is_same_function(one.details.step, step.identity)]
     differences = {one: differing(one.fact.fingerprint, step.fingerprint)[0] for one in own}
-    return sorted(own, key=lambda one: (len(differences[one] - step.drawn), len(differences[one])))
+    unlikeness = {one: (len(at - step.drawn), len(at), -min(at, default=0)) for one, at in differences.items()}
+    return sorted(own, key=unlikeness.__getitem__)
 
 
 class Carryover:
@@ -141,8 +145,9 @@ class Carryover:
                 step.rival, found = found, None
         is_explained = cursor.diverged and not (cursor.lost or cursor.follows_rerun or name in self.recovery.changed)
         step.is_lost = cursor.lost = found.details.lost if found else not is_explained
-        is_lent = False
-        if not found and self.recovery.changed.get(name) == KEEP and (found := self._to_keep(step, name)):
+        step.is_new = not found and [name, cursor.place] in self.recovery.new_calls
+        is_lent, may_keep = False, not (found or step.is_new) and self.recovery.changed.get(name) == KEEP
+        if may_keep and (found := self._to_keep(step, name)):
             found.lent = is_lent = not found.details.unfinished  # A child that goes on is this call's alone.
         if found and is_lent:
             self._give(step, found.fact)
@@ -185,6 +190,11 @@ class Carryover:
     def edited_call(self, name: str, cursor: Cursor) -> Carried | None:
         """The earlier call that a new one stands in for: that of the same step at the same place."""
         return next(_unclaimed(self._by_place.get((name, cursor.followed))), None)
+
+    def is_about_another(self, step: Step, edited: Carried) -> bool:
+        """Whether a changed call may be a new turn of a loop that receives messages: its first argument differs."""
+        is_in_loop = edited.has_result and self.receipts.is_one_of_several(str(edited.details.number))
+        return is_in_loop and 0 in differing(edited.fact.fingerprint, step.fingerprint)[0]
 
     def _give(self, made: Step | Timer, fact: Fact) -> None:
         made.is_kept = True
@@ -245,14 +255,16 @@ class Carryover:
             if different <= may_differ and (one in near or 0 < len(different) < count):
                 return one
         renamed = self._renamed(step, name)
-        return renamed if renamed and (step.is_child or not renamed.details.unfinished) else None
+        return renamed if renamed and (step.is_child or not renamed.details.target) else None
 
     def doubt(self, step: Step, name: str) -> tuple[Carried, Doubt] | None:
         """An unused result that a new call might repeat.
 
         It is asked for just before the step runs, when every call that could claim a result at once has done so.
         """
-        if step.is_known or step.is_kept or step.cursor.in_graph or self.recovery.changed.get(name) == RERUN:
+        if step.is_known or step.is_kept or step.is_new:
+            return None
+        if step.cursor.in_graph or self.recovery.changed.get(name) == RERUN:
             return None
         elsewhere = self._elsewhere(step, name, late_too=step.drew and self._draws_may_shift)
         if suspects := _results(step, chain(self._at_its_place(step, name), elsewhere)):

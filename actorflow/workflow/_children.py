@@ -73,7 +73,7 @@ class OtherRuns:
         if not wait:
             self._actions.record(step, Kind.RESULT, encode(Run(child_id), "a run"))
         elif existing:
-            await self._carry_on(existing, request)
+            await (self._redefine if step.child_id else self._carry_on)(existing, request)
             await self._join(step)
         else:
             self._note(step, key)
@@ -88,6 +88,12 @@ class OtherRuns:
         ended_before = (child.ended_at or 0) < (self._body.row.resumed_at or 0)
         if child.status == "RESUMABLE" or (child.status in ("FAILED", "CANCELED") and ended_before):
             await client.revive(child, answers_for_children(self._body.recovery), request, is_for_parent=True)
+
+    async def _redefine(self, child: RunRow, request: Request) -> None:
+        """A child of an earlier generation goes on with the workflow and arguments that it is given now."""
+        client, answers = self._execution.engine.runs, answers_for_children(self._body.recovery)
+        if not await client.redefine(child, request, answers):
+            await self._carry_on(child, request)
 
     async def _join(self, step: Step) -> None:
         self._joining[workflow_id := self._id(step)] += 1

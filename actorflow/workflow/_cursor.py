@@ -15,6 +15,7 @@ class Cursor:
 
     place = ""
     followed = ""  # The place in the earlier generation. Only a call that was made back then moves it.
+    last_same = ""  # The number that its last call had back then, leaving out those that may be new.
     path = ""  # See `Details.task`.
     handling = False  # It began while an error was being handled.
     sagas: tuple[int, ...] = ()
@@ -52,6 +53,7 @@ class Cursor:
         child.place, child.followed = self.branch(TASK)
         child.path = f"{self.path}/{self._tasks}@{position}" if len(self.path) < _LONGEST_PATH else self.path
         child.handling, child.sagas, child.undoes = self.handling or handling, self.sagas, self.undoes
+        child.last_same = self.last_same
         child.in_graph, child.not_before = self.in_graph, self.not_before
         child.diverged, child.drew, child.lost = self.diverged, self.drew, self.lost or self.follows_rerun
         return child

@@ -166,7 +166,7 @@ class Run(Generic[R_co]):
         A failed run tries again the steps whose errors ended it or, with `retry_failed`, every step that failed. If it
         called other steps after such an error, this raises `WorkflowConflictError` until each is named in `keep` or in
         `rerun`. Those take names, indexes of `steps()`, or "all" for all that came after the failure. `rerun` may name
-        earlier steps too.
+        earlier steps too, and "this" in it is the one call that has blocked the run.
         """
         given = answers(retry_failed, keep, rerun)
         await anywhere("resume", self.id, given if given.named else retry_failed)

@@ -29,6 +29,13 @@ class Objection(NamedTuple):
     why: str
 
 
+def _if_new(name: str) -> str:
+    return (
+        f"If it is a new call, resume it with rerun='this' (--rerun this); or with rerun={name!r}, to let every "
+        f"call of {name} run that has no result with the very same arguments"
+    )
+
+
 def _looks_drawn(value: object) -> bool:
     if isinstance(value, str):
         return _UUID.search(value[:100]) is not None
@@ -110,12 +117,15 @@ class Matcher:
         values = (*asked.args, *map(asked.kwargs.get, sorted(asked.kwargs)))
         step.drawn = frozenset(index for index, value in enumerate(values) if _looks_drawn(value))
         earlier = carryover.match(step, asked.name, cursor, change)
-        if not earlier:
+        is_same = earlier is not None
+        if not (earlier or step.is_new):
             step.change = change
             earlier = carryover.edited_call(asked.name, cursor)
         if earlier and earlier.details.number and not earlier.details.in_place:
             cursor.follow(earlier.details.number)
             cursor.follows_rerun = earlier.details.is_rerun
+            if is_same or not carryover.is_about_another(step, earlier):
+                cursor.last_same = cursor.followed
         # A handler's call had left its task's place as it was, so the same call outside a handler is inserted too.
         inserted = not earlier or earlier.details.inserted or (earlier.details.in_place and not step.handling)
         return earlier.details.number if earlier and step.is_known else 0, inserted
@@ -152,20 +162,23 @@ class Matcher:
             how = "at another point, and several steps that cannot be told apart have that name; give each a name="
         else:
             how = "at another point, so that result may belong to a later turn of a loop"
-        if found.details.unfinished:
-            keep = f"If this is the same call, resume it with keep={name!r} (--keep), and that child goes on. "
+        asks = f"now asks for {name} {how}"
+        if found.details.target and not step.is_child:
             return Objection(
                 call,
-                f"its child {found.details.target!r} is part done, and it now asks for {name} {how}. "
-                f"{keep if step.is_child else ''}With rerun={name!r} (--rerun), {name} runs afresh, and may repeat "
-                "that child's steps",
+                f"it had called the child {found.details.target!r}, and {asks}. If that child's steps have moved here, "
+                f"they would run again: restore the old code until the run has ended. {_if_new(name)}",
+            )
+        if found.details.unfinished:
+            return Objection(
+                call,
+                f"its child {found.details.target!r} is part done, and it {asks}. Only if this is the same call, "
+                f"resume it with keep={name!r} (--keep), and that child goes on. {_if_new(name)}",
             )
         return Objection(
             call,
-            f"it has an unused result of the step {found.fact.name} from before its resume, and now asks for {name} "
-            f"{how}. Only if this is the same call, resume it with keep={name!r} (--keep) to give it that result. If "
-            f"it is a new call, or should be done again, rerun={name!r} (--rerun) lets every call of {name} run that "
-            "has no result with the very same arguments",
+            f"it has an unused result of the step {found.fact.name} from before its resume, and {asks}. Only if this "
+            f"is the same call, resume it with keep={name!r} (--keep) to give it that result. {_if_new(name)}",
         )
 
     def draw(self, draw: Draw, make: Callable[[], float], cursor: Cursor) -> float:

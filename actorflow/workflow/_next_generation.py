@@ -11,6 +11,7 @@ from actorflow._store import details
 from actorflow._store.details import RECEIVE, Details, Draw, Recovery
 from actorflow._store.records import EFFECTS, PUBLISH, Fact, Kind
 from actorflow._store.resuming import Plan
+from actorflow.workflow._answers import THIS
 from actorflow.workflow._cursor import HANDLING, TASK
 from actorflow.workflow._past_calls import Entry
 from actorflow.workflow._recovery import Decision
@@ -49,13 +50,17 @@ class _Planner:
         decision, past, draws = self._decision, self._past, self._draws()
         earlier = past.recovery if self._is_midway or past.row.status == "BLOCKED" else Recovery()
         answered = earlier if past.row.status == "BLOCKED" else Recovery()  # Its children may still need those answers.
+        used_up = {THIS, *decision.changed}
         keep, rerun = (
-            sorted({*before, *(word for word in now if isinstance(word, str) and word not in decision.changed)})
+            sorted({*before, *(word for word in now if isinstance(word, str) and word not in used_up)})
             for before, now in ((answered.keep, decision.answers.keep), (answered.rerun, decision.answers.rerun))
         )
         retried = {call.fact.name for failure in decision.failures for call in failure.calls}
         may_differ = dict(answered.may_differ)
-        if step := past.mismatch.step:
+        new_calls = list(answered.new_calls)
+        if THIS in decision.answers.rerun:
+            new_calls.append([past.mismatch.step, past.mismatch.place])
+        elif step := past.mismatch.step:
             may_differ[step] = sorted({*may_differ.get(step, ()), *past.mismatch.arguments})
         return Recovery(
             keep=keep,
@@ -63,10 +68,11 @@ class _Planner:
             undo_answered=undo_answered or answered.undo_answered,
             changed=decision.changed,
             may_differ=may_differ,
+            new_calls=new_calls,
             blocked_at=past.mismatch.place,
             retried=sorted({*retried, *earlier.retried}),
             draws=draws,
-            draws_may_shift=earlier.draws_may_shift or bool(decision.changed) or self._may_shift(draws),
+            draws_may_shift=earlier.draws_may_shift or bool(decision.changed or new_calls) or self._may_shift(draws),
         )
 
     def _effects_to_redo(self) -> tuple[set[Entry], set[str]]:

@@ -16,8 +16,9 @@ from actorflow._store.resuming import Past, Plan
 from actorflow._store.store import Store
 from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow import _questions
-from actorflow.workflow._answers import ALL, Answers
+from actorflow.workflow._answers import ALL, THIS, Answers
 from actorflow.workflow._next_generation import plan_of
+from actorflow.workflow._past_calls import entries_of
 from actorflow.workflow._recovery import Child, Decision
 
 _NO_ANSWERS = Answers(strict=False)
@@ -43,7 +44,7 @@ async def plan_resume(store: Store, row: RunRow, answers: Answers, is_for_parent
             row.id, "has run its undo steps, so it cannot go on; fork it, or start it under a new id"
         )
     # An answer that is for many runs, or stands in a script, must not make a blocked run begin anew each time.
-    about_block = {ALL, past.mismatch.step} if past.mismatch.step else {past.mismatch.unloadable}
+    about_block = {ALL, THIS, past.mismatch.step} if past.mismatch.step else {past.mismatch.unloadable}
     is_answered = answers.named if answers.strict else answers.named & about_block
     if not (row.status in ENDED or (row.status == "BLOCKED" and is_answered)):
         return None
@@ -88,10 +89,11 @@ async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
     """`is_deliberate` is false where nobody chose this run, as when a script starts its id again."""
     root, family, questions = first.decision, [first], list[str]()
     answers, row = root.answers, root.past.row
-    keep, rerun = (frozenset(w for w in words if isinstance(w, str)) for words in (answers.keep, answers.rerun))
+    keep, rerun = answers.names()
     if row.status == "BLOCKED" and not root.is_fork:  # The answers that let it get this far still hold.
         keep, rerun = keep | set(root.past.recovery.keep) - rerun, rerun | set(root.past.recovery.rerun) - keep
-    for_children = Answers(keep=keep.difference(root.changed), rerun=rerun.difference(root.changed), strict=False)
+    own = {THIS, *root.changed}
+    for_children = Answers(keep=keep - own, rerun=rerun - own, strict=False)
     untouched: set[str] = set()  # The children that have recorded nothing.
     for decision, parents in family:  # It grows as children are found.
         for child in decision.children():
@@ -100,6 +102,8 @@ async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
                 continue
             if _needs_a_taken_id(decision, child, root.is_fork):
                 questions.append(_questions.about_taken_id(child))
+            if decision.is_fork and await _is_dropped_unasked(store, decision, child, child_row):
+                questions.append(_questions.about_dropped_child(child))
             if child.is_anew or child_row.status not in ("FAILED", "CANCELED"):
                 continue
             if not (past := await store.read(resuming.past, child_row)).summary.undone:
@@ -119,6 +123,14 @@ async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
     if row.status == "FAILED" and not (root.again or root.is_fork) and any(entry.failed for entry in root.entries):
         log.warning("workflow %r failed by its own error, so no step is tried again; retry_failed tries them", row.id)
     return await asyncio.to_thread(plan_of, root, undo_answered, untouched)
+
+
+async def _is_dropped_unasked(store: Store, fork: Decision, child: Child, row: RunRow) -> bool:
+    """Whether a fork would repeat a child's steps, though it is neither named nor at or after the fork's step."""
+    if child.is_anew or child.entry in fork.again:
+        return False
+    entries = entries_of(await store.read(resuming.past, row))
+    return any(entry.succeeded or (entry.is_call and entry.details.target) for entry in entries)
 
 
 def _needs_a_taken_id(parent: Decision, child: Child, is_fork: bool) -> bool:
@@ -161,7 +173,9 @@ def _kept_in_vain(child: Decision, answers: Answers) -> set[str]:
 
 def _require_known(decision: Decision, names: set[str]) -> None:
     past, answers, current = decision.past, decision.answers, set(map(decision.index, decision.entries))
-    for word in answers.named - {ALL, *names, *(step.name for step in past.steps)}:
+    if THIS in answers.rerun and (decision.is_fork or not past.mismatch.step):
+        raise ValueError(f"no call has blocked workflow {past.row.id!r}, so it has none that 'this' could name")
+    for word in answers.named - {ALL, THIS, *names, *(step.name for step in past.steps)}:
         if isinstance(word, str):
             close = difflib.get_close_matches(word, names, n=1)
             advice = f"did you mean {close[0]!r}?" if close else f"it has {', '.join(sorted(names)[:20]) or 'none'}"

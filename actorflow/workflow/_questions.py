@@ -132,6 +132,13 @@ def doubt_refusal(workflow_id: str, decision: Decision) -> WorkflowConflictError
     )
 
 
+def about_dropped_child(child: Child) -> str:
+    return (
+        f"Its child {child.id!r} has completed steps. A fork would start it afresh, and repeat those. "
+        f"To allow that: {_by_name(RERUN, [child.entry])}"
+    )
+
+
 def about_fresh_child(child: Decision, names: Iterable[str]) -> str:
     return (
         f"A fork starts its child {child.past.row.id!r} afresh, so it cannot keep {', '.join(sorted(names))} there. "

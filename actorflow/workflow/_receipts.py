@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections import defaultdict, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable
 
 from actorflow._store.details import RECEIVE, Draw
@@ -20,11 +20,17 @@ class Receipts:
         self._due: dict[tuple[str, str], deque[float]] = defaultdict(deque)  # By topic and place.
         for message, place in self._places.items():
             self._due[topics[message], place].append(message)
+        places = Counter(topic for topic, _ in self._due)
+        self._among_several = {place for topic, place in self._due if places[topic] > 1}
         self._is_ahead = is_ahead
+
+    def is_one_of_several(self, place: str) -> bool:
+        """Whether a topic was received after this call, and after others too."""
+        return place in self._among_several
 
     def choose(self, topic: str, mailbox: Iterable[Fact], cursor: Cursor) -> Fact | None:
         """The message that was received here, or else the first. A task on a new path leaves those of later calls."""
-        if due := self._due.get((topic, cursor.followed.partition(TASK)[0])):
+        if due := self._due.get((topic, cursor.last_same)):
             return next((message for message in mailbox if message.at == due[0]), None)
         return next((message for message in mailbox if not (cursor.diverged and self._is_for_later(message))), None)
 

@@ -35,7 +35,7 @@ from actorflow._store.records import (
 )
 from actorflow._store.store import Store
 from actorflow.exceptions import GetTimeoutError, StoreError, WorkflowBlockedError, WorkflowConflictError
-from actorflow.workflow._answers import ALL, Answers
+from actorflow.workflow._answers import ALL, THIS, Answers
 from actorflow.workflow._comparing import arguments_fingerprint
 from actorflow.workflow._ending import log_unread
 from actorflow.workflow._engine import Engine
@@ -177,6 +177,8 @@ class Runs:
             if retry or row.status not in ("FAILED", "BLOCKED"):
                 for blocked_child in await self.placement.move(row, request):
                     await self.revive(blocked_child)
+            if retry and retry.named and row.status in ACTIVE:
+                await self._answer_blocked_children(row, retry)
         return workflow_id, key
 
     async def run(self, request: Request, retry: Answers | None = None) -> Finish:
@@ -196,6 +198,8 @@ class Runs:
             raise WorkflowConflictError(
                 workflow_id, "was cancelled, so it cannot be resumed; fork it to go on from there"
             )
+        if row.status in ACTIVE and await self._answer_blocked_children(row, answers):
+            return row.key
         if answers.rerun and answers.strict and row.status in (*ACTIVE, "RESUMABLE"):
             raise WorkflowConflictError(workflow_id, "has not ended, so none of its steps can be run again; fork it")
         if row.status in ("RESUMABLE", "FAILED", "BLOCKED") or await self._has_more_to_do(row, answers):
@@ -220,7 +224,7 @@ class Runs:
         plan = None if row.status == "RESUMABLE" else await plan_resume(store, row, answers, is_for_parent)
         if request:
             placed = await self.placement.place(request, True)
-            given = placed.input if placed.code.is_graph or (is_for_parent and plan is not None) else None
+            given = placed.input if placed.code.is_graph else None
             revival = resuming.Revival(row, placed.home, placed.program.digest, given, plan)
             if given is not None and plan is not None:
                 edited = resuming.Redefinition(request.name, _fingerprint(request, given), request.definition)
@@ -229,6 +233,29 @@ class Runs:
             revival = resuming.Revival(row, *await self.placement.place_again(row), plan=plan)
         await store.write(resuming.resume, revival)
         self._entrust(revival.home, row.key, row.epoch)
+
+    async def redefine(self, row: RunRow, request: Request, answers: Answers) -> bool:
+        """Let a child that has not succeeded go on as another workflow or with other arguments, if those differ."""
+        store, placed = await self.access.open(), await self.placement.place(request, True)
+        edited = resuming.Redefinition(request.name, _fingerprint(request, placed.input), request.definition)
+        is_other = False
+        while row.status != "SUCCESSFUL" and (row.name, row.fingerprint) != (edited.name, edited.fingerprint):
+            plan = await plan_resume(store, row, answers, True)
+            revival = resuming.Revival(row, placed.home, placed.program.digest, placed.input, plan, edited)
+            await store.write(resuming.resume, revival)  # Which does nothing if the run has changed meanwhile.
+            row, is_other = await self.row(row.id), True
+        return is_other
+
+    async def _answer_blocked_children(self, row: RunRow, answers: Answers) -> bool:
+        """Pass a person's answers on to the children that hold a run up. False if there are none."""
+        keep, rerun = answers.names()
+        store = await self.access.open()
+        blocked = await store.read(queries.blocked_below, [row.key])
+        if THIS in answers.rerun and len(blocked) > 1:
+            raise WorkflowConflictError(row.id, f"has {len(blocked)} blocked children; give 'this' for one of those")
+        for child in blocked:
+            await self.revive(await self.row(child.id), Answers(False, keep, rerun, strict=False))
+        return bool(blocked)
 
     async def start_over(self, row: RunRow, request: Request) -> None:
         """Run again, with these arguments and no history, what nobody carries on. Its streams and values stay."""

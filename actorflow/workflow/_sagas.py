@@ -6,6 +6,7 @@ import asyncio
 from types import TracebackType
 from typing import Any, Self
 
+from actorflow._core.functions import RemoteFunction, step_name
 from actorflow._format.errors import describe, summarize
 from actorflow.workflow._body import Body, current_body
 
@@ -62,7 +63,7 @@ class Saga:
             try:
                 await getattr(step, "remote", step)(*args, **kwargs)
             except Exception as error:
-                failures.append(f"{getattr(step, '__name__', step)} failed:\n{describe(error)}")
+                failures.append(f"{_name_of(step)} failed:\n{describe(error)}")
         body.sagas_pending.discard(self._number)
         if failures:
             body.final_fault = True
@@ -70,6 +71,10 @@ class Saga:
                 f"it was being undone after {summarize(cause)}, and the undo step {''.join(failures)}"
                 "Undo that by hand, then cancel the run"
             )
+
+
+def _name_of(step: Any) -> str:
+    return step_name(step) if isinstance(step, RemoteFunction) else str(getattr(step, "__name__", step))
 
 
 def saga() -> Saga:

@@ -52,6 +52,7 @@ class Step(Future):
     is_kept = False  # and its outcome stands.
     followed = ""  # These three are as its cursor had them at the call.
     was_diverged = drew = False
+    is_new = False  # A person has said that no earlier generation made it.
     is_lost = False  # See `Cursor.lost`.
     rival: Carried | None = None  # A result with the same arguments that may be another call's.
     follows_rerun = False  # The call before it had succeeded, and has been run again.

@@ -320,6 +320,9 @@ class World:
         try:
             run = await go_on(keep="all", rerun=rerun)
         except workflow.WorkflowConflictError as refusal:
+            if "A fork would start it afresh" in str(refusal):
+                self.named.update(NAMES)
+                return await go_on(keep="all", rerun="child")
             assert rerun and "While it handled the error" in str(refusal)
             return await go_on(keep="all")
         self.named.update(rerun)
@@ -356,20 +359,28 @@ class World:
 
     async def outcome(self, run):
         """Wait for the run to end, and answer whatever blocks it."""
-        for _ in range(20):
+        for _ in range(200):
             try:
                 await self.settle(run)
                 return await run.result()
             except (Down, Refused) as error:
                 return error
             except workflow.WorkflowBlockedError as error:
-                name = re.search(r"rerun='(\w+)'", str(error))[1]
+                name = re.search(r"rerun='(?!this)(\w+)'", str(error))[1]
                 has_cause = self.edited or self.features or self.has_drawn or self.has_children or self.was_blocked
                 assert has_cause or name in self.followers, f"it was blocked for nothing: {error}"
                 self.was_blocked = True
                 # A person who knows the ledger keeps a result only for a call that has had its effect.
                 waiting = {call.label for call in self.stopped if call.name == name}
                 is_done = waiting <= {label for label, _ in self.ledger.values()}
+                is_new = waiting and waiting.isdisjoint(label for label, _ in self.ledger.values())
+                if name == "child" and re.search("`site`|`turn`|in its place|at another point", str(error)):
+                    is_done = False
+                if is_new and "'this'" in str(error) and self.choices.random() < 0.5:
+                    self.counts["blocked: this"] += 1
+                    self.stopped.clear()
+                    await self.answer_block(workflow.handle(error.workflow_id), "rerun", "this")
+                    continue
                 answer = self.choices.choice(["keep", "rerun"]) if is_done and "keep=" in str(error) else "rerun"
                 self.lent.add(name) if answer == "keep" else self.named.update(NAMES if name == "child" else [name])
                 self.counts[f"blocked: {answer}"] += 1

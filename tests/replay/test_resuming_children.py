@@ -78,9 +78,8 @@ async def test_an_edit_does_not_start_a_second_child_beside_a_running_one(shop, 
     async with a_node():
         assert "`carrier` differs" in await why_blocked(run)
         await run.resume(keep="order")
-        await child.send("collected")
-        assert await run.result() == "ship by hand"
-    assert shop.effects == ["charge", "ship by hand"]
+        assert await run.result() == await child.result() == "ship ups"
+    assert shop.effects == ["charge", "ship ups"]
 
 
 @pytest.mark.parametrize("broken", ["ship", "mail"])
@@ -93,6 +92,7 @@ async def test_a_child_that_is_moved_into_its_parent_blocks_it(app, shop, code, 
     run = await shop.failed(day, broken)
     code["call"] = lambda: then_mail(order.__wrapped__("dhl"))
     assert "now asks for charge in its place" in await why_blocked(await run.resume())
+    assert "keep=" not in await why_blocked(await run.resume(keep="charge"))
     assert shop.effects == []
 
 
@@ -119,3 +119,32 @@ async def test_whoever_waits_for_a_run_is_told_of_a_blocked_child_at_any_depth(s
     waiting = asyncio.create_task(nested.options(workflow_id="top")(2))
     await eventually(lambda: "workflow 'top' waits for its child 'at 0', which is BLOCKED: it uses" in caplog.text)
     waiting.cancel()
+
+
+async def test_an_answer_to_a_parent_reaches_the_child_that_is_blocked(app, shop, code, day):
+    currencies = ["usd"]
+
+    @workflow.define(name="bill")
+    async def bill():
+        await shop("charge", currencies[-1])
+        await shop("ship")
+
+    code["call"] = bill
+    run = await shop.failed(day, "ship")
+    currencies.append("USD")
+    await run.resume()
+    await eventually(lambda: workflow.find(status=workflow.BLOCKED))
+    await (await run.resume(keep="charge")).result()
+    assert shop.effects == ["ship"]
+
+
+async def test_a_fork_asks_before_it_repeats_a_child_that_was_interrupted(app, shop, code, order, day):
+    code["call"] = lambda: order("by hand")
+    run = await day.start()
+    await eventually(lambda: workflow.find(waiting_for="collected"))
+    await run.cancel()
+    await reaches(run, workflow.CANCELED)
+    code["call"] = lambda: order("ups")
+    assert "A fork would start it afresh" in await refusal(run.fork(1))
+    await (await run.fork(1, rerun="order")).result()
+    assert shop.effects == ["charge", "charge", "ship ups"]

@@ -825,3 +825,47 @@ async def test_a_call_whose_place_and_arguments_have_both_changed_blocks_the_run
     converts.clear()
     assert "now asks for pay with other arguments" in await why_blocked(await run.resume(True, keep="all"))
     assert shop.effects == []
+
+
+async def test_one_call_can_be_named_as_new_while_the_others_keep_their_results(app, shop):
+    orders = [[("b",), ("c",)]]
+
+    @workflow.define(name="billing")
+    async def billing():
+        receipts = await asyncio.gather(*(shop("charge", *order) for order in orders[-1]))
+        await shop("report")
+        return receipts
+
+    run = await shop.failed(billing, "report")
+    with pytest.raises(ValueError, match="no call has blocked"):
+        await run.resume(rerun="this")
+    orders.append([(customer, "USD") for customer in "abc"])
+    assert "(argument 1 and the number of arguments differ)" in await why_blocked(await run.resume())
+    assert "(the number of arguments differs)" in await why_blocked(await run.resume(rerun="this"))
+    assert await (await run.resume(keep="charge")).result() == ["charge a USD", "charge b", "charge c"]
+    assert shop.effects == ["charge a USD", "report"]
+
+
+@pytest.mark.parametrize("answer", ["this", "ask"])
+async def test_a_call_that_is_added_to_a_loop_does_not_take_the_next_ones_message(app, shop, answer):
+    approvers = ["manager", "cfo"]
+
+    @workflow.define(name="approval")
+    async def approval():
+        decisions = []
+        for person in approvers:
+            await shop("ask", person)
+            decisions.append(await workflow.receive("decision"))
+        return await shop("book", *decisions)
+
+    shop.broken = {"book"}
+    run = await approval.start()
+    for person in approvers:
+        await run.send("decision", f"{person}'s")
+    await reaches(run, workflow.FAILED)
+    shop.broken = set()
+    approvers.insert(0, "legal")
+    await why_blocked(await run.resume())
+    await reaches(await run.resume(rerun=answer), waiting_for="decision")
+    await run.send("decision", "legal's")
+    assert await run.result() == "book legal's manager's cfo's"
