@@ -149,6 +149,7 @@ class Carryover:
         is_lent, may_keep = False, not (found or step.is_new) and self.recovery.changed.get(name) == KEEP
         if may_keep and (found := self._to_keep(step, name)):
             found.lent = is_lent = not found.details.unfinished  # A child that goes on is this call's alone.
+            step.redefines_child = found.details.unfinished
         if found and is_lent:
             self._give(step, found.fact)
         elif found:

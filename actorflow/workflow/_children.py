@@ -69,11 +69,11 @@ class OtherRuns:
         execution, (request, wait) = self._execution, step.action
         request, reads = request._replace(options=request.options | {"workflow_id": self._id(step)}), execution.reads
         parent = self._body.row.key if wait else None
-        child_id, key, existing = await execution.engine.runs.begin(request, parent, is_same=bool(step.child_id))
+        child_id, key, existing = await execution.engine.runs.begin(request, parent, may_edit=step.redefines_child)
         if not wait:
             self._actions.record(step, Kind.RESULT, encode(Run(child_id), "a run"))
         elif existing:
-            await (self._redefine if step.child_id else self._carry_on)(existing, request)
+            await (self._redefine if step.redefines_child else self._carry_on)(existing, request)
             await self._join(step)
         else:
             self._note(step, key)

@@ -118,12 +118,11 @@ class Runs:
         return run, placed
 
     async def begin(
-        self, request: Request, parent: int | None = None, may_edit: bool = False, is_same: bool = False
+        self, request: Request, parent: int | None = None, may_edit: bool = False
     ) -> tuple[str, int, RunRow | None]:
         """Start a run. Gives its id and key, and its row if the id had been started before.
 
-        With `may_edit`, a graph that has failed may be given again with other arguments and nodes. With `is_same`,
-        the run that has this id counts as the one asked for, whatever its workflow and arguments.
+        With `may_edit`, a graph that has failed, or a child of `parent`, may be given again with other arguments.
         """
         run, placed = await self.new_run(request, parent)
         store = self.access.store
@@ -137,13 +136,16 @@ class Runs:
             outcome = await store.write_one(runs.start, run._replace(owner=None))  # This node was taken for dead.
         if not isinstance(outcome, RunRow):
             return run.id, run.key, None
-        if not (is_same or (may_edit and outcome.status == "FAILED" and await self._is_same_graph(request, outcome))):
+        if not (may_edit and await self._is_editable(request, outcome, parent)):
             require_same(request, run, outcome)
         return run.id, outcome.key, outcome
 
-    async def _is_same_graph(self, request: Request, existing: RunRow) -> bool:
-        """Whether both are graphs, and end in a node of one name."""
-        if not request.source.is_graph or request.name != existing.name:
+    async def _is_editable(self, request: Request, existing: RunRow, parent: int | None) -> bool:
+        """Whether it is that parent's child or, with no parent, a failed graph that ends in a node of the same name."""
+        if parent:
+            found = await (await self.access.open()).read(resuming.parent_of, existing.key)
+            return found is not None and found.key == parent
+        if existing.status != "FAILED" or not request.source.is_graph or request.name != existing.name:
             return False
         program: Program = await (await self.access.open()).read(runs.program, existing.code)
         return bool(json.loads(program.details)["is_graph"])

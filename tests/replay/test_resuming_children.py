@@ -148,3 +148,17 @@ async def test_a_fork_asks_before_it_repeats_a_child_that_was_interrupted(app, s
     assert "A fork would start it afresh" in await refusal(run.fork(1))
     await (await run.fork(1, rerun="order")).result()
     assert shop.effects == ["charge", "charge", "ship ups"]
+
+
+async def test_a_resume_does_not_take_over_another_run_that_has_its_childs_id(app, shop, code, order, day):
+    taken = order.options(workflow_id="taken")
+    await taken("dhl")
+    code["call"] = lambda: taken("ups")
+    run = await shop.failed(day)
+    with pytest.raises(workflow.WorkflowConflictError, match="already started with other arguments"):
+        await (await run.resume()).result()
+    code["call"] = lambda: taken("fedex")
+    await why_blocked(await run.resume())
+    with pytest.raises(workflow.WorkflowConflictError, match="already started with other arguments"):
+        await (await run.resume(keep="order")).result()
+    assert shop.effects == []
