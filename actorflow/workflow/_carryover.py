@@ -69,7 +69,7 @@ class Carryover:
         self, row: RunRow, facts: Sequence[Fact], recovery: Recovery, is_defined: Callable[[str], bool]
     ) -> None:
         self._row, self.recovery, self._is_defined = row, recovery, is_defined
-        self._draws_may_shift = recovery.draws_may_shift
+        self._draws_may_shift, self._new_calls = recovery.draws_may_shift, list(recovery.new_calls)
         heard = {fact.origin for fact in facts if fact.position > 0 and fact.kind == Kind.MESSAGE}
         carried = [fact for fact in facts if fact.position < 0]
         self.messages = deque(fact for fact in carried if fact.kind == Kind.MESSAGE and fact.origin not in heard)
@@ -145,7 +145,9 @@ class Carryover:
                 step.rival, found = found, None
         is_explained = cursor.diverged and not (cursor.lost or cursor.follows_rerun or name in self.recovery.changed)
         step.is_lost = cursor.lost = found.details.lost if found else not is_explained
-        step.is_new = not found and [name, cursor.place] in self.recovery.new_calls
+        if (not found or found.details.inserted) and [name, cursor.place] in self._new_calls:
+            self._new_calls.remove([name, cursor.place])  # A handler's calls share a place, and the answer is for one.
+            step.is_new = not found
         is_lent, may_keep = False, not (found or step.is_new) and self.recovery.changed.get(name) == KEEP
         if may_keep and (found := self._to_keep(step, name)):
             found.lent = is_lent = not found.details.unfinished  # A child that goes on is this call's alone.

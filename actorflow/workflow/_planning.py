@@ -127,7 +127,7 @@ async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
 
 async def _is_dropped_unasked(store: Store, fork: Decision, child: Child, row: RunRow) -> bool:
     """Whether a fork would repeat a child's steps, though it is neither named nor at or after the fork's step."""
-    if child.is_anew or child.entry in fork.again:
+    if child.entry in fork.again or child.entry.fact.name in fork.answers.rerun:
         return False
     entries = entries_of(await store.read(resuming.past, row))
     return any(entry.succeeded or (entry.is_call and entry.details.target) for entry in entries)

@@ -869,3 +869,23 @@ async def test_a_call_that_is_added_to_a_loop_does_not_take_the_next_ones_messag
     await reaches(await run.resume(rerun=answer), waiting_for="decision")
     await run.send("decision", "legal's")
     assert await run.result() == "book legal's manager's cfo's"
+
+
+async def test_naming_one_call_of_a_handler_as_new_does_not_let_its_others_run(app, shop):
+    alerts = ["ann"]
+
+    @workflow.define(name="job")
+    async def job():
+        try:
+            await shop("ship")
+        except ConnectionError:
+            for alert in alerts:
+                await shop("alert", alert)
+            raise
+
+    run = await shop.failed(job, "ship")
+    shop.broken, alerts[:] = {"ship"}, ["bob", "Ann"]
+    await why_blocked(await run.resume(keep="alert"))
+    for _ in range(2):  # A resume with no answer only tries it again.
+        await why_blocked(await run.resume(rerun=() if shop.effects else "this"))
+    assert shop.effects == ["alert bob"]
