@@ -186,7 +186,7 @@ class Carryover:
         elif fact.kind == Kind.BEGIN:
             step.begun = True
         elif fact.kind == Kind.STOPPED:
-            step.child_id = found.details.target
+            step.earlier_child = found.details.target
         else:
             self._give(step, fact)
 

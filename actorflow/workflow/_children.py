@@ -50,7 +50,7 @@ class OtherRuns:
     def _id(self, step: Step) -> str:
         if isinstance(action := step.action, AwaitRun):
             return action.workflow_id
-        given: str | None = step.child_id or action.request.options.get("workflow_id")
+        given: str | None = step.earlier_child or action.request.options.get("workflow_id")
         return given or f"{self._body.row.id[:400]}/{action.request.name[:64]}-{self._actions.tag(step).step_key[:16]}"
 
     def note_child(self, step: Step) -> None:

@@ -51,10 +51,7 @@ class _Planner:
         earlier = past.recovery if self._is_midway or past.row.status == "BLOCKED" else Recovery()
         answered = earlier if past.row.status == "BLOCKED" else Recovery()  # Its children may still need those answers.
         used_up = {THIS, *decision.changed}
-        keep, rerun = (
-            sorted({*before, *(word for word in now if isinstance(word, str) and word not in used_up)})
-            for before, now in ((answered.keep, decision.answers.keep), (answered.rerun, decision.answers.rerun))
-        )
+        keep, rerun = (names - used_up for names in decision.answers.names())
         retried = {call.fact.name for failure in decision.failures for call in failure.calls}
         may_differ = dict(answered.may_differ)
         new_calls = list(answered.new_calls)
@@ -63,8 +60,8 @@ class _Planner:
         elif step := past.mismatch.step:
             may_differ[step] = sorted({*may_differ.get(step, ()), *past.mismatch.arguments})
         return Recovery(
-            keep=keep,
-            rerun=rerun,
+            keep=sorted(keep.union(answered.keep)),
+            rerun=sorted(rerun.union(answered.rerun)),
             undo_answered=undo_answered or answered.undo_answered,
             changed=decision.changed,
             may_differ=may_differ,

@@ -137,7 +137,9 @@ def _needs_a_taken_id(parent: Decision, child: Child, is_fork: bool) -> bool:
     """A child whose id its parent chose is the same run again, unless that id holds a fork's own."""
     if not child.entry.details.own_key:
         return False
-    return parent.is_fork and parent.past.row.id not in child.id if is_fork else child.is_anew
+    if is_fork:
+        return parent.is_fork and parent.past.row.id not in child.id
+    return child.is_anew
 
 
 def _open_questions(family: list[_Member], undo_answered: bool) -> Iterator[str]:

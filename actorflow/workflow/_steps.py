@@ -58,8 +58,8 @@ class Step(Future):
     follows_rerun = False  # The call before it had succeeded, and has been run again.
     own_name = ""  # Its function's, whatever `name=` says.
     is_child = False
-    child_id = ""  # The child of an earlier generation that goes on as this one,
-    redefines_child = False  # which a person has said of one with another workflow or other arguments.
+    earlier_child = ""  # The id of the child of an earlier generation that goes on as this one.
+    redefines_child = False  # A person has kept that child, though its workflow or arguments differ.
     drawn: frozenset[int] = frozenset()  # Which of its arguments look like values of `now()`, `random()` or `uuid4()`.
     change: Callable[[Fact], str | None] | None = None  # Says how it differs from an earlier call.
 
