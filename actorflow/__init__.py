@@ -6,12 +6,12 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from actorflow import actor, exceptions, runtime_context
-from actorflow._core.api import cancel, get, kill, put, remote, wait
-from actorflow._core.classes import method
-from actorflow._core.context import available_resources, cluster_resources, get_gpu_ids, get_runtime_context, nodes
-from actorflow._core.handles import get_actor
-from actorflow._core.objects import ObjectRef
-from actorflow._core.streams import ObjectRefGenerator
+from actorflow._api.classes import method
+from actorflow._api.context import available_resources, cluster_resources, get_gpu_ids, get_runtime_context, nodes
+from actorflow._api.core import cancel, get, kill, put, remote, wait
+from actorflow._api.handles import get_actor
+from actorflow._execution.streams import ObjectRefGenerator
+from actorflow._model.objects import ObjectRef
 from actorflow._start import Node, init, is_initialized, shutdown
 from actorflow._version import __version__
 

@@ -7,9 +7,9 @@ import sys
 from contextlib import suppress
 from typing import Any
 
-from actorflow._cluster.access import POLL, Access
-from actorflow._core.node import LocalNode
+from actorflow._node.node import LocalNode
 from actorflow._store import location
+from actorflow._store.connection import POLL, StoreConnection
 from actorflow.exceptions import StoreError
 
 
@@ -32,15 +32,15 @@ class _Adoption:
         # A database that the application uses too is made ready now, before its own transactions can be in the way.
         shared = bool(workflows) and location.is_shared(url)
         scheduled = node.settings.adopt and any(workflow._schedule for workflow in workflows)
-        if not await node.part(Access).existing(create=shared or scheduled) or not node.settings.adopt:
+        if not await node.part(StoreConnection).existing(create=shared or scheduled) or not node.settings.adopt:
             return
         from actorflow.workflow._bridge import load_part
 
         if wants_runs:
-            await (await load_part(node, "actorflow.workflow._upkeep", "Upkeep")).start()
+            await (await load_part(node, "actorflow.workflow._engine.cron_scheduler", "CronScheduler")).start()
             self._runs = True
         if classes:
-            await (await load_part(node, "actorflow._durable.keeper", "Keeper")).ready()
+            await (await load_part(node, "actorflow._durable.activations", "ActivationTable")).ready()
             self._actors = True
 
     async def keep_trying(self) -> None:

@@ -10,26 +10,27 @@ from collections.abc import Awaitable
 from contextlib import suppress
 
 from actorflow._cluster.directory import Directory
-from actorflow._cluster.pruning import keep_pruning
-from actorflow._core import decimals, runtime
-from actorflow._core.node import LocalNode, Settings
+from actorflow._manager.pruning import keep_pruning
+from actorflow._model import runtime
+from actorflow._node.node import LocalNode, Settings
 from actorflow._store import location
+from actorflow._system import decimals
 from actorflow.exceptions import NoClusterError
 
 
 def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
     if settings.joined:  # Before the node, whose watchdog would take a slow import for a blocked loop.
-        from actorflow._cluster.team import Team
+        from actorflow._cluster.job_peers import JobPeers
     decimals.capture()
     node = LocalNode(settings, node_id)
     node.directory = Directory(node)
     runtime.active = node
     if settings.joined:
-        node.part(Team)
+        node.part(JobPeers)
     if settings.executor:
-        from actorflow._core.executors import ExecutorHost
+        from actorflow._execution.executors import ExecutorBackend
 
-        node.part(ExecutorHost)
+        node.part(ExecutorBackend)
     if settings.retention is not None:
         node.spawn(keep_pruning(node, settings.retention))
     return node
@@ -52,9 +53,9 @@ async def or_close(node: LocalNode, starting: Awaitable[None]) -> None:
 
 
 async def _join(node: LocalNode) -> None:
-    from actorflow._cluster.team import Team
+    from actorflow._cluster.job_peers import JobPeers
 
-    if not await node.part(Team).enter():
+    if not await node.part(JobPeers).enter():
         raise NoClusterError(f"no node is running on {location.shown(node.settings.storage)}; run `actorflow start`")
 
 

@@ -8,10 +8,11 @@ from collections.abc import Mapping
 from concurrent.futures import Executor
 from typing import Any
 
-from actorflow._core import options as opts
-from actorflow._core import runtime, symlinks
-from actorflow._core.node import Settings
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._node.node import Settings
 from actorflow._store import location
+from actorflow._system import symlinks
 
 Storage = str | os.PathLike[str]
 # Ray's options that ask for what already holds.
@@ -50,7 +51,7 @@ def settings_from(
         opts.seconds("placement_timeout", placement_timeout),
     )
     if executor is not None:
-        from actorflow._core.executors import require_executor
+        from actorflow._execution.executors import require_executor
 
         require_executor(executor)
         if job.runtime_env:

@@ -12,13 +12,13 @@ from contextlib import suppress
 from typing import Any, NoReturn, Self
 
 from actorflow import _adoption
-from actorflow._cluster import sigterm
-from actorflow._core import options as opts
-from actorflow._core import runtime
-from actorflow._core.node import LocalNode
 from actorflow._hosting import Background, close_node, open_node, or_close
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._node.node import LocalNode
 from actorflow._settings import Storage, settings_from
 from actorflow._store import location
+from actorflow._system import sigterm
 from actorflow.exceptions import NoClusterError
 
 _lock = threading.RLock()

@@ -13,12 +13,13 @@ from contextlib import suppress
 from typing import Any, Self
 
 from actorflow import _settings, _start
-from actorflow._cluster.contexts import launch_variables, launched_with
-from actorflow._core import janitor, runtime
-from actorflow._core import options as opts
-from actorflow._core.context import nodes
-from actorflow._core.node import LocalNode, Settings
+from actorflow._api.context import nodes
+from actorflow._manager.contexts import launch_variables, launched_with
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._node.node import LocalNode, Settings
 from actorflow._store import location
+from actorflow._system import janitor
 from actorflow.exceptions import NodeDiedError
 
 __all__ = ["Cluster", "ClusterNode"]
@@ -150,7 +151,7 @@ class Cluster:
 
 def main() -> None:
     """A node's process."""
-    from actorflow._cluster import manager
+    from actorflow._manager import main
 
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
 
@@ -158,4 +159,4 @@ def main() -> None:
         with open(descriptor, "w") as answer:
             answer.write(node_id)
 
-    manager.run(launched_with()[0], None, announce)
+    main.run(launched_with()[0], None, announce)

@@ -1,5 +1,5 @@
 """Where the calling code runs."""
 
-from actorflow._core.context import RuntimeContext, get_runtime_context
+from actorflow._api.context import RuntimeContext, get_runtime_context
 
 __all__ = ["RuntimeContext", "get_runtime_context"]

@@ -8,12 +8,12 @@ import os
 import time
 from typing import TYPE_CHECKING, Any
 
-from actorflow._core import observing, runtime
-from actorflow._core.calls import CREATE, TASK, Call
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import Failure, unpack
-from actorflow._core.output import Printed
 from actorflow._format.errors import describe
+from actorflow._model import observing, runtime
+from actorflow._model.calls import CREATE, TASK, Call
+from actorflow._model.objects import Failure, unpack
+from actorflow._node.node import LocalNode
+from actorflow._system.output import Printed
 from actorflow._version import __version__
 from actorflow.exceptions import SerializationError
 
@@ -27,9 +27,9 @@ _BUCKETS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10, 60, 300, 3600, 86400, 604800
 
 
 def _kind(call: Call) -> str:
-    if call.plan.kind == CREATE:
+    if call.spec.kind == CREATE:
         return "actor"
-    return "step" if call.tag else "task" if call.plan.kind == TASK else "method"
+    return "step" if call.tag else "task" if call.spec.kind == TASK else "method"
 
 
 class _Metrics(observing.Observer):
@@ -50,15 +50,15 @@ class _Metrics(observing.Observer):
 
     def call_began(self, call: Call) -> None:
         self._since[call] = time.monotonic()
-        self._began.labels(call.plan.name, _kind(call)).inc()
+        self._began.labels(call.spec.name, _kind(call)).inc()
 
     def call_retried(self, call: Call, failure: Failure) -> None:
-        self._retries.labels(call.plan.name, _kind(call)).inc()
+        self._retries.labels(call.spec.name, _kind(call)).inc()
 
     def call_ended(self, call: Call) -> None:
         if (since := self._since.pop(call, None)) is not None:
             outcome = "ok" if _failure(call) is None else "error"
-            self._calls.labels(call.plan.name, _kind(call), outcome).observe(time.monotonic() - since)
+            self._calls.labels(call.spec.name, _kind(call), outcome).observe(time.monotonic() - since)
 
     def run_left(self, body: Any, finish: Any) -> None:
         if finish:
@@ -102,7 +102,7 @@ class _Spans(observing.Observer):
         if tag := call.tag:
             parent = parent or self._of_runs.get((tag.run, tag.epoch))
             facts = {"workflow_id": tag.workflow_id, "step_key": tag.step_key}
-        call.trace = self._begin(call, f"{_kind(call)} {call.plan.name}", parent, **facts)
+        call.trace = self._begin(call, f"{_kind(call)} {call.spec.name}", parent, **facts)
 
     def call_retried(self, call: Call, failure: Failure) -> None:
         if span := self._open.get(call):
@@ -192,7 +192,7 @@ class RunLogHandler(logging.Handler):
         node, within = runtime.active, runtime.scope.get()
         if not (tag := getattr(within, "tag", None)) or not isinstance(node, LocalNode) or node.settings.manager:
             return
-        from actorflow.workflow._engine import Engine
+        from actorflow.workflow._engine.engine import Engine
 
         try:
             text = self.format(record).encode(errors="backslashreplace").decode()

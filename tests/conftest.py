@@ -37,7 +37,7 @@ def clean_slate(tmp_path, monkeypatch):
     try:
         for process in started_processes():
             with suppress(psutil.Error):
-                if "actorflow._cluster.manager" in " ".join(process.cmdline()):  # It is meant to outlive its script.
+                if "actorflow._manager.main" in " ".join(process.cmdline()):  # It is meant to outlive its script.
                     process.terminate()
         until(lambda: not started_processes(), 20)
         until(lambda: not os.listdir(scratch), 10)

@@ -6,9 +6,10 @@ from contextlib import closing
 
 from support import until
 
-from actorflow._store import location, nodes, queries
-from actorflow._store.database import open_database
-from actorflow._store.sql import Tx
+from actorflow._store import location
+from actorflow._store.driver.database import open_database
+from actorflow._store.driver.sql import Tx
+from actorflow._store.queries import lookups, nodes
 
 # For scripts: a step notes that it ran, and waits for the test to let it go on.
 PRELUDE = """
@@ -53,7 +54,7 @@ def sql(statement, *values, url=None):
 
 
 def row_of(workflow_id, url=None):
-    row = read(queries.look_up, workflow_id, url=url)
+    row = read(lookups.look_up, workflow_id, url=url)
     return None if isinstance(row, Exception) else row
 
 
@@ -63,7 +64,7 @@ def reaches(workflow_id, status, timeout=60, url=None):
 
 
 def live(*roles, url=None):
-    return [node for node in (read(nodes.census, url=url) or [[]])[0] if node.role in roles]
+    return [node for node in (read(nodes.list_nodes, url=url) or [[]])[0] if node.role in roles]
 
 
 def kill_managers():

@@ -14,11 +14,11 @@ from typing import Annotated, Any, NoReturn
 import typer
 
 import actorflow as af
-from actorflow._core import decimals
 from actorflow._display import duration as duration
 from actorflow._display import elapsed as elapsed
 from actorflow._display import to_json
 from actorflow._format.errors import describe, printable
+from actorflow._system import decimals
 from actorflow.exceptions import ActorflowError
 
 Storage = Annotated[

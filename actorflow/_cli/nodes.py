@@ -13,7 +13,7 @@ import typer
 
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage
-from actorflow._core.options import new_path
+from actorflow._model.options import new_path
 from actorflow._store import location
 from actorflow._store.records import moment
 
@@ -47,9 +47,9 @@ def start(
     storage: Storage = None,
 ) -> None:
     """Start a node on a store. It runs until `actorflow stop`, and takes up the runs whose manager is gone."""
-    from actorflow._core.executors import Factory
-    from actorflow._core.resources import find_gpus
+    from actorflow._execution.executors import Factory
     from actorflow._settings import settings_from
+    from actorflow._system.machine import find_gpus
 
     if port and not host:
         raise typer.BadParameter("nothing listens on a port without --host", param_hint="--port")
@@ -71,8 +71,8 @@ def start(
         settings = dataclasses.replace(settings, role="server", temp_dir=temp_dir and new_path("--temp-dir", temp_dir))
         reach = (host, port) if host else None
         settings = dataclasses.replace(settings, gpus=tuple(find_gpus(num_gpus)), address=reach, executor=factory)
-        from actorflow._cluster import launcher, manager
-        from actorflow._store.database import open_database
+        from actorflow._manager import client, main
+        from actorflow._store.driver.database import open_database
 
         open_database(settings.storage, create=True)
         with suppress(OSError):  # A container may have no home to write in.
@@ -85,9 +85,9 @@ def start(
 
         module = app and app.removesuffix(".py").replace(os.sep, ".")
         if block:
-            manager.run(settings, module, announce)
+            main.run(settings, module, announce)
         else:
-            announce(launcher.start_manager(settings, module))
+            announce(client.start_manager(settings, module))
 
 
 @app.command()
@@ -101,7 +101,7 @@ def stop(
         from actorflow._cluster.survey import live_nodes, note_stop
 
         live = common.ask(live_nodes)
-        from actorflow._cluster.launcher import managers_here
+        from actorflow._manager.client import managers_here
 
         managers = managers_here(live)
         ids, deadline = [manager.id for manager in managers], time.monotonic() + _STOP_PATIENCE
@@ -139,9 +139,11 @@ def status(as_json: Json = False, storage: Storage = None) -> None:
         if as_json:
             return common.print_json({"storage": where, "nodes": nodes})
         print(common.cell(f"Store: {where}"))
-        from actorflow._core.dispatcher import spell
+        from actorflow._node.dispatcher import describe_amounts
 
-        rows = [(n["id"], n["role"], n["host"], n["pid"], n["started_at"], spell(n["resources"])) for n in nodes]
+        rows = [
+            (n["id"], n["role"], n["host"], n["pid"], n["started_at"], describe_amounts(n["resources"])) for n in nodes
+        ]
         common.print_table(("NODE", "ROLE", "HOST", "PID", "STARTED", "RESOURCES"), rows) if rows else print(
             "No node is running."
         )
@@ -152,7 +154,7 @@ def status(as_json: Json = False, storage: Storage = None) -> None:
 def upgrade(storage: Storage = None) -> None:
     """Make or migrate the store's tables now. Any node does so when it first opens the store."""
     with common.errors_reported():
-        from actorflow._store.database import FORMAT, open_database
+        from actorflow._store.driver.database import FORMAT, open_database
 
         open_database(url := location.locate(storage or common.storage_before_command), create=True)
         print(common.cell(f"The store at {location.shown(url)} has format {FORMAT}."))

@@ -11,9 +11,9 @@ import typer
 import actorflow as af
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage, ask, fail
-from actorflow._core import options as opts
 from actorflow._display import gist, parse_since
 from actorflow._format.errors import printable
+from actorflow._model import options as opts
 from actorflow._store.records import ENDED, Topic
 from actorflow.exceptions import WorkflowError
 
@@ -163,7 +163,7 @@ def resume(
     if bool(ids) == everything or (include_failed and not everything):
         fail("give the ids of the runs to resume, or else --all (and with it, if you wish, --include-failed)", 2)
     with common.node(storage, log_to_driver=not as_json):
-        from actorflow.workflow._answers import answers
+        from actorflow.workflow._replay.answers import answers
 
         given = answers(retry_failed, _steps(keep), _steps(rerun), strict=len(set(ids or ())) == 1)
         wanted = ["RESUMABLE", *["FAILED"] * include_failed]
@@ -197,7 +197,7 @@ def logs(
     import json
 
     with common.reader(storage):
-        from actorflow._store.queries import output
+        from actorflow._store.queries.lookups import output
 
         after = -1
         while lines := ask("watch", Topic.OUTPUT, output, _id(workflow_id), (after,), None if follow else 0):
@@ -289,7 +289,7 @@ def fork(
 ) -> None:
     """Start a new run that keeps the results before a step, and print its id."""
     with common.node(storage, log_to_driver=False):
-        from actorflow.workflow._answers import answers
+        from actorflow.workflow._replay.answers import answers
 
         given = answers(False, _steps(keep), _steps(rerun))
         forked = ask("fork", _id(workflow_id), from_step, new_id and _id(new_id), given)
@@ -324,7 +324,7 @@ def prune(
 ) -> None:
     """Delete the runs that ended long ago, and durable actors' replies of the same age."""
     with common.reader(storage):
-        from actorflow._cluster.pruning import prune
+        from actorflow._manager.pruning import prune
 
         count = ask(prune, common.duration(older_than))
         common.print_json({"deleted": count}) if as_json else print(f"Deleted {count} runs.")

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from actorflow._cluster.access import Access
 from actorflow._cluster.links import Links
-from actorflow._core.calls import Call
-from actorflow._core.names import Found, Key
-from actorflow._core.node import LocalNode
-from actorflow._core.peer import Peer
+from actorflow._model.calls import Call
+from actorflow._node.names import Found, Key
+from actorflow._node.node import LocalNode
+from actorflow._store.connection import StoreConnection
+from actorflow._transport.peer import Peer
 from actorflow.exceptions import NodeDiedError
 
 
@@ -27,10 +27,10 @@ class Directory:
     async def keeper(self) -> Peer | None:
         if not self._node.settings.detach:
             return None
-        from actorflow._cluster.contexts import Context
+        from actorflow._manager.contexts import Context
 
-        await self._node.part(Access).open()
-        from actorflow._cluster.launcher import Launcher
+        await self._node.part(StoreConnection).open()
+        from actorflow._manager.client import Launcher
 
         _, node_id = await self._node.part(Launcher).attach(Context.here(self._node.settings), wait=True)
         return (await self._node.part(Links).to(node_id or "")).peer
@@ -39,9 +39,9 @@ class Directory:
         return key[0] == self._node.job.id and not self._node.settings.joined
 
     async def find(self, key: Key) -> Found | None:
-        if self._is_private(key) or not (store := await self._node.part(Access).existing()):
+        if self._is_private(key) or not (store := await self._node.part(StoreConnection).existing()):
             return None
-        from actorflow._store import nodes
+        from actorflow._store.queries import nodes
 
         if (holder := await store.read(nodes.holder, *key)) and holder.id != self._node.node_id:
             with suppress(NodeDiedError):
@@ -51,12 +51,12 @@ class Directory:
     async def register(self, key: Key | None, detached: bool) -> bool:
         if not (detached or self._node.settings.joined):
             return key is None or await self.find(key) is None
-        await self._node.part(Access).open()
-        from actorflow._cluster.member import Member
-        from actorflow._store import nodes
+        await self._node.part(StoreConnection).open()
+        from actorflow._manager.membership import Membership
+        from actorflow._store.queries import nodes
 
         await self._node.part(Links).listen()
-        store = await self._node.part(Member).join()
+        store = await self._node.part(Membership).join()
         if key is None:
             return True
         if taken := await store.write(nodes.take_name, *key, self._node.node_id):
@@ -64,8 +64,8 @@ class Directory:
         return taken
 
     def unregister(self, key: Key) -> None:
-        if key in self._registered and (store := self._node.part(Access).store):
-            from actorflow._store import nodes
+        if key in self._registered and (store := self._node.part(StoreConnection).store):
+            from actorflow._store.queries import nodes
 
             self._registered.discard(key)
             store.send(nodes.drop_name, (*key, self._node.node_id))

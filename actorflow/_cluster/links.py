@@ -9,18 +9,18 @@ from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Any
 
-from actorflow._cluster import tls
-from actorflow._cluster.access import Access
-from actorflow._core.calls import Call, service_call
-from actorflow._core.janitor import private, socket_path
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import Failure, value_of
-from actorflow._core.output import Printed
-from actorflow._core.peer import OUTPUT, PULSE, READY, Peer
 from actorflow._format.naming import PYTHON
+from actorflow._model.calls import Call, service_call
+from actorflow._model.objects import Failure, value_of
+from actorflow._node.node import LocalNode
+from actorflow._store.connection import StoreConnection
 from actorflow._store.records import NodeRow
+from actorflow._system.janitor import private, socket_path
+from actorflow._system.output import Printed
+from actorflow._transport import tls
+from actorflow._transport.link import Link, Message
+from actorflow._transport.peer import HEARTBEAT, OUTPUT, READY, Peer
 from actorflow._version import __version__
-from actorflow._wire.link import Link, Message
 from actorflow.exceptions import NodeDiedError
 
 _KIND = "link"
@@ -54,7 +54,7 @@ class Connection:
         self.handlers: dict[int, Callable[..., object]] = {
             READY: self._on_ready,
             OUTPUT: lambda *printed: self.node.print(Printed(*printed)),
-            PULSE: lambda: None,
+            HEARTBEAT: lambda: None,
         }
         self._why = "is gone, or the link to it was lost"
         self.link.send((READY, self.node.node_id, __version__, PYTHON, not self.node.settings.role, os.getpid()))
@@ -95,7 +95,7 @@ class Connection:
         self.link.abort()
 
     def beat(self, lease: float) -> None:
-        self.link.send((PULSE,))
+        self.link.send((HEARTBEAT,))
         self.link.silence += 1
         if self.local and self.link.silence > 2 and (self.is_script or not _is_stopped(self.pid)):
             self.link.silence = 0  # A unix socket is never cut, so it is only busy, or held in a debugger.
@@ -136,11 +136,11 @@ def _is_stopped(pid: int) -> bool:
 
 class Links:
     def __init__(self, node: LocalNode) -> None:
-        self.node, self._access = node, node.part(Access)
+        self.node, self._access = node, node.part(StoreConnection)
         self.connections: set[Connection] = set()
         self._server: asyncio.Future[asyncio.Server] | None = None
         self._door: socket.socket | None = None
-        self._strangers = tls.Strangers(node)
+        self._strangers = tls.PendingHandshakes(node)
         self._keys: tls.Keys | None = None
         self._beat: asyncio.TimerHandle | None = None
 
@@ -171,7 +171,7 @@ class Links:
 
     async def _tls(self) -> tls.Keys:
         if not self._keys:
-            from actorflow._store.database import read_settings
+            from actorflow._store.driver.database import read_settings
 
             store = await self._access.open()
             secret = (await store.read(read_settings))["secret"]
@@ -208,9 +208,9 @@ class Links:
         """The address of a server on the node's machine, which passes connections on."""
         rows = [near] if near else []
         if not (near and near.details.get("address")) and (store := await self._access.existing()):
-            from actorflow._store import nodes
+            from actorflow._store.queries import nodes
 
-            live = (await store.read(nodes.census))[0]
+            live = (await store.read(nodes.list_nodes))[0]
             near = near or next((row for row in live if row.id == node_id), None)
             rows = [row for row in live if near and row.host == near.host and row.details.get("address")]
             rows.sort(key=lambda row: not near or row.id != near.details.get("manager"))

@@ -13,8 +13,8 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 
-from actorflow._core.node import LocalNode
-from actorflow._core.options import RuntimeEnv
+from actorflow._model.options import RuntimeEnv
+from actorflow._node.node import LocalNode
 
 SIZE_LIMIT = 100 << 20
 _LEFT_OUT = {".git", ".actorflow", "__pycache__"}

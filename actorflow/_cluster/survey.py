@@ -7,12 +7,12 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from actorflow._cluster.access import Access
 from actorflow._cluster.links import Links
-from actorflow._cluster.remote import RemoteActor
-from actorflow._core.calls import Call
-from actorflow._core.node import LocalNode
-from actorflow._core.worker import Worker
+from actorflow._cluster.remote_node import RemoteActor
+from actorflow._execution.worker import Worker
+from actorflow._model.calls import Call
+from actorflow._node.node import LocalNode
+from actorflow._store.connection import StoreConnection
 from actorflow._store.records import NodeRow
 from actorflow.exceptions import NodeDiedError
 
@@ -20,17 +20,17 @@ _PATIENCE = 5.0
 
 
 async def live_nodes(node: LocalNode) -> list[NodeRow]:
-    if not (store := await node.part(Access).existing()):
+    if not (store := await node.part(StoreConnection).existing()):
         return []
-    from actorflow._store import nodes
+    from actorflow._store.queries import nodes
 
-    return (await store.read(nodes.census))[0]
+    return (await store.read(nodes.list_nodes))[0]
 
 
 async def note_stop(node: LocalNode, node_ids: list[str]) -> None:
-    from actorflow._store import nodes
+    from actorflow._store.queries import nodes
 
-    await (await node.part(Access).open()).write(nodes.note_stop, node_ids)
+    await (await node.part(StoreConnection).open()).write(nodes.note_stop, node_ids)
 
 
 def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:
@@ -67,8 +67,8 @@ async def actors(node: LocalNode) -> list[dict[str, Any]]:
 
 
 async def durable_classes(node: LocalNode, most: int = 1 << 62) -> list[tuple[str, int, int]]:
-    if not (store := await node.part(Access).existing()):
+    if not (store := await node.part(StoreConnection).existing()):
         return []
-    from actorflow._store import overview
+    from actorflow._store.queries import overview
 
     return await store.read(overview.durable_classes, most)

@@ -9,11 +9,11 @@ from contextlib import suppress
 from hashlib import sha256
 from typing import Any, NamedTuple
 
-from actorflow._core.objects import Failure, Outcome, unpack
-from actorflow._store import actors
-from actorflow._store.actors import Address
+from actorflow._model.objects import Failure, Outcome, unpack
+from actorflow._store.driver.sql import Tx
+from actorflow._store.queries import actors
+from actorflow._store.queries.actors import Address
 from actorflow._store.records import GIVEN_KEY, PASSING_KEY, RUN_DIGITS, STEP_KEY
-from actorflow._store.sql import Tx
 from actorflow.workflow._stored import encode
 
 _WHAT = "the record of an inner call"

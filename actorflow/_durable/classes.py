@@ -12,22 +12,23 @@ from contextvars import ContextVar
 from types import MethodType
 from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 
-from actorflow._core import options as opts
-from actorflow._core import runtime, waiting
-from actorflow._core.calls import TASK, Call, Code, Plan, new_call
-from actorflow._core.functions import Checker, submit
-from actorflow._core.handles import HandleMethod, MethodInfo, methods_of
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE, ObjectRef, value_of
+from actorflow._api.functions import Checker, submit
+from actorflow._api.handles import HandleMethod, MethodInfo, methods_of
 from actorflow._durable.contents import contents_of
 from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, serving
+from actorflow._execution import waiting
 from actorflow._format.naming import ClassDefinition, Definition
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.calls import TASK, Call, CallSpec, Code, new_call
+from actorflow._model.objects import NONE, ObjectRef, value_of
+from actorflow._node.node import LocalNode
 from actorflow._store.records import GIVEN_KEY
 from actorflow.workflow._bridge import refuse_in_transaction
 
 T = TypeVar("T")
 if TYPE_CHECKING:
-    from actorflow._core.handles import ActorHandle as _Handle  # So that `af.actor.typed` takes these too.
+    from actorflow._api.handles import ActorHandle as _Handle  # So that `af.actor.typed` takes these too.
 else:
     _Handle = Generic
 
@@ -42,7 +43,7 @@ class DurableClass(ClassDefinition, Generic[T]):
     """A class whose instances are found by key: `Class.get(key).method.remote(...)`."""
 
     _caches = (*Definition._caches, "_plans")
-    _plans: dict[str, tuple[Plan, Checker, Terms]] | None = None
+    _plans: dict[str, tuple[CallSpec, Checker, Terms]] | None = None
 
     def __init__(self, cls: type[T], name: str | None) -> None:
         if not inspect.isclass(cls):
@@ -79,12 +80,12 @@ class DurableClass(ClassDefinition, Generic[T]):
         instance = restoring.get()
         return MethodType(getattr(type(instance), method), instance) if method else instance
 
-    def _plan(self, method: str) -> tuple[Plan, Checker, Terms]:
+    def _plan(self, method: str) -> tuple[CallSpec, Checker, Terms]:
         plans = self._plans = self._plans or {}
         if method not in plans:
             label, info = f"{self.name}.{method}", self._methods.get(method, MethodInfo())
             options = opts.Options(mode="loop", is_async=True, max_retries=1)
-            plan = Plan(TASK, Code(functools.partial(_relay, self, method)), label, options)
+            plan = CallSpec(TASK, Code(functools.partial(_relay, self, method)), label, options)
             terms = Terms(timeout=info.given.get("timeout") or Terms().timeout)
             plans[method] = plan, Checker(label, info.signature), terms
         return plans[method]
@@ -193,7 +194,7 @@ class DurableMethod(HandleMethod):
         await self._send(node, terms, call, within).on_disk()
         return call.ref
 
-    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Plan, Terms]:
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[CallSpec, Terms]:
         plan, checker, terms = self._handle._class._plan(self._name)
         checker.check(args, kwargs)
         refuse_in_transaction()
@@ -233,14 +234,14 @@ def _joins(outer: Visit, visit: Visit) -> bool:
     return False
 
 
-def _from_worker(plan: Plan, key: str, terms: Terms, call: Call) -> ObjectRef[Any]:
+def _from_worker(plan: CallSpec, key: str, terms: Terms, call: Call) -> ObjectRef[Any]:
     """Its refs go nested, so that the node passes it on without waiting for them, in the order sent."""
     args, kwargs = value_of(call.args)
     return submit(plan, None, (key, terms, call.deps, *args), kwargs)  # type: ignore[no-any-return]
 
 
 def is_durable_call(call: Call) -> bool:
-    return getattr(call.plan.code and call.plan.code._target, "func", None) is _relay
+    return getattr(call.spec.code and call.spec.code._target, "func", None) is _relay
 
 
 async def _relay(
@@ -251,7 +252,7 @@ async def _relay(
     task: Any = runtime.scope.get()
     if terms.is_step and not terms.call_key:
         terms = terms._replace(call_key=key_of_step(task.tag.run, task.tag.step_key))
-    call = new_call(task.plan, args, kwargs)
+    call = new_call(task.spec, args, kwargs)
     call.deps = deps or call.deps
     visit = Visit(cls, key, method, terms, call)
     if task.trail:

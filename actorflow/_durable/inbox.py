@@ -12,16 +12,16 @@ from collections.abc import Iterator, Sequence
 from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
-from actorflow._cluster.access import POLL, Access
-from actorflow._core.calls import Call
-from actorflow._core.objects import NONE, Failure, ObjectRef, Outcome
 from actorflow._durable import requests
 from actorflow._durable.requests import Request
 from actorflow._durable.visits import Desk, Terms, Visit
-from actorflow._store import actors
-from actorflow._store.actors import Address, Posted, Posting, Reply, Waiting
+from actorflow._model.calls import Call
+from actorflow._model.objects import NONE, Failure, ObjectRef, Outcome
+from actorflow._store.connection import POLL, StoreConnection
+from actorflow._store.driver.store import Store
+from actorflow._store.queries import actors
+from actorflow._store.queries.actors import Address, Posted, Posting, Reply, Waiting
 from actorflow._store.records import GIVEN_KEY, MADE_UP_KEY, Topic, new_key
-from actorflow._store.store import Store
 from actorflow.exceptions import NodeDiedError, StoreError, TaskCancelledError
 from actorflow.workflow._stored import as_payload, freeze, stored_error
 
@@ -47,9 +47,9 @@ def reply_of(outcome: Outcome) -> Reply:
 
 
 class Inbox:
-    def __init__(self, access: Access, store: Store, desk: Desk) -> None:
+    def __init__(self, access: StoreConnection, store: Store, desk: Desk) -> None:
         self._node, self._store, self._desk = access.node, store, desk
-        self._pulse = access.pulse(Topic.REPLIES)
+        self._subscription = access.subscribe(Topic.REPLIES)
         self._awaited: dict[int, list[Visit]] = {}
         self._later: list[tuple[float, int, Visit]] = []  # A heap of those that are not due yet.
         self._withdrawing: dict[Address, ObjectRef[None]] = {}  # Each is done once its withdrawal is on disk.
@@ -62,7 +62,7 @@ class Inbox:
         return self._last_at
 
     def _prepare(self, visit: Visit, due_at: float | None = None) -> tuple[Posting, Request]:
-        terms, args = visit.terms, freeze(visit.args, visit.call.plan.an_argument)
+        terms, args = visit.terms, freeze(visit.args, visit.call.spec.an_argument)
         request = Request(visit.method, terms.delay, terms.timeout, visit.waiting(), args, visit.origin)
         call_key = terms.call_key or MADE_UP_KEY + os.urandom(12).hex()
         visit.sent, visit.outer = True, None
@@ -126,16 +126,16 @@ class Inbox:
         else:
             self._desk.deadlines.pop(visit, None)
             heapq.heappush(self._later, (outcome.due_at or 0, id(visit), visit))
-        return self._pulse.ring() if (outcome.due_at or 0) <= self._store.now() + POLL else None
+        return self._subscription.ring() if (outcome.due_at or 0) <= self._store.now() + POLL else None
 
     def work(self) -> Iterator[Visit]:
         yield from (visit for visits in self._awaited.values() for visit in visits)
         yield from (visit for due_at, _, visit in self._later[:1] if due_at <= self._store.now())
 
     async def _collect(self) -> None:
-        with closing(self._pulse):
+        with closing(self._subscription):
             while True:
-                await self._pulse.wait(self._later[0][0] - self._store.now() if self._later else POLL)
+                await self._subscription.wait(self._later[0][0] - self._store.now() if self._later else POLL)
                 began = time.monotonic()
                 self._note_due()
                 if self._awaited:

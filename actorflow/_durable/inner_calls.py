@@ -17,18 +17,18 @@ from contextlib import suppress
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
-from actorflow._core import runtime
-from actorflow._core.objects import Failure, Outcome, unpack
 from actorflow._durable.call_records import Attempt, Origin, Record, digest_of, key_within, refusal, refusal_in, saving
 from actorflow._durable.review import Past
 from actorflow._format.fingerprint import fingerprint
-from actorflow._store.actors import Address
-from actorflow._store.sql import Tx
+from actorflow._model import runtime
+from actorflow._model.objects import Failure, Outcome, unpack
+from actorflow._store.driver.sql import Tx
+from actorflow._store.queries.actors import Address
 from actorflow.workflow._stored import as_payload
 
 if TYPE_CHECKING:
     from actorflow._durable.visits import Visit
-    from actorflow._store.store import Store
+    from actorflow._store.driver.store import Store
 
 _INDIRECT = range(10**8, 9 * 10**8)  # Where an attempt's indirect numbers may begin. A record's has nine digits.
 

@@ -6,10 +6,10 @@ from typing import NamedTuple
 
 from actorflow._durable.call_records import Origin, Record
 from actorflow._durable.visits import Link, key_of_step
-from actorflow._store import actors, journal, queries
-from actorflow._store.actors import Address, Posted, Posting
+from actorflow._store.driver.sql import Tx
+from actorflow._store.queries import actors, journal, lookups
+from actorflow._store.queries.actors import Address, Posted, Posting
 from actorflow._store.records import RUN_DIGITS, STEP_KEY
-from actorflow._store.sql import Tx
 from actorflow.exceptions import NodeDiedError
 from actorflow.workflow._stored import decode, encode
 
@@ -95,7 +95,7 @@ def withdraw_if_unwanted(tx: Tx, address: Address) -> bool:
 
 def _is_catching_up(tx: Tx, maker: Maker) -> bool:
     """Whether the run has lost the owner that posted the call, and a live node is to take it up."""
-    row = None if maker.epoch is None else queries.standing(tx, [maker.run]).get(maker.run)
+    row = None if maker.epoch is None else lookups.standing(tx, [maker.run]).get(maker.run)
     return bool(row and row.status == "RUNNING" and (row.owner is None or row.epoch != maker.epoch))
 
 

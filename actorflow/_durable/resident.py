@@ -11,24 +11,25 @@ from collections.abc import Callable, Sequence
 from types import CoroutineType
 from typing import TYPE_CHECKING
 
-from actorflow._core import decimals, runtime
-from actorflow._core.calls import Call
-from actorflow._core.objects import NONE, Failure, Outcome, pack, unpack
 from actorflow._durable import call_records, requests, review
 from actorflow._durable.inbox import reply_of, visit_of
 from actorflow._durable.inner_calls import InnerCalls, Trail
 from actorflow._durable.state import Loaded
 from actorflow._durable.visits import DELETE, Visit, serving
 from actorflow._format.errors import describe, printable
-from actorflow._store import actors
-from actorflow._store.actors import Address, Commit, Known, Posted
-from actorflow._store.records import GIVEN_KEY, patient
-from actorflow._store.sql import Tx
+from actorflow._model import runtime
+from actorflow._model.calls import Call
+from actorflow._model.objects import NONE, Failure, Outcome, pack, unpack
+from actorflow._store.driver.sql import Tx
+from actorflow._store.queries import actors
+from actorflow._store.queries.actors import Address, Commit, Known, Posted
+from actorflow._store.records import GIVEN_KEY, waits_for_store
+from actorflow._system import decimals
 from actorflow.exceptions import ActorDiedError, CallCycleError, NodeDiedError, StoreError, TaskCancelledError
 from actorflow.workflow._stored import as_payload, frozen
 
 if TYPE_CHECKING:
-    from actorflow._durable.keeper import Keeper
+    from actorflow._durable.activations import ActivationTable
 
 MAX_TRIES = 5
 _FIRST_LOOK = 0.005  # By then a caller that means to await its call is doing so.
@@ -47,7 +48,7 @@ class Resident:
     _elsewhere_until = 0.0
     _closed = False
 
-    def __init__(self, keeper: Keeper, kind: str, key: str) -> None:
+    def __init__(self, keeper: ActivationTable, kind: str, key: str) -> None:
         self.keeper, self.kind, self.key = keeper, kind, key
         self._desk, self._store, self._loop = keeper.desk, keeper.store, keeper.node.loop
         self._visits: deque[Visit] = deque()
@@ -79,7 +80,7 @@ class Resident:
 
     async def _live(self) -> None:
         """One task serves all its calls, since making one costs as much as the rest of a call."""
-        patient.set(True)
+        waits_for_store.set(True)
         try:
             while not self._closed:
                 if self._current or not self._visits:
@@ -222,7 +223,7 @@ class Resident:
             value = getattr(loaded.instance, visit.method)(*args, **kwargs)
             if type(value) is CoroutineType:
                 value = await value
-            result = NONE if value is None else pack(value, f"the result of {call.plan.name}")
+            result = NONE if value is None else pack(value, f"the result of {call.spec.name}")
             if type(result) is not bytes:
                 result = as_payload(await frozen(result, f"the result of {visit}"))
             for item in visit.later or ():

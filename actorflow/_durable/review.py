@@ -13,9 +13,9 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from actorflow._durable.call_records import Attempt, Origin, Record, digest_of, records_of, saving
-from actorflow._store import actors
-from actorflow._store.actors import Address
-from actorflow._store.sql import Tx
+from actorflow._store.driver.sql import Tx
+from actorflow._store.queries import actors
+from actorflow._store.queries.actors import Address
 from actorflow.workflow._stored import decode
 
 

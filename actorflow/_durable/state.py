@@ -10,11 +10,11 @@ from contextlib import suppress
 from types import FunctionType, MethodType
 from typing import Any
 
-from actorflow._core.objects import Parcel
 from actorflow._durable.classes import DurableClass, restoring
 from actorflow._durable.contents import contents_of, has_own
 from actorflow._format.stored import pickle_in
 from actorflow._format.values import _Pickler, explain
+from actorflow._model.objects import SerializedValue
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._stored import decode, freeze
 
@@ -61,7 +61,7 @@ class _StatePickler(_Pickler):
             reason = explain(error, [(type(state).__name__, state)])
             raise SerializationError(f"{what} cannot be pickled: {reason}") from None
         data, self.actor = b"".join(self.chunks), None
-        return freeze(Parcel(data, self.shared, None) if self.shared else data, what)
+        return freeze(SerializedValue(data, self.shared, None) if self.shared else data, what)
 
 
 class _Format1Pickler(_StatePickler):

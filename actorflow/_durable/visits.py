@@ -14,19 +14,19 @@ from collections import deque
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from actorflow._core.calls import Call
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE, Failure, ObjectRef, Outcome, pack, unpack, value_of
+from actorflow._model.calls import Call
+from actorflow._model.objects import NONE, Failure, ObjectRef, Outcome, pack, unpack, value_of
+from actorflow._node.node import LocalNode
 from actorflow._store.records import RUN_DIGITS, STEP_KEY
 from actorflow.exceptions import NodeDiedError, TaskTimeoutError
 from actorflow.workflow._bridge import load_part
 from actorflow.workflow._stored import as_payload, await_values, frozen
 
 if TYPE_CHECKING:
+    from actorflow._durable.activations import ActivationTable
     from actorflow._durable.call_records import Origin
     from actorflow._durable.classes import DurableClass
     from actorflow._durable.inner_calls import InnerCalls, Trail
-    from actorflow._durable.keeper import Keeper
 
 TIMEOUT = 60.0
 DELETE = "delete"
@@ -129,7 +129,7 @@ serving: ContextVar[Visit | None] = ContextVar("actorflow_serving", default=None
 
 
 class Desk:
-    keeper: Keeper | None = None
+    keeper: ActivationTable | None = None
 
     def __init__(self, node: LocalNode) -> None:
         self._node = node
@@ -160,7 +160,7 @@ class Desk:
         line = self.lines[place]
         while line:
             try:
-                keeper = await load_part(self._node, "actorflow._durable.keeper", "Keeper")
+                keeper = await load_part(self._node, "actorflow._durable.activations", "ActivationTable")
                 await keeper.ready()
                 await self._gather(line[0])
                 if not self._stopped:

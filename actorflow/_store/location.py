@@ -11,8 +11,8 @@ from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
-from actorflow._core.options import new_path
 from actorflow._format import releases
+from actorflow._model.options import new_path
 from actorflow.exceptions import StoreError
 
 VARIABLE = "ACTORFLOW_STORAGE"

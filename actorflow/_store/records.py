@@ -38,11 +38,11 @@ ENDED = ("SUCCESSFUL", "FAILED", "CANCELED")
 ACTIVE = ("PENDING", "RUNNING")
 
 # A run's home says who may take it up: any node that has its workflow, or one code context of one manager.
-APP_HOME, MANAGER_HOME = "app:", "manager:"
+APP_ROUTE, MANAGER_ROUTE = "app:", "manager:"
 # The home of runs that only the node that started them may ever carry on.
-PINNED_HOME = "pinned:"
+PINNED_ROUTE = "pinned:"
 # After this many crashes in a row, a run is tried apart from others; after the second number, it is blocked.
-ISOLATED_AFTER, BLOCKED_AFTER = 2, 5
+QUARANTINED_AFTER, BLOCKED_AFTER = 2, 5
 # How runs that are started now take the fingerprints of their steps.
 FINGERPRINTS = 2
 # Publishing and emitting are recorded like steps, and timers much like them, under these names.
@@ -56,14 +56,14 @@ GIVEN_KEY, STEP_KEY, MADE_UP_KEY, PASSING_KEY = "k:", "s:", "n:", "t:"
 RUN_DIGITS = 19
 
 # True for work that waits for the store however long it takes, as runs do. Other callers give up after a while.
-patient: ContextVar[bool] = ContextVar("actorflow_patient", default=False)
+waits_for_store: ContextVar[bool] = ContextVar("actorflow_patient", default=False)
 
 
 class Topic(enum.IntFlag):
     """What a bell says has changed. Bells are only hints: every listener also polls."""
 
     WORK = 1
-    NEWS = 2
+    RUNS = 2
     OUTPUT = 4
     NODES = 8
     CALLS = 16
@@ -71,14 +71,14 @@ class Topic(enum.IntFlag):
     OWNERS = 64  # A run was taken from its owner.
 
 
-class Kind:
+class EventKind:
     """The kinds of fact in a run's log."""
 
     RESULT, ERROR, TIMER, MESSAGE, CANCEL, BEGIN, PATCH, STOPPED = range(8)
     ENDS_A_STEP = (RESULT, ERROR, STOPPED)  # The last says that it was interrupted, and has no outcome.
 
 
-class Fact(NamedTuple):
+class Event(NamedTuple):
     """Something from outside that a body is told. A step or timer is known by `origin`, `name` and `occurrence`."""
 
     position: int  # From 1. Negative if it was carried over from an earlier generation, for this one to use again.
@@ -107,10 +107,10 @@ class Fact(NamedTuple):
 
     @property
     def is_step(self) -> bool:
-        return self.kind in Kind.ENDS_A_STEP and self.name not in EFFECTS
+        return self.kind in EventKind.ENDS_A_STEP and self.name not in EFFECTS
 
 
-class Letter(NamedTuple):
+class Message(NamedTuple):
     """A message or a request to cancel, in a run's inbox."""
 
     number: int
@@ -141,7 +141,7 @@ class NewRun(NamedTuple):
     key: int
     id: str
     name: str
-    home: str
+    route: str
     code: bytes
     fingerprint: bytes
     input: bytes
@@ -162,7 +162,7 @@ class RunRow(NamedTuple):
     id: str
     name: str
     status: str
-    home: str
+    route: str
     code: bytes
     fingerprint: bytes
     owner: str | None
@@ -170,7 +170,7 @@ class RunRow(NamedTuple):
     generation: int
     seed: int
     mail: int
-    deaths: int
+    crashes: int
     tried: str | None
     timeout: float | None
     created_at: float

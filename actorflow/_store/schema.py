@@ -58,7 +58,7 @@ runs = _table(
     id=Text,
     name=Text,
     status=Text,
-    home=Text,
+    route=Text,
     code=LargeBinary,
     fingerprint=LargeBinary,  # Of the workflow's name and first arguments.
     owner=[Text, ForeignKey(nodes.c.id)],  # So that a node taken for dead can claim nothing.
@@ -67,7 +67,7 @@ runs = _table(
     seed=BigInteger,
     wake_at=[Double],  # When somebody should look at it: claim it or, if it has an owner, read its inbox.
     mail=BigInteger,  # Rises with everything that it should hear of.
-    deaths=BigInteger,
+    crashes=BigInteger,
     tried=[Text],  # The nodes that could not replay it. Null if trying elsewhere is no use.
     tied=BigInteger,  # 1 if its end concerns a queue or another run.
     parent=[BigInteger],
@@ -98,7 +98,7 @@ _index("runs_id", runs.c.id, unique=True)
 _index("runs_status", runs.c.status, runs.c.key, runs.c.epoch, unique=True)  # With the epoch for `journal._fenced`.
 _index("runs_name", runs.c.name, runs.c.key)
 _index("runs_owner", runs.c.owner, where=runs.c.owner.is_not(None))
-_index("runs_due", runs.c.home, runs.c.wake_at, where=runs.c.wake_at.is_not(None))
+_index("runs_due", runs.c.route, runs.c.wake_at, where=runs.c.wake_at.is_not(None))
 _index("runs_parent", runs.c.parent, where=runs.c.parent.is_not(None))
 
 log = _table(

@@ -71,9 +71,9 @@ def write_atomically(path: Path, data: bytes) -> None:
     _sync(path.parent)
 
 
-def stage(checkpoint: Checkpoint, home: str) -> str:
+def stage(checkpoint: Checkpoint, route: str) -> str:
     """In a worker: copy a checkpoint to a hidden folder beside its final place."""
-    source, staged = Path(checkpoint._folder()).resolve(), Path(home, _STAGING, os.urandom(8).hex())
+    source, staged = Path(checkpoint._folder()).resolve(), Path(route, _STAGING, os.urandom(8).hex())
     if staged.resolve().is_relative_to(source):
         raise ValueError(f"the checkpoint {source} holds the run's own folder; write it to a folder of its own")
     shutil.copytree(source, staged)
@@ -92,7 +92,7 @@ def _move_into(target: str, source: str) -> None:
             _move_into(place, entry.path)
 
 
-def commit(staged: Sequence[str], home: str, index: int) -> int:
+def commit(staged: Sequence[str], route: str, index: int) -> int:
     """Make one checkpoint of several workers' files; of two with one name, the earlier wins. Gives its number.
 
     It takes the first free number from `index`, since a folder that the record does not know is not ours to replace.
@@ -105,24 +105,24 @@ def commit(staged: Sequence[str], home: str, index: int) -> int:
         shutil.rmtree(other)
     for folder, _, _ in os.walk(first):
         _sync(folder)
-    index = next(number for number in itertools.count(index) if not os.path.exists(path_of(home, number)))
-    os.rename(first, path_of(home, index))
-    _sync(home)
-    _sync(os.path.dirname(home))
+    index = next(number for number in itertools.count(index) if not os.path.exists(path_of(route, number)))
+    os.rename(first, path_of(route, index))
+    _sync(route)
+    _sync(os.path.dirname(route))
     return index
 
 
-def path_of(home: str, index: int) -> str:
-    return os.path.join(home, f"checkpoint_{index:06d}")
+def path_of(route: str, index: int) -> str:
+    return os.path.join(route, f"checkpoint_{index:06d}")
 
 
-def discard(home: str, index: int) -> None:
+def discard(route: str, index: int) -> None:
     """It loses its name first, so that no half-deleted folder looks like a checkpoint."""
-    if os.path.exists(path := path_of(home, index)):
-        os.renames(path, hidden := os.path.join(home, _STAGING, f"old-{index}"))
+    if os.path.exists(path := path_of(route, index)):
+        os.renames(path, hidden := os.path.join(route, _STAGING, f"old-{index}"))
         shutil.rmtree(hidden)
 
 
-def clear_staging(home: str) -> None:
-    if os.path.isdir(staging := os.path.join(home, _STAGING)):
+def clear_staging(route: str) -> None:
+    if os.path.isdir(staging := os.path.join(route, _STAGING)):
         shutil.rmtree(staging, ignore_errors=True)  # A worker that is being killed may still be writing there.

@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 
 
 def check_goal(metric: str | None, mode: str | None) -> None:

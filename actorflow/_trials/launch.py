@@ -10,11 +10,11 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from actorflow._core import runtime
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE, Lifeline, ObjectRef
+from actorflow._model import runtime
+from actorflow._model.objects import NONE, Finalizer, ObjectRef
+from actorflow._node.node import LocalNode
 from actorflow._store import location
-from actorflow._store.records import ACTIVE, PINNED_HOME, Finish, RunRow
+from actorflow._store.records import ACTIVE, PINNED_ROUTE, Finish, RunRow
 from actorflow._trials import conduct, ledger
 from actorflow._trials.checkpoint import write_atomically
 from actorflow._trials.conduct import Conductor, Job
@@ -80,7 +80,7 @@ def run_in(kind: str, path: str) -> str | None:
 async def _once_settled(node: LocalNode, workflow_id: str) -> RunRow | None:
     """A driver that was killed a moment ago still holds its lease, so that is waited out."""
     began, database = time.monotonic(), (await (await load_runs(node)).access.open()).database
-    while (row := await _stored(node, workflow_id)) and row.status in ACTIVE and row.home.startswith(PINNED_HOME):
+    while (row := await _stored(node, workflow_id)) and row.status in ACTIVE and row.route.startswith(PINNED_ROUTE):
         if not database.leases or time.monotonic() > began + database.lease + 1:
             raise WorkflowStillActiveError(
                 row.id, "is running in another call of fit; wait for it, or use another name"
@@ -101,7 +101,7 @@ async def _begin(node: LocalNode, workflow_id: str, life: str, job: Job, copy: b
         return held  # A detached run that is still going is only followed.
     if not copy:
         conduct.attached[life] = Conductor(job, life)
-        held._keep = Lifeline(node.post, lambda: _abort(life, ledger.LOST))
+        held._keep = Finalizer(node.post, lambda: _abort(life, ledger.LOST))
     try:
         await (runs.start_over(row, request) if row else runs.begin(request))
     except WorkflowStillActiveError:

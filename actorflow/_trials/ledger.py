@@ -9,10 +9,10 @@ from contextlib import suppress
 from datetime import datetime
 from typing import Any
 
-from actorflow._core import runtime
-from actorflow._core.node import LocalNode
 from actorflow._display import elapsed, gist
 from actorflow._format.stored import wrap_plain
+from actorflow._model import runtime
+from actorflow._node.node import LocalNode
 from actorflow._store.records import ACTIVE, RunInfo, Search, StepTag
 from actorflow._trials import checkpoint as files
 from actorflow._trials.config import CheckpointConfig
@@ -78,9 +78,9 @@ def _overview(info: RunInfo, summary: dict[str, Any]) -> Overview:
 
 
 def _published(tx: Any, ids: Sequence[str], name: str) -> list[Any]:
-    from actorflow._store import queries
+    from actorflow._store.queries import lookups
 
-    found = [queries.published(tx, workflow_id, name) for workflow_id in ids]
+    found = [lookups.published(tx, workflow_id, name) for workflow_id in ids]
     return [None if isinstance(row, Exception) or not row[1] else row[1][0] for row in found]
 
 
@@ -115,10 +115,10 @@ async def find_run(node: LocalNode, kind: str, name: str) -> Overview:
 
 async def read_events(node: LocalNode, workflow_id: str, offset: int) -> list[bytes]:
     """All that a run has written from `offset` on."""
-    from actorflow._store import queries
+    from actorflow._store.queries import lookups
 
     store, found = await (await load_runs(node)).access.open(), list[bytes]()
-    while items := (await store.read(queries.items, workflow_id, _EVENTS, offset + len(found)))[1]:
+    while items := (await store.read(lookups.items, workflow_id, _EVENTS, offset + len(found)))[1]:
         found += [item[1] for item in items]
     return found
 
@@ -145,7 +145,7 @@ async def read_run(node: LocalNode, kind: str, name: str) -> tuple[Overview, Rec
 
 
 def _save(tx: Any, run: int, item: tuple[Any, ...], values: dict[str, bytes]) -> bool:
-    from actorflow._store import journal
+    from actorflow._store.queries import journal
 
     if owned := journal.owns(tx, run, item[0]):
         journal.emit_one(tx, run, *item)

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials.checkpoint import Checkpoint, path_of
 from actorflow._trials.record import ERROR, TERMINATED, Trial, merit
 from actorflow._trials.values import flat, restored, score

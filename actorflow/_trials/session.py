@@ -12,12 +12,12 @@ from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
 from typing import Any
 
-from actorflow._core import runtime
-from actorflow._core.api import cancel
-from actorflow._core.calls import Call, ask
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE, ObjectRef
-from actorflow._core.waiting import answer
+from actorflow._api.core import cancel
+from actorflow._execution.waiting import answer
+from actorflow._model import runtime
+from actorflow._model.calls import Call, ask
+from actorflow._model.objects import NONE, ObjectRef
+from actorflow._node.node import LocalNode
 from actorflow._trials import checkpoint as files
 from actorflow._trials.checkpoint import Checkpoint
 from actorflow._trials.values import keep

@@ -9,8 +9,8 @@ from contextlib import suppress
 from decimal import Decimal
 from typing import Any, NamedTuple
 
-from actorflow._core.objects import Failure
 from actorflow._format.errors import MAX_TEXT, describe_in_full, message_of, printable
+from actorflow._model.objects import Failure
 from actorflow.exceptions import SerializationError, TaskError
 from actorflow.workflow._stored import decode, encode, stored_error
 

@@ -11,9 +11,9 @@ from contextlib import suppress
 from typing import Any
 
 import actorflow as af
-from actorflow._core import options as opts
-from actorflow._core import runtime
 from actorflow._format.errors import hide_frames, printable
+from actorflow._model import options as opts
+from actorflow._model import runtime
 from actorflow.exceptions import ActorDiedError, ActorflowError, NodeDiedError
 from actorflow.serve import _replica
 from actorflow.serve._deployment import Application, spec_of

@@ -10,10 +10,10 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, overload
 
-from actorflow._core import options as opts
-from actorflow._core import runtime
 from actorflow._format.errors import tamed
 from actorflow._format.naming import Definition
+from actorflow._model import options as opts
+from actorflow._model import runtime
 
 Function = Callable[..., Coroutine[Any, Any, Any]]
 

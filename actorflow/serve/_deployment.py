@@ -12,10 +12,10 @@ from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from typing import Any, Self, overload
 
-from actorflow._core import options as opts
-from actorflow._core import runtime
-from actorflow._core.functions import Checker, signature_of
+from actorflow._api.functions import Checker, signature_of
 from actorflow._format.naming import Definition
+from actorflow._model import options as opts
+from actorflow._model import runtime
 from actorflow.serve._batching import Batched
 from actorflow.serve._ingress import make_portable
 from actorflow.serve._specs import AppSpec, DeploymentSpec, Sealed, Settings, Target, seal_for_store

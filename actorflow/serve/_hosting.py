@@ -17,11 +17,11 @@ from contextlib import suppress
 from typing import Any
 
 import actorflow as af
-from actorflow._cluster.access import Access
-from actorflow._core import runtime
-from actorflow._core.handles import ActorHandle
-from actorflow._core.names import Found
-from actorflow._core.node import LocalNode
+from actorflow._api.handles import ActorHandle
+from actorflow._model import runtime
+from actorflow._node.names import Found
+from actorflow._node.node import LocalNode
+from actorflow._store.connection import StoreConnection
 from actorflow.exceptions import ActorDiedError, ActorflowError, NodeDiedError
 from actorflow.serve._specs import Wanted
 from actorflow.serve.config import HTTPOptions
@@ -73,7 +73,7 @@ class Hosting:
             return _handle(found)
         if time.monotonic() > self._seen[1]:
             hub = await self.look_up(CLUSTER, ANNOUNCED)
-            if not hub and await self.node.part(Access).existing():
+            if not hub and await self.node.part(StoreConnection).existing():
                 hub = await (await load("_keeper")).await_return(self)
             self._seen = hub, (hub and time.monotonic() + _REMEMBERED_FOR) or 0.0
         return self._seen[0]
@@ -120,7 +120,9 @@ class Hosting:
             shared, found = anywhere or self.node.settings.joined, self._local()
             hub = _handle(found) if found else await self.look_up(CLUSTER, ANNOUNCED) if shared else None
             # The stored state goes first, so that nothing brings the controller back.
-            stored = shared and await self.node.part(Access).existing() and await (await load("_keeper")).erase()
+            stored = (
+                shared and await self.node.part(StoreConnection).existing() and await (await load("_keeper")).erase()
+            )
             if hub:
                 with suppress(ActorDiedError, NodeDiedError):
                     await hub.drain.remote()
@@ -146,6 +148,8 @@ class Hosting:
 async def require_hub() -> Any:
     if hub := await Hosting.here().find():
         return hub
-    if await Hosting.here().node.part(Access).existing() and (why := await (await load("_keeper")).why_absent()):
+    if await Hosting.here().node.part(StoreConnection).existing() and (
+        why := await (await load("_keeper")).why_absent()
+    ):
         raise ServeError(why)
     raise ServeError("Serve is not running on this node or on its store; start an application with serve.run")

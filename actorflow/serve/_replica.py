@@ -20,7 +20,7 @@ from starlette.requests import Request
 from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Scope
 
-from actorflow._core.functions import signature_of
+from actorflow._api.functions import signature_of
 from actorflow._format.errors import describe, printable, tamed
 from actorflow.serve import _asgi, _ingress, _startup
 from actorflow.serve._pipe import Pipe

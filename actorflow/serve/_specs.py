@@ -10,10 +10,10 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from actorflow._core import runtime
-from actorflow._core.objects import ObjectRef, pack, unpack
 from actorflow._format import secrets
 from actorflow._format.stored import as_pickle, enclose
+from actorflow._model import runtime
+from actorflow._model.objects import ObjectRef, pack, unpack
 from actorflow.serve.config import AutoscalingConfig, HTTPOptions
 
 Sealed = bytes | ObjectRef[Any]

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 
 __all__ = ["AutoscalingConfig", "HTTPOptions"]
 

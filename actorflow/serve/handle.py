@@ -8,10 +8,10 @@ from collections.abc import AsyncIterator, Generator
 from typing import Any, NoReturn, Self
 
 import actorflow as af
-from actorflow._core import options as opts
-from actorflow._core import runtime
-from actorflow._core.objects import unpack
 from actorflow._format.errors import hide_frames
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.objects import unpack
 from actorflow.exceptions import ActorDiedError, NodeDiedError
 from actorflow.serve._hosting import on_node, require_hub
 from actorflow.serve._specs import Invocation, Outcome, Target, opened, seal

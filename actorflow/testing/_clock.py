@@ -6,25 +6,25 @@ import asyncio
 import time
 from collections.abc import Iterator
 
-from actorflow._cluster.member import Member
-from actorflow._core.calls import Call
-from actorflow._core.node import LocalNode
+from actorflow._durable.activations import ActivationTable
 from actorflow._durable.classes import is_durable_call
-from actorflow._durable.keeper import Keeper
-from actorflow._store import nodes, runs, timetable
+from actorflow._manager.membership import Membership
+from actorflow._model.calls import Call
+from actorflow._node.node import LocalNode
+from actorflow._store.driver.sql import Tx
+from actorflow._store.driver.store import Store
+from actorflow._store.queries import nodes, runs, timetable
 from actorflow._store.records import Topic
-from actorflow._store.sql import Tx
-from actorflow._store.store import Store
 from actorflow.workflow import _programs
-from actorflow.workflow._execution import Execution
-from actorflow.workflow._runs import Runs
-from actorflow.workflow._upkeep import Upkeep
+from actorflow.workflow._engine.cron_scheduler import CronScheduler
+from actorflow.workflow._engine.execution import Execution
+from actorflow.workflow._engine.runs import Runs
 
 PATIENCE = 30.0  # Real seconds for which one piece of work may keep the clock waiting.
 
 
-def _look(tx: Tx, node: str, homes: list[str], kinds: list[str]) -> tuple[list[float], dict[int, int]]:
-    return timetable.times(tx, homes, kinds), runs.owned_by(tx, node)
+def _look(tx: Tx, node: str, routes: list[str], kinds: list[str]) -> tuple[list[float], dict[int, int]]:
+    return timetable.times(tx, routes, kinds), runs.owned_by(tx, node)
 
 
 def _awaits_retry(call: Call) -> bool:
@@ -34,7 +34,7 @@ def _awaits_retry(call: Call) -> bool:
 def is_running(call: Call) -> bool:
     """False for a call that waits only for the clock, or for work that is counted by itself."""
     awaits_child = any(child.ref._waiters for child in call.children or ())
-    waits = _awaits_retry(call) or call.unready or awaits_child or is_durable_call(call) or call.plan.name == "Run.get"
+    waits = _awaits_retry(call) or call.unready or awaits_child or is_durable_call(call) or call.spec.name == "Run.get"
     return not waits
 
 
@@ -50,8 +50,8 @@ class Clock:
     store: Store
 
     def __init__(self, node: LocalNode) -> None:
-        self.node, self.member, self.engine = node, node.part(Member), node.part(Runs).engine
-        self._keeper, self._upkeep = node.part(Keeper), node.part(Upkeep)
+        self.node, self.member, self.engine = node, node.part(Membership), node.part(Runs).engine
+        self._keeper, self._upkeep = node.part(ActivationTable), node.part(CronScheduler)
         self._moving = asyncio.Lock()
         self._ahead: float | None = None
 
@@ -100,7 +100,7 @@ class Clock:
                 self._upkeep.next_due.clear()
                 await self._upkeep.fire_due()
             was_busy = any(self._work())
-            looking = (self.node.node_id, _programs.app_homes(), list(self._keeper.known()))
+            looking = (self.node.node_id, _programs.app_routes(), list(self._keeper.known()))
             times, owned = await self.store.write(_look, *looking)
             due, now = min([*times, *self._times(), float("inf")]), time.monotonic()
             work = list(self._work())
@@ -120,7 +120,7 @@ class Clock:
         return due
 
     def _work(self) -> Iterator[tuple[object, str]]:
-        yield from ((call, call.plan.label) for call in self.node.calls.live if is_running(call))
+        yield from ((call, call.spec.label) for call in self.node.calls.live if is_running(call))
         yield from self._keeper.work()
         for execution in filter(_is_working, self.engine.executions.values()):
             yield (execution, execution.body.position), f"workflow {execution.row.id!r}"

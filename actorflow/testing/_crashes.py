@@ -8,17 +8,17 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from actorflow._core.calls import Call
-from actorflow._core.node import LocalNode
 from actorflow._format.fingerprint import fingerprint
-from actorflow._store.history import Loaded
-from actorflow._store.records import ENDED, Fact, Kind, RunRow
-from actorflow._store.runs import Blockage
+from actorflow._model.calls import Call
+from actorflow._node.node import LocalNode
+from actorflow._store.queries.history import Loaded
+from actorflow._store.queries.runs import Blockage
+from actorflow._store.records import ENDED, Event, EventKind, RunRow
 from actorflow.testing._clock import Clock, clock_of, is_running
-from actorflow.workflow._body import Restart, Returned
 from actorflow.workflow._definition import Workflow
-from actorflow.workflow._execution import Execution
+from actorflow.workflow._engine.execution import Execution
 from actorflow.workflow._handle import Run
+from actorflow.workflow._replay.body import Restart, Returned
 
 MAX_CRASHES = 2000
 ENDINGS = 4  # How often a whole log is replayed, to see that it ends the same way.
@@ -64,14 +64,14 @@ class _Saboteur:
                 _end=functools.partial(self._ending, execution, execution._end),
             )
 
-    def _committed(self, execution: Execution, tell: Callable[..., None], fact: Fact, then: Any, written: Any) -> None:
+    def _committed(self, execution: Execution, tell: Callable[..., None], fact: Event, then: Any, written: Any) -> None:
         # A step that runs at most once is let run: a crash before it does is no fault of the body's.
-        runs_once = fact.kind == Kind.BEGIN and then is not None
+        runs_once = fact.kind == EventKind.BEGIN and then is not None
         if written is not True or (runs_once and execution not in self._unwritten):
             return tell(fact, then, written)
         if runs_once and not execution.closed:
             then()
-        elif fact.kind in (Kind.RESULT, Kind.ERROR):
+        elif fact.kind in (EventKind.RESULT, EventKind.ERROR):
             step = (execution.row.key, execution.row.generation, fact.name, fact.fingerprint, fact.repeat)
             if step in self._recorded:
                 self.fail(f"{execution.row.name} ran the step {fact.name} again after its outcome was recorded")

@@ -10,11 +10,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from actorflow import _adoption, _hosting, _settings, _start
-from actorflow._core import options as opts
-from actorflow._core import runtime
-from actorflow._core.calls import Call, Code, Plan
-from actorflow._core.functions import RemoteFunction
-from actorflow._core.node import LocalNode
+from actorflow._api.functions import RemoteFunction
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.calls import Call, CallSpec, Code
+from actorflow._node.node import LocalNode
 
 if TYPE_CHECKING:
     from unittest.mock import Mock
@@ -84,12 +84,12 @@ class TestNode:
         return mock
 
     def _place(self, place: Any, call: Call) -> None:
-        plan = call.plan
+        plan = call.spec
         if plan.code and plan.name in self._stubs and (stub := self._stubs[plan.name].get(plan.code.load())):
             on_loop = plan.options.is_async or inspect.iscoroutinefunction(stub.load())
             plain = {name: getattr(opts.Options, name) for name in _UNPLACED}
             options = plan.changed(mode="loop" if on_loop else "thread", is_async=on_loop, **plain).options
-            call.plan = Plan(plan.kind, stub, plan.name, options)
+            call.spec = CallSpec(plan.kind, stub, plan.name, options)
         place(call)
 
     async def advance(self, duration: opts.Duration = 0) -> None:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials.config import task_options
 
 if TYPE_CHECKING:

@@ -10,9 +10,9 @@ from contextlib import suppress
 from typing import Any
 
 import actorflow as af
-from actorflow._core.dispatcher import spell
-from actorflow._core.objects import ObjectRef, value_of
-from actorflow._core.options import back_off
+from actorflow._model.objects import ObjectRef, value_of
+from actorflow._model.options import back_off
+from actorflow._node.dispatcher import describe_amounts
 from actorflow._trials.conduct import Job
 from actorflow._trials.config import task_options
 from actorflow._trials.ledger import Ledger
@@ -79,7 +79,7 @@ class TrainingJob(Job):
         try:
             if room:
                 await group.patiently(
-                    room.ready().as_future(), lambda: f"room for {size} workers of {spell(resources)}"
+                    room.ready().as_future(), lambda: f"room for {size} workers of {describe_amounts(resources)}"
                 )
             ledger.begin_attempt(trial)
             for rank in range(size):

@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials import launch, ledger
 from actorflow._trials.config import RunConfig, require
 from actorflow._trials.ledger import Overview

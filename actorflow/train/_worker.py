@@ -8,8 +8,8 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
-from actorflow._core import runtime
-from actorflow._core.objects import ObjectRef
+from actorflow._model import runtime
+from actorflow._model.objects import ObjectRef
 from actorflow._trials import session
 from actorflow._trials.checkpoint import Checkpoint
 from actorflow._trials.session import Context, Session, Stopped

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, TypeVar
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials.config import RunConfig, require
 from actorflow._trials.session import get_context
 from actorflow.train._config import BackendConfig, ScalingConfig

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, overload
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials.record import TERMINATED, Record, Trial, merit
 from actorflow._trials.result import Result, data_frame
 from actorflow._trials.values import flat, score

@@ -12,8 +12,8 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import actorflow as af
-from actorflow._core import runtime
-from actorflow._core.objects import Failure, ObjectRef, value_of
+from actorflow._model import runtime
+from actorflow._model.objects import Failure, ObjectRef, value_of
 from actorflow._trials.config import task_options
 from actorflow._trials.ledger import Ledger
 from actorflow._trials.record import ERROR, PENDING, RUNNING, TERMINATED, Trial

@@ -10,7 +10,7 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, Self
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials import launch
 from actorflow._trials.conduct import Job
 from actorflow._trials.config import RunConfig, check_goal, require

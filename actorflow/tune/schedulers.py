@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 from typing import Any
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials.config import check_goal
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import time
 
-from actorflow._core import options as opts
-from actorflow._core import runtime
+from actorflow._model import options as opts
+from actorflow._model import runtime
 
 Timeout = opts.Duration | None
 

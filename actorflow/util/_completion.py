@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
 import actorflow as af
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow.util._common import Timeout
 
 T = TypeVar("T")

@@ -16,7 +16,7 @@ from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
 import actorflow as af
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow.exceptions import NodeDiedError
 from actorflow.util._common import can_block
 

@@ -6,18 +6,19 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
-from actorflow._core import api, runtime
-from actorflow._core import options as opts
-from actorflow._core.calls import CREATE, Call, Plan, ask
-from actorflow._core.context import inquire
-from actorflow._core.objects import ObjectRef
-from actorflow._core.scheduler import Shape
-from actorflow._core.strategies import GroupSpec, InGroup
+from actorflow._api import core
+from actorflow._api.context import inquire
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.calls import CREATE, Call, CallSpec, ask
+from actorflow._model.objects import ObjectRef
+from actorflow._model.strategies import GroupSpec, InGroup
+from actorflow._scheduling.scheduler import ResourceRequest
 from actorflow.exceptions import GetTimeoutError
 from actorflow.util._common import refuse_in_body
 
 if TYPE_CHECKING:
-    from actorflow._core.node import LocalNode
+    from actorflow._node.node import LocalNode
 
 __all__ = ["PlacementGroup", "get_current_placement_group", "placement_group", "remove_placement_group"]
 
@@ -42,7 +43,7 @@ class PlacementGroup:
         ready = self.ready()
         inquire(_nothing)  # So that a group that is ready counts as such, however short the time.
         try:
-            api.get(ready, timeout=timeout_seconds)
+            core.get(ready, timeout=timeout_seconds)
         except GetTimeoutError:
             return False
         return True
@@ -77,13 +78,13 @@ def _remove(node: LocalNode, request: Call, group: str) -> None:
     node.placer.groups.remove(group)
 
 
-def _shape_of(bundle: Mapping[str, float]) -> Shape:
+def _shape_of(bundle: Mapping[str, float]) -> ResourceRequest:
     if not isinstance(bundle, Mapping):
         raise TypeError(f"a bundle must be a dict such as {{'CPU': 1}}, not {bundle!r}")
     custom = dict(bundle)
     given = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0), "memory": custom.pop("memory", 0)}
     options = opts.Options(mode="loop", **opts.checked({**given, "resources": custom}, opts.ACTOR, "a bundle"))
-    if not (shape := Plan(CREATE, None, "", options).shape._replace(group=None)).amounts():
+    if not (shape := CallSpec(CREATE, None, "", options).shape._replace(group=None)).amounts():
         raise ValueError(f"a bundle must ask for something, which {bundle!r} does not")
     return shape
 
@@ -102,7 +103,7 @@ def placement_group(
     if not isinstance(bundles, list | tuple) or not bundles:
         raise ValueError(f"bundles must be a list of one or more dicts, not {bundles!r}")
     spec = GroupSpec(os.urandom(8).hex(), tuple(map(_shape_of, bundles)), strategy, name and opts.text("name", name))
-    api._do(None, _create, spec)
+    core._do(None, _create, spec)
     return PlacementGroup(spec)
 
 
@@ -111,12 +112,12 @@ def remove_placement_group(placement_group: PlacementGroup) -> None:
     refuse_in_body("remove_placement_group")
     if not isinstance(placement_group, PlacementGroup):
         raise TypeError(f"remove_placement_group takes a PlacementGroup, not {type(placement_group).__name__}")
-    api._do(None, _remove, placement_group.id)
+    core._do(None, _remove, placement_group.id)
 
 
 def _current(node: LocalNode, request: Call) -> PlacementGroup | None:
     caller = request.parent and (request.parent.actor or request.parent)
-    strategy = caller and caller.plan.options.scheduling_strategy
+    strategy = caller and caller.spec.options.scheduling_strategy
     return PlacementGroup(strategy.group) if isinstance(strategy, InGroup) else None
 
 

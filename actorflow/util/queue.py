@@ -9,7 +9,7 @@ from queue import Empty, Full
 from typing import Any, Generic, TypeVar
 
 import actorflow as af
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow.actor import ActorHandle
 from actorflow.exceptions import ActorDiedError
 from actorflow.util._common import Deadline, Timeout, can_block

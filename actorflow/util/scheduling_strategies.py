@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import dataclasses
 
-from actorflow._core import options as opts
-from actorflow._core.strategies import InGroup, OnNode
+from actorflow._model import options as opts
+from actorflow._model.strategies import InGroup, OnNode
 from actorflow.util.placement_group import PlacementGroup
 
 __all__ = ["NodeAffinitySchedulingStrategy", "PlacementGroupSchedulingStrategy"]

@@ -10,7 +10,7 @@ from typing import Any
 from aiohttp import web
 
 from actorflow._display import parse_since, to_json
-from actorflow._store import queries
+from actorflow._store.queries import lookups
 from actorflow._store.records import ENDED, Topic
 from actorflow.exceptions import ActorflowError, GetTimeoutError
 from actorflow.web import _models as models
@@ -178,4 +178,4 @@ async def stream(request: web.Request, query: models.Stream) -> web.StreamRespon
 
 async def _next_items(query: models.Stream, offset: int) -> list[Any] | None:
     """Empty once the run has ended, and None if it is only silent."""
-    return await on_node("watch", Topic.NEWS, queries.items, query.id, (query.name, offset), HEARTBEAT)  # type: ignore[no-any-return]
+    return await on_node("watch", Topic.RUNS, lookups.items, query.id, (query.name, offset), HEARTBEAT)  # type: ignore[no-any-return]

@@ -13,7 +13,7 @@ from prometheus_client.core import GaugeMetricFamily, Metric
 from prometheus_client.exposition import CONTENT_TYPE_LATEST
 
 from actorflow._cluster.survey import live_nodes
-from actorflow._store import overview
+from actorflow._store.queries import overview
 from actorflow.web._render import read
 from actorflow.workflow._bridge import on_node
 

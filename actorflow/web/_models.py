@@ -6,7 +6,7 @@ from typing import Annotated, Any
 
 from pydantic import AfterValidator, BaseModel, ConfigDict, Field, JsonValue, StrictBool
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._store.records import RunInfo, Status, StepInfo
 
 Text = Annotated[

@@ -26,10 +26,10 @@ from actorflow.workflow._blocking import (
     run_async,
     send,
 )
+from actorflow.workflow._body_api import current, emit, now, patched, publish, random, receive, restart, uuid4
 from actorflow.workflow._definition import Queue, Workflow, define
 from actorflow.workflow._graphs import EventListener, continuation, options, sleep, wait_for_event
 from actorflow.workflow._handle import Item, Run, find, handle
-from actorflow.workflow._inside import current, emit, now, patched, publish, random, receive, restart, uuid4
 from actorflow.workflow._sagas import saga
 from actorflow.workflow._transactions import transaction
 

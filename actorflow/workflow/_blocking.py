@@ -6,22 +6,22 @@ import logging
 from collections.abc import Iterable
 from typing import Any, TypeVar
 
-from actorflow._core import options as opts
-from actorflow._core import runtime
-from actorflow._core.api import get
-from actorflow._core.calls import Call, ask
-from actorflow._core.graph import Bound
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE, Failure, ObjectRef, pack, unpack
-from actorflow._core.waiting import answer
+from actorflow._api.core import get
+from actorflow._execution.waiting import answer
 from actorflow._format.errors import hide_frames
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.calls import Call, ask
+from actorflow._model.graph import Bound
+from actorflow._model.objects import NONE, Failure, ObjectRef, pack, unpack
+from actorflow._node.node import LocalNode
 from actorflow._store.records import Finish, Limits, RunInfo, Search, Status
 from actorflow.exceptions import WorkflowConflictError, WorkflowExecutionError, WorkflowNotFoundError
-from actorflow.workflow._answers import Answers, Steps, answers
 from actorflow.workflow._bridge import blocking, load_runs
 from actorflow.workflow._definition import run_options
 from actorflow.workflow._graphs import request_for
 from actorflow.workflow._handle import error_from, statuses
+from actorflow.workflow._replay.answers import Answers, Steps, answers
 from actorflow.workflow._requests import Request
 from actorflow.workflow._stored import as_payload, block_for_values, decode, freeze
 
@@ -77,7 +77,7 @@ class _Awaited:
         """`af.cancel` cancels the run. Anything else only wants to know that the ref is up to date."""
         try:
             runs = await load_runs(self._node)
-            if request.plan.name == "_cancel":
+            if request.spec.name == "_cancel":
                 await runs.cancel(self._id, unpack(request.args)[0][0])
             elif request.about and self._request[0] == "finish" and (await runs.row(self._id)).ended_at:
                 await request.about._done()
@@ -87,7 +87,7 @@ class _Awaited:
 
 def _make_ref(node: LocalNode, call: Call | None, workflow_id: str, request: tuple[Any, ...]) -> ObjectRef[Any]:
     ref: ObjectRef[Any] = ObjectRef()
-    ref._home = _Awaited(node, workflow_id, request)  # type: ignore[assignment]
+    ref._owner = _Awaited(node, workflow_id, request)  # type: ignore[assignment]
     return ref
 
 

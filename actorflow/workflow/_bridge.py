@@ -10,12 +10,13 @@ from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
 from typing import Any
 
-from actorflow._core import runtime, waiting
-from actorflow._core.calls import TASK, Call, Code, Plan, ask
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import NONE, ObjectRef, value_of
-from actorflow._core.options import Options
-from actorflow._store.records import patient
+from actorflow._execution import waiting
+from actorflow._model import runtime
+from actorflow._model.calls import TASK, Call, CallSpec, Code, ask
+from actorflow._model.objects import NONE, ObjectRef, value_of
+from actorflow._model.options import Options
+from actorflow._node.node import LocalNode
+from actorflow._store.records import waits_for_store
 from actorflow.exceptions import NodeDiedError
 
 _MOVE_A_RUN = ("send", "cancel", "resume", "fork")
@@ -37,15 +38,17 @@ async def load_part(node: Any, module: str, name: str) -> Any:
 
 
 def load_runs(node: LocalNode) -> Awaitable[Any]:
-    return load_part(node, "actorflow.workflow._runs", "Runs")
+    return load_part(node, "actorflow.workflow._engine.runs", "Runs")
 
 
 async def _perform(node: LocalNode, in_step: bool, method: str | Callable[..., Awaitable[Any]], *args: Any) -> Any:
-    token = patient.set(in_step)  # A step waits for the store as its run does, so that an outage is never its failure.
+    token = waits_for_store.set(
+        in_step
+    )  # A step waits for the store as its run does, so that an outage is never its failure.
     try:
         return await (getattr(await load_runs(node), method)(*args) if isinstance(method, str) else method(node, *args))
     finally:
-        patient.reset(token)
+        waits_for_store.reset(token)
 
 
 def _relayed(node: LocalNode, request: Call, *args: Any) -> Awaitable[Any]:
@@ -130,9 +133,9 @@ def blocking(name: str, instead: str, method: str | Callable[..., Awaitable[Any]
 
 
 @functools.lru_cache(maxsize=1024)
-def step_plan(name: str, function: Callable[..., Awaitable[Any]]) -> Plan:
+def step_spec(name: str, function: Callable[..., Awaitable[Any]]) -> CallSpec:
     """The plan of a step that runs a function of our own."""
-    return Plan(TASK, Code(function), name, Options(mode="loop", is_async=True, max_retries=1))
+    return CallSpec(TASK, Code(function), name, Options(mode="loop", is_async=True, max_retries=1))
 
 
 async def _as_step(method: str, *args: Any) -> Any:
@@ -142,5 +145,5 @@ async def _as_step(method: str, *args: Any) -> Any:
 async def anywhere(method: str, *args: Any) -> Any:
     """Like `on_node`, and in a body as a recorded step."""
     if (within := runtime.scope.get()) and within.is_body:
-        return await within.step(step_plan(f"Run.{method}", _as_step), (method, *args), {})
+        return await within.step(step_spec(f"Run.{method}", _as_step), (method, *args), {})
     return await on_node(method, *args)

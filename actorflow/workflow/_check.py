@@ -8,18 +8,18 @@ import sys
 from collections.abc import AsyncIterator, Sequence
 from typing import Any
 
-from actorflow._cluster.access import Access
-from actorflow._core.node import LocalNode
 from actorflow._format.errors import describe, printable
 from actorflow._format.naming import Definition, is_script
 from actorflow._format.values import Namespace, preferred
-from actorflow._store import history, publications, queries, runs
-from actorflow._store.history import Loaded
-from actorflow._store.records import Fact, Kind, Search
-from actorflow._store.store import Store
+from actorflow._node.node import LocalNode
+from actorflow._store.connection import StoreConnection
+from actorflow._store.driver.store import Store
+from actorflow._store.queries import history, lookups, publications, runs
+from actorflow._store.queries.history import Loaded
+from actorflow._store.records import Event, EventKind, Search
 from actorflow.exceptions import ActorflowError
 from actorflow.workflow import _programs
-from actorflow.workflow._replay import dry_run
+from actorflow.workflow._replay.setup import dry_run
 from actorflow.workflow._stored import decode
 
 _PAGE = 200
@@ -32,8 +32,8 @@ def _own_code(details: dict[str, Any]) -> _programs.Code | None:
         ((origin, qualname),) = details["addresses"]
         parts = origin.removesuffix(".py").split("/")
         addresses = {(".".join(parts[start:]), qualname) for start in range(len(parts))}
-        homes = [item._home for item in _programs.defined.values() if item._address in addresses]
-        live = _programs.find_live(details | {"app_home": homes[0]}) if homes else None
+        routes = [item._home for item in _programs.defined.values() if item._address in addresses]
+        live = _programs.find_live(details | {"app_home": routes[0]}) if routes else None
     return _programs.Code(live, details["is_graph"], _namespace(details, live), details["python"]) if live else None
 
 
@@ -51,8 +51,8 @@ def _namespace(details: dict[str, Any], live: Sequence[Definition]) -> Namespace
     return namespace
 
 
-def _label(fact: Fact) -> str:
-    if fact.kind == Kind.MESSAGE:
+def _label(fact: Event) -> str:
+    if fact.kind == EventKind.MESSAGE:
         return f"a message on {fact.name!r}"
     return f"the {'recorded' if fact.position > 0 else 'carried-over'} outcome of the step {fact.name}"
 
@@ -61,10 +61,10 @@ async def _held_values(store: Store, loaded: Loaded) -> AsyncIterator[tuple[str,
     """Every stored value of a run, with words for what it is."""
     yield "its arguments", loaded.input
     for fact in loaded.facts:
-        if fact.kind in (Kind.RESULT, Kind.ERROR, Kind.MESSAGE):
+        if fact.kind in (EventKind.RESULT, EventKind.ERROR, EventKind.MESSAGE):
             yield _label(fact), fact.payload
     for letter in loaded.letters:
-        if letter.kind == Kind.MESSAGE:
+        if letter.kind == EventKind.MESSAGE:
             yield f"an unread message on {letter.topic!r}", letter.payload
     for name, payload in await store.read(publications.of_run, loaded.row.key):
         yield f"the value published as {name!r}", payload
@@ -107,9 +107,9 @@ def _verdict(loaded: Loaded, code: _programs.Code) -> str | None:
 async def check_runs(node: LocalNode) -> list[dict[str, Any]]:
     """The id, name and fault, if any, of each unfinished run whose workflow this process defines."""
     verdicts: list[dict[str, Any]] = []
-    store, codes = await node.part(Access).existing(), dict[bytes, _programs.Code | None]()
+    store, codes = await node.part(StoreConnection).existing(), dict[bytes, _programs.Code | None]()
     search = Search(("PENDING", "RUNNING", "RESUMABLE", "BLOCKED"), limit=_PAGE)
-    while store and (rows := await store.read(queries.find, search)):
+    while store and (rows := await store.read(lookups.find, search)):
         search = search._replace(after=rows[-1].id)
         for digest in {row.code for row in rows} - codes.keys():
             codes[digest] = _own_code(json.loads((await store.read(runs.program, digest)).details))

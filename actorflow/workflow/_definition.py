@@ -11,20 +11,21 @@ import os
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, ParamSpec, Self, TypeVar, overload
 
-from actorflow._core import identity, runtime
-from actorflow._core import options as opts
-from actorflow._core.functions import Checker, signature_of
-from actorflow._core.graph import Bound
+from actorflow._api.functions import Checker, signature_of
 from actorflow._format.naming import Definition
-from actorflow._store.records import APP_HOME, Limits, metadata_text
-from actorflow.workflow import _patches, _programs
-from actorflow.workflow._body import Body
+from actorflow._model import identity, runtime
+from actorflow._model import options as opts
+from actorflow._model.graph import Bound
+from actorflow._store.records import APP_ROUTE, Limits, metadata_text
+from actorflow.workflow import _programs
 from actorflow.workflow._bridge import on_node
-from actorflow.workflow._comparing import Asked, arguments_fingerprint
 from actorflow.workflow._handle import Run, value_from
+from actorflow.workflow._replay import patches
+from actorflow.workflow._replay.body import Body
+from actorflow.workflow._replay.comparing import Asked, arguments_fingerprint
+from actorflow.workflow._replay.steps import Step, defer
 from actorflow.workflow._requests import Arguments, Request, first_fingerprint, parameter_names, request_of, travels
 from actorflow.workflow._schedule import Schedule
-from actorflow.workflow._steps import Step, defer
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -117,7 +118,7 @@ class Workflow(Definition, Generic[P, R]):
         self.name = opts.text("name", name) if name is not None else self.__name__
         self._base, self._given, self._schedule = self, given, schedule
         self._identity = "" if name else identity.identify(self)
-        self._home = APP_HOME + (name or ":".join(self._address))
+        self._home = APP_ROUTE + (name or ":".join(self._address))
         if schedule:
             self._check((None,), {})
             self._require_own_schedule()
@@ -125,7 +126,7 @@ class Workflow(Definition, Generic[P, R]):
 
     @functools.cached_property
     def _patch_count(self) -> int:
-        return _patches.count_in(self.__wrapped__)
+        return patches.count_in(self.__wrapped__)
 
     def _require_own_schedule(self) -> None:
         """A schedule goes by the workflow's name. One file may still be both the script and an imported module."""
@@ -204,7 +205,7 @@ class Workflow(Definition, Generic[P, R]):
             return await self._child(within, False, args, kwargs)  # type: ignore[no-any-return]
         request = self._request(args, kwargs)
         if self._given.get("connection") is not None:
-            from actorflow.workflow._enlisting import start_within
+            from actorflow.workflow._transactional_start import start_within
 
             return Run(await start_within(self._given["connection"], request))
         return Run(*await on_node("start", request))

@@ -8,10 +8,10 @@ import logging
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from actorflow._core.identity import innermost
-from actorflow._core.objects import ObjectRef
 from actorflow._format.naming import Definition
 from actorflow._format.values import Snapshot
+from actorflow._model.identity import innermost
+from actorflow._model.objects import ObjectRef
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._stored import unready, value_behind
 

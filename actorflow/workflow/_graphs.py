@@ -7,23 +7,23 @@ import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
-from actorflow._core import options as opts
-from actorflow._core import runtime
-from actorflow._core.api import get
-from actorflow._core.calls import TASK, Call, new_call
-from actorflow._core.classes import ActorClass
-from actorflow._core.functions import RemoteFunction
-from actorflow._core.graph import Bound, Entry, Slot, fill, flatten, replaced, within
+from actorflow._api.classes import ActorClass
+from actorflow._api.core import get
+from actorflow._api.functions import RemoteFunction
 from actorflow._format.naming import Definition
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.calls import TASK, Call, new_call
+from actorflow._model.graph import Bound, Entry, Slot, fill, flatten, replaced, within
 from actorflow.exceptions import SerializationError
 from actorflow.workflow import _programs
-from actorflow.workflow._body import current_body
-from actorflow.workflow._bridge import step_plan
-from actorflow.workflow._comparing import Asked, arguments_fingerprint, digest_of
+from actorflow.workflow._body_api import publish
+from actorflow.workflow._bridge import step_spec
 from actorflow.workflow._definition import Workflow, check_metadata
-from actorflow.workflow._inside import publish
+from actorflow.workflow._replay.body import current_body
+from actorflow.workflow._replay.comparing import Asked, arguments_fingerprint, digest_of
+from actorflow.workflow._replay.steps import Step
 from actorflow.workflow._requests import Request, StoredTarget, graph_outline, request_of, target_name, travels
-from actorflow.workflow._steps import Step
 from actorflow.workflow._stored import decode
 
 
@@ -137,8 +137,8 @@ async def _acknowledge(listener: type[EventListener], event: Any) -> None:
 
 async def _await_event(listener: type[EventListener], /, *args: Any, **kwargs: Any) -> Any:
     body, name = current_body("wait_for_event"), listener.__name__
-    event = await body.step(step_plan(f"{name}.poll_for_event", _poll), (listener, *args), kwargs)
-    await body.step(step_plan(f"{name}.event_checkpointed", _acknowledge), (listener, event), {})
+    event = await body.step(step_spec(f"{name}.poll_for_event", _poll), (listener, *args), kwargs)
+    await body.step(step_spec(f"{name}.event_checkpointed", _acknowledge), (listener, event), {})
     return event
 
 
@@ -166,8 +166,8 @@ def request_for(root: Bound[Any], given: dict[str, Any]) -> Request:
             added = {name: value for name, value in target._given.items() if base._given.get(name) != value}
             target = StoredTarget(bases.setdefault(base, len(bases)), added)
         stored.append((target, args, kwargs))
-    home = _programs.graph_home(next(reversed(bases))._address[0] if bases else __name__)
-    source = _programs.capture(list(bases), True, home, travels())
+    route = _programs.graph_route(next(reversed(bases))._address[0] if bases else __name__)
+    source = _programs.capture(list(bases), True, route, travels())
     return request_of(target_name(root.target), source, stored, ((graph_outline(list(bases), stored),), {}), given)
 
 
@@ -193,7 +193,7 @@ class _Arguments:
         self.needs = [value for value in self._values.values() if isinstance(value, Unrecorded)]
 
     def call_of(self, target: RemoteFunction[..., Any]) -> Call:
-        plan = target._current_plan(TASK)
+        plan = target._current_spec(TASK)
         args, kwargs = fill(self._template, self._value_or_ref) if self.needs else (self.args, self.kwargs)
         return new_call(plan.changed(num_returns=1) if plan.returns != 1 else plan, args, kwargs)
 
@@ -208,7 +208,7 @@ def _call(target: Any, given: _Arguments, extra: StepOptions) -> Any:
     if not isinstance(target, RemoteFunction):
         return target.remote(*args, **kwargs)
     call = given.call_of(target)
-    asked = Asked.of(call.plan, args, kwargs)
+    asked = Asked.of(call.spec, args, kwargs)
     step = current_body("run").call(asked._replace(name=extra.task_id, identity="") if extra.task_id else asked, call)
     step.note, step.needs = extra.metadata, given.needs
     return step

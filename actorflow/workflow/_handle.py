@@ -10,10 +10,10 @@ from collections.abc import AsyncIterator, Iterable
 from datetime import date, datetime, timedelta
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from actorflow._core import options as opts
-from actorflow._core import runtime
-from actorflow._core.objects import pack
 from actorflow._format.errors import hide_frames
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.objects import pack
 from actorflow._store.records import Finish, RunInfo, Search, Status, StepInfo, metadata_text
 from actorflow.exceptions import (
     GetTimeoutError,
@@ -22,10 +22,10 @@ from actorflow.exceptions import (
     WorkflowBlockedError,
     WorkflowCancellationError,
 )
-from actorflow.workflow._answers import Steps, answers
-from actorflow.workflow._body import Body
-from actorflow.workflow._bridge import anywhere, on_node, step_plan
-from actorflow.workflow._comparing import Asked
+from actorflow.workflow._bridge import anywhere, on_node, step_spec
+from actorflow.workflow._replay.answers import Steps, answers
+from actorflow.workflow._replay.body import Body
+from actorflow.workflow._replay.comparing import Asked
 from actorflow.workflow._stored import decode, frozen
 
 R_co = TypeVar("R_co", covariant=True)
@@ -123,7 +123,7 @@ class Run(Generic[R_co]):
         opts.text("topic", topic)
         key = None if key is None else opts.text("key", key)
         if isinstance(body := runtime.scope.get(), Body):
-            return await body.step(step_plan("Run.send", _send_once), (self.id, topic, value, key), {})  # type: ignore[no-any-return]
+            return await body.step(step_spec("Run.send", _send_once), (self.id, topic, value, key), {})  # type: ignore[no-any-return]
         what = f"the message on {topic!r}"
         return await on_node("send", self.id, topic, await frozen(pack(value, what), what), key)  # type: ignore[no-any-return]
 
@@ -131,7 +131,7 @@ class Run(Generic[R_co]):
         """Wait for the value that the run published under `key`. Raises `KeyError` if it ends without one."""
         opts.text("key", key)
         if isinstance(body := runtime.scope.get(), Body):
-            step = body.step(step_plan("Run.get", _get_value), (self.id, key), {})
+            step = body.step(step_spec("Run.get", _get_value), (self.id, key), {})
             return await _within(timeout, step, f"workflow {self.id!r} has not published {key!r}")
         return decode(await on_node("published", self.id, key, opts.optional_seconds("timeout", timeout)))
 

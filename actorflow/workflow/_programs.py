@@ -13,15 +13,16 @@ from hashlib import blake2b
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from actorflow._cluster.contexts import Context
-from actorflow._core import functions, objects
-from actorflow._core.closures import Closure, differences
-from actorflow._core.identity import innermost
-from actorflow._core.node import Settings
+from actorflow._api import functions
 from actorflow._format import stored
 from actorflow._format.naming import INTERACTIVE, PYTHON, Definition, find_here, is_script, require_python
 from actorflow._format.values import Namespace, Snapshot, explain, load_snapshot
-from actorflow._store.records import APP_HOME, Program
+from actorflow._manager.contexts import Context
+from actorflow._model import objects
+from actorflow._model.closures import Closure, differences
+from actorflow._model.identity import innermost
+from actorflow._node.node import Settings
+from actorflow._store.records import APP_ROUTE, Program
 from actorflow.exceptions import SerializationError
 from actorflow.workflow import _global_refs
 from actorflow.workflow._stored import as_payload, decode
@@ -55,8 +56,8 @@ def register(workflow: Any, named: bool) -> None:
     family[workflow] = _Making((code.co_firstlineno, *closure.objects))
 
 
-def _alike(home: str, variety: dict[str, str]) -> dict[Any, _Making]:
-    family = list(_made.get(home, {}).items())
+def _alike(route: str, variety: dict[str, str]) -> dict[Any, _Making]:
+    family = list(_made.get(route, {}).items())
     return {other: making for other, making in family if not differences(other._variety, variety)}
 
 
@@ -74,13 +75,13 @@ def require_distinct(workflow: Any, node: str) -> None:
 
 def _own_workflow(details: dict[str, Any]) -> Any:
     """Raises `SerializationError` rather than give one that may have closed over something else."""
-    home, variety = details["app_home"], details["variety"]
-    latest = defined.get(home)
+    route, variety = details["app_home"], details["variety"]
+    latest = defined.get(route)
     if latest is None or latest._variety is None:
         return latest
     variety = variety or {}  # Format 1 noted nothing of a method or a partial.
-    take_all = f"@workflow.define(name={home.removeprefix(APP_HOME)!r}) makes one workflow take up all these runs"
-    if not (alike := _alike(home, variety)):
+    take_all = f"@workflow.define(name={route.removeprefix(APP_ROUTE)!r}) makes one workflow take up all these runs"
+    if not (alike := _alike(route, variety)):
         changed = ", ".join(differences(latest._variety, variety))
         raise SerializationError(
             f"{latest.__qualname__} was started with another value of {changed} than it has in this process. Make it "
@@ -98,12 +99,12 @@ def _own_workflow(details: dict[str, Any]) -> Any:
     return next(reversed(alike))
 
 
-def graph_home(origin: str) -> str:
-    return f"{APP_HOME}{origin}:<graph>"
+def graph_route(origin: str) -> str:
+    return f"{APP_ROUTE}{origin}:<graph>"
 
 
-def app_homes() -> list[str]:
-    return [*defined, *map(graph_home, functions.origins)]
+def app_routes() -> list[str]:
+    return [*defined, *map(graph_route, functions.origins)]
 
 
 class Code(NamedTuple):
@@ -120,19 +121,19 @@ class Source(NamedTuple):
 
     definitions: Sequence[Definition]
     is_graph: bool
-    app_home: str
+    app_route: str
     copy: bytes | None
     refs: Sequence[Any]  # Those among the globals in the copy.
 
 
-def capture(definitions: Sequence[Definition], is_graph: bool, app_home: str, must_travel: bool) -> Source:
+def capture(definitions: Sequence[Definition], is_graph: bool, app_route: str, must_travel: bool) -> Source:
     """A node that runs the code itself needs no copy, and does without one if the code uses something unpicklable."""
     try:
         snapshot = Snapshot(list(definitions))
-        return Source(definitions, is_graph, app_home, snapshot.data, snapshot.shared)
+        return Source(definitions, is_graph, app_route, snapshot.data, snapshot.shared)
     except Exception as error:
         if not must_travel:
-            return Source(definitions, is_graph, app_home, None, ())
+            return Source(definitions, is_graph, app_route, None, ())
         reason = explain(error, [(item.__name__, item) for item in definitions])
         raise SerializationError(
             f"the workflow cannot be sent to the manager: {reason}. Move that into a module of its own, or run the "
@@ -165,7 +166,7 @@ def program_of(source: Source, settings: Settings) -> Program:
     details = {
         "addresses": addresses,
         "is_graph": source.is_graph,
-        "app_home": source.app_home,
+        "app_home": source.app_route,
         "variety": None if source.is_graph else getattr(source.definitions[0], "_variety", None),
         "serial": None if source.is_graph else getattr(source.definitions[0], "_serial", None),
         "python": PYTHON,

@@ -7,15 +7,15 @@ import json
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from actorflow._core import identity, observing, runtime
-from actorflow._core.objects import Payload, pack
 from actorflow._format import arguments_v1
 from actorflow._format.arguments import difference
-from actorflow._store.records import APP_HOME, FINGERPRINTS, NewRun, RunRow, metadata_text
+from actorflow._model import identity, observing, runtime
+from actorflow._model.objects import Payload, pack
+from actorflow._store.records import APP_ROUTE, FINGERPRINTS, NewRun, RunRow, metadata_text
 from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow import _programs
-from actorflow.workflow._body import Body
-from actorflow.workflow._comparing import arguments_fingerprint, start_in_format_1
+from actorflow.workflow._replay.body import Body
+from actorflow.workflow._replay.comparing import arguments_fingerprint, start_in_format_1
 from actorflow.workflow._stored import decode
 
 Arguments = tuple[tuple[Any, ...], dict[str, Any]]
@@ -115,9 +115,9 @@ def _other_workflow(request: Request, run: NewRun, existing: RunRow) -> str | No
     if existing.name != run.name:
         return existing.name
     if existing.definition is None:  # Format 1 noted only where an application's workflow is.
-        homes = {existing.home, run.home}
-        is_other = len(homes) > 1 and all(home in _programs.defined for home in homes)
-        return existing.home.removeprefix(APP_HOME) if is_other else None
+        routes = {existing.route, run.route}
+        is_other = len(routes) > 1 and all(route in _programs.defined for route in routes)
+        return existing.route.removeprefix(APP_ROUTE) if is_other else None
     for old, new in zip(existing.definition.split("\n"), request.definition.split("\n"), strict=False):
         # What a graph's functions are bound to may be edited, and their nodes then run again.
         if (change := identity.difference(old, new)) and not (

@@ -6,9 +6,9 @@ import asyncio
 from types import TracebackType
 from typing import Any, Self
 
-from actorflow._core.functions import RemoteFunction, step_name
+from actorflow._api.functions import RemoteFunction, step_name
 from actorflow._format.errors import describe, summarize
-from actorflow.workflow._body import Body, current_body
+from actorflow.workflow._replay.body import Body, current_body
 
 
 class Saga:

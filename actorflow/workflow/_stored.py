@@ -6,12 +6,12 @@ import traceback
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
-from actorflow._core import waiting
-from actorflow._core.actors import Actor
-from actorflow._core.objects import Failure, ObjectRef, Payload, pack, unloadable
+from actorflow._execution import waiting
 from actorflow._format.errors import describe, printable
 from actorflow._format.redaction import masks_for
 from actorflow._format.stored import as_pickle, joined, load, wrap
+from actorflow._model.objects import Failure, ObjectRef, Payload, pack, unloadable
+from actorflow._node.actors import Actor
 from actorflow.exceptions import ActorflowError, SerializationError, TaskError
 
 # SQLite and PostgreSQL both stop at about a gigabyte, and PostgreSQL counts some values twice.

@@ -7,12 +7,12 @@ import inspect
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, TypeVar, overload
 
-from actorflow._core import options as opts
-from actorflow._core import runtime
-from actorflow._core.calls import Call
-from actorflow._core.functions import RemoteFunction
-from actorflow._core.node import LocalNode
-from actorflow._core.objects import ObjectRef
+from actorflow._api.functions import RemoteFunction
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.calls import Call
+from actorflow._model.objects import ObjectRef
+from actorflow._node.node import LocalNode
 from actorflow.workflow._bridge import in_transaction, load_part
 from actorflow.workflow._stored import decode
 
@@ -24,12 +24,12 @@ TIMEOUT = 30.0
 async def _run(name: str, work: Callable[[Any], Awaitable[Any]]) -> Any:
     node, call = runtime.current(), runtime.scope.get()
     # A call that a step makes has that step's key, under which only one commit can be recorded.
-    if not isinstance(call, Call) or not call.tag or call.parent or call.tag.name != call.plan.label:
+    if not isinstance(call, Call) or not call.tag or call.parent or call.tag.name != call.spec.label:
         raise RuntimeError(f"{name} is a transactional step, so only the body of a workflow can call it")
     if not (isinstance(node, LocalNode) and node.on_own_loop()):
         raise RuntimeError(f"{name} is a transactional step, which runs on the node's loop; give it no other mode")
     call.stop_timer()  # Its time counts only while it has its transaction.
-    pool = await load_part(node, "actorflow.workflow._connections", "Connections")
+    pool = await load_part(node, "actorflow.workflow._engine.transaction_pool", "Connections")
     in_transaction.set(True)
     return decode(await pool.run(call, work))
 

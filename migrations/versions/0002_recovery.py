@@ -11,6 +11,8 @@ RELEASE = "0.2.0"
 
 def upgrade() -> None:
     op.add_column("af_log", sa.Column("details", sa.Text()))
+    for old, new in {"home": "route", "deaths": "crashes"}.items():
+        op.alter_column("af_runs", old, new_column_name=new)
     op.drop_column("af_runs", "streak")
     op.drop_column("af_runs", "passed")
     for name in ("format", "undo_pending", "unreached"):

@@ -19,10 +19,10 @@ from support import until
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._cluster import remote, shipping
-from actorflow._cluster.tls import Keys
-from actorflow._store.database import read_settings
-from actorflow._wire.link import HEADER, frame
+from actorflow._cluster import remote_node, shipping
+from actorflow._store.driver.database import read_settings
+from actorflow._transport.link import HEADER, frame
+from actorflow._transport.tls import Keys
 from actorflow.exceptions import NodeDiedError, UnschedulableError
 
 
@@ -198,7 +198,7 @@ def test_a_node_that_cannot_run_the_same_code_says_why(project, monkeypatch):
     try:
         with pytest.raises(UnschedulableError, match=f"{theirs} differs.*no node on closed was started with --host"):
             af.get(where.remote())
-        monkeypatch.setattr(remote, "PYTHON", "3.1")
+        monkeypatch.setattr(remote_node, "PYTHON", "3.1")
         with pytest.raises(UnschedulableError, match=r"runs Python 3\.\d+, and this job runs Python 3\.1\b"):
             af.get(where.remote())
     finally:

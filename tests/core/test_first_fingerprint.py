@@ -13,7 +13,7 @@ import pytest
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core import handles
+from actorflow._api import handles
 from actorflow._durable.visits import Terms
 from actorflow._format.fingerprint_v1 import fingerprint
 from actorflow.serve.handle import DeploymentHandle, Target

@@ -11,8 +11,8 @@ from core_support import MODES, Tally, segment_files
 from support import until
 
 import actorflow as af
-from actorflow._core import node as node_module
-from actorflow._core import streams
+from actorflow._execution import streams
+from actorflow._node import node as node_module
 from actorflow.exceptions import ObjectLostError, TaskCancelledError
 
 LARGE = 2_000_000

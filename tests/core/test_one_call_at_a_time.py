@@ -9,7 +9,7 @@ import time
 import pytest
 
 import actorflow as af
-from actorflow._core import runtime
+from actorflow._model import runtime
 from actorflow.exceptions import ActorDiedError, GetTimeoutError, TaskCancelledError, WorkerCrashedError
 
 

@@ -3,9 +3,9 @@ from collections import Counter
 
 import pytest
 
-from actorflow._core.scheduler import PATIENCE, UNIT, Scheduler, Shape
+from actorflow._scheduling.scheduler import PATIENCE, UNIT, ResourceRequest, Scheduler
 
-ONE = Shape(UNIT)
+ONE = ResourceRequest(UNIT)
 
 
 class Job:
@@ -41,15 +41,15 @@ def start_all(scheduler):
 
 def test_jobs_start_by_priority_then_depth_then_arrival():
     scheduler = make(9)
-    low, first, second = add(scheduler, priority=-1), add(scheduler), add(scheduler, Shape(UNIT // 2))
+    low, first, second = add(scheduler, priority=-1), add(scheduler), add(scheduler, ResourceRequest(UNIT // 2))
     deep, urgent = add(scheduler, depth=1), add(scheduler, priority=5)
     assert list(start_all(scheduler)) == [urgent, deep, first, second, low]
 
 
 def test_fractions_add_up_exactly_and_a_job_that_does_not_fit_is_passed_over():
     scheduler = make(1)
-    first, _ = add(scheduler, Shape(UNIT // 10)), add(scheduler)
-    tenths = [add(scheduler, Shape(UNIT // 10)) for _ in range(10)]
+    first, _ = add(scheduler, ResourceRequest(UNIT // 10)), add(scheduler)
+    tenths = [add(scheduler, ResourceRequest(UNIT // 10)) for _ in range(10)]
     assert list(start_all(scheduler)) == [first, *tenths[:9]]
     assert scheduler.available() == {}
 
@@ -57,7 +57,7 @@ def test_fractions_add_up_exactly_and_a_job_that_does_not_fit_is_passed_over():
 def test_fractions_of_gpus_are_packed_and_another_nodes_gpu_is_left_alone():
     scheduler = make(0, "abc", claims=Claims({"GPU-a"}))
     for units in (UNIT // 2, UNIT // 2, UNIT, UNIT):
-        add(scheduler, Shape(gpu=units))
+        add(scheduler, ResourceRequest(gpu=units))
     assert [grant.gpus for grant in start_all(scheduler).values()] == [["b"], ["b"], ["c"]]
 
 
@@ -99,14 +99,14 @@ def test_a_lowered_share_holds_jobs_back_but_always_lets_one_run():
 
 SHAPES = [
     ONE,
-    Shape(UNIT // 2),
-    Shape(2 * UNIT),
-    Shape(),
-    Shape(UNIT, gpu=UNIT),
-    Shape(gpu=UNIT // 4),
-    Shape(gpu=2 * UNIT),
-    Shape(UNIT, other=(("disk", UNIT),), in_worker=False),
-    Shape(UNIT, for_life=True),
+    ResourceRequest(UNIT // 2),
+    ResourceRequest(2 * UNIT),
+    ResourceRequest(),
+    ResourceRequest(UNIT, gpu=UNIT),
+    ResourceRequest(gpu=UNIT // 4),
+    ResourceRequest(gpu=2 * UNIT),
+    ResourceRequest(UNIT, other=(("disk", UNIT),), in_worker=False),
+    ResourceRequest(UNIT, for_life=True),
 ]
 
 

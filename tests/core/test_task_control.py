@@ -10,7 +10,7 @@ from core_support import MODES, Tally, tallies
 from support import is_alive, until
 
 import actorflow as af
-from actorflow._core import lifecycle
+from actorflow._node import call_table
 from actorflow.exceptions import GetTimeoutError, TaskCancelledError, TaskTimeoutError
 
 pytestmark = pytest.mark.usefixtures("node")
@@ -143,7 +143,7 @@ def test_a_timeout_kills_a_process_before_its_retry_starts(tmp_path):
 
 
 def test_a_retry_waits_for_a_thread_that_will_not_stop_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(lifecycle, "STOP_PATIENCE", 0.05)
+    monkeypatch.setattr(call_table, "STOP_PATIENCE", 0.05)
     release, runs = threading.Event(), []
 
     @af.remote(mode="thread", timeout=0.3, retry_exceptions=True, retry_delay=0)

@@ -10,7 +10,7 @@ from core_support import Tally, tallies
 from support import is_alive, until
 
 import actorflow as af
-from actorflow._core import dispatcher
+from actorflow._node import dispatcher
 from actorflow.exceptions import UnschedulableError
 
 

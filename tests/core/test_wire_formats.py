@@ -2,7 +2,7 @@ import random
 
 import pytest
 
-from actorflow._wire.link import HEADER, MAX_FRAME, FrameError, Frames, frame
+from actorflow._transport.link import HEADER, MAX_FRAME, FrameError, Frames, frame
 
 
 def test_messages_come_out_whole_however_the_stream_is_cut():

@@ -14,7 +14,7 @@ from core_support import MODES, Tally, segment_files, tallies
 from support import is_alive, started_processes, until
 
 import actorflow as af
-from actorflow._core import watchdog
+from actorflow._system import watchdog
 from actorflow.exceptions import WorkerCrashedError
 
 

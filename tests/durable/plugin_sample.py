@@ -105,7 +105,7 @@ async def test_everything_that_is_due_happens_in_order(actorflow_node):
 
 @asynchronous
 async def test_unloaded_runs_wake(actorflow_node, monkeypatch):
-    monkeypatch.setattr("actorflow.workflow._engine.COMFORTABLY_LOADED", 0)
+    monkeypatch.setattr("actorflow.workflow._engine.engine.COMFORTABLY_LOADED", 0)
     run = await reminders.start("a", 24, 24)
     while (await run.info()).owner:
         await asyncio.sleep(0.01)

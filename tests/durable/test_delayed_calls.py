@@ -10,9 +10,9 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store.store import Store
+from actorflow._store.driver.store import Store
 from actorflow.exceptions import TaskCancelledError
-from actorflow.workflow import _engine
+from actorflow.workflow._engine import engine
 
 alice = Account.get("alice")
 
@@ -56,7 +56,7 @@ def fall_due():
 async def notes_once_due():
     """On a new node, which finds the call in the store and does not have its run's workflow."""
     sql(
-        "UPDATE {runs} SET home = 'app:gone' WHERE status = 'RUNNING'"
+        "UPDATE {runs} SET route = 'app:gone' WHERE status = 'RUNNING'"
     )  # Or it would be posted again, with its whole delay.
     fall_due()
     async with af.Node():
@@ -100,10 +100,10 @@ async def test_after_downtime_it_does_not_beat_the_earlier_timer_that_cancels_it
         run = await waived.start()
         await eventually(stored)
     monkeypatch.setattr(Store, "now", lambda store: time.time() + 3 * HOUR)
-    monkeypatch.setattr(_engine, "CLAIM_BATCH", 0)  # The call is looked at before the run is taken up.
+    monkeypatch.setattr(engine, "CLAIM_BATCH", 0)  # The call is looked at before the run is taken up.
     async with af.Node():
         assert await alice.read.remote() == []
-        monkeypatch.setattr(_engine, "CLAIM_BATCH", 1)
+        monkeypatch.setattr(engine, "CLAIM_BATCH", 1)
         await run.result()
         assert (await alice.read.remote(), stored()) == ([], [])
 

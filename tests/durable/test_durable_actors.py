@@ -12,11 +12,11 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._cluster.access import Access
-from actorflow._cluster.pruning import prune
-from actorflow._core import runtime
-from actorflow._durable import keeper
-from actorflow._store import overview
+from actorflow._durable import activations
+from actorflow._manager.pruning import prune
+from actorflow._model import runtime
+from actorflow._store.connection import StoreConnection
+from actorflow._store.queries import overview
 from actorflow.exceptions import CallCycleError, NodeDiedError, SerializationError, TaskCancelledError, TaskTimeoutError
 from actorflow.testing import crash_at_every_step
 
@@ -29,7 +29,7 @@ def actorflow_options(storage):
 
 
 async def count_calls():
-    store = runtime.active.part(Access).store
+    store = runtime.active.part(StoreConnection).store
     table = "actorflow.af_actor_calls" if store.database.leases else "af_actor_calls"
     return await store.write(lambda tx: tx.raw(f"SELECT count(*) FROM {table}", ()).fetchone()[0])
 
@@ -127,9 +127,9 @@ async def test_a_call_that_no_node_can_serve_shows_what_it_waits_for(caplog, mon
 
     async with af.Node():
         with monkeypatch.context() as patch:
-            patch.setattr(keeper.Keeper, "known", lambda self: {})
-            patch.setattr(keeper, "TIMEOUT", 0)
-            patch.setattr(keeper, "_TIDY_PERIOD", 0)
+            patch.setattr(activations.ActivationTable, "known", lambda self: {})
+            patch.setattr(activations, "TIMEOUT", 0)
+            patch.setattr(activations, "_TIDY_PERIOD", 0)
             run = await remind.start()
             await eventually(lambda: workflow.find(waiting_for=f"durable actor {alice!r}"))
             await eventually(lambda: f"a node that has the durable class {Account.name}" in caplog.text)
@@ -229,10 +229,10 @@ async def test_a_callers_calls_keep_their_order_when_one_waits_for_its_argument(
 
 
 async def test_idle_actors_are_dropped_and_come_back(storage, monkeypatch):
-    monkeypatch.setattr("actorflow._durable.keeper.MAX_IDLE", 3)
+    monkeypatch.setattr("actorflow._durable.activations.MAX_IDLE", 3)
 
     async def loaded(count):
-        return await runtime.active.part(Access).store.read(overview.durable_classes, 100) == [
+        return await runtime.active.part(StoreConnection).store.read(overview.durable_classes, 100) == [
             (Account.name, 10, count)
         ]
 
@@ -241,7 +241,7 @@ async def test_idle_actors_are_dropped_and_come_back(storage, monkeypatch):
         await eventually(lambda: loaded(3))
         await Account.get("gone").add.remote(1)
         await Account.get("gone").delete()
-        monkeypatch.setattr("actorflow._durable.keeper.IDLE_LIFE", 0)
+        monkeypatch.setattr("actorflow._durable.activations.IDLE_LIFE", 0)
         await eventually(lambda: loaded(0))
         assert await Account.get("7").add.remote(1) == 8
 

@@ -108,7 +108,7 @@ KILLED = """
     from sqlalchemy import text
     import actorflow as af
     from actorflow import workflow
-    from actorflow.workflow._connections import Connections
+    from actorflow.workflow._engine.transaction_pool import Connections
 
     def die_if(moment):
         if sys.argv[1] == moment:
@@ -165,7 +165,7 @@ async def test_a_lock_or_an_outage_is_never_the_steps_failure(app, actorflow_nod
         await record.remote()
 
     def hold_lock_then(place, call):
-        if call.plan.name == "record" and app.is_sqlite:
+        if call.spec.name == "record" and app.is_sqlite:
             outsider = sqlite3.connect(app.url.removeprefix("sqlite:///"))
             outsider.execute("BEGIN IMMEDIATE")
             asyncio.get_running_loop().call_later(5.5, outsider.close)

@@ -64,9 +64,9 @@ def test_an_unchanged_script_leaves_its_run_alone_until_its_variables_change(pro
     source = PRELUDE + "BEGAN = time.time()\n" + JOB.format(edition="one").replace("*earlier, ", "BEGAN > 0, ")
     script = project.write("script.py", source)
     project.python(script, "waiting", env={"TOKEN": "old"})
-    before = sql("SELECT home, code, mail FROM {runs}")
+    before = sql("SELECT route, code, mail FROM {runs}")
     project.python(script, "waiting", env={"TOKEN": "old"})
-    assert sql("SELECT home, code, mail FROM {runs}") == before
+    assert sql("SELECT route, code, mail FROM {runs}") == before
     project.python(script, "waiting", env={"TOKEN": "rotated"})
     workflow.send("waiting", "approved")
     assert workflow.get_output("waiting") == [True, "report one", "rotated"]
@@ -138,7 +138,7 @@ def test_a_script_that_keeps_its_runs_takes_one_from_a_live_copy_of_itself_only_
         count = len(project.lines("started"))
         project.start(script, "waiting")
         until(lambda: len(project.lines("started")) > count, 60)
-        return row_of("waiting").home
+        return row_of("waiting").route
 
     script = write("old")
     assert start(script) == start(script) != start(write("new"))

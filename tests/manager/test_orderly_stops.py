@@ -9,7 +9,8 @@ from databases import Postgres
 from runs_support import PRELUDE, live, read, row_of, sql
 from support import until
 
-from actorflow._store import location, nodes
+from actorflow._store import location
+from actorflow._store.queries import nodes
 
 JOB = (
     PRELUDE
@@ -56,7 +57,7 @@ def release_nodes(from_another_machine=False):
 
     def release(tx, node_id):
         tx.now = time.time()
-        nodes.bury(tx, node_id, True, True)
+        nodes.release_node(tx, node_id, True, True)
 
     for (node_id,) in sql("SELECT id FROM {nodes}"):
         if from_another_machine:
@@ -67,7 +68,7 @@ def release_nodes(from_another_machine=False):
 
 def deaths(**options):
     release_nodes(**options)
-    return row_of("a").deaths
+    return row_of("a").crashes
 
 
 @pytest.mark.parametrize(

@@ -87,9 +87,9 @@ def test_a_waiting_run_wakes_in_the_new_release(project):
 def test_a_live_node_gives_up_its_runs_when_its_release_is_deleted(project):
     releases = Releases(project)
     releases.start_and_deploy()
-    home = row_of("a").home
+    home = row_of("a").route
     releases.delete(1)
-    until(lambda: row_of("a").home != home or not live("context"))
+    until(lambda: row_of("a").route != home or not live("context"))
     assert result() == [2, "2", "2"]
 
 

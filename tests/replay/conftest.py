@@ -7,8 +7,8 @@ import pytest
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store.store import Store
-from actorflow.workflow import _engine
+from actorflow._store.driver.store import Store
+from actorflow.workflow._engine import engine
 
 
 @pytest.fixture
@@ -41,8 +41,8 @@ def advance(monkeypatch):
 @pytest.fixture
 def eager_unloading(monkeypatch):
     """A run is unloaded as soon as it only waits, as in a crowded node."""
-    monkeypatch.setattr(_engine, "COMFORTABLY_LOADED", 0)
-    monkeypatch.setattr(_engine, "_SHOW_DELAY", 0.002)
+    monkeypatch.setattr(engine, "COMFORTABLY_LOADED", 0)
+    monkeypatch.setattr(engine, "_SHOW_DELAY", 0.002)
 
 
 class Shop:

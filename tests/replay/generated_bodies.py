@@ -20,9 +20,9 @@ from pathlib import Path
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store.records import ENDED, Kind, StepTag
-from actorflow._store.session import Session
-from actorflow._store.store import Store
+from actorflow._store.driver.session import Session
+from actorflow._store.driver.store import Store
+from actorflow._store.records import ENDED, EventKind, StepTag
 
 TOPICS = ("red", "green")
 narrow = workflow.Queue("narrow", concurrency=2)
@@ -252,7 +252,7 @@ async def resume_from(cut, seeds, recorded):
     """Gives the number of observations that it compared."""
     last = "SELECT coalesce(max(position), 0) FROM af_log WHERE run = key"
     lengths = dict(query(cut, f"SELECT id, ({last}) FROM af_runs WHERE status = 'RUNNING'"))
-    steps = f"kind IN {Kind.RESULT, Kind.ERROR, Kind.BEGIN}"
+    steps = f"kind IN {EventKind.RESULT, EventKind.ERROR, EventKind.BEGIN}"
     tags = f"SELECT key, seed, l.name, l.fingerprint, repeat FROM af_log l, af_runs WHERE run = key AND {steps}"
     done = {StepTag("", key, 0, *rest).step_key for key, *rest in query(cut, tags)}
     observations.clear()

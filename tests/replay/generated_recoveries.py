@@ -17,12 +17,12 @@ import sys
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._cluster.access import Access
-from actorflow._core import runtime
-from actorflow._store import journal
-from actorflow._store.records import Kind, moment
+from actorflow._model import runtime
+from actorflow._store.connection import StoreConnection
+from actorflow._store.queries import journal
+from actorflow._store.records import EventKind, moment
 from actorflow.workflow._bridge import on_node
-from actorflow.workflow._engine import Engine
+from actorflow.workflow._engine.engine import Engine
 from actorflow.workflow._stored import decode
 
 NAMES = ["pay", "ship", "note", "twin"]
@@ -465,9 +465,9 @@ class World:
 
 async def recorded_results(node, workflow_id):
     """The results that a run has or may still use, by when their steps ended."""
-    row, store = await on_node("row", workflow_id), node.part(Access).store
+    row, store = await on_node("row", workflow_id), node.part(StoreConnection).store
     facts = (await store.read(journal.facts_of, [row.key]))[row.key]
-    return {moment(fact.at): decode(fact.payload) for fact in facts if fact.kind == Kind.RESULT}
+    return {moment(fact.at): decode(fact.payload) for fact in facts if fact.kind == EventKind.RESULT}
 
 
 async def check(seeds):

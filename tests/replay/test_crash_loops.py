@@ -9,16 +9,16 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core import runtime
-from actorflow._store import nodes
-from actorflow.workflow import _crash_loops
-from actorflow.workflow._engine import Engine
+from actorflow._model import runtime
+from actorflow._store.queries import nodes
+from actorflow.workflow._engine import crash_loops
+from actorflow.workflow._engine.engine import Engine
 
 
 @pytest.fixture
 def lives(monkeypatch, gates):
     """Gives one run a node after another, each of which dies once the gate "die" is open. Counts the deaths."""
-    monkeypatch.setattr(_crash_loops, "UPTIME", 0)
+    monkeypatch.setattr(crash_loops, "UPTIME", 0)
 
     async def lives(job, most):
         for deaths in range(most):
@@ -35,7 +35,7 @@ def lives(monkeypatch, gates):
                 engine.draining = True
                 engine._abandon_all()
                 await engine.store.flush(30)
-                await engine.store.write(nodes.bury, engine.node.node_id, True, True)
+                await engine.store.write(nodes.release_node, engine.node.node_id, True, True)
             gates["die"].clear()
         return most
 
@@ -102,10 +102,10 @@ async def test_a_last_chance_waits_for_a_process_that_stays_up_and_says_so(lives
         await work.remote()
 
     await lives(job, 4)
-    _crash_loops.UPTIME = 600
+    crash_loops.UPTIME = 600
     async with a_node():
-        await reaches(run := workflow.handle("run"), waiting_for=_crash_loops.WAITING)
+        await reaches(run := workflow.handle("run"), waiting_for=crash_loops.WAITING)
         assert not gates["die"].is_set()
         gates["go"].set()
-        _crash_loops.UPTIME = 0
+        crash_loops.UPTIME = 0
         await run.result()

@@ -72,7 +72,7 @@ WEB_WORKER = """
     import asyncio, os, sys, time
     import actorflow as af
     from actorflow import workflow
-    from actorflow._store.store import Store
+    from actorflow._store.driver.store import Store
 
     Store.now = lambda store: time.time() + float(os.readlink("clock"))
 

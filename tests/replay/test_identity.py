@@ -10,12 +10,12 @@ from replay_support import a_node, reaches, why_blocked
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core.closures import Closure, differences
+from actorflow._model.closures import Closure, differences
 
 FETCH = """
 import actorflow as af
 from actorflow import workflow
-from actorflow._core.closures import Closure, differences
+from actorflow._model.closures import Closure, differences
 
 @af.remote
 async def fetch(day):
@@ -30,7 +30,7 @@ APP = """
 import asyncio, sys
 import actorflow as af
 from actorflow import workflow
-from actorflow._core.closures import Closure, differences
+from actorflow._model.closures import Closure, differences
 from {module} import fetch
 
 @workflow.define(name="report")

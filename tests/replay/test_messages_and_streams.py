@@ -10,7 +10,7 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store import journal
+from actorflow._store.queries import journal
 
 
 async def test_an_early_and_repeated_message_is_delivered_once(storage, app, gates):

@@ -10,8 +10,8 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core import runtime
-from actorflow.workflow._engine import Engine
+from actorflow._model import runtime
+from actorflow.workflow._engine.engine import Engine
 
 
 def logged(caplog, level):

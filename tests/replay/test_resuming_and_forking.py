@@ -260,7 +260,7 @@ def chatty(work):
 KILLED_HALFWAY = """
     import os, signal, sys
     from actorflow._cli import main
-    from actorflow._store.sql import Tx
+    from actorflow._store.driver.sql import Tx
 
     raw = Tx.raw
 

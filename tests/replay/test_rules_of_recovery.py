@@ -10,7 +10,7 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core import functions
+from actorflow._api import functions
 from actorflow.workflow import WorkflowConflictError
 
 

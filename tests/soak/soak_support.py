@@ -3,9 +3,9 @@ import os
 SEED = int(os.environ.get("SEED", 1))
 _ROLES = {
     "actorflow-janitor": "janitor",
-    "actorflow._context_node": "context",
-    "actorflow._core.worker_main": "worker",
-    "actorflow._cluster.manager": "manager",
+    "actorflow._managed_node": "context",
+    "actorflow._execution.worker_main": "worker",
+    "actorflow._manager.main": "manager",
     "start --block": "manager",
     ".py script": "script",
     ".py witness": "witness",

@@ -12,7 +12,7 @@ from pathlib import Path
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core import runtime
+from actorflow._model import runtime
 from actorflow.exceptions import ActorflowError, GetTimeoutError
 
 STEPS = 6

@@ -7,9 +7,9 @@ import sys
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._cluster.access import Access
-from actorflow._core import runtime
-from actorflow._store import journal
+from actorflow._model import runtime
+from actorflow._store.connection import StoreConnection
+from actorflow._store.queries import journal
 
 
 def note(*words):
@@ -65,7 +65,7 @@ async def main(mode):
             run = await hold.options(workflow_id="a").start("a")
             while len(await run.steps()) < 2:
                 await asyncio.sleep(0.02)
-            await runtime.active.part(Access).store.write(freeze, run._key, mode == "inside")
+            await runtime.active.part(StoreConnection).store.write(freeze, run._key, mode == "inside")
             print(await run.result(), await count("later", 2))
         else:
             await asyncio.Event().wait()

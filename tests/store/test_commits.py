@@ -6,10 +6,11 @@ import threading
 import pytest
 from runs_support import sql
 
-from actorflow._store import journal, location, mail, nodes, queries, runs
-from actorflow._store.database import open_database
-from actorflow._store.records import Activity, Ending, Fact, Kind, NewRun, NodeRow, new_key
-from actorflow._store.store import Store
+from actorflow._store import location
+from actorflow._store.driver.database import open_database
+from actorflow._store.driver.store import Store
+from actorflow._store.queries import inbox, journal, lookups, nodes, runs
+from actorflow._store.records import Activity, Ending, Event, EventKind, NewRun, NodeRow, new_key
 from actorflow.exceptions import StoreError, WorkflowNotFoundError
 
 
@@ -27,7 +28,7 @@ def new_run(name, given=b"input"):
 
 
 def fact(position, payload=b"value"):
-    return Fact(position, Kind.RESULT, 1.0, position - 1, name="step", payload=payload)
+    return Event(position, EventKind.RESULT, 1.0, position - 1, name="step", payload=payload)
 
 
 async def history(store, run):
@@ -51,7 +52,7 @@ async def test_whatever_gathers_during_one_commit_shares_the_next(store, writes,
 async def test_nothing_that_a_replaced_owner_writes_is_kept(store):
     await store.write_one(runs.start, run := new_run("a"))
     assert await store.write_one(journal.append, ((run.key, 0, 0), fact(1, b"before")))
-    await store.write(nodes.bury, "first", True, True)
+    await store.write(nodes.release_node, "first", True, True)
     ((row, fresh),) = await store.write(runs.claim, "second", ["app:job"], 10)
     assert not fresh
     for payload in (b"stale", b"stale" * 5000):
@@ -73,7 +74,7 @@ async def test_a_refused_or_broken_write_does_not_fail_its_batch(store):
     outcomes = await asyncio.gather(
         store.write_one(journal.append, ((run.key, 0, 0), fact(1))),
         store.write_one(journal.append, ((run.key, 9, 0), fact(2, b"stale"))),
-        store.write(mail.send, "nobody", "key", "topic", b""),
+        store.write(inbox.send, "nobody", "key", "topic", b""),
         store.write(lambda tx: tx.raw("SELECT * FROM no_such_table", ())),
         store.write_one(runs.start, new_run("a")),
         store.write_one(runs.start, new_run("b")),
@@ -92,7 +93,7 @@ async def test_a_repeated_commit_changes_nothing_and_gets_the_same_answer(store,
     for write, *arguments in [
         (store.write_one, runs.start, run),
         (store.write_one, journal.append, ((run.key, 0, 0), fact(1, payload))),
-        (store.write, mail.send, "a", mail.MADE_UP + "1", "topic", payload),
+        (store.write, inbox.send, "a", inbox.MADE_UP + "1", "topic", payload),
         (store.write_one, runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)),
     ]:
         seen = []
@@ -132,5 +133,5 @@ async def test_a_page_of_a_stream_is_bounded_in_items_and_in_bytes(store):
         store.send(journal.emit, (run.key, 0, "stream", place, None, 1, bytes(size)))
     await store.flush(60)
     for offset, end in ((0, 256), (256, 302), (302, 303), (303, 303)):
-        _, page = await store.read(queries.items, "a", "stream", offset)
+        _, page = await store.read(lookups.items, "a", "stream", offset)
         assert [item[0] for item in page] == list(range(offset, end))

@@ -21,7 +21,7 @@ from support import eventually, is_alive, until
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store.database import open_database
+from actorflow._store.driver.database import open_database
 
 SHORT_LEASE = {"ACTORFLOW_LEASE": "3"}
 

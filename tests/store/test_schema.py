@@ -10,9 +10,10 @@ from alembic.migration import MigrationContext
 from runs_support import sql
 from sqlalchemy import text
 
-from actorflow._store import journal, location, mail, nodes, queries, runs, schema
-from actorflow._store.database import FORMAT, open_database
-from actorflow._store.sql import Statement, Tx
+from actorflow._store import location, schema
+from actorflow._store.driver.database import FORMAT, open_database
+from actorflow._store.driver.sql import Statement, Tx
+from actorflow._store.queries import inbox, journal, lookups, nodes, runs
 
 
 def definitions(connection):
@@ -42,7 +43,7 @@ def test_the_migrations_give_exactly_the_schema(storage):
 
 
 def searches():
-    plain = dict.fromkeys(inspect.signature(queries._page).parameters, False)
+    plain = dict.fromkeys(inspect.signature(lookups._page).parameters, False)
     for index, wanted in [
         ("af_runs_status", ["by_status"]),
         ("af_runs_status", ["by_status", "unserved"]),
@@ -52,7 +53,7 @@ def searches():
         ("af_runs_name", ["by_name"]),
         ("PRIMARY KEY|af_runs_pkey", []),
     ]:
-        yield index, queries._page(**plain | dict.fromkeys(wanted, True))
+        yield index, lookups._page(**plain | dict.fromkeys(wanted, True))
 
 
 # Small by nature: a row for each live node.
@@ -85,7 +86,7 @@ def tx(storage):
 
 
 def test_the_work_of_a_node_and_searches_never_scan_a_table(tx):
-    modules = (runs, journal, mail, nodes, queries)
+    modules = (runs, journal, inbox, nodes, lookups)
     found = [(name, item) for module in modules for name, item in vars(module).items() if isinstance(item, Statement)]
     assert len(found) > 40
     plans = {name: plan_of(tx, statement) for name, statement in found}

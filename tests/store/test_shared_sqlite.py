@@ -11,8 +11,9 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store import location, sqlite
-from actorflow._store.database import open_database
+from actorflow._store import location
+from actorflow._store.driver import sqlite
+from actorflow._store.driver.database import open_database
 from actorflow.exceptions import StoreError
 
 

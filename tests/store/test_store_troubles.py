@@ -14,10 +14,11 @@ from support import eventually, until
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._cluster import manager
-from actorflow._core import output, runtime
+from actorflow._manager import main
+from actorflow._model import runtime
 from actorflow._store import location
-from actorflow._store.database import open_database
+from actorflow._store.driver.database import open_database
+from actorflow._system import output
 from actorflow.exceptions import StoreError
 
 effects = []
@@ -41,7 +42,7 @@ def test_eight_processes_open_one_new_store_together(storage, project):
         import os, sys, time
         import alembic.command
         from actorflow._store import location, postgres, sqlite
-        from actorflow._store.database import open_database
+        from actorflow._store.driver.database import open_database
 
         reading, writing = os.pipe()
         for _ in range(8):
@@ -127,9 +128,9 @@ asyncio.run(main())
 def test_the_managers_log_is_capped(project):
     project.cli("start")
     log = Path(os.environ["ACTORFLOW_STORAGE"], "manager.log")
-    os.truncate(log, manager.LOG_LIMIT + 1)
-    until(lambda: log.stat().st_size < manager.LOG_LIMIT)
-    assert log.with_suffix(".log.1").stat().st_size > manager.LOG_LIMIT
+    os.truncate(log, main.LOG_LIMIT + 1)
+    until(lambda: log.stat().st_size < main.LOG_LIMIT)
+    assert log.with_suffix(".log.1").stat().st_size > main.LOG_LIMIT
 
 
 @af.remote

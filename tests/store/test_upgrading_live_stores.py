@@ -5,7 +5,9 @@ import signal
 import pytest
 from runs_support import sql
 
-from actorflow._store import database, location, nodes
+from actorflow._store import location
+from actorflow._store.driver import database
+from actorflow._store.queries import nodes
 from actorflow.exceptions import StoreError
 
 NODE = """

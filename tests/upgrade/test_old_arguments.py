@@ -12,10 +12,10 @@ import pytest
 from upgrade_support import HERE
 
 from actorflow import workflow
-from actorflow._core.objects import pack, unpack
 from actorflow._format.fingerprint_v1 import fingerprint
+from actorflow._model.objects import pack, unpack
 from actorflow.exceptions import WorkflowConflictError
-from actorflow.workflow._comparing import Asked, arguments_fingerprint, change_of_arguments
+from actorflow.workflow._replay.comparing import Asked, arguments_fingerprint, change_of_arguments
 from actorflow.workflow._requests import Request, _AsGiven, require_same
 from actorflow.workflow._stored import decode, encode
 
@@ -104,7 +104,7 @@ def test_an_id_is_started_again_with_equal_arguments(make, travels):
         source = types.SimpleNamespace(definitions=[job], is_graph=False)
         given = unpack(pack(_AsGiven(arguments), "it")) if travels else _AsGiven(arguments)
         request = Request("job", source, b"", arguments_fingerprint("job", *arguments, 2), {}, given)
-        run = {"id": "a", "name": "job", "home": job._home}
+        run = {"id": "a", "name": "job", "route": job._home}
         require_same(
             request,
             types.SimpleNamespace(**run, fingerprint=request.fingerprint, input=encode(arguments, "it")),

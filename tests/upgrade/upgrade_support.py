@@ -9,8 +9,9 @@ from alembic import command
 from alembic.config import Config
 from sqlalchemy import MetaData
 
-from actorflow._store import database, location
-from actorflow._store.sql import SCHEMA
+from actorflow._store import location
+from actorflow._store.driver import database
+from actorflow._store.driver.sql import SCHEMA
 
 HERE = Path(__file__).parent
 

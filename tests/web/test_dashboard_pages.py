@@ -11,7 +11,7 @@ from web_support import instant, serving
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store.sqlite import SQLite
+from actorflow._store.driver.sqlite import SQLite
 from actorflow.web._pages.runs import Line, _bars
 
 

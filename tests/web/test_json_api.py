@@ -17,9 +17,9 @@ from web_support import MARKUP, TOKEN, approval, fragile, instant, mended, relay
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core import runtime
+from actorflow._model import runtime
 from actorflow.web import _api
-from actorflow.workflow._runs import Runs
+from actorflow.workflow._engine.runs import Runs
 
 
 @pytest.fixture

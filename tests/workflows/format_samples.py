@@ -16,7 +16,7 @@ import pydantic
 
 import actorflow as af
 from actorflow import serve, tune, workflow
-from actorflow._core.objects import Failure
+from actorflow._model.objects import Failure
 from actorflow.serve._deployment import spec_of
 from actorflow.serve._specs import Wanted
 from actorflow.workflow._stored import encode, stored_error

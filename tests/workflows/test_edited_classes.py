@@ -9,9 +9,9 @@ import cloudpickle
 import pytest
 from runs_support import PRELUDE
 
-from actorflow._core.objects import Failure
 from actorflow._format.arguments import difference, fingerprint_arguments
 from actorflow._format.values import Snapshot, load_snapshot
+from actorflow._model.objects import Failure
 from actorflow.exceptions import SerializationError
 from actorflow.web._values import json_with
 from actorflow.workflow._stored import decode, encode, stored_error

@@ -12,7 +12,7 @@ from support import eventually
 import actorflow as af
 from actorflow import workflow
 from actorflow._format.naming import PYTHON
-from actorflow.workflow._execution import Execution
+from actorflow.workflow._engine.execution import Execution
 
 calls, opened = [], set()
 
@@ -57,7 +57,7 @@ async def test_leaving_lets_a_step_finish_within_the_grace_and_hands_the_runs_ba
     opened.update(["quick", "next"])
     await stopping
     assert sorted(calls) == ["quick", "slow"]
-    assert [(row.status, row.deaths) for row in map(row_of, (quick.id, slow.id))] == [("RESUMABLE", 0)] * 2
+    assert [(row.status, row.crashes) for row in map(row_of, (quick.id, slow.id))] == [("RESUMABLE", 0)] * 2
     opened.add("slow")
     async with af.Node():
         assert [await quick.result(), await slow.result()] == [["quick", "next"], ["slow"]]

@@ -22,8 +22,8 @@ from runs_support import PRELUDE, kill_managers, reaches
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core.objects import Failure
 from actorflow._format.secrets import holds_secret
+from actorflow._model.objects import Failure
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._stored import decode, encode, stored_error
 

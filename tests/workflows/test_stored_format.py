@@ -20,8 +20,8 @@ from runs_support import PRELUDE, sql
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._core.objects import unpack
 from actorflow._format import names
+from actorflow._model.objects import unpack
 from actorflow.exceptions import SerializationError, TaskTimeoutError
 from actorflow.serve._specs import unseal_stored
 from actorflow.web._values import preview

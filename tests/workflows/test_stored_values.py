@@ -173,7 +173,7 @@ async def measure(size):
 async def test_a_step_may_return_200_megabytes_without_losing_its_node(storage, caplog):
     async with af.Node():
         assert await measure(200_000_000) == hashlib.sha1(b"\7" * 200_000_000).hexdigest()
-    assert sql("SELECT epoch, deaths FROM {runs}") == [(1, 0)]
+    assert sql("SELECT epoch, crashes FROM {runs}") == [(1, 0)]
     assert "taken for dead" not in caplog.text
 
 

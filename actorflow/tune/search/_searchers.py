@@ -7,7 +7,7 @@ import dataclasses
 from collections.abc import Sequence
 from typing import Any
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials.config import check_goal
 
 

@@ -10,11 +10,11 @@ from typing import Any
 
 from aiohttp import web
 
+from actorflow._api import context
 from actorflow._cluster import survey
 from actorflow._cluster.links import Links
-from actorflow._core import context
-from actorflow._core.node import LocalNode
-from actorflow._store import overview
+from actorflow._node.node import LocalNode
+from actorflow._store.queries import overview
 from actorflow._store.records import NodeRow
 from actorflow.exceptions import NodeDiedError
 from actorflow.web._render import page, read

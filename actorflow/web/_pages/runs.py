@@ -10,10 +10,10 @@ from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from actorflow._core import options as opts
 from actorflow._display import parse_since
-from actorflow._store import mail, overview
-from actorflow._store.records import ENDED, MANAGER_HOME, Kind, RunRow, Status
+from actorflow._model import options as opts
+from actorflow._store.queries import inbox, overview
+from actorflow._store.records import ENDED, MANAGER_ROUTE, EventKind, RunRow, Status
 from actorflow.web._render import page, read
 from actorflow.workflow._bridge import on_node
 from actorflow.workflow._handle import search_for
@@ -23,7 +23,12 @@ MOST_COUNTED = 1000
 ENTRIES = 200
 LARGEST_SHOWN = 32_000
 _STATUSES = ["RUNNING", "PENDING", "BLOCKED", "RESUMABLE", "FAILED", "CANCELED", "SUCCESSFUL"]
-_KINDS = {Kind.RESULT: "SUCCESSFUL", Kind.ERROR: "FAILED", Kind.TIMER: "TIMER", Kind.MESSAGE: "MESSAGE"}
+_KINDS = {
+    EventKind.RESULT: "SUCCESSFUL",
+    EventKind.ERROR: "FAILED",
+    EventKind.TIMER: "TIMER",
+    EventKind.MESSAGE: "MESSAGE",
+}
 
 
 @page("", "runs.html", nav="Runs", place=10)
@@ -62,8 +67,10 @@ class Line(NamedTuple):
 def _lines(story: overview.Story, is_latest: bool) -> list[Line]:
     lines = []
     for entry in story.entries:
-        state, is_step = _KINDS.get(entry.kind, "CANCELED"), entry.kind in Kind.ENDS_A_STEP
-        name = "cancel" if entry.kind == Kind.CANCEL else entry.name.strip("<>") if state == "TIMER" else entry.name
+        state, is_step = _KINDS.get(entry.kind, "CANCELED"), entry.kind in EventKind.ENDS_A_STEP
+        name = (
+            "cancel" if entry.kind == EventKind.CANCEL else entry.name.strip("<>") if state == "TIMER" else entry.name
+        )
         times = (entry.began_at if is_step and entry.began_at else entry.at), entry.at
         error = entry.note if state == "FAILED" else None
         value = entry.value if state in ("SUCCESSFUL", "MESSAGE") else None
@@ -101,7 +108,7 @@ async def run(request: web.Request) -> dict[str, Any]:
     position = int(before) if re.fullmatch("[0-9]{1,15}", before) else None
     story = await read(None, overview.story, workflow_id, position or 1 << 62, ENTRIES, LARGEST_SHOWN)
     if story is None:
-        raise mail.not_found(workflow_id)
+        raise inbox.not_found(workflow_id)
     row, lines = story.row, _lines(story, not position)
     return {
         "story": story,
@@ -110,6 +117,6 @@ async def run(request: web.Request) -> dict[str, Any]:
         "unread": json.loads(row.unread or "{}"),
         "topics": _topics(row),
         "lines": list(zip(lines, _bars(lines, time.time()), strict=True)),
-        "from_script": row.home.startswith(MANAGER_HOME),
+        "from_script": row.route.startswith(MANAGER_ROUTE),
         "before": position,
     }

@@ -8,7 +8,7 @@ from typing import Any
 
 from aiohttp import web
 
-from actorflow._core import options as opts
+from actorflow._model import options as opts
 from actorflow._trials import ledger, tables
 from actorflow._trials.record import TRAIN, TUNE, Record, Trial
 from actorflow._trials.values import flat, score

@@ -1,0 +1,202 @@
+"""What `@remote` makes of a function."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable
+from typing import Any, Generic, ParamSpec, Self, TypeVar, overload
+
+from actorflow._api.signatures import starts_task
+from actorflow._execution import streams
+from actorflow._format.naming import Definition
+from actorflow._model import observing, runtime
+from actorflow._model import options as opts
+from actorflow._model.calls import TASK, Call, CallSpec, Code, new_call
+from actorflow._model.graph import Bound
+from actorflow._model.identity import identify
+from actorflow._model.objects import ObjectRef
+
+P = ParamSpec("P")
+R = TypeVar("R")
+Out_co = TypeVar("Out_co", covariant=True)  # What `.remote` gives.
+# The modules and scripts that define remote functions in this process.
+origins: set[str] = set()
+# What the functions of this process say in `on_resume`, by identity. It holds for calls that were made before it did.
+resume_answers: dict[str, str] = {}
+# The names that the functions of this process have as steps.
+step_names: set[str] = set()
+
+
+class Checker:
+    """Checks arguments against a signature. That depends only on their number and names, so each form is tried once."""
+
+    def __init__(self, name: str, signature: inspect.Signature | None) -> None:
+        self._name, self._signature = name, signature
+        self._good: set[object] = set()
+
+    def check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        form = (len(args), *kwargs) if kwargs else len(args)
+        if form not in self._good and self._signature is not None:
+            try:
+                self._signature.bind(*args, **kwargs)
+            except TypeError as error:
+                raise TypeError(f"{self._name}(): {error}") from None
+            if len(self._good) < 100:
+                self._good.add(form)
+
+
+def signature_of(function: Any) -> inspect.Signature | None:
+    try:
+        return inspect.signature(function, follow_wrapped=False)  # A wrapper may supply arguments itself.
+    except (TypeError, ValueError):
+        return None
+
+
+def facts_about(function: Any) -> dict[str, bool]:
+    asynchronous_generator = inspect.isasyncgenfunction(function)
+    return {
+        "is_async": asynchronous_generator or inspect.iscoroutinefunction(function),
+        "is_generator": asynchronous_generator or inspect.isgeneratorfunction(function),
+    }
+
+
+def step_name(function: Definition) -> str:
+    return str(getattr(function, "_given", {}).get("name") or function.__name__)
+
+
+def submit(spec: CallSpec, about: ObjectRef[Any] | None, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Make a call, and give what its caller should get: a ref, several, or a generator of them."""
+    if spec.streams and streams.SINK not in kwargs:
+        return streams.generate(lambda sink: submit(spec, about, args, {**kwargs, streams.SINK: [sink]}))
+    call = new_call(spec, args, kwargs)
+    if about is not None:
+        call.about = about
+    if (within := runtime.scope.get()) is not None:
+        if isinstance(within, Call):
+            call.parent = within
+        if within.trail:
+            call.trail = within.trail.follow(spec.label)
+    if observing.is_tracing:
+        call.trace = observing.current_trace()
+    ref = call.ref
+    (runtime.active or runtime.current()).submit(call)
+    if spec.returns == 1:
+        return ref
+    return [ref, *call.extra_refs] if spec.returns else None
+
+
+class Configurable(Definition):
+    """A decorated function or class, or a variant of one that `.options` made."""
+
+    _caches = (*Definition._caches, "_spec", "_planned_for", "_code", "_checker", "_variants")
+    _checks: dict[str, opts.Check]
+    _spec: CallSpec
+    _planned_for: runtime.Job | None = None
+    _code: Code | None = None
+    _checker: Checker | None = None
+    _variants: dict[Any, Any] | None = None
+
+    def __init__(self, wrapped: Any, given: dict[str, Any]) -> None:
+        super().__init__(wrapped)
+        self._base = self
+        self._given = opts.checked(given, self._checks, self._kind())
+        self._resolve(runtime.Job(""))
+
+    def _kind(self) -> str:
+        raise NotImplementedError
+
+    def _resolve(self, job: runtime.Job) -> opts.Options:
+        raise NotImplementedError
+
+    def _variant(self, given: dict[str, Any]) -> Self:
+        try:
+            key: Any = tuple((name, type(value), value) for name, value in given.items())
+            if known := (self._variants or {}).get(key):
+                return known  # type: ignore[no-any-return]
+        except TypeError:  # An option is a dict or a list.
+            key = None
+        variant = self._varied(
+            _given=self._given | opts.checked(given, self._checks, self._kind()), _checker=self._checker
+        )
+        variant._resolve(runtime.Job(""))
+        if key:
+            self._variants = self._variants if self._variants and len(self._variants) < 64 else {}
+            self._variants[key] = variant
+        return variant
+
+    def _current_spec(self, kind: int) -> CallSpec:
+        """The plan under the running job's defaults, with the code as it is now."""
+        job, base = (runtime.active or runtime.current()).job, self._base
+        if base._snapshot and base._snapshot.is_stale():
+            base._snapshot = base._code = None
+        if self._planned_for is not job or self._spec.code is not base._code:
+            code = base._code = base._code or Code(base)
+            spec = CallSpec(kind, code, self.__name__, self._resolve(job))
+            if spec.shape.in_worker:
+                spec.key  # noqa: B018 - pickles the code, so that a failure to do so is raised at the call
+            self._spec, self._planned_for = spec, job
+        return self._spec
+
+
+class RemoteFunction(Configurable, Generic[P, Out_co]):
+    """A function that runs as a task: `f.remote(...)` starts it and gives a ref to its result."""
+
+    _checks = opts.TASK
+    _identity = ""  # A copy that format 1 stored has none.
+
+    def __init__(self, function: Callable[P, Any], given: dict[str, Any]) -> None:
+        self._facts = facts_about(function)
+        super().__init__(function, given)
+        origins.add(self._address[0])
+        self._identity = identify(self)  # Now, before running anything can change what it is bound to.
+        step_names.add(step_name(self))
+        for known_as in (self._identity, step_name(self)):  # A call has no identity with `name=`, or in format 1.
+            resume_answers.pop(known_as, None)
+            if answer := self._given.get("on_resume"):
+                resume_answers[known_as] = answer
+
+    def _kind(self) -> str:
+        return "a task"
+
+    def _resolve(self, job: runtime.Job) -> opts.Options:
+        facts = self._facts
+        own_cpu = not facts["is_async"] and self._given.get("mode") != "loop"
+        return opts.resolve(
+            self._given, num_cpus=float(own_cpu), max_retries=job.max_retries, runtime_env=job.runtime_env, **facts
+        )
+
+    def _check(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        if self._checker is None:
+            self._checker = Checker(self.__name__, signature_of(self.__wrapped__))
+        self._checker.check(args, kwargs)
+
+    @starts_task
+    def remote(self, /, *args: P.args, **kwargs: P.kwargs) -> Out_co:
+        """Start the task. In a workflow's body, this is a recorded step."""
+        self._check(args, kwargs)
+        spec = self._current_spec(TASK)
+        within = runtime.scope.get()
+        if within is not None and within.is_body:
+            return within.step(spec, args, kwargs)  # type: ignore[no-any-return]
+        if spec.options.queue is not None:
+            raise TypeError(f"{self.__name__} has a queue, which applies only to a step of a workflow")
+        return submit(spec, None, args, kwargs)  # type: ignore[no-any-return]
+
+    @overload
+    def options(self, *, num_returns: int | str, **options: Any) -> RemoteFunction[P, Any]: ...
+    @overload
+    def options(self, **options: Any) -> Self: ...
+    def options(self, **options: Any) -> Any:
+        """The same function with other options."""
+        return self._variant(options)
+
+    def bind(self: RemoteFunction[..., ObjectRef[R]], *args: Any, **kwargs: Any) -> Bound[R]:
+        """A node of a graph: this call, not yet made. Other nodes among its arguments stand for their results."""
+        self._check(args, kwargs)
+        return Bound(self, args, kwargs)
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        raise TypeError(f"{self.__name__} is a remote function: write {self.__name__}.remote(...) to call it")
+
+    def __repr__(self) -> str:
+        return f"<remote function {self.__qualname__}>"

@@ -1,1 +1,0 @@
-"""The node, with its objects, tasks, actors, scheduler and workers."""

@@ -1,0 +1,172 @@
+"""Running one attempt of a call in this process, and turning whatever happens into its outcome."""
+
+from __future__ import annotations
+
+import asyncio
+import inspect
+import logging
+import os
+import sys
+from collections.abc import Coroutine
+from contextlib import suppress
+from typing import Any, NoReturn, TypeVar
+
+from actorflow._execution import streams
+from actorflow._format.errors import describe
+from actorflow._model import observing, runtime
+from actorflow._model.calls import CREATE, Call
+from actorflow._model.objects import NONE, Failure, Outcome, Payload, pack, unpack, value_of
+from actorflow.exceptions import TaskCancelledError
+
+T = TypeVar("T")
+Result = Outcome | list[Payload]
+log = logging.getLogger("actorflow")
+
+
+class ActorExit(BaseException):
+    """Raised by `exit_actor`."""
+
+
+def failure_of(call: Call, error: BaseException) -> Failure:
+    label = call.spec.label
+    if isinstance(error, asyncio.CancelledError):
+        return Failure.of(TaskCancelledError(f"{label} was cancelled"))
+    if isinstance(error, ActorExit):
+        return Failure(NONE, Failure.QUIT, None)
+    if isinstance(error, SystemExit):
+        return Failure.of(error, Failure.EXIT, label)
+    return Failure.of(error, Failure.ERROR if isinstance(error, Exception) else Failure.FINAL, label)
+
+
+def _count_fork() -> None:
+    global _forks
+    _forks += 1
+
+
+_forks = 0
+os.register_at_fork(after_in_child=_count_fork)
+
+
+def _end_child(error: BaseException | None) -> NoReturn:
+    """The call forked, and this is its child. It ends as a script would, before it can act as a second node."""
+    code = error.code if isinstance(error, SystemExit) else None if error is None else describe(error)
+    with suppress(Exception):
+        if not isinstance(code, int | None):
+            print(code, file=sys.stderr)
+        sys.stdout.flush()
+        sys.stderr.flush()
+    os._exit(code & 255 if isinstance(code, int) else code is not None)
+
+
+class CallRunner:
+    """Runs calls of functions, or of the one actor that its first call creates."""
+
+    instance: Any = None
+    entered = False
+    pack = staticmethod(pack)
+
+    def _invoke(self, call: Call) -> tuple[Any, Any]:
+        """Call the code. Also gives the stream that a generator's items should go to."""
+        spec = call.spec
+        function = spec.code.load() if spec.code else getattr(self.instance, spec.method or "")
+        args, kwargs = unpack(call.args)
+        if call.deps:
+            args = list(args)
+            for place, ref in call.deps:
+                holder: Any = args if isinstance(place, int) else kwargs
+                holder[place] = value_of(ref._outcome)
+        sink = kwargs.pop(streams.SINK)[0] if spec.streams else None
+        if call.trace:
+            observing.enter(call.trace)
+        return function(*args, **kwargs), sink
+
+    def _result(self, call: Call, value: Any) -> Result:
+        spec = call.spec
+        if spec.kind == CREATE:
+            self.instance = value
+            return NONE
+        if value is None and spec.returns < 2:
+            return NONE
+        try:
+            if spec.returns < 2:
+                return self.pack(value, spec.the_result)
+            if len(values := list(value)) != spec.returns:
+                raise ValueError(f"{spec.label} returned {len(values)} values, but num_returns is {spec.returns}")
+            return [self.pack(item, spec.the_result) for item in values]
+        except BaseException as error:  # The work is done, and doing it again would end the same way.
+            return Failure.of(error, Failure.FINAL, spec.label)
+
+    def run(self, call: Call) -> Result:
+        runtime.scope.set(call)
+        forks = _forks
+        try:
+            value, sink = self._invoke(call)
+            if sink is not None:
+                streams.pour(value, sink)
+                value = None
+        except BaseException as error:
+            return failure_of(call, error) if forks == _forks else _end_child(error)
+        return self._result(call, value) if forks == _forks else _end_child(None)
+
+    async def run_async(self, call: Call) -> Result:
+        runtime.scope.set(call)
+        forks = _forks
+        try:
+            value, sink = self._invoke(call)
+            if sink is not None:
+                await streams.pour_async(value, sink)
+                value = None
+            elif inspect.iscoroutine(value):
+                value = await value
+            elif call.spec.options.is_context_manager:
+                await value.__aenter__()
+                self.entered = True
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            return failure_of(call, error) if forks == _forks else _end_child(error)
+        return self._result(call, value) if forks == _forks else _end_child(None)
+
+    async def leave(self) -> None:
+        instance, self.instance = self.instance, None
+        if self.entered:
+            self.entered = False
+            try:
+                await instance.__aexit__(None, None, None)
+            except (Exception, SystemExit) as error:
+                log.error("%s failed while it was ending:\n%s", type(instance).__name__, describe(error))
+
+
+def run_blocking(occupant: CallRunner, call: Call, runner: asyncio.Runner) -> Result:
+    """Run one attempt to its end on this thread, in a context of its own."""
+    if call.spec.options.is_async:
+        loop = runner.get_loop()
+        try:
+            return run_to_end(loop, occupant.run_async(call))
+        except (GeneratorExit, asyncio.CancelledError) as error:
+            return failure_of(call, error)
+        finally:
+            cancel_leftovers(loop)  # They would go on in the middle of the next call.
+    return runtime.new_context().run(occupant.run, call)
+
+
+def cancel_leftovers(loop: asyncio.AbstractEventLoop) -> None:
+    if leftovers := asyncio.all_tasks(loop):
+        for task in leftovers:
+            task.cancel()
+        with suppress(asyncio.CancelledError):
+            run_to_end(loop, asyncio.wait(leftovers, timeout=1))
+
+
+def run_to_end(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) -> T:
+    return run_until(loop.create_task(work, context=runtime.new_context()))
+
+
+def run_until(future: asyncio.Future[T]) -> T:
+    loop = future.get_loop()
+    future.add_done_callback(lambda _: loop.stop())
+    while not future.done():
+        # asyncio lets these two out of any task that raises them. Whoever awaits that task still gets them.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+    return future.result()

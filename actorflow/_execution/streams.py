@@ -1,0 +1,205 @@
+"""Generators: the producer pours items into a buffer on the caller's node, and waits when that is full."""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from contextlib import aclosing, closing
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from actorflow._execution import waiting
+from actorflow._model import runtime
+from actorflow._model.calls import Call, ask
+from actorflow._model.objects import NONE, Failure, Finalizer, ObjectRef, pack, value_of
+
+if TYPE_CHECKING:
+    from actorflow._node.node import LocalNode
+
+T = TypeVar("T")
+SINK = "<sink>"  # The keyword under which a generator's call carries its stream, in a list so that it stays a ref.
+# The producer asks for room before each batch, so it is never more than two batches ahead of the consumer.
+BATCH = 8
+STALL_WARNING = 5.0
+log = logging.getLogger("actorflow")
+
+
+class Stream:
+    def __init__(self) -> None:
+        self.items: deque[ObjectRef[Any]] = deque()
+        self.received = 0
+        self.producer: Call | None = None  # While it runs, if that is on this node.
+        self.ended = self.abandoned = self.warned = False
+        self.changed = asyncio.Event()
+
+    def notify(self) -> None:
+        self.changed.set()
+        self.changed.clear()
+
+    def finish(self, end: ObjectRef[Any]) -> None:
+        if isinstance(end._outcome, Failure):
+            self.items.append(ObjectRef(end._outcome))
+        self.ended, self.producer = True, None
+        self.notify()
+
+
+def _open(node: LocalNode, request: Call, source: ObjectRef[Any], sink: ObjectRef[Any]) -> None:
+    stream = source._state = sink._state = Stream()
+
+    def abandon() -> None:
+        # A producer that nobody will read would wait for room for ever. One that fits the buffer may finish.
+        stream.abandoned = True
+        stream.items.clear()
+        stream.notify()
+
+    source._keep = Finalizer(node.post, abandon)
+
+
+def _end_with(node: LocalNode, request: Call, end: ObjectRef[Any]) -> None:
+    stream = _stream_of(request)
+    stream.producer = end._state
+    end._when_done(lambda: node.post(lambda: stream.finish(end)))  # Behind the items that are on their way.
+
+
+def _push(node: LocalNode, request: Call, index: int, item: ObjectRef[Any]) -> None:
+    stream = _stream_of(request)
+    if index == stream.received and not stream.ended:  # A retry starts again from the first item.
+        stream.received += 1
+        stream.items.append(item)
+        stream.notify()
+
+
+def _has_room(node: LocalNode, request: Call) -> bool:
+    stream = _stream_of(request)
+    return len(stream.items) <= BATCH and not (stream.ended or stream.abandoned)
+
+
+async def _room(node: LocalNode, request: Call) -> bool:
+    stream = _stream_of(request)
+    while len(stream.items) > BATCH and not (stream.ended or stream.abandoned):
+        warning = node.loop.call_later(STALL_WARNING, _warn_if_in_the_way, stream, request.parent)
+        try:
+            await stream.changed.wait()
+        finally:
+            warning.cancel()
+    return not (stream.ended or stream.abandoned)
+
+
+def _warn_if_in_the_way(stream: Stream, producer: Call | None) -> None:
+    actor = producer.actor if producer else None
+    if producer and actor and actor.options.max_concurrency == 1 and actor.pending > 1 and not stream.warned:
+        stream.warned = True
+        log.warning(
+            "%s waits for its items to be read, and other calls to the actor wait behind it. If the reader waits for "
+            "one of those, read the items first, or raise the actor's max_concurrency",
+            producer.spec.label,
+        )
+
+
+def _ready(node: LocalNode, request: Call) -> Awaitable[None] | None:
+    stream = _stream_of(request)
+
+    async def wait() -> None:
+        while not (stream.items or stream.ended):
+            await stream.changed.wait()
+
+    request.ref._state = stream.producer  # For the scheduler and the search for cycles, this is what it waits for.
+    return None if stream.items or stream.ended else wait()
+
+
+def _pull(node: LocalNode, request: Call) -> ObjectRef[Any] | bool:
+    """The next item; else whether one may still come."""
+    stream = _stream_of(request)
+    if not stream.items:
+        return not stream.ended
+    stream.notify()
+    return stream.items.popleft()
+
+
+def _stream_of(request: Call) -> Stream:
+    assert request.about
+    stream: Stream = request.about._state
+    return stream
+
+
+def _send(sink: ObjectRef[Any], index: int, item: object) -> bool:
+    """Send an item, and say whether to ask for room before making the next."""
+    ask(sink, _push, index, runtime.current().put(pack(item, "an item of a generator")))
+    return index % BATCH == BATCH - 1
+
+
+def pour(generator: Any, sink: ObjectRef[Any]) -> None:
+    with closing(generator):
+        for index, item in enumerate(generator):
+            if _send(sink, index, item) and not waiting.answer(ask(sink, _has_room)):
+                waiting.block_freely(room := ask(sink, _room))
+                if not value_of(room._outcome):
+                    raise asyncio.CancelledError
+    waiting.answer(ask(sink, _has_room))  # The items must arrive before the result that ends the stream.
+
+
+async def pour_async(generator: Any, sink: ObjectRef[Any]) -> None:
+    async def each() -> AsyncIterator[Any]:
+        with closing(generator):
+            for item in generator:
+                yield item
+
+    async with aclosing(generator if hasattr(generator, "__anext__") else each()) as items:  # type: ignore[type-var]
+        index = 0
+        async for item in items:
+            if _send(sink, index, item) and not await _reply(ask(sink, _has_room)):
+                await waiting.lending(room := ask(sink, _room), freely=True)
+                if not value_of(room._outcome):
+                    raise asyncio.CancelledError
+            index += 1
+    await _reply(ask(sink, _has_room))
+
+
+async def _reply(ref: ObjectRef[Any]) -> Any:
+    await ref._done()
+    return value_of(ref._outcome)
+
+
+class ObjectRefGenerator(Generic[T]):
+    """The refs of a generator's items, for `for` or `async for`. If the generator raises, the last ref holds that."""
+
+    def __init__(self, source: ObjectRef[Any], end: ObjectRef[None]) -> None:
+        self._source, self._end = source, end
+
+    def completed(self) -> ObjectRef[None]:
+        """A ref that is done when the generator has ended."""
+        return self._end
+
+    def _ready(self) -> ObjectRef[None]:
+        """A ref that is done when `next` would not wait."""
+        return ask(self._source, _ready)
+
+    def __iter__(self) -> Iterator[ObjectRef[T]]:
+        return self
+
+    def __next__(self) -> ObjectRef[T]:
+        runtime.refuse_on_loop("a `for` over a remote generator", "async for ref in generator")
+        while (item := waiting.answer(ask(self._source, _pull))) is True:
+            waiting.block([self._ready(), self._end], 1, None)
+        if item is False:
+            raise StopIteration
+        return item  # type: ignore[no-any-return]
+
+    def __aiter__(self) -> AsyncIterator[ObjectRef[T]]:
+        return self
+
+    async def __anext__(self) -> ObjectRef[T]:
+        while (item := await _reply(ask(self._source, _pull))) is True:
+            await self._ready()
+        if item is False:
+            raise StopAsyncIteration
+        return item  # type: ignore[no-any-return]
+
+
+def generate(submit: Callable[[ObjectRef[Any]], ObjectRef[Any]]) -> ObjectRefGenerator[Any]:
+    """Open a stream and `submit` the call that pours into it."""
+    source, sink = runtime.current().put(NONE), runtime.current().put(NONE)
+    ask(source, _open, source, sink)
+    ask(source, _end_with, end := submit(sink))
+    return ObjectRefGenerator(source, end)

@@ -1,0 +1,1 @@
+"""The manager: a machine's resources, its nodes' processes, and membership."""

@@ -1,0 +1,1 @@
+"""Refs, calls, options and resource requests."""

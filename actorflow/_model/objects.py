@@ -1,0 +1,336 @@
+"""Refs, and the outcomes that they come to hold.
+
+A ref is its own table entry: Python's reference count frees the value. A process that lends a ref to another simply
+holds it until the borrower's copy is collected.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import itertools
+import logging
+import os
+import pickle
+import threading
+import weakref
+from collections.abc import Callable, Generator, Sequence
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Generic, TypeVar
+
+from actorflow._format import errors
+from actorflow._format.stored import substitutes
+from actorflow._format.values import Shared, dumps, explain
+from actorflow._model import runtime
+from actorflow._system.segments import Segment
+from actorflow.exceptions import ActorflowError, ObjectLostError, SerializationError, TaskError
+
+if TYPE_CHECKING:
+    from actorflow._transport.peer import Peer
+
+T = TypeVar("T")
+T_co = TypeVar("T_co", covariant=True)
+log = logging.getLogger("actorflow")
+
+
+class SerializedValue:
+    """A pickle with refs inside it, which it keeps alive, or one so large that it lies in a segment."""
+
+    __slots__ = ("data", "refs", "segment")
+
+    def __init__(self, data: bytes, refs: Sequence[ObjectRef[Any]], segment: Segment | None) -> None:
+        self.data, self.refs, self.segment = data, refs, segment
+
+
+Payload = bytes | SerializedValue
+_SCALARS = frozenset({int, float, bool})
+NONE: bytes = pickle.dumps(None, 5)
+
+
+class Failure:
+    """An error as an outcome. With a label, it is logged if nobody ever fetches it."""
+
+    __slots__ = ("__weakref__", "_report", "kind", "label", "payload")
+
+    # An ERROR can be retried by `retry_exceptions`, a CRASH always, and the others never.
+    ERROR, CRASH, EXIT, QUIT, FINAL = range(5)
+
+    def __init__(self, payload: Payload, kind: int, label: str | None) -> None:
+        self.payload, self.kind, self.label = payload, kind, label
+        self._report = weakref.finalize(self, _log_unfetched, payload, label, os.getpid()) if label else None
+
+    @classmethod
+    def of(cls, error: BaseException, kind: int = FINAL, label: str | None = None) -> Failure:
+        try:
+            pickled = dumps(errors.tamed(error))
+        except BaseException:  # Its own methods raise, and the caller must still get an answer.
+            pickled = dumps(TaskError(type(error).__qualname__, "<this exception cannot be described>"))
+        return cls(
+            pickled if isinstance(pickled, bytes) else SerializedValue(pickled.data(), pickled.shared, None),
+            kind,
+            label,
+        )
+
+    def seen(self) -> None:
+        if self._report:
+            self._report.detach()
+
+    def error(self) -> Exception:
+        self.seen()
+        return _error_in(self.payload)
+
+
+def _error_in(payload: Payload) -> Exception:
+    try:
+        return unpack(payload)  # type: ignore[no-any-return]
+    except SerializationError as error:  # It holds a value whose class differs here.
+        return error
+
+
+def _log_unfetched(payload: Payload, label: str, owner: int) -> None:
+    def report() -> None:
+        text = errors.printable(errors.describe(_error_in(payload)))
+        log.error("nobody fetched this error from %s:\n%s", label, text.rstrip())
+
+    if owner != os.getpid():
+        return
+    if runtime.active:  # This may run in the middle of any code, and formatting a traceback is not reentrant.
+        runtime.active.post(report)
+    else:
+        report()
+
+
+Outcome = Payload | Failure
+
+
+def pack(value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, object]]] | None = None) -> Payload:
+    """Copy a value. If that fails, the error names it as `what` and says which of its `parts` is at fault."""
+    try:
+        pickled = pickle.dumps(value, 5) if type(value) in _SCALARS else dumps(value)
+    except Exception as error:
+        reason = explain(error, parts(value) if parts else [(type(value).__name__, value)])
+        raise SerializationError(f"{what} cannot be pickled: {reason}") from None
+    if isinstance(pickled, bytes):
+        return pickled
+    if not pickled.is_large():
+        return SerializedValue(pickled.data(), pickled.shared, None)
+    return SerializedValue(b"", pickled.shared, runtime.current().segments.write(pickled.chunks, pickled.buffers))
+
+
+def unpack(payload: Payload) -> Any:
+    try:
+        if isinstance(payload, bytes):
+            return pickle.loads(payload)
+        if payload.segment is None:
+            return pickle.loads(payload.data)
+        data, *buffers = payload.segment.views()
+        return pickle.loads(data, buffers=buffers)
+    except ActorflowError:
+        raise
+    except Exception as error:
+        raise unloadable(error) from error
+
+
+def unloadable(error: Exception) -> SerializationError:
+    return SerializationError(f"a value cannot be unpickled here: {type(error).__name__}: {error}")
+
+
+def value_of(outcome: Outcome | None) -> Any:
+    if isinstance(outcome, Failure):
+        raise outcome.error()
+    assert outcome is not None
+    return unpack(outcome)
+
+
+_ids = itertools.count(int.from_bytes(os.urandom(9)) << 48)
+_known: weakref.WeakValueDictionary[int, ObjectRef[Any]] = weakref.WeakValueDictionary()
+# Reentrant, because a finalizer can run on any allocation.
+_lock = threading.RLock()
+# Refs that were pickled where we cannot follow them.
+pinned: set[ObjectRef[Any]] = set()
+
+
+def _new_process() -> None:
+    global _ids, _lock
+    _ids, _lock = itertools.count(int.from_bytes(os.urandom(9)) << 48), threading.RLock()
+
+
+os.register_at_fork(after_in_child=_new_process)
+
+
+class ObjectRef(Shared, Generic[T_co]):
+    """The result of a call, or a value given to `put`. Await it, give it to `get`, or pass it to another call."""
+
+    __slots__ = ("__weakref__", "_id", "_keep", "_outcome", "_owner", "_state", "_waiters")
+
+    def __init__(self, outcome: Outcome | None = None) -> None:
+        self._outcome = outcome
+        self._waiters: dict[Callable[[], object], None] | None = None
+        self._id = 0
+        self._owner: Peer | None = None  # Whom it was borrowed from.
+        self._state: Any = None  # At its home: the call that will fill it, or the actor or stream that it stands for.
+        self._keep: Any = None  # Something whose finalizer should run when this ref goes.
+
+    def _identify(self, given: int = 0) -> int:
+        if not self._id:
+            with _lock:
+                if not self._id:
+                    _known[number := given or next(_ids)] = self
+                    self._id = number
+        return self._id
+
+    def _settle(self, outcome: Outcome) -> None:
+        self._outcome = outcome
+        if self._waiters is not None:
+            self._wake()
+
+    def _settle_unwatched(self, outcome: Outcome) -> bool:
+        """For a thread other than the node's, on which no waiter may run."""
+        with _lock:
+            if self._waiters is None:
+                self._outcome = outcome
+            return self._waiters is None
+
+    def _wake(self) -> None:
+        with _lock:
+            waiters, self._waiters = self._waiters, None
+        for waiter in waiters or ():
+            waiter()
+
+    def _when_done(self, waiter: Callable[[], object]) -> None:
+        """Call `waiter` once there is an outcome: now, or on whichever thread brings it."""
+        with _lock:
+            if first := self._waiters is None:
+                self._waiters = {}
+            self._waiters[waiter] = None
+        if self._outcome is None:
+            if first and self._owner:
+                self._owner.watch(self)
+        elif self._forget(waiter):  # Only this one: the others may belong on the node's loop.
+            waiter()
+
+    def _forget(self, waiter: Callable[[], object]) -> bool:
+        with _lock:
+            return self._waiters is not None and self._waiters.pop(waiter, False) is None
+
+    def _done(self) -> asyncio.Future[None]:
+        """A future of the running loop that ends, with no value, when there is an outcome."""
+        loop, thread = asyncio.get_running_loop(), threading.get_ident()
+        future: asyncio.Future[None] = loop.create_future()
+
+        def wake() -> None:
+            if threading.get_ident() != thread:
+                with suppress(RuntimeError):  # That loop has closed.
+                    loop.call_soon_threadsafe(wake)
+            elif not future.done():
+                future.set_result(None)
+
+        self._when_done(wake)
+        return future
+
+    def __await__(self) -> Generator[Any, None, T_co]:
+        within = runtime.scope.get()
+        if within and within.is_body:
+            raise within.refuse("it awaits a ref made outside the run, which a replay would not have; pass its value")
+        if self._outcome is None:
+            if within and within.lends:
+                from actorflow._execution.waiting import lending
+
+                yield from lending(self).__await__()
+            else:
+                yield from self._done()
+        try:
+            return value_of(self._outcome)  # type: ignore[no-any-return]
+        except Exception as error:
+            errors.hide_frames(error)
+            raise
+
+    def future(self) -> concurrent.futures.Future[T_co]:
+        """A `concurrent.futures.Future` of the value."""
+        future: concurrent.futures.Future[T_co] = _FutureOf(self)
+
+        def fill() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(value_of(self._outcome))
+                except Exception as error:
+                    future.set_exception(error)
+
+        if self._outcome is not None or (node := runtime.active) is None:
+            self._when_done(fill)
+        else:
+            self._when_done(lambda: node.call_back(fill))
+        return future
+
+    def as_future(self) -> asyncio.Future[T_co]:
+        """An `asyncio.Future` of the value, on the running loop."""
+        return asyncio.ensure_future(self)
+
+    def hex(self) -> str:
+        return f"{self._identify():030x}"
+
+    def __repr__(self) -> str:
+        return f"ObjectRef({self.hex()})"
+
+    def _by_id(self) -> tuple[Any, ...]:
+        return restore, (self._identify(),)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        pinned.add(self)
+        return self._by_id()
+
+    def __copy__(self) -> ObjectRef[T_co]:
+        return self
+
+    def __deepcopy__(self, memo: object) -> ObjectRef[T_co]:
+        return self
+
+
+class _FutureOf(concurrent.futures.Future[Any]):
+    """Waiting for its result is waiting for the ref: a task lends its CPU meanwhile, and the node's loop refuses."""
+
+    def __init__(self, ref: ObjectRef[Any]) -> None:
+        super().__init__()
+        self._ref = ref
+
+    def result(self, timeout: float | None = None) -> Any:
+        if self._ref._outcome is None and not self.done():
+            from actorflow._execution.waiting import block
+
+            runtime.refuse_on_loop("ref.future().result()", "await ref")
+            block([self._ref], 1, timeout)
+        return super().result(0 if self._ref._outcome is None else None)
+
+
+def known(number: int) -> ObjectRef[Any] | None:
+    return _known.get(number)
+
+
+def lost() -> Failure:
+    return Failure.of(ObjectLostError("the node that held this value is gone"))
+
+
+def restore(number: int) -> Any:
+    if (values := substitutes.get()) is not None and number in values:
+        return values[number]
+    with _lock:
+        if (ref := _known.get(number)) is None:
+            # It came by some way of the user's own, such as a file. If anyone has it, that is this worker's node.
+            ref = ObjectRef()
+            ref._identify(number)
+            ref._owner = getattr(runtime.active, "peer", None)
+            if ref._owner is None:
+                ref._outcome = lost()
+    return ref
+
+
+class Finalizer:
+    """Kept by a ref, to do something when the ref is collected. That can be on any thread, at any moment."""
+
+    __slots__ = ("action", "post")
+
+    def __init__(self, post: Callable[[Callable[[], None]], None], action: Callable[[], None]) -> None:
+        self.post, self.action = post, action
+
+    def __del__(self) -> None:
+        self.post(self.action)

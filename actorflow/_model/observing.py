@@ -1,0 +1,59 @@
+"""Where metrics and tracing hook in. While nothing listens, each hook costs the test of one global."""
+
+from __future__ import annotations
+
+import sys
+from typing import TYPE_CHECKING, Any
+
+from actorflow._model import runtime
+
+if TYPE_CHECKING:
+    from actorflow._model.calls import Call
+    from actorflow._model.objects import Failure
+
+
+class Observer:
+    """Told on the node's loop. A call that was refused ends without having begun."""
+
+    def call_began(self, call: Call) -> None: ...
+
+    def call_retried(self, call: Call, failure: Failure) -> None: ...
+
+    def call_ended(self, call: Call) -> None: ...
+
+    def run_loaded(self, body: Any) -> None: ...
+
+    def run_left(self, body: Any, finish: Any) -> None:
+        """`finish` is None if the run has not ended."""
+
+
+observers: list[Observer] = []
+is_tracing = False
+
+
+def _propagator() -> Any:
+    from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
+
+    return TraceContextTextMapPropagator()
+
+
+def trace_of(context: Any) -> dict[str, str]:
+    """The W3C headers that name the span of an OpenTelemetry context, or of the current one."""
+    _propagator().inject(trace := dict[str, str](), context)
+    return trace
+
+
+def context_of(trace: dict[str, str] | None) -> Any:
+    return _propagator().extract(trace or {})
+
+
+def current_trace() -> dict[str, str] | None:
+    return trace_of(None) or getattr(runtime.scope.get(), "trace", None)
+
+
+def enter(trace: dict[str, str]) -> None:
+    """Make a call's span the current one, if the code here can tell. Each attempt has a context of its own."""
+    global is_tracing
+    if "opentelemetry.trace" in sys.modules:
+        is_tracing = True
+        sys.modules["opentelemetry.context"].attach(context_of(trace))

@@ -1,0 +1,38 @@
+"""Where a call asks to run, in the form that travels with its options."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from actorflow._scheduling.scheduler import ResourceRequest
+
+# One of a node's schedulers: its own, or that of a bundle, by its group's id and its index.
+PoolKey = tuple[str, int] | None
+
+
+class GroupSpec(NamedTuple):
+    id: str
+    bundles: tuple[ResourceRequest, ...]
+    strategy: str
+    name: str
+
+    @property
+    def label(self) -> str:
+        return f"the placement group {self.name or self.id}"
+
+
+class InGroup(NamedTuple):
+    group: GroupSpec
+    bundle: int  # -1 for any.
+    capture: bool  # The calls that it makes go in the group too.
+
+
+class OnNode(NamedTuple):
+    node_id: str
+    soft: bool
+
+
+class Pinned(NamedTuple):
+    """Another node has already chosen this one for it."""
+
+    pool: PoolKey

@@ -1,0 +1,1 @@
+"""Decisions about what runs where. Nothing here does I/O."""

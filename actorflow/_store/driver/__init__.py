@@ -1,0 +1,1 @@
+"""Running statements on SQLite and PostgreSQL, with group commit."""

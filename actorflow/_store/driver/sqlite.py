@@ -1,0 +1,267 @@
+"""A store in a SQLite file.
+
+In WAL mode, a checkpoint that races another connection's commit can lose that commit, unless the SQLite that makes the
+checkpoint has the fix for this "WAL-reset bug". actorflow's own checkpoints hold the write lock, so a file that only
+it writes is in WAL mode. Another program checkpoints when it likes, with a SQLite of its own. So a shared file is
+never put in WAL mode, and is taken out of it if this process's SQLite lacks the fix.
+"""
+
+from __future__ import annotations
+
+import fcntl
+import os
+import random
+import sqlite3
+import time
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import closing, contextmanager, suppress
+from pathlib import Path
+from typing import Any
+
+from actorflow._store import location
+from actorflow._store.driver.database import Database
+from actorflow._store.driver.sql import Tx
+from actorflow.exceptions import StoreError
+
+# EXTRA is FULL in WAL mode. With a rollback journal it also syncs the journal's removal, which is the commit.
+_PRAGMAS = """
+PRAGMA synchronous=EXTRA; PRAGMA fullfsync=ON; PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit=16777216;
+"""
+_LARGE_WAL = 16 << 20
+_FOREIGN_TABLES = (
+    "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'af_*' AND name NOT GLOB 'sqlite_*'"
+)
+_LEAVING_WAL = 2.0  # Seconds for other processes that are opening the store to close their connections.
+_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afpfs", "fuse.sshfs", "lustre", "glusterfs", "fuse.glusterfs", "ceph")
+_PASSING = {
+    sqlite3.SQLITE_BUSY,
+    sqlite3.SQLITE_LOCKED,
+    sqlite3.SQLITE_FULL,
+    sqlite3.SQLITE_IOERR,
+    sqlite3.SQLITE_CANTOPEN,
+    sqlite3.SQLITE_PROTOCOL,
+    sqlite3.SQLITE_NOMEM,
+    sqlite3.SQLITE_READONLY,
+}
+
+
+def _code(error: BaseException) -> int:
+    return getattr(error, "sqlite_errorcode", 0) & 0xFF
+
+
+def has_wal_fix(version: tuple[int, ...]) -> bool:
+    return version >= (3, 51, 3) or (3, 50, 7) <= version < (3, 51) or (3, 44, 6) <= version < (3, 45)
+
+
+def _in_wal_mode(tx: Tx) -> bool:
+    """As of the connection's last read of the file."""
+    return bool(tx.raw("PRAGMA journal_mode", ()).fetchone()[0] == "wal")
+
+
+class SQLite(Database):
+    dialect, style, errors, leases = "sqlite", "qmark", sqlite3.Error, False
+    begin_write, begin_read = "BEGIN IMMEDIATE", "BEGIN"
+
+    def __init__(self, url: str) -> None:
+        super().__init__(url)
+        self.path = Path(location.file_of(url) or "")
+        self._inode: int | None = None
+        self._wal = True
+        self._unlock: Callable[[], object] = lambda: None
+        self._commits = 0
+        self._checked_at = 0.0
+        for path in (self.path, self.path.parent):
+            # Whoever can write a store can run code in the processes that read it.
+            with suppress(FileNotFoundError, NotADirectoryError, PermissionError):
+                if path.stat().st_uid not in (0, os.getuid()):
+                    raise StoreError(f"{path} belongs to another user; run as that user, or choose another storage")
+
+    def prepare(self) -> None:
+        if self.path.exists():
+            return
+        folder = self.path.parent
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        _refuse_network_folder(folder)
+        if self.path.name == location.FILE_NAME and not any(folder.iterdir()):
+            folder.chmod(0o700)
+            (folder / ".gitignore").write_text("*\n")
+        # Not by open() and close(), which would drop the locks of this process's other connections to the file.
+        with closing(sqlite3.connect(self.path)):
+            self.path.chmod(0o600)
+
+    def configure(self) -> None:
+        deadline = time.monotonic() + _LEAVING_WAL
+        while not self._choose_journal():
+            if time.monotonic() > deadline:
+                raise StoreError(
+                    f"cannot use the store at {self.name}: {self._hazard()}, and it cannot leave that mode while "
+                    "another connection has it open. Close the others until actorflow has opened the file, and let no "
+                    "program set journal_mode=WAL; or upgrade to SQLite 3.51.3"
+                )
+            time.sleep(random.SystemRandom().uniform(0.01, 0.1))
+        if not location.is_shared(self.url):  # For `_is_in_use`.
+            self._unlock = weakref.finalize(self, os.close, folder := os.open(self.path.parent, os.O_RDONLY))
+            fcntl.flock(folder, fcntl.LOCK_SH)
+
+    def close(self) -> None:
+        self._unlock()
+
+    def _is_in_use(self) -> bool:
+        """Whether a process of actorflow's has opened the store in this folder."""
+        folder = os.open(self.path.parent, os.O_RDONLY)
+        try:
+            fcntl.flock(folder, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            return True
+        finally:
+            os.close(folder)
+        return False
+
+    def _choose_journal(self) -> bool:
+        """False if the file must leave WAL mode, and another connection keeps it from that."""
+        with closing(self.connect()) as connection:
+            tx, named = Tx(self, connection.cursor(), None, 0), location.is_shared(self.url)
+            shared = bool(tx.raw(_FOREIGN_TABLES, ()).fetchall()) or named
+            self._wal = _in_wal_mode(tx)
+            may_stay = self._wal and has_wal_fix(sqlite3.sqlite_version_info)
+            if self._wal == (may_stay if shared else True):
+                return True
+            try:
+                connection.execute(f"PRAGMA journal_mode={'DELETE' if shared else 'WAL'}").fetchall()
+            except sqlite3.OperationalError as error:
+                if not (shared and self.is_locked(error)):
+                    raise
+                # The tables have then come since the folder's file was opened, as transactional steps may make them.
+                return not named and self._is_in_use()
+            self._wal = _in_wal_mode(tx)
+            return not (shared and self._wal)
+
+    def _hazard(self) -> str:
+        return f"the file is shared and in WAL mode, in which SQLite {sqlite3.sqlite_version} can lose a commit"
+
+    def require_safe(self, tx: Tx) -> None:
+        if not (self._wal or has_wal_fix(sqlite3.sqlite_version_info)):
+            self.has_tables(tx)  # A read, to see the file as it is now.
+            if _in_wal_mode(tx):
+                raise StoreError(
+                    f"{self._hazard()}. Another connection has set journal_mode=WAL: remove that and start the "
+                    "program again, or upgrade to SQLite 3.51.3"
+                )
+
+    def require_shareable(self, tx: Tx) -> None:
+        if self._wal and not has_wal_fix(sqlite3.sqlite_version_info):
+            raise StoreError(
+                f"{self.path} was opened as actorflow's own file, in WAL mode, and SQLite {sqlite3.sqlite_version} can "
+                "lose a commit if the application writes to it too. Make the application's tables in it before any "
+                'node opens it, or use a file with another name, as in storage="sqlite:///shop.db"'
+            )
+        self.require_safe(tx)
+
+    def connect(self) -> sqlite3.Connection:
+        uri = f"{self.path.as_uri()}?mode=rw"  # A store that was removed must not come back empty.
+        connection = sqlite3.connect(uri, uri=True, timeout=1, isolation_level=None, cached_statements=256)
+        try:
+            self._inode = self._inode or self.path.stat().st_ino
+            connection.executescript(_PRAGMAS)
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def connect_writer(self) -> sqlite3.Connection:
+        """In WAL mode it does not wait for the lock, since SQLite's shortest pause is as long as several commits.
+
+        With a rollback journal it must: a commit keeps new readers out only while it waits for the present ones.
+        """
+        connection = self.connect()
+        if self._wal:
+            connection.execute("PRAGMA busy_timeout=0")
+        return connection
+
+    def is_contended(self, error: BaseException) -> bool:
+        return self._wal and self.is_locked(error)
+
+    def has_tables(self, tx: Tx) -> bool:
+        return bool(tx.raw("SELECT 1 FROM sqlite_master WHERE name = 'af_settings'", ()).fetchall())
+
+    @contextmanager
+    def migrating(self) -> Iterator[Any]:
+        from sqlalchemy import NullPool, create_engine
+
+        with open(location.side_folder(self.url) / "migration.lock", "ab") as lock:
+            fcntl.flock(lock, fcntl.LOCK_EX)
+            with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).begin() as connection:
+                connection.exec_driver_sql(self.begin_write)
+                yield connection
+
+    def async_engine(self) -> Any:
+        from sqlalchemy import URL, event
+        from sqlalchemy.ext.asyncio import create_async_engine
+
+        engine = create_async_engine(URL.create("sqlite+aiosqlite", database=str(self.path)), pool_timeout=None)
+
+        @event.listens_for(engine.sync_engine, "connect")
+        def configure(connection: Any, _: object) -> None:
+            connection.isolation_level = None
+            for pragma in filter(str.strip, _PRAGMAS.split(";")):
+                connection.cursor().execute(pragma)
+
+        event.listen(engine.sync_engine, "begin", lambda connection: connection.exec_driver_sql(self.begin_write))
+        return engine
+
+    def is_passing(self, error: BaseException) -> bool:
+        return _code(error) in _PASSING
+
+    def is_gone(self) -> bool:
+        try:
+            return self.path.stat().st_ino != self._inode
+        except FileNotFoundError:
+            return True
+
+    def is_outage(self, error: BaseException) -> bool:
+        return _code(error) in _PASSING - {sqlite3.SQLITE_LOCKED, sqlite3.SQLITE_CANTOPEN, sqlite3.SQLITE_READONLY}
+
+    def is_locked(self, error: BaseException) -> bool:
+        return _code(error) == sqlite3.SQLITE_BUSY
+
+    def explain(self, error: BaseException) -> str:
+        advice = {
+            sqlite3.SQLITE_BUSY: "; another program holds its write lock" + ("" if self._wal else ", or is reading it"),
+            sqlite3.SQLITE_FULL: f"; free some room on the disk that holds {self.path.parent}",
+            sqlite3.SQLITE_IOERR: f"; is the disk that holds {self.path.parent} full?",
+        }
+        return super().explain(error) + advice.get(_code(error), "")
+
+    def _has_large_log(self) -> bool:
+        with suppress(OSError):
+            return os.stat(f"{self.path}-wal").st_size > _LARGE_WAL
+        return False
+
+    def committed(self, connection: Any) -> None:
+        """Checkpoint on a second connection while this one holds the write lock, so that no commit can race it."""
+        self._commits += 1
+        if self._commits < 256 and time.monotonic() - self._checked_at < 0.5:
+            return
+        self._checked_at = time.monotonic()
+        with suppress(sqlite3.Error, OSError):
+            if self._commits >= 256 or self._has_large_log():
+                connection.execute(self.begin_write)  # If another writer has the lock, after the next commit.
+                self._commits = 0
+                try:
+                    with closing(self.connect()) as second:
+                        second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
+                finally:
+                    connection.execute("ROLLBACK")
+
+
+def _refuse_network_folder(folder: Path) -> None:
+    import psutil
+
+    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
+    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
+    if mount and mount.fstype.startswith(_NETWORK_FILE_SYSTEMS):
+        raise StoreError(
+            f"{folder} is on a network file system ({mount.fstype}), where SQLite can lose data. "
+            "Use a local folder, or a PostgreSQL URL to share a store between machines"
+        )

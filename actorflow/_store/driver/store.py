@@ -1,0 +1,183 @@
+"""The way from a node's loop to its database: one writer thread with group commit, and a few readers.
+
+Whatever gathers during one commit shares the next, and no timer delays a lone write. When the database is locked, full
+or out of reach, work waits and is tried again, so every operation must be harmless to repeat.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import queue
+import threading
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any, Concatenate, ParamSpec, TypeVar
+
+from actorflow._store.driver.database import Database
+from actorflow._store.driver.session import Operation, Request, Session
+from actorflow._store.driver.sql import Batched, Tx
+from actorflow._store.records import Topic, waits_for_store
+from actorflow.exceptions import StoreError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+READERS = 2
+MAX_BATCH = 2000
+_WORTH_OVERLAPPING = 24
+_CLOSED = "the node has stopped, and its store is closed"
+log = logging.getLogger("actorflow")
+
+_LAST = Batched(lambda tx, items: items, rank=9)
+
+
+class Store:
+    """An operation that refuses returns its exception, and the caller raises it. So it never fails its batch."""
+
+    def __init__(self, database: Database, timeout: float) -> None:
+        self.database, self.timeout = database, timeout
+        self.offset = database.offset  # The store's clock minus this machine's.
+        self.node: str | None = None
+        self.trouble: str | None = None  # Why the database is not answering.
+        self.on_commit: Callable[[Topic, list[int]], None] = lambda topics, woken: None
+        self.on_recovery: list[Callable[[], None]] = []
+        self._loop = asyncio.get_running_loop()
+        self._context = contextvars.Context()
+        self.closing = threading.Event()
+        self._writes: queue.SimpleQueue[list[Request] | None] = queue.SimpleQueue()
+        self._reads: queue.SimpleQueue[list[Request] | None] = queue.SimpleQueue()
+        self._gathered: list[Request] = []
+        self._writing = False
+        self._taken = threading.Event()
+        self._ended: list[asyncio.Future[None]] = []
+        for jobs in (self._writes, *[self._reads] * READERS):
+            self._ended.append(ended := self._loop.create_future())
+            threading.Thread(target=self._serve, args=(jobs, ended), name="actorflow-store", daemon=True).start()
+
+    def now(self) -> float:
+        return time.time() + self.offset
+
+    def send(self, operation: Operation, arguments: Any, done: Callable[[Any], object] | None = None) -> Request:
+        """Write, however long it takes. `done` gets the result once it is on disk, in the order sent."""
+        job = Request(operation, arguments, done)
+        if not self._gathered and not self._writing:
+            self._loop.call_soon(self._hand_over, context=self._context)
+        self._gathered.append(job)
+        return job
+
+    def _hand_over(self, halve: bool = True) -> None:
+        """A large batch goes in two halves, so that the loop works on the answers to one while the other commits."""
+        if self._gathered and not self._writing:
+            self._writing, count = True, len(self._gathered)
+            count = min(count // 2 if halve and count >= 2 * _WORTH_OVERLAPPING else count, MAX_BATCH)
+            jobs, self._gathered = self._gathered[:count], self._gathered[count:]
+            self._writes.put(jobs)
+
+    def _hand_over_ahead(self) -> None:
+        """Wait until the writer has the GIL. It could not get it from the loop for as long as that is busy."""
+        self._taken.clear()
+        self._hand_over(halve=False)
+        self._taken.wait(0.001)
+
+    async def write(self, operation: Callable[Concatenate[Tx, P], T | Exception], *args: P.args, **_: P.kwargs) -> T:
+        """Write for a caller, who gets `StoreError` after the store's timeout."""
+        return await self._wait(self.send(operation, args))  # type: ignore[no-any-return]
+
+    async def write_one(self, operation: Batched, item: Any, then: Callable[[Any], object] | None = None) -> Any:
+        """`then` gets the result even if the caller has left."""
+        return await self._wait(self.send(operation, item, then))
+
+    async def read(self, operation: Callable[Concatenate[Tx, P], T | Exception], *args: P.args, **_: P.kwargs) -> T:
+        self._reads.put([job := Request(operation, args, None)])
+        return await self._wait(job)  # type: ignore[no-any-return]
+
+    def fetch(self, operation: Callable[..., object], arguments: Any, done: Callable[[Any], object]) -> None:
+        """Read, however long it takes."""
+        self._reads.put([Request(operation, arguments, done)])
+
+    async def _wait(self, job: Request) -> Any:
+        if self.closing.is_set():
+            raise StoreError(_CLOSED)
+        future: asyncio.Future[Any] = self._loop.create_future()
+
+        then = job.done
+
+        def done(result: Any) -> None:
+            if then:
+                then(result)
+            if not future.done():
+                future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
+
+        def give_up() -> None:
+            job.withdrawn = True
+            why = self.trouble or "it is too slow or too busy"
+            done(StoreError(f"the store at {self.database.name} did not answer within {self.timeout:g} s: {why}"))
+
+        job.done, job.awaited = done, True
+        if waits_for_store.get():
+            return await future
+        timer = self._loop.call_later(self.timeout, give_up, context=self._context)
+        try:
+            return await future
+        finally:
+            timer.cancel()
+
+    def _serve(self, source: queue.SimpleQueue[list[Request] | None], ended: asyncio.Future[None]) -> None:
+        session = Session(self, writes=source is self._writes)
+        with suppress(RuntimeError):  # The loop has closed.
+            try:
+                while jobs := source.get():
+                    if session.writes and len(jobs) >= _WORTH_OVERLAPPING:
+                        self._taken.set()
+                    for tx, part in session.transact(jobs):
+                        self._loop.call_soon_threadsafe(self._answer, tx, part, jobs, session, context=self._context)
+                    session.tidy()
+                    del jobs, part
+            finally:
+                session.disconnect()
+                self._loop.call_soon_threadsafe(ended.set_result, None)
+
+    def _answer(self, tx: Tx | None, jobs: list[Request], batch: list[Request], session: Session) -> None:
+        if is_last := session.writes and jobs[-1] is batch[-1]:
+            self._writing = False
+            if min(len(jobs), len(self._gathered)) >= _WORTH_OVERLAPPING:
+                self._hand_over_ahead()
+        for job in jobs:
+            try:
+                if job.done:
+                    job.done(job.result)
+                elif isinstance(job.result, Exception):
+                    log.error("a write to the store failed: %s", job.result)
+            except Exception:
+                log.exception("an internal error in actorflow")
+        if tx and (tx.topics or tx.woken):
+            self.on_commit(tx.topics, tx.woken)
+        if is_last and self._gathered and not self._writing:
+            self._loop.call_soon(self._hand_over, context=self._context)
+
+    def note_trouble(self, trouble: str | None) -> None:
+        if trouble and not self.trouble:
+            log.warning("the store at %s is not answering, and work waits for it: %s", self.database.name, trouble)
+        if self.trouble and not trouble:
+            for recover in self.on_recovery:
+                self._loop.call_soon_threadsafe(recover)
+        self.trouble = trouble
+
+    async def flush(self, patience: float) -> None:
+        """Let what was sent be written, if the database takes it within `patience` seconds."""
+        flushed = self._loop.create_future()
+        self.send(_LAST, None, flushed.set_result)
+        await asyncio.wait([flushed], timeout=min(patience, 1) if self.trouble else patience)
+
+    async def close(self) -> None:
+        self.closing.set()
+        for source in (self._writes, *[self._reads] * READERS):
+            source.put(None)
+        unsent, self._gathered = self._gathered, []
+        await asyncio.wait(self._ended, timeout=2)
+        self.database.close()
+        for job in unsent:
+            if job.awaited and job.done:
+                job.done(StoreError(_CLOSED))

@@ -1,0 +1,1 @@
+"""The store's operations, each a function of one transaction."""

@@ -1,0 +1,1 @@
+"""What we need of the operating system: processes, signals, shared memory and locks."""

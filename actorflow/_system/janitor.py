@@ -1,0 +1,161 @@
+"""Starting child processes, and clearing up after a node that had no chance to."""
+
+from __future__ import annotations
+
+import json
+import os
+import resource
+import shutil
+import signal
+import subprocess
+import sys
+import tempfile
+import threading
+import weakref
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from typing import Any, Protocol, TypeVar
+
+from actorflow._model.options import new_path
+
+_TEMP_DIR = "ACTORFLOW_TEMP_DIR"
+# A shell costs a megabyte and outlives SIGKILL of its parent, whose end it sees as the end of its input.
+_SCRIPT = """
+trap '' HUP INT TERM
+while read -r line; do groups=$line; done
+for group in $groups; do kill -s KILL -- "-$group"; done
+rm -rf -- "$@" "$2".*
+"""
+# It leaves no name in `__main__`, where one would be taken for a notebook's function of that name.
+# Imports make no garbage, so the collector is kept from looking through what they load, then and later.
+_BOOT = (
+    "exec('import gc, sys, json; gc.disable(); sys.path[:] = json.loads(sys.argv.pop()); from {module} import main; "
+    "gc.freeze(); gc.enable(); main()', dict())"
+)
+# Containers are often given 64 MB of /dev/shm, where a file on disk serves better.
+_ENOUGH_SHARED_MEMORY = 1 << 30
+
+
+class _Closable(Protocol):
+    def close(self) -> None: ...
+
+
+ClosableT = TypeVar("ClosableT", bound=_Closable)
+_private: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+def private(file: ClosableT) -> ClosableT:
+    """Keep a file from forked children: others tell by its closing that this process is gone."""
+    _private.add(file)
+    return file
+
+
+def _close_private() -> None:
+    for file in list(_private):
+        file.close()
+
+
+os.register_at_fork(after_in_child=_close_private)
+
+
+def start_python(
+    module: str, arguments: Sequence[str], *, python: str = "", path: Sequence[str] = (), **options: Any
+) -> subprocess.Popen[bytes]:
+    """Run `module.main()` in a fresh interpreter, in a session of its own so that Ctrl-C does not reach it."""
+    entries = [os.path.abspath(entry) for entry in path or sys.path]
+    if (home := os.path.dirname(os.path.dirname(os.path.dirname(__file__)))) not in entries:
+        entries.append(home)
+    command = [python or sys.executable, "-P", "-c", _BOOT.format(module=module), *arguments, json.dumps(entries)]
+    return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with code {code}"
+    name = signal.Signals(-code).name if -code in set(signal.Signals) else f"signal {-code}"
+    return f"was killed by {name}" + (" (perhaps for lack of memory)" if name == "SIGKILL" else "")
+
+
+def kill_group(pid: int) -> None:
+    with suppress(ProcessLookupError, PermissionError):
+        os.killpg(pid, signal.SIGKILL)
+
+
+def user_folder(*parts: str) -> str:
+    """A folder that this user alone can enter, at a short path that is the same for all their processes."""
+    root = f"/tmp/actorflow-{os.getuid()}"
+    os.makedirs(root, 0o700, exist_ok=True)
+    status = os.lstat(root)
+    if status.st_uid != os.getuid() or status.st_mode & 0o077:
+        raise PermissionError(f"{root} must be a folder that belongs to you and is closed to others")
+    os.makedirs(path := os.path.join(root, *parts), exist_ok=True)
+    return path
+
+
+class Janitor:
+    """Owns a node's child processes and scratch files, and removes them however the node ends."""
+
+    def __init__(self, node_id: str, temp_dir: str | None = None) -> None:
+        shared = os.path.isdir("/dev/shm") and shutil.disk_usage("/dev/shm").total >= _ENOUGH_SHARED_MEMORY
+        root = temp_dir or os.environ.get(_TEMP_DIR) or ("/dev/shm" if shared else tempfile.gettempdir())
+        self.scratch = os.path.join(new_path(_TEMP_DIR, root), f"actorflow-{node_id}")
+        self._node_id = node_id
+        self._lock = threading.Lock()
+        self._groups: set[int] = set()
+        self._shell: subprocess.Popen[bytes] | None = None
+
+    def socket_path(self, kind: str) -> str:
+        self.start()
+        return socket_path(self._node_id, kind)
+
+    def start(self) -> None:
+        with self._lock:
+            if self._shell:
+                return
+            # Each worker and each mapped array holds descriptors, and the usual soft limit is 256 or 1,024.
+            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+            with suppress(ValueError):
+                ceiling = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ceiling), hard))
+            self._shell = subprocess.Popen(
+                ["/bin/sh", "-c", _SCRIPT, "actorflow-janitor", self.scratch, user_folder(self._node_id)],
+                bufsize=0,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.DEVNULL,
+                stderr=subprocess.DEVNULL,
+                start_new_session=True,
+                cwd="/",
+            )
+            assert self._shell.stdin
+            private(self._shell.stdin)
+            os.makedirs(self.scratch, 0o700)
+
+    def adopt(self, process: subprocess.Popen[bytes], on_exit: Callable[[int], object]) -> None:
+        """Tie `process` and its descendants to this node. `on_exit` gets its exit code, on another thread."""
+        self.start()
+        self._update(self._groups.add, process.pid)
+
+        def wait() -> None:
+            code = process.wait()
+            kill_group(process.pid)
+            self._update(self._groups.discard, process.pid)
+            on_exit(code)
+
+        threading.Thread(target=wait, name=f"actorflow-wait-{process.pid}", daemon=True).start()
+
+    def _update(self, change: Callable[[int], None], pid: int) -> None:
+        with self._lock, suppress(BrokenPipeError):
+            change(pid)
+            if self._shell and self._shell.stdin:
+                self._shell.stdin.write(" ".join(map(str, self._groups)).encode() + b"\n")
+
+    def close(self) -> None:
+        with self._lock:
+            shell, self._shell = self._shell, None
+        if shell:
+            shell.communicate()
+
+
+def socket_path(node_id: str, kind: str) -> str:
+    """Where a node of this user on this machine listens. The path is short, as a socket's has to be."""
+    return os.path.join(user_folder(), node_id, kind)

@@ -1,0 +1,1 @@
+"""Messages between processes: frames, the protocol for sharing refs, and TLS."""

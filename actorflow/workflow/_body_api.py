@@ -1,0 +1,172 @@
+"""What a body, or a step of one, can ask of its run."""
+
+from __future__ import annotations
+
+import asyncio
+import uuid
+from collections.abc import Awaitable, Generator
+from datetime import datetime
+from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
+
+from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.calls import Call, ask, service_call
+from actorflow._store.records import StepTag, moment
+from actorflow.exceptions import SerializationError
+from actorflow.workflow._replay.body import Body, Restart, current_body
+from actorflow.workflow._replay.comparing import Asked
+from actorflow.workflow._replay.steps import Step, defer
+from actorflow.workflow._stored import encode
+
+if TYPE_CHECKING:
+    from actorflow._node.node import LocalNode
+
+
+class Publish(NamedTuple):
+    name: str
+    payload: bytes
+
+
+class Emit(NamedTuple):
+    name: str
+    payload: bytes
+
+
+class Current(NamedTuple):
+    """`step_key` is the same for every attempt at one step, and so serves as an idempotency key. A body has none."""
+
+    workflow_id: str
+    attempt: int
+    step_key: str | None
+
+
+def _tag(function: str) -> StepTag:
+    if (tag := getattr(runtime.scope.get(), "tag", None)) is None:
+        raise RuntimeError(f"workflow.{function} can only be used in a workflow or in one of its steps")
+    return tag  # type: ignore[no-any-return]
+
+
+def current() -> Current:
+    """The run, and the step and its attempt (counted from 1), that the calling code is part of."""
+    tag, within = _tag("current()"), runtime.scope.get()
+    if not isinstance(within, Call):
+        return Current(tag.workflow_id, 1, None)
+    return Current(tag.workflow_id, tag.earlier_attempts + within.attempt, tag.step_key)
+
+
+async def receive(topic: str, timeout: opts.Duration | None = None) -> Any:
+    """The next message on `topic`. Raises `TimeoutError` after `timeout`. When cancelled, it consumes nothing."""
+    body, limit = current_body("receive"), opts.optional_seconds("timeout", timeout)
+    opts.text("topic", topic)
+    cursor = body.cursor()
+    if not body.message_for(topic, cursor) or topic in body.receivers:
+        try:
+            # Even with no time to spare it takes a timer, behind which the messages already stored come in.
+            async with asyncio.timeout(None if limit is None else max(limit, 0.001)):
+                await _await_turn(body, topic)
+        except TimeoutError:
+            raise TimeoutError(f"no message came on {topic!r} within {limit:g} s") from None
+    fact = body.take_message(topic, cursor)
+    try:
+        return body.decode(fact.payload)
+    except SerializationError as error:  # Another process might load it, and would then take another way.
+        raise body.refuse(f"a message on {topic!r} cannot be loaded: {error}") from None
+
+
+async def _await_turn(body: Body, topic: str) -> None:
+    line = body.receivers.setdefault(topic, {})
+    line[turn := body.create_future()] = body.cursor()
+    if body.carryover:  # Those ahead of it may be waiting for other messages.
+        body.wake_receiver(topic)
+    try:
+        await turn
+    except BaseException:
+        body.call_soon(body.wake_receiver, topic)  # A message that it was woken for goes to the next in line.
+        raise
+    finally:
+        del line[turn]
+        if not line:
+            del body.receivers[topic]
+
+
+def _effect(body: Body, kind: type[Publish | Emit], name: str, value: Any) -> Step:
+    label = kind.__name__.lower()
+
+    def issue(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        payload = encode(args[0], f"the value to {label} as {name!r}")
+        if not body.unfinished:  # The value is no part of the fingerprint, so that rewording it is a safe edit.
+            body.call(Asked(f"<{label}>", (name,), {}), kind(name, payload), step)
+
+    return defer(body, issue, (value,), {})
+
+
+def publish(key: str, value: Any) -> Awaitable[None]:
+    """Make `value` the one that `Run.get(key)` gives."""
+    return _effect(current_body("publish"), Publish, opts.text("key", key), value)
+
+
+class _Sent:
+    def __await__(self) -> Generator[Any, None, None]:
+        return asyncio.sleep(0).__await__()
+
+
+def emit(name: str, item: Any) -> Awaitable[None]:
+    """Add an item to the run's stream `name`. A step does not wait for the disk, and need not await this."""
+    opts.text("name", name)
+    if isinstance(within := runtime.scope.get(), Body):
+        return _effect(within, Emit, name, item)
+    arguments = (_tag("emit"), current().attempt, name, encode(item, f"the value to emit as {name!r}"))
+    node: Any = runtime.current()
+    _emitted(node, None, *arguments) if node.on_own_loop() else ask(None, _emitted, *arguments)
+    return _Sent()
+
+
+def _emitted(node: LocalNode, request: Call | None, tag: StepTag, attempt: int, name: str, payload: bytes) -> None:
+    from actorflow.workflow._engine.engine import Engine
+
+    if node.placer.abroad and (origin := node.placer.abroad.origin_of(tag)):
+        origin.submit(service_call(_emitted, tag, attempt, name, payload))
+    elif execution := node.part(Engine).execution_of(tag):
+        execution.emit(name, tag.step_key, attempt, payload)
+
+
+def now() -> datetime:
+    """When the body last heard anything, in UTC. The same on every replay."""
+    body = current_body("now()")
+    return moment(body.draw("now", body.time))
+
+
+def random() -> float:
+    """A number from 0 up to 1. The same on every replay."""
+    body = current_body("random()")
+    return body.draw("random", body.random.random)
+
+
+def uuid4() -> uuid.UUID:
+    """A random UUID. The same on every replay."""
+    body = current_body("uuid4()")
+    return uuid.UUID(int=int(body.draw("uuid4", lambda: body.random.getrandbits(128))), version=4)
+
+
+def patched(name: str) -> bool:
+    """False in runs that had passed this point before the patch was written, and true in all others."""
+    body = current_body("patched")
+    return body.patches.answer(opts.text("name", name), body.position)  # No step, so removing it is a safe edit.
+
+
+async def restart(*args: Any, **kwargs: Any) -> NoReturn:
+    """Begin this run again with these arguments: the same id, an empty history, and the messages not yet received."""
+    body = current_body("restart")
+    body.check_arguments(args, kwargs)
+
+    def issue(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        given = encode((args, kwargs), "an argument of workflow.restart")
+        if not body.unfinished:
+            step.set_result(given)
+
+    given = await defer(body, issue, args, kwargs)
+    if started := [*body.steps.values(), *body.deferred]:  # What it has started by now is finished first.
+        await asyncio.wait(started)
+    body.outcome = Restart(given)
+    await body.create_future()
+    raise AssertionError("unreachable")

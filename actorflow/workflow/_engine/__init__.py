@@ -1,0 +1,1 @@
+"""The runs that a node owns, and their I/O."""

@@ -1,0 +1,54 @@
+"""What is stored and logged when a run's body has ended."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+import logging
+
+from actorflow._model.objects import Failure
+from actorflow._store import details
+from actorflow._store.records import Ending
+from actorflow.workflow._replay.body import Body, Returned
+from actorflow.workflow._stored import encode, stored_error
+
+log = logging.getLogger("actorflow")
+
+
+def ending_of(body: Body, outcome: Returned | BaseException, untold_errors: list[int]) -> Ending:
+    """`untold_errors` are the positions of those that were recorded too late for the body to hear them."""
+
+    def ending(status: str, text: str | None, error: BaseException | None, result: bytes) -> Ending:
+        summary = None
+        if error is not None or untold_errors or body.undone or body.failures.has_any():
+            summary = details.dump(body.failures.summary(error, untold_errors)._replace(undone=body.undone))
+        return Ending(body.row.key, body.row.epoch, status, text, summary, result)
+
+    if isinstance(outcome, Returned):
+        try:
+            body.unfinished = []
+            result = encode(outcome.value, f"the result of {body.row.name}")
+            for step in body.unfinished:  # Every step has ended, so those found in the result have failed.
+                step.result()
+            return ending("SUCCESSFUL", None, None, result)
+        except (Exception, asyncio.CancelledError) as error:
+            outcome = error
+    if isinstance(outcome, asyncio.CancelledError):
+        return ending("CANCELED", "it was cancelled", outcome, b"")
+    text, payload = stored_error(Failure.of(outcome))
+    return ending("FAILED", text, outcome, payload)
+
+
+def log_ending(workflow_id: str, ending: Ending) -> None:
+    if ending.status == "FAILED":
+        log.error("workflow %r failed:\n%s", workflow_id, (ending.error or "").rstrip())
+    log_unread(workflow_id, ending.status, ending.unread)
+
+
+def log_unread(workflow_id: str, status: str, unread: str | None) -> None:
+    if unread:
+        counts = ", ".join(f"{count} on {topic!r}" for topic, count in json.loads(unread).items())
+        kept = "; they are kept for its resume" if status == "FAILED" else ""
+        log.warning(
+            "workflow %r ended as %s with messages that it never received: %s%s", workflow_id, status, counts, kept
+        )

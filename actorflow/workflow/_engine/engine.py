@@ -1,0 +1,349 @@
+"""The runs that this node owns: claiming them, loading them, and handing them back."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import logging
+import time
+from collections import OrderedDict
+from collections.abc import Callable
+from contextlib import closing, suppress
+from typing import TYPE_CHECKING
+
+from actorflow._format.errors import describe, printable
+from actorflow._manager.membership import Membership
+from actorflow._model.observing import observers
+from actorflow._node.node import LocalNode
+from actorflow._store.connection import POLL
+from actorflow._store.driver.store import Store
+from actorflow._store.queries import history, moves, queues, runs
+from actorflow._store.queries.history import Loaded
+from actorflow._store.queries.runs import Blockage
+from actorflow._store.records import APP_ROUTE, MANAGER_ROUTE, Finish, Program, RunRow, StepTag, Topic, waits_for_store
+from actorflow._system.output import Printed
+from actorflow.exceptions import StoreError
+from actorflow.workflow import _programs
+from actorflow.workflow._engine import crash_loops
+from actorflow.workflow._engine.execution import Execution
+from actorflow.workflow._engine.moving import MovableExecution
+from actorflow.workflow._replay.body import Body
+
+if TYPE_CHECKING:
+    from actorflow.workflow._engine.runs import Runs
+
+CLAIM_BATCH = 250
+UNLOAD_AFTER = 5.0
+# Past this many loaded runs, one that only waits is unloaded at once.
+COMFORTABLY_LOADED = 2000
+_BUSY = 3
+_SHOW_DELAY = 0.05
+_SHOWN_AGAIN = 25  # Runs with steps under way take turns, so that watching them costs the same however many they are.
+_AUDIT_PERIOD = 3.0
+log = logging.getLogger("actorflow")
+# Bodies that would not end. Collecting one would run its `finally` blocks in the midst of another run.
+_undead: list[Body] = []
+
+
+class Engine:
+    store: Store
+    runs: Runs
+
+    def __init__(self, node: LocalNode) -> None:
+        self.node, self.member = node, node.part(Membership)
+        self.context = contextvars.Context()
+        self.executions: dict[int, Execution] = {}
+        self.route: str | None = None  # Its own, under a manager or in a script that keeps its runs.
+        self.adopts = self.alone = self.draining = False
+        self.sweeps = 0
+        self._routes: list[str] = []
+        self._pinned: str | None = None
+        self._code: OrderedDict[bytes, _programs.Code] = OrderedDict()
+        self._touched: set[Execution] = set()
+        self._in_steps: OrderedDict[Execution, None] = OrderedDict()
+        self._idle: dict[Execution, float] = {}
+        self._show_timer: asyncio.TimerHandle | None = None
+        self._sweeping: asyncio.Task[None] | None = None
+        self._turns = crash_loops.Turns()
+        self._audit_at = self._retry_blocked_at = self._tell_suspects_at = 0.0
+        self._loading = False
+        self._woken_early: set[int] = set()
+        node.printers.append(self.keep_output)
+        node.before_stop.append(self._drain)  # While all that its steps use is still there.
+        self.member.access.on_woken = self._woken
+        self.member.on_replaced.append(self._abandon_all)
+
+    async def serve(self, route: str | None, alone: bool = False) -> None:
+        """Take up the runs of a home or, given None, those of the workflows that this process defines."""
+        self.route, self.adopts, self.alone = route or self.route, self.adopts or route is None, alone
+        await self._open()
+
+    async def pin(self, route: str) -> None:
+        """Also take up the runs of a home that no other node will ever serve."""
+        self._pinned = route
+        await self._open()
+
+    async def _open(self) -> None:
+        await self.announce()
+        self.store = await self.member.join()
+        if not self._sweeping:
+            self._subscription = self.member.access.subscribe(Topic.WORK | Topic.OWNERS)
+            self._owners = self.member.access.subscribe(Topic.OWNERS)
+            self.store.on_recovery.append(self._recovered)
+            self._sweeping = self.node.spawn(self._sweep())
+
+    def _recovered(self) -> None:
+        """A commit whose reply was lost may have taken a run from this node, or the sign that one has news."""
+        self._owners.ring()
+        self._woken(list(self.executions))
+
+    def serves(self, route: str) -> bool:
+        return self._sweeping is not None and route in self._routes
+
+    async def announce(self) -> None:
+        apps = sorted(_programs.app_routes()) if self.adopts else []
+        if (routes := [*filter(None, [self.route, self._pinned]), *apps]) != self._routes:
+            self._routes = routes
+            # A manager vouches for its own homes, since it starts their nodes again.
+            await self.member.serve(self, apps if self.node.settings.manager else routes)
+
+    def is_busy(self) -> bool:
+        return bool(self.executions or self._loading or not self.sweeps)
+
+    async def _sweep(self) -> None:
+        with closing(self._subscription), closing(self._owners):
+            try:
+                while True:
+                    wait = POLL
+                    with suppress(StoreError):
+                        wait = await self._sweep_once()
+                    self.sweeps += 1
+                    await self._subscription.wait(wait)
+            except asyncio.CancelledError:
+                if not self.draining:  # The loop is being torn down under us.
+                    self._abandon_all()
+                raise
+
+    async def _sweep_once(self) -> float:
+        """Gives the time until it should look again."""
+        store, me, now = self.store, self.node.node_id, time.monotonic()
+        await self.announce()
+        self._unload_idle(now)
+        if self._owners.take() or now >= self._audit_at:
+            await self._audit()
+        due = await store.read(runs.due, me, self._routes, 2 * POLL)
+        if due.woken:
+            await store.write(runs.take_wakeups, me, self._routes)
+        if self.draining:
+            return POLL
+        if due.next_time is not None and due.next_time <= store.now():
+            await store.write(queues.admit_due)
+        if due.claimable and not self.alone and (taken := await self._take(runs.claim, CLAIM_BATCH)):
+            if len(taken) < CLAIM_BATCH and len(self.executions) > _BUSY:
+                await asyncio.sleep(0.01)  # Runs that keep coming are claimed together, and then share their commits.
+            return 0
+        if tries := due.quarantined and (self.alone or self.adopts or not self.node.settings.manager):
+            await self._try_suspect(due.quarantined, now)
+        if self.adopts and now >= self._retry_blocked_at:
+            if await store.read(runs.any_untried, me, self._routes):
+                await self._take(runs.claim_untried, CLAIM_BATCH)
+            else:
+                self._retry_blocked_at = now + POLL
+        wait = 0.02 if tries else POLL
+        return wait if due.next_time is None else min(wait, due.next_time - store.now())
+
+    async def _try_suspect(self, crashes: int, now: float) -> None:
+        last = self.executions.get(self._turns.run)
+        if self._turns.is_free(crashes, self.alone, bool(last and last.crashes and last.is_working())):
+            for row in await self._take(runs.claim_quarantined):
+                self._turns.give(row)
+        elif now >= self._tell_suspects_at:
+            self._tell_suspects_at = now + 2 * POLL
+            await self.store.write(runs.keep_quarantined_waiting, self._routes, crash_loops.WAITING)
+
+    async def _take(self, claim: Callable[..., list[tuple[RunRow, bool]]], *arguments: object) -> list[RunRow]:
+        self._loading = True
+        token = waits_for_store.set(True)
+        try:
+            claimed = await self.store.write(claim, self.node.node_id, self._routes, *arguments)
+            await self._load_all(claimed)
+            return [row for row, _ in claimed]
+        finally:
+            waits_for_store.reset(token)
+            self._woken_early.clear()
+            self._loading = False
+
+    async def _load_all(self, claimed: list[tuple[RunRow, bool]]) -> None:
+        """An outage is waited out, so an error here is the fault of one run's rows, and must not hold up the others."""
+        try:
+            found = await self.store.read(history.load, [row for row, _ in claimed]) if claimed else []
+        except StoreError as error:
+            if len(claimed) == 1:
+                return self._unloadable(claimed[0][0], error)
+            for one in claimed:
+                await self._load_all([one])
+            return None
+        for loaded, (row, fresh) in zip(found, claimed, strict=True):
+            try:
+                await self._load(loaded, fresh)
+            except StoreError as error:
+                self._unloadable(row, error)
+        return None
+
+    def _unloadable(self, row: RunRow, error: BaseException) -> None:
+        why = printable(f"its code or arguments cannot be loaded:\n{describe(error)}")
+        self.block(row, Blockage(why), retry=True)
+
+    async def _load(self, loaded: Loaded, fresh: bool) -> None:
+        row = loaded.row
+        if why := crash_loops.verdict(row):
+            return self.block(row, Blockage(why), retry=False)
+        if code := self._code.get(row.code):
+            return self.load(loaded, code, fresh)
+        program: Program = await self.store.read(runs.program, row.code)
+        return self.load(loaded, program, fresh)
+
+    def code_of(self, program: Program) -> _programs.Code:
+        code = self._code.get(program.digest) or _programs.load(program, prefer_copy=bool(self.node.settings.manager))
+        self.remember(program.digest, code)
+        return code
+
+    def remember(self, digest: bytes, code: _programs.Code) -> None:
+        self._code[digest] = code
+        self._code.move_to_end(digest)
+        if len(self._code) > 256:
+            self._code.popitem(last=False)
+
+    def load(self, loaded: Loaded, code: _programs.Code | Program, fresh: bool) -> None:
+        row = loaded.row
+        if earlier := self.executions.get(row.key):
+            earlier.abandon()
+        kind = MovableExecution if row.route.startswith(MANAGER_ROUTE) else Execution
+        try:
+            execution = kind(self, loaded, self.code_of(code) if isinstance(code, Program) else code, fresh)
+        except (Exception, SystemExit) as error:
+            self._unloadable(row, error)
+            return
+        self.executions[row.key] = execution
+        for observer in observers:
+            observer.run_loaded(execution.body)
+        execution.advance_soon()
+        if row.epoch and (not fresh or row.key in self._woken_early):
+            execution.read_news()  # Something may have come between its loading and now.
+        if self.draining:
+            execution.hand_back()
+
+    def block(self, row: RunRow, blockage: Blockage, retry: bool) -> None:
+        """With `retry`, each other node that has its workflow, now or later, tries it once. A script's run has none."""
+        log.error("workflow %r is blocked: %s", row.id, blockage.error)
+        live = [node.id for node in self.member.live if node.id in (row.tried or "")]
+        tried = " ".join([*live, self.node.node_id]) if retry and row.route.startswith(APP_ROUTE) else None
+        self.store.send(runs.block, (row.key, row.epoch, blockage._replace(tried=tried)))
+
+    def left(self, execution: Execution, finish: Finish | None) -> None:
+        """A run is no longer loaded here. If it has ended, this is how."""
+        key = execution.row.key
+        if self.executions.get(key) is execution:
+            del self.executions[key]
+        for observer in observers:
+            observer.run_left(execution.body, finish)
+        self._touched.discard(execution)
+        self._in_steps.pop(execution, None)
+        self._idle.pop(execution, None)
+        self.runs.waiters.left(key, finish)
+
+    def unwind(self, body: Body) -> None:
+        if not body.unwind():
+            log.warning("the body of workflow %r ignores being cancelled, so its memory cannot be freed", body.row.id)
+            _undead.append(body)
+
+    def execution_of(self, tag: StepTag) -> Execution | None:
+        execution = self.executions.get(tag.run)
+        return execution if execution and execution.row.epoch == tag.epoch else None
+
+    def keep_output(self, printed: Printed) -> None:
+        if printed.tag is not None and (execution := self.execution_of(printed.tag)):
+            execution.keep_output(printed)
+
+    def _woken(self, keys: list[int]) -> None:
+        for key in keys:
+            if execution := self.executions.get(key):
+                execution.read_news()
+            elif self._loading:
+                self._woken_early.add(key)
+
+    def touch(self, execution: Execution) -> None:
+        """What a run is doing may have changed. It is written a moment later, which spares busy runs the writes."""
+        self._touched.add(execution)
+        if not self._show_timer:
+            self._show_timer = self.node.loop.call_later(_SHOW_DELAY, self._show, context=self.context)
+
+    def _show(self) -> None:
+        touched, self._touched, self._show_timer = self._touched, set(), None
+        now, crowded = time.monotonic(), len(self.executions) > COMFORTABLY_LOADED
+        for execution in touched:
+            self._idle.pop(execution, None)
+            if execution.closed:
+                continue
+            if not execution.is_working():
+                if crowded and self._has_time(execution, 1):
+                    execution.hand_back()
+                    continue
+                # A long log is expensive to replay, so its run stays longer.
+                self._idle[execution] = now + UNLOAD_AFTER + execution.body.position / 1000
+            if execution.show():
+                self._in_steps[execution] = None
+        for _ in range(min(len(self._in_steps), _SHOWN_AGAIN)):
+            self.touch(self._in_steps.popitem(last=False)[0])
+
+    def _has_time(self, execution: Execution, least: float) -> bool:
+        deadline = execution.body.next_deadline()
+        return deadline is None or deadline - self.store.now() > least
+
+    def _unload_idle(self, now: float) -> None:
+        for execution, at in list(self._idle.items()):
+            rests = now >= at and execution not in self._touched and not execution.is_working()
+            if rests and self._has_time(execution, UNLOAD_AFTER):
+                execution.hand_back()
+
+    async def _audit(self) -> None:
+        """Stop the runs that were taken away, and give back any whose claim was committed without our hearing it."""
+        self._audit_at = time.monotonic() + _AUDIT_PERIOD
+        held = list(self.executions.values())
+        owned = await self.store.read(runs.owned_by, self.node.node_id)
+        for execution in held:
+            if owned.get(execution.row.key) != execution.row.epoch:
+                execution.abandon()
+        if movable := [execution for execution in held if isinstance(execution, MovableExecution)]:
+            destinations = await self.store.read(moves.destinations, [execution.row.key for execution in movable])
+            for execution in movable:
+                execution.notice_move(destinations)
+        if strays := owned.keys() - self.executions.keys():
+            await self.store.write(lambda tx: None)  # Starts that were on their way are loaded by then.
+            for key in strays - self.executions.keys():
+                self.store.send(runs.release, runs.Release(key, owned[key]))
+
+    def _abandon_all(self) -> None:
+        for execution in list(self.executions.values()):
+            execution.abandon()
+
+    async def stop(self, grace: float) -> None:
+        """Nothing is left to do: running steps were drained before the node began to stop."""
+
+    async def _drain(self, grace: float) -> None:
+        """Let running steps finish for `grace` seconds. What is left is handed back when the node leaves the store."""
+        self.draining, deadline = True, time.monotonic() + grace
+        if not self._sweeping:
+            return
+        for execution in self.executions.values():
+            execution.actions.withdraw_waiting()
+        while self.executions and time.monotonic() < deadline:
+            for execution in list(self.executions.values()):
+                if not execution.closed and not execution.is_working():
+                    execution.hand_back()
+            await asyncio.sleep(0.01 if self.executions else 0)
+        self._sweeping.cancel()
+        self._abandon_all()
+        if self._show_timer:
+            self._show_timer.cancel()
+        await asyncio.sleep(0)

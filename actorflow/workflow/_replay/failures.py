@@ -1,0 +1,126 @@
+"""Following each error through a body: when the body heard of it, whether it looked, and whether it ended the run."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Container, Iterator
+from typing import Any, NamedTuple
+
+from actorflow._store.details import Summary
+from actorflow.workflow._replay.loop import BodyLoop, is_discarding_gather, is_waking_a_task
+
+# What mistakes in code raise, as opposed to what a business decides.
+_BUGS = (NameError, AttributeError, TypeError, ImportError)
+
+
+class _Seen(NamedTuple):
+    error: BaseException  # Holding it keeps its id from being used again.
+    position: int
+    timeout: int = 0  # For a `TimeoutError` of the body's own: the position of the last timeout before it.
+
+
+def _chain(error: BaseException, without: Container[int] = ()) -> Iterator[BaseException]:
+    """An error with its causes, contexts and groups."""
+    pending: list[BaseException | None] = [error]
+    seen: set[int] = set()
+    while pending:
+        if (part := pending.pop()) is not None and id(part) not in seen and id(part) not in without:
+            seen.add(id(part))
+            yield part
+            pending += [part.__cause__, part.__context__, *_members(part)]
+
+
+def _members(error: BaseException) -> tuple[BaseException, ...]:
+    return error.exceptions if isinstance(error, BaseExceptionGroup) else ()
+
+
+class Failures:
+    last_timeout = 0
+
+    def __init__(self, loop: BodyLoop) -> None:
+        self._loop = loop
+        self._of_steps: dict[int, _Seen] = {}  # All three are by the error's id.
+        self._within_steps: dict[int, BaseException] = {}  # The causes that came with those.
+        self._own: dict[int, _Seen] = {}
+        self.unheard: list[int] = []  # The errors of steps that had been cancelled by then.
+        self.recent_calls: list[int] = []  # The numbers of those that it has made since the last fact.
+        self._calls_before: dict[int, list[int]] = {}  # Those, by position, when an error first showed there.
+        self._heard: dict[int, int] = {}
+        self._overlooked: set[int] = set()
+
+    def has_any(self) -> bool:
+        return bool(self._of_steps or self.unheard or self.last_timeout)
+
+    def add(self, error: BaseException, position: int) -> None:
+        """Note the error of a step."""
+        self._within_steps |= {id(part): part for part in _chain(error) if part is not error}
+        self._of_steps[id(error)] = _Seen(error, position)
+
+    def notice(self, error: BaseException) -> list[int]:
+        """Note when the body's own errors in this one first showed. Gives the positions of the steps' errors in it."""
+        positions = []
+        for part in _chain(error, self._within_steps):
+            if of_step := self._of_steps.get(id(part)):
+                positions.append(of_step.position)
+            elif not isinstance(part, asyncio.CancelledError | GeneratorExit):
+                timeout = self.last_timeout if isinstance(part, TimeoutError) else 0
+                self._own.setdefault(id(part), _Seen(part, self._now(), timeout))
+        return positions
+
+    def watch(self, future: Any, error: BaseException) -> None:
+        """The errors of steps that this future now holds count as overlooked until someone asks it for them."""
+        if positions := self.notice(error):
+            self._overlooked.update(positions)
+            future.on_look = functools.partial(self._look, positions)
+            future.__class__ = _watched(future.__class__)
+
+    def _look(self, positions: list[int]) -> None:
+        self._overlooked.difference_update(positions)
+        for position in positions:
+            self._heard.setdefault(position, self._now())
+
+    def _now(self) -> int:
+        if (position := self._loop.position) not in self._calls_before:
+            self._calls_before[position] = self.recent_calls.copy()
+        return position
+
+    def find_bug(self, error: BaseException) -> BaseException | None:
+        """This error or a member of its group, if it is a mistake in the body's own code."""
+        if id(error) in self._of_steps:
+            return None
+        return error if isinstance(error, _BUGS) else next(filter(None, map(self.find_bug, _members(error))), None)
+
+    def summary(self, error: BaseException | None, untold: list[int]) -> Summary:
+        """For a body that has ended, perhaps with an error. `untold` are errors that were recorded too late for it."""
+        fatal = self.notice(error) if error is not None else []
+        own = [self._own[id(part)] for part in (_chain(error) if error is not None else ()) if id(part) in self._own]
+        told, untold = [seen.position for seen in self._of_steps.values()], [*untold, *self.unheard]
+        times = {*self._heard.values(), *(seen.position for seen in own)}
+        return Summary(
+            fatal=sorted({*fatal, *(seen.timeout for seen in own if seen.timeout)}),
+            overlooked=sorted({*self._overlooked, *untold}),
+            heard=[(at, self._heard.get(at, 0)) for at in (*told, *untold) if self._heard.get(at) != at],
+            raised=min((seen.position + 1 for seen in own), default=0),
+            before=sorted(number for position in times for number in self._calls_before[position]),
+        )
+
+
+@functools.cache
+def _watched(kind: Any) -> Any:
+    """A subclass that tells when its outcome is asked for. Only futures that have failed pay for that."""
+
+    def result(self: Any) -> Any:
+        self.on_look()
+        return None if is_waking_a_task() else kind.result(self)
+
+    def exception(self: Any) -> Any:
+        if not is_discarding_gather():
+            self.on_look()
+        return kind.exception(self)
+
+    def await_(self: Any) -> Any:
+        self.on_look()
+        return kind.__await__(self)
+
+    return type(kind.__name__, (kind,), {"result": result, "exception": exception, "__await__": await_})

@@ -1,0 +1,164 @@
+"""Turning what was decided about a run into the facts and draws with which its next generation begins."""
+
+from __future__ import annotations
+
+import math
+import re
+from collections import Counter
+from collections.abc import Container, Sequence
+
+from actorflow._store import details
+from actorflow._store.details import RECEIVE, Details, Draw, Recovery
+from actorflow._store.queries.resuming import Plan
+from actorflow._store.records import EFFECTS, PUBLISH, Event, EventKind
+from actorflow.workflow._replay.answers import THIS
+from actorflow.workflow._replay.cursor import HANDLING, TASK
+from actorflow.workflow._replay.past_calls import Entry
+from actorflow.workflow._replay.recovery import Decision
+from actorflow.workflow._replay.steps import new_repeat
+
+
+def plan_of(decision: Decision, undo_answered: bool, untouched: Container[str]) -> Plan:
+    """`untouched` has the ids of the children that have recorded nothing."""
+    return _Planner(decision, untouched).plan(undo_answered)
+
+
+class _Planner:
+    def __init__(self, decision: Decision, untouched: Container[str]) -> None:
+        self._untouched = untouched
+        self._decision, self._past, self._entries = decision, decision.past, decision.entries
+        self._aftermath = decision.aftermaths[True]
+        # It was blocked, or failed again, before it had got to all that an earlier resume kept.
+        is_left = any((e.succeeded or e.details.unfinished) and not e.is_reached for e in self._entries)
+        self._is_midway = is_left and self._past.row.status != "SUCCESSFUL"
+        self._moved = self._moved_places() if self._is_midway else {}
+
+    def plan(self, undo_answered: bool) -> Plan:
+        decision, again = self._decision, self._decision.again
+        anew, withdrawn = self._effects_to_redo()
+        first_again = min(
+            (entry.fact.position for entry in again if entry.is_reached and entry.is_call), default=math.inf
+        )
+        carried = [
+            self._carried(entry, min(self._aftermath.first, first_again))
+            for entry in self._entries
+            if entry.is_call or not (entry in again or entry in anew or entry.fact.kind == EventKind.CANCEL)
+        ]
+        return Plan(carried, self._recovery(undo_answered), () if decision.is_fork else sorted(withdrawn))
+
+    def _recovery(self, undo_answered: bool) -> Recovery:
+        decision, past, draws = self._decision, self._past, self._draws()
+        earlier = past.recovery if self._is_midway or past.row.status == "BLOCKED" else Recovery()
+        answered = earlier if past.row.status == "BLOCKED" else Recovery()  # Its children may still need those answers.
+        used_up = {THIS, *decision.changed}
+        keep, rerun = (names - used_up for names in decision.answers.names())
+        retried = {call.fact.name for failure in decision.failures for call in failure.calls}
+        may_differ = dict(answered.may_differ)
+        new_calls = list(answered.new_calls)
+        if THIS in decision.answers.rerun:
+            new_calls.append([past.mismatch.step, past.mismatch.place])
+        elif step := past.mismatch.step:
+            may_differ[step] = sorted({*may_differ.get(step, ()), *past.mismatch.arguments})
+        return Recovery(
+            keep=sorted(keep.union(answered.keep)),
+            rerun=sorted(rerun.union(answered.rerun)),
+            undo_answered=undo_answered or answered.undo_answered,
+            changed=decision.changed,
+            may_differ=may_differ,
+            new_calls=new_calls,
+            blocked_at=past.mismatch.place,
+            retried=sorted({*retried, *earlier.retried}),
+            draws=draws,
+            draws_may_shift=earlier.draws_may_shift or bool(decision.changed or new_calls) or self._may_shift(draws),
+        )
+
+    def _effects_to_redo(self) -> tuple[set[Entry], set[str]]:
+        """The publishes and emits from the failure on, or from a step that is rerun, and the keys among them."""
+        rerun = (entry.fact.position for entry in self._decision.new_keys if entry.is_reached)
+        first = -1 if self._decision.is_fork else min([self._aftermath.first, *rerun])
+        effects = [entry for entry in self._entries if entry.fact.name in EFFECTS]
+        anew = {entry for entry in effects if entry.called_at >= first or not entry.is_reached}
+        withdrawn = {entry.details.target for entry in anew if entry.fact.name == PUBLISH and entry.is_reached} - {""}
+        last_before = {e.details.target: e for e in effects if e.details.target in withdrawn and e not in anew}
+        return anew | set(last_before.values()), withdrawn
+
+    def _carried(self, entry: Entry, first_change: float) -> Event:
+        fact, about = entry.fact, entry.details._replace(draws=())
+        if not self._is_midway:
+            about = about._replace(diverged=False, inserted=False, lost=False)
+        if not entry.is_reached:  # If the run succeeded without it, it is kept only for the very same call.
+            about = about._replace(place=self._moved_place(about.place), early=about.early and self._is_midway)
+        if entry in self._decision.new_keys:
+            about = about._replace(is_rerun=fact.kind == EventKind.RESULT)
+            fact = fact._replace(repeat=new_repeat(fact.repeat, self._past.row.generation + 1))
+        if entry in self._decision.again:
+            fact = fact._replace(kind=EventKind.STOPPED)
+        if fact.kind == EventKind.STOPPED and about.target:
+            goes_on = not (self._decision.is_fork or entry in self._decision.new_keys)
+            about = about._replace(
+                target=about.target if goes_on else "", unfinished=goes_on and about.target not in self._untouched
+            )
+        if entry.is_reached and (about.unfinished or entry not in self._decision.again):
+            late = self._aftermath.is_after(entry)
+            is_bodys_own = entry.is_call and not (late or about.task)  # That task makes no new call before it.
+            has_no_place = entry.is_call and not self._past.row.format  # So any new call might be this one.
+            about = about._replace(early=entry.called_at < first_change or is_bodys_own or has_no_place, late=late)
+        return fact._replace(details=details.dump(about))
+
+    def _moved_places(self) -> dict[str, str]:
+        """Where a task stopped among calls that a resume inserted, what was to follow now follows the last of those."""
+        calls = [entry.details for entry in self._entries if entry.is_call and entry.is_reached]
+        following = {call.place: call for call in calls if not call.in_place}
+        inserted, moved = {str(call.number) for call in calls if call.inserted}, {}
+        for first in following.keys() - inserted:
+            last = first
+            while (call := following.get(last)) and call.inserted:
+                last = str(call.number)
+            if not call:
+                moved[first] = last
+        return moved
+
+    def _moved_place(self, place: str) -> str:
+        moved = self._moved.get(place)
+        return moved if moved is not None else re.sub(r"^\d+", lambda call: self._moved.get(call[0], call[0]), place)
+
+    def _draws(self) -> list[Draw]:
+        """The values that `now()`, `random()` and `uuid4()` should give again."""
+        decision = self._decision
+        reached = [Details.load(fact.details).draws for fact in self._past.facts if fact.position > 0]
+        draws = [Draw._make(draw) for brought in reached for draw in brought]
+        counts = Counter((draw.place, draw.function) for draw in draws)
+        values = {draw.value for draw in draws if draw.function != "now"}
+        calls = [entry for entry in self._entries if entry.is_call and entry.is_reached]
+        needed = [e for e in calls if e not in decision.again or (e.succeeded and not decision.is_fork)]
+        needed += [] if decision.is_fork else [call for failure in decision.failures for call in failure.calls]
+        until = max((entry.fact.origin for entry in needed), default=-1)
+        draws = [draw for draw in draws if draw.position <= until]
+        for draw in map(Draw._make, self._past.recovery.draws):
+            counts[draw.place, draw.function] -= 1
+            is_unused = draw.value not in values and (draw.function != "now" or counts[draw.place, draw.function] < 0)
+            if is_unused:
+                draws.append(draw._replace(place=self._moved_place(draw.place), position=-1))
+        return draws
+
+    def _may_shift(self, draws: Sequence[Draw]) -> bool:
+        """Whether a value that was drawn after the failure may now be drawn for something else, or not at all.
+
+        One that was drawn straight after the failed call is found again by its site. Any other is safe only after a
+        step that has succeeded since and, in a task that failed, not before that task next called the failed step.
+        Until there, a retried call that succeeds may lead another way.
+        """
+        failed = [call for failure in self._decision.failures for call in failure.calls]
+        places = {draw.place for draw in draws if draw.position >= self._aftermath.first and draw.function != RECEIVE}
+        places -= {str(call.details.number) for call in failed}
+        safe = {str(e.details.number) for e in self._entries if e.succeeded and self._aftermath.is_after(e)}
+        calls_before = {place.partition(TASK)[0] for place in places}
+        if any(place.endswith(HANDLING) for place in places) or not calls_before <= safe:
+            return True
+        following = {e.details.place: e for e in self._entries if e.is_call and not e.details.in_place}
+        for call in failed if places else ():
+            number = str(call.details.number)
+            while (entry := following.pop(number, None)) and entry.fact.name != call.fact.name:
+                if (number := str(entry.details.number)) in calls_before:
+                    return True
+        return False

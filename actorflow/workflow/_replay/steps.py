@@ -1,0 +1,186 @@
+"""What a call gives in a body, and how a call waits for the steps that are among its arguments."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
+
+from actorflow._model import runtime
+from actorflow._model.objects import pack, unpack
+from actorflow._store.details import Details
+from actorflow._store.records import Event
+from actorflow.exceptions import SerializationError
+from actorflow.workflow._replay.cursor import Cursor
+from actorflow.workflow._replay.loop import Future, Handle
+
+if TYPE_CHECKING:
+    from actorflow.workflow._replay.body import Body
+    from actorflow.workflow._replay.carryover import Carried
+
+Key = tuple[int, str, int]  # How many facts came before the call, its name, and which such call it was.
+Issue = Callable[["Step", tuple[Any, ...], dict[str, Any]], None]
+_UNCHANGING = (asyncio.Future, str, int, float, bytes, type(None))
+_RERUN = 1 << 32
+
+
+class Step(Future):
+    """What a call gives in a body: a future of its recorded outcome. Cancelling it stops the call."""
+
+    key: Key | None = None  # None while it waits for other steps that are among its arguments.
+    identity = ""
+    fingerprint = b""
+    digest = b""  # With its name and `repeat`, this makes its step key.
+    repeat = 0
+    cursor: Cursor  # Of the task that made the call.
+    handling = False  # That task was in an `except` or `finally` block for an error.
+    site = 0
+    has_own_key = False
+    details = Details()
+    action: Any = None  # What the execution should do for it.
+    launched = False
+    begun = False  # The log says that an attempt was started.
+    has_ended = False  # Its outcome, or that it was interrupted, has been sent to the log.
+    began_at = 0.0
+    note: str | None = None
+    needs: Sequence[Any] = ()  # Unrecorded calls whose results are among its arguments.
+    awaited_run = 0
+    actor: object = None  # The durable actor that it calls, for which it waits however long that takes.
+    withdraw: Callable[..., None] | None = None  # The store's operation that takes back its delayed call.
+    # In a resumed or forked run:
+    is_known = False  # An earlier generation made this call,
+    is_kept = False  # and its outcome stands.
+    followed = ""  # These three are as its cursor had them at the call.
+    was_diverged = drew = False
+    is_new = False  # A person has said that no earlier generation made it.
+    is_lost = False  # See `Cursor.lost`.
+    rival: Carried | None = None  # A result with the same arguments that may be another call's.
+    follows_rerun = False  # The call before it had succeeded, and has been run again.
+    own_name = ""  # Its function's, whatever `name=` says.
+    is_child = False
+    earlier_child = ""  # The id of the child of an earlier generation that goes on as this one.
+    redefines_child = False  # A person has kept that child, though its workflow or arguments differ.
+    drawn: frozenset[int] = frozenset()  # Which of its arguments look like values of `now()`, `random()` or `uuid4()`.
+    change: Callable[[Event], str | None] | None = None  # Says how it differs from an earlier call.
+
+    def cancel(self, msg: Any = None) -> bool:
+        if cancelled := super().cancel(msg):
+            self.get_loop().drop_step(self)  # type: ignore[attr-defined]
+        return cancelled
+
+    def set_exception(self, exception: Any) -> None:
+        super().set_exception(exception)
+        self.get_loop().failures.watch(self, exception)  # type: ignore[attr-defined]
+
+    def as_future(self) -> Step:
+        return self
+
+    def _fingerprint(self) -> object:
+        return self.result()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Inside an argument it stays a ref. Pickling is how such steps are found, at no cost to calls without any."""
+        body: Any = self.get_loop()
+        if self.done() and not self.cancelled() and not self.exception() and not body.copying:
+            return _ref_to, (self.result(),)
+        body.unfinished.append(self)
+        return _same_step, (len(body.unfinished) - 1,)
+
+
+class Timer(Handle):
+    __slots__ = ("body", "deadline", "fingerprint", "is_kept", "key", "path", "place", "repeat")
+    body: Body
+    deadline: float
+    fingerprint: bytes
+    is_kept: bool  # It fired in an earlier generation, so it does not wait for its deadline.
+    key: Key
+    path: str
+    place: str
+    repeat: int
+
+    def cancel(self) -> None:
+        self.callback = None
+        if self.body.timers.pop(self.key, None):
+            self.body.dropped[self.key] = self.body.position
+
+    def when(self) -> float:
+        return self.deadline
+
+    @property
+    def details(self) -> Details:
+        return Details(place=self.place, task=self.path)
+
+
+def _ref_to(value: object) -> Any:
+    return runtime.current().put(pack(value, "the result of a step"))
+
+
+def _same_step(index: int) -> Step:
+    body: Any = runtime.scope.get()
+    if not getattr(body, "copying", False):
+        raise SerializationError("it holds a step that had no result; await the step, and use its value")
+    return body.unfinished[index]  # type: ignore[no-any-return]
+
+
+def defer(body: Body, issue: Issue, args: Any, kwargs: dict[str, Any], step: Step | None = None) -> Step:
+    """Call `issue` once the steps among the arguments are done. It finds nested ones by pickling them."""
+    first, step = step is None, step or body.new_step()
+    needs: list[Any] = []
+    for item in (*args, *kwargs.values()) if kwargs else args:
+        if isinstance(item, asyncio.Future):
+            needs.append(item)
+    if not needs:
+        body.unfinished = []
+        issue(step, args, kwargs)
+        needs = body.unfinished
+    if needs:
+        if first:  # The caller goes on, so it is as if a task of its own made this call, with a copy of the values.
+            step.cursor, step.handling = step.cursor.spawn(body.position, step.handling), False
+            args, kwargs = [_copy(body, item) for item in args], {k: _copy(body, v) for k, v in kwargs.items()}
+        _issue_after(body, needs, issue, args, kwargs, step)
+    return step
+
+
+def _copy(body: Body, item: Any) -> Any:
+    if isinstance(item, _UNCHANGING):
+        return item
+    body.copying, body.unfinished = True, []
+    try:
+        return body.decode(pack(item, "an argument of a step"), unpack)
+    finally:
+        body.copying = False
+
+
+def _issue_after(body: Body, needs: list[Any], issue: Issue, args: Any, kwargs: dict[str, Any], step: Step) -> None:
+    pending = set(needs)
+
+    def one_done(need: asyncio.Future[Any]) -> None:
+        pending.discard(need)
+        if need.cancelled():
+            step.cancel()
+        elif (error := need.exception()) and not step.done():
+            step.set_exception(error)
+        elif not pending and not step.done():
+            try:
+                defer(body, issue, tuple(map(_value, args)), {k: _value(v) for k, v in kwargs.items()}, step)
+            except Exception as error:
+                step.set_exception(error)
+
+    body.deferred[step] = None
+    step.add_done_callback(lambda _: body.deferred.pop(step, None))
+    for need in dict.fromkeys(needs):
+        need.add_done_callback(one_done)
+
+
+def _value(item: Any) -> Any:
+    return item.result() if isinstance(item, asyncio.Future) else item
+
+
+def new_repeat(repeat: int, generation: int) -> int:
+    """The repeat, and so the step key, with which a step that has succeeded runs again in this generation."""
+    return plain_repeat(repeat) + max(generation, repeat // _RERUN + 1) * _RERUN
+
+
+def plain_repeat(repeat: int) -> int:
+    """Which of the calls with one name and digest it is, however often it has been run again."""
+    return repeat % _RERUN
