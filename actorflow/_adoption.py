@@ -9,7 +9,7 @@ from typing import Any
 
 from actorflow._node.node import LocalNode
 from actorflow._store import location
-from actorflow._store.connection import POLL, StoreConnection
+from actorflow._store.connection import POLL
 from actorflow.exceptions import StoreError
 
 
@@ -31,8 +31,8 @@ class _Adoption:
             return
         # A database that the application uses too is made ready now, before its own transactions can be in the way.
         shared = bool(workflows) and location.is_shared(url)
-        scheduled = node.settings.adopt and any(workflow._schedule for workflow in workflows)
-        if not await node.part(StoreConnection).existing(create=shared or scheduled) or not node.settings.adopt:
+        scheduled = node.settings.kind.adopts_work and any(workflow._schedule for workflow in workflows)
+        if not await node.storage.existing(create=shared or scheduled) or not node.settings.kind.adopts_work:
             return
         from actorflow.workflow._bridge import load_part
 
@@ -54,7 +54,7 @@ class _Adoption:
 async def take_up_work(node: LocalNode) -> None:
     adoption = _Adoption(node)
     await adoption.attempt()
-    if node.settings.adopt:
+    if node.settings.kind.adopts_work:
         task = node.spawn(adoption.keep_trying())
 
         async def stop(grace: float) -> None:

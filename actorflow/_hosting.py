@@ -12,7 +12,8 @@ from contextlib import suppress
 from actorflow._cluster.directory import Directory
 from actorflow._manager.pruning import keep_pruning
 from actorflow._model import runtime
-from actorflow._node.node import LocalNode, Settings
+from actorflow._model.settings import Settings
+from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._system import decimals
 from actorflow.exceptions import NoClusterError

@@ -19,7 +19,8 @@ from actorflow._hosting import close_node, open_node
 from actorflow._manager.contexts import launched_with
 from actorflow._manager.main import GRACE, log_to_stderr
 from actorflow._model import runtime
-from actorflow._node.node import LocalNode, Settings
+from actorflow._model.settings import Settings
+from actorflow._node.node import LocalNode
 from actorflow._system import decimals, imports, output
 from actorflow._transport.link import Link, Message
 from actorflow.workflow._engine.runs import Runs

@@ -9,8 +9,7 @@ from concurrent.futures import Executor
 from typing import Any
 
 from actorflow._model import options as opts
-from actorflow._model import runtime
-from actorflow._node.node import Settings
+from actorflow._model.settings import Job, NodeKind, Settings
 from actorflow._store import location
 from actorflow._system import symlinks
 
@@ -35,15 +34,16 @@ def settings_from(
     placement_timeout: opts.Duration = 30,
     executor: Executor | None = None,
     logging_level: int | str | None = None,
-    role: dict[str, bool],
+    kind: NodeKind,
+    joined: bool = False,
     **others: Any,
 ) -> Settings:
     unknown = [name for name, value in others.items() if value is not None and _ALREADY_SO.get(name, ...) != value]
-    opts.refuse_unknown(unknown, list(settings_from.__kwdefaults__ or ()), "a node")
+    opts.refuse_unknown(unknown, (settings_from.__kwdefaults__ or {}).keys() - {"joined"}, "a node")
     if logging_level is not None:
         level = logging_level.upper() if isinstance(logging_level, str) else logging_level
         logging.getLogger("actorflow").setLevel(level)
-    job = runtime.Job(
+    job = Job(
         os.urandom(8).hex(),
         namespace and opts.text("namespace", namespace),
         opts.whole(-1)("max_retries", max_retries),
@@ -58,6 +58,8 @@ def settings_from(
             raise ValueError("runtime_env cannot go with executor, whose processes are not this node's to set up")
     return Settings(
         job,
+        kind,
+        joined,
         num_cpus=None if num_cpus is None else opts.amount("num_cpus", num_cpus),
         num_gpus=None if num_gpus is None else opts.whole(0)("num_gpus", num_gpus),
         resources=opts.custom_resources("resources", resources or {}),
@@ -68,5 +70,4 @@ def settings_from(
         store_timeout=opts.seconds("store_timeout", store_timeout),
         retention=opts.optional_seconds("retention", retention),
         executor=executor,
-        **role,  # type: ignore[arg-type]
     )

@@ -15,6 +15,7 @@ from actorflow import _adoption
 from actorflow._hosting import Background, close_node, open_node, or_close
 from actorflow._model import options as opts
 from actorflow._model import runtime
+from actorflow._model.settings import NodeKind
 from actorflow._node.node import LocalNode
 from actorflow._settings import Storage, settings_from
 from actorflow._store import location
@@ -89,11 +90,12 @@ def init(
             max_retries=max_retries,
             log_to_driver=log_to_driver,
             executor=executor,
-            role={"detach": detach and executor is None, "joined": joined},
+            kind=NodeKind.SCRIPT if detach and executor is None else NodeKind.STANDALONE,
+            joined=joined,
             **options,
         )
         _background = Background(settings)
-        if not settings.detach:
+        if not settings.kind.uses_manager:
             sigterm.install()
     return Context()
 
@@ -111,7 +113,7 @@ def _start_default() -> runtime.Runtime:
     global _background
     with _lock:
         if not runtime.active:
-            _background = Background(settings_from(role={"detach": True}), unasked=True)
+            _background = Background(settings_from(kind=NodeKind.SCRIPT), unasked=True)
         assert runtime.active
         return runtime.active
 
@@ -144,7 +146,7 @@ class Node:
     def __init__(
         self, *, storage: Storage | None = None, adopt: bool = True, grace: opts.Duration = 10, **options: Any
     ) -> None:
-        self._settings = settings_from(storage=storage, role={"adopt": adopt, "client": not adopt}, **options)
+        self._settings = settings_from(storage=storage, kind=NodeKind.APP if adopt else NodeKind.STARTER, **options)
         self._grace = opts.seconds("grace", grace)
         self._node: LocalNode | None = None
 

@@ -17,7 +17,8 @@ from actorflow._api.context import nodes
 from actorflow._manager.contexts import launch_variables, launched_with
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._node.node import LocalNode, Settings
+from actorflow._model.settings import NodeKind, Settings
+from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._system import janitor
 from actorflow.exceptions import NodeDiedError
@@ -103,7 +104,7 @@ class Cluster:
         """Start a node and wait until it serves. Its GPUs are numbered on from those of the nodes before it."""
         opts.refuse_unknown(others, ("num_cpus", "num_gpus", "resources"), "Cluster.add_node")
         sizes: dict[str, Any] = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}
-        settings = _settings.settings_from(storage=self.address, role={}, **sizes)
+        settings = _settings.settings_from(storage=self.address, kind=NodeKind.STANDALONE, **sizes)
         gpus, self._gpus = tuple(map(str, range(self._gpus, self._gpus + num_gpus))), self._gpus + num_gpus
         self._nodes.append(node := ClusterNode(self._keeper, dataclasses.replace(settings, role="server", gpus=gpus)))
         self.wait_for_nodes()

@@ -15,6 +15,7 @@ from actorflow._model import runtime
 from actorflow._model.calls import CREATE
 from actorflow._model.graph import Bound
 from actorflow._model.objects import ObjectRef, pack
+from actorflow._model.settings import Job
 
 if TYPE_CHECKING:
     from actorflow._api.signatures import ManyReturnsMethod, Method, MethodDecorator
@@ -70,7 +71,7 @@ class ActorClass(Configurable, ClassDefinition, Generic[T]):
     def _kind(self) -> str:
         return "an actor"
 
-    def _resolve(self, job: runtime.Job) -> opts.Options:
+    def _resolve(self, job: Job) -> opts.Options:
         given = dict(self._given)
         calling = given.pop("max_task_retries", None) or 0, (given.get("max_pending_calls") or 0) > 0
         if calling not in self._interfaces:

@@ -15,6 +15,7 @@ from actorflow._model.calls import TASK, Call, CallSpec, Code, new_call
 from actorflow._model.graph import Bound
 from actorflow._model.identity import identify
 from actorflow._model.objects import ObjectRef
+from actorflow._model.settings import Job
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -91,7 +92,7 @@ class Configurable(Definition):
     _caches = (*Definition._caches, "_spec", "_planned_for", "_code", "_checker", "_variants")
     _checks: dict[str, opts.Check]
     _spec: CallSpec
-    _planned_for: runtime.Job | None = None
+    _planned_for: Job | None = None
     _code: Code | None = None
     _checker: Checker | None = None
     _variants: dict[Any, Any] | None = None
@@ -100,12 +101,12 @@ class Configurable(Definition):
         super().__init__(wrapped)
         self._base = self
         self._given = opts.checked(given, self._checks, self._kind())
-        self._resolve(runtime.Job(""))
+        self._resolve(Job(""))
 
     def _kind(self) -> str:
         raise NotImplementedError
 
-    def _resolve(self, job: runtime.Job) -> opts.Options:
+    def _resolve(self, job: Job) -> opts.Options:
         raise NotImplementedError
 
     def _variant(self, given: dict[str, Any]) -> Self:
@@ -118,7 +119,7 @@ class Configurable(Definition):
         variant = self._varied(
             _given=self._given | opts.checked(given, self._checks, self._kind()), _checker=self._checker
         )
-        variant._resolve(runtime.Job(""))
+        variant._resolve(Job(""))
         if key:
             self._variants = self._variants if self._variants and len(self._variants) < 64 else {}
             self._variants[key] = variant
@@ -158,7 +159,7 @@ class RemoteFunction(Configurable, Generic[P, Out_co]):
     def _kind(self) -> str:
         return "a task"
 
-    def _resolve(self, job: runtime.Job) -> opts.Options:
+    def _resolve(self, job: Job) -> opts.Options:
         facts = self._facts
         own_cpu = not facts["is_async"] and self._given.get("mode") != "loop"
         return opts.resolve(

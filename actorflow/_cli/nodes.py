@@ -13,9 +13,9 @@ import typer
 
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage
-from actorflow._model.options import new_path
 from actorflow._store import location
 from actorflow._store.records import moment
+from actorflow._system.paths import new_path
 
 app = common.group()
 db = common.group("Look after the store's database.")
@@ -47,15 +47,16 @@ def start(
     storage: Storage = None,
 ) -> None:
     """Start a node on a store. It runs until `actorflow stop`, and takes up the runs whose manager is gone."""
-    from actorflow._execution.executors import Factory
+    from actorflow._execution.executors import load_factory
+    from actorflow._model.settings import ExecutorFactory, NodeKind
     from actorflow._settings import settings_from
     from actorflow._system.machine import find_gpus
 
     if port and not host:
         raise typer.BadParameter("nothing listens on a port without --host", param_hint="--port")
-    if factory := executor and Factory(executor, os.getcwd()):
+    if factory := ExecutorFactory(executor, os.getcwd()) if executor else None:
         try:
-            factory.load()
+            load_factory(factory)
         except (ImportError, ValueError) as error:
             raise typer.BadParameter(str(error), param_hint="--executor") from None
     with common.errors_reported():
@@ -66,7 +67,7 @@ def start(
             num_gpus=num_gpus,
             resources=common.parse_json(resources),
             retention=common.duration(retention) if retention else None,
-            role={},
+            kind=NodeKind.STANDALONE,
         )
         settings = dataclasses.replace(settings, role="server", temp_dir=temp_dir and new_path("--temp-dir", temp_dir))
         reach = (host, port) if host else None

@@ -8,7 +8,6 @@ from actorflow._cluster.links import Links
 from actorflow._model.calls import Call
 from actorflow._node.names import Found, Key
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._transport.peer import Peer
 from actorflow.exceptions import NodeDiedError
 
@@ -25,11 +24,11 @@ class Directory:
         self._registered: set[Key] = set()
 
     async def keeper(self) -> Peer | None:
-        if not self._node.settings.detach:
+        if not self._node.settings.kind.uses_manager:
             return None
         from actorflow._manager.contexts import Context
 
-        await self._node.part(StoreConnection).open()
+        await self._node.storage.open()
         from actorflow._manager.client import Launcher
 
         _, node_id = await self._node.part(Launcher).attach(Context.here(self._node.settings), wait=True)
@@ -39,7 +38,7 @@ class Directory:
         return key[0] == self._node.job.id and not self._node.settings.joined
 
     async def find(self, key: Key) -> Found | None:
-        if self._is_private(key) or not (store := await self._node.part(StoreConnection).existing()):
+        if self._is_private(key) or not (store := await self._node.storage.existing()):
             return None
         from actorflow._store.queries import nodes
 
@@ -51,7 +50,7 @@ class Directory:
     async def register(self, key: Key | None, detached: bool) -> bool:
         if not (detached or self._node.settings.joined):
             return key is None or await self.find(key) is None
-        await self._node.part(StoreConnection).open()
+        await self._node.storage.open()
         from actorflow._manager.membership import Membership
         from actorflow._store.queries import nodes
 
@@ -64,7 +63,7 @@ class Directory:
         return taken
 
     def unregister(self, key: Key) -> None:
-        if key in self._registered and (store := self._node.part(StoreConnection).store):
+        if key in self._registered and (store := self._node.storage.store):
             from actorflow._store.queries import nodes
 
             self._registered.discard(key)

@@ -22,15 +22,14 @@ from actorflow._manager import jobs
 from actorflow._manager.contexts import Context
 from actorflow._manager.membership import Membership
 from actorflow._model.calls import Call
-from actorflow._model.options import back_off
 from actorflow._node.actors import EXIT_GRACE
 from actorflow._node.node import LocalNode
 from actorflow._scheduling.deadlocks import Wait
-from actorflow._store.connection import StoreConnection
 from actorflow._store.queries import nodes
 from actorflow._store.records import NodeRow, Topic
 from actorflow._system import decimals
 from actorflow._system.output import Printed
+from actorflow._system.tasks import back_off
 from actorflow._transport.peer import OUTPUT, Peer
 from actorflow.exceptions import NodeDiedError, StoreError
 
@@ -67,7 +66,7 @@ class JobPeers:
         self.node, self._placer, self._access, self._links = (
             node,
             node.placer,
-            node.part(StoreConnection),
+            node.storage,
             node.part(Links),
         )
         self.is_script = not node.settings.role

@@ -13,7 +13,6 @@ from actorflow._format.naming import PYTHON
 from actorflow._model.calls import Call, service_call
 from actorflow._model.objects import Failure, value_of
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._store.records import NodeRow
 from actorflow._system.janitor import private, socket_path
 from actorflow._system.output import Printed
@@ -136,7 +135,7 @@ def _is_stopped(pid: int) -> bool:
 
 class Links:
     def __init__(self, node: LocalNode) -> None:
-        self.node, self._access = node, node.part(StoreConnection)
+        self.node, self._access = node, node.storage
         self.connections: set[Connection] = set()
         self._server: asyncio.Future[asyncio.Server] | None = None
         self._door: socket.socket | None = None

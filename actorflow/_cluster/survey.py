@@ -12,7 +12,6 @@ from actorflow._cluster.remote_node import RemoteActor
 from actorflow._execution.worker import Worker
 from actorflow._model.calls import Call
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._store.records import NodeRow
 from actorflow.exceptions import NodeDiedError
 
@@ -20,7 +19,7 @@ _PATIENCE = 5.0
 
 
 async def live_nodes(node: LocalNode) -> list[NodeRow]:
-    if not (store := await node.part(StoreConnection).existing()):
+    if not (store := await node.storage.existing()):
         return []
     from actorflow._store.queries import nodes
 
@@ -30,7 +29,7 @@ async def live_nodes(node: LocalNode) -> list[NodeRow]:
 async def note_stop(node: LocalNode, node_ids: list[str]) -> None:
     from actorflow._store.queries import nodes
 
-    await (await node.part(StoreConnection).open()).write(nodes.note_stop, node_ids)
+    await (await node.storage.open()).write(nodes.note_stop, node_ids)
 
 
 def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:
@@ -67,7 +66,7 @@ async def actors(node: LocalNode) -> list[dict[str, Any]]:
 
 
 async def durable_classes(node: LocalNode, most: int = 1 << 62) -> list[tuple[str, int, int]]:
-    if not (store := await node.part(StoreConnection).existing()):
+    if not (store := await node.storage.existing()):
         return []
     from actorflow._store.queries import overview
 

@@ -56,7 +56,7 @@ class ActivationTable:
             finally:
                 waits_for_store.reset(token)
         if not self._sweeping:
-            self.inbox = Inbox(self._member.access, self.store, self.desk)
+            self.inbox = Inbox(self.node, self.store, self.desk)
             self._sweeping, self.desk.keeper = self.node.spawn(self._sweep()), self
         return self.store
 
@@ -71,7 +71,11 @@ class ActivationTable:
 
     def known(self) -> dict[str, DurableClass[Any]]:
         settings = self.node.settings
-        return {} if settings.client else {**(classes.defined if settings.adopt else {}), **self._classes}
+        return (
+            {}
+            if settings.kind.only_starts
+            else {**(classes.defined if settings.kind.adopts_work else {}), **self._classes}
+        )
 
     def take(self, visit: Visit) -> None:
         cls = visit.cls
@@ -105,7 +109,7 @@ class ActivationTable:
 
     def _drop_idle(self) -> None:
         settings, now = self.node.settings, time.monotonic()
-        life = IDLE_LIFE_UNDER_MANAGER if settings.manager and not settings.adopt else IDLE_LIFE
+        life = IDLE_LIFE_UNDER_MANAGER if settings.manager and not settings.kind.adopts_work else IDLE_LIFE
         while self.resting and now - self.resting[oldest := next(iter(self.resting))] > life:
             self._drop(oldest)
         going_on = self.resting and not self.stopping
@@ -131,7 +135,7 @@ class ActivationTable:
                     self.store.fetch(actors.overdue, (TIMEOUT,), self._warn_of)
                 with suppress(StoreError):
                     if await self._take_due() == actors.DUE_AT_ONCE and len(self.in_hand) < MAX_IDLE:
-                        subscription.ring()
+                        subscription.wake()
                 await subscription.wait(POLL if self.next_due is None else self.next_due - self.store.now())
 
     def _warn_of(self, overdue: dict[str, int] | Exception) -> None:

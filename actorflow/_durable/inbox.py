@@ -17,7 +17,8 @@ from actorflow._durable.requests import Request
 from actorflow._durable.visits import Desk, Terms, Visit
 from actorflow._model.calls import Call
 from actorflow._model.objects import NONE, Failure, ObjectRef, Outcome
-from actorflow._store.connection import POLL, StoreConnection
+from actorflow._node.node import LocalNode
+from actorflow._store.connection import POLL
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import actors
 from actorflow._store.queries.actors import Address, Posted, Posting, Reply, Waiting
@@ -47,14 +48,14 @@ def reply_of(outcome: Outcome) -> Reply:
 
 
 class Inbox:
-    def __init__(self, access: StoreConnection, store: Store, desk: Desk) -> None:
-        self._node, self._store, self._desk = access.node, store, desk
-        self._subscription = access.subscribe(Topic.REPLIES)
+    def __init__(self, node: LocalNode, store: Store, desk: Desk) -> None:
+        self._node, self._store, self._desk = node, store, desk
+        self._subscription = node.storage.subscribe(Topic.REPLIES)
         self._awaited: dict[int, list[Visit]] = {}
         self._later: list[tuple[float, int, Visit]] = []  # A heap of those that are not due yet.
         self._withdrawing: dict[Address, ObjectRef[None]] = {}  # Each is done once its withdrawal is on disk.
         self._last_at = 0.0
-        self._collecting = access.node.spawn(self._collect())
+        self._collecting = node.spawn(self._collect())
 
     def now(self) -> float:
         """Calls are served in the order of their times, so these must not follow the clock when it is set back."""
@@ -126,7 +127,7 @@ class Inbox:
         else:
             self._desk.deadlines.pop(visit, None)
             heapq.heappush(self._later, (outcome.due_at or 0, id(visit), visit))
-        return self._subscription.ring() if (outcome.due_at or 0) <= self._store.now() + POLL else None
+        return self._subscription.wake() if (outcome.due_at or 0) <= self._store.now() + POLL else None
 
     def work(self) -> Iterator[Visit]:
         yield from (visit for visits in self._awaited.values() for visit in visits)

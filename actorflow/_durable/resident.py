@@ -106,7 +106,7 @@ class Resident:
 
     async def _claim(self) -> None:
         keeper, claimed, refusal = self.keeper, None, None
-        if not (keeper.node.settings.client or time.monotonic() < self._elsewhere_until):
+        if not (keeper.node.settings.kind.only_starts or time.monotonic() < self._elsewhere_until):
             try:
                 claimed = await self._store.write(
                     actors.claim, self.kind, self.key, keeper.node.node_id, keeper.inbox.now()

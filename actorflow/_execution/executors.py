@@ -8,7 +8,7 @@ import importlib
 import os
 import pickle
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import closing
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -18,6 +18,7 @@ from actorflow._format.naming import PYTHON, require_python
 from actorflow._format.values import LARGE, dumps
 from actorflow._model.calls import TASK, Call, CallSpec, Code, SpecKey
 from actorflow._model.objects import Failure, ObjectRef, Payload, SerializedValue
+from actorflow._model.settings import ExecutorFactory
 from actorflow._model.strategies import InGroup
 from actorflow._system import decimals
 from actorflow.exceptions import SerializationError, TaskCancelledError, WorkerCrashedError
@@ -28,21 +29,14 @@ if TYPE_CHECKING:
 Parts = list[bytes]  # A pickle and its buffers.
 
 
-class Factory(NamedTuple):
-    """`MODULE:FACTORY` from the command line, and the folder in which that was given."""
-
-    name: str
-    folder: str
-
-    def load(self) -> Any:
-        module, _, attribute = self.name.partition(":")
-        if self.folder not in sys.path:
-            sys.path.append(self.folder)
-        if not (module and attribute) or not callable(
-            found := getattr(importlib.import_module(module), attribute, None)
-        ):
-            raise ValueError(f"--executor must be MODULE:FACTORY, a function that makes an Executor, not {self.name!r}")
-        return found
+def load_factory(factory: ExecutorFactory) -> Callable[[], object]:
+    module, _, attribute = factory.name.partition(":")
+    if factory.folder not in sys.path:
+        sys.path.append(factory.folder)
+    found: Callable[[], object] | None = getattr(importlib.import_module(module), attribute, None) if module else None
+    if not callable(found):
+        raise ValueError(f"--executor must be MODULE:FACTORY, a function that makes an Executor, not {factory.name!r}")
+    return found
 
 
 def require_executor(given: object) -> Executor:
@@ -110,8 +104,8 @@ def attempt(python: str, request: bytes, nonce: str) -> bytes:
 class ExecutorBackend:
     def __init__(self, node: LocalNode) -> None:
         given = node.settings.executor
-        self._node, self._place_here, self._owned = node, node.place, isinstance(given, Factory)
-        self._executor = require_executor(given.load()() if self._owned else given)
+        self._node, self._place_here, self._owned = node, node.place, isinstance(given, ExecutorFactory)
+        self._executor = require_executor(load_factory(given)() if isinstance(given, ExecutorFactory) else given)
         self._futures: dict[Call, Future[bytes]] = {}
         node.place = self._place
 

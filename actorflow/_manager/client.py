@@ -14,9 +14,9 @@ from typing import NamedTuple
 from actorflow._cluster.links import Connection, Links
 from actorflow._manager.contexts import Context, launch_variables
 from actorflow._model.calls import Call
-from actorflow._node.node import LocalNode, Settings
+from actorflow._model.settings import NodeKind, Settings
+from actorflow._node.node import LocalNode
 from actorflow._store import location
-from actorflow._store.connection import StoreConnection
 from actorflow._store.queries import nodes
 from actorflow._store.records import NodeRow
 from actorflow._system import janitor
@@ -73,7 +73,7 @@ async def _attach(node: LocalNode, request: Call, context: Context, wait: bool) 
 
 class Launcher:
     def __init__(self, node: LocalNode) -> None:
-        self.node, self.access, self.links = node, node.part(StoreConnection), node.part(Links)
+        self.node, self.access, self.links = node, node.storage, node.part(Links)
         self._manager: Connection | None = None
         self._finding = asyncio.Lock()
 
@@ -113,7 +113,9 @@ class Launcher:
                     if time.monotonic() > deadline:
                         raise self._no_answer()
                     own = self.node.settings
-                    settings = Settings(own.job, own.num_cpus, storage=own.storage, role="manager")
+                    settings = Settings(
+                        own.job, NodeKind.STANDALONE, num_cpus=own.num_cpus, storage=own.storage, role="manager"
+                    )
                     if not await asyncio.to_thread(start_manager, dataclasses.replace(settings, temp_dir=own.temp_dir)):
                         await asyncio.sleep(0.1)
             return self._manager

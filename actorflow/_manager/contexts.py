@@ -10,8 +10,7 @@ import sys
 from typing import Any, NamedTuple
 
 from actorflow._model.options import RuntimeEnv
-from actorflow._model.runtime import Job
-from actorflow._node.node import Settings
+from actorflow._model.settings import Job, Settings
 from actorflow._system import decimals
 from actorflow._system.symlinks import Symlink, rebase
 

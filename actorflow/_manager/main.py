@@ -13,7 +13,8 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from actorflow._manager.contexts import Context, launched_with
-from actorflow._node.node import LocalNode, Settings
+from actorflow._model.settings import Settings
+from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._system.machine import try_lock
 from actorflow.exceptions import ActorflowError
@@ -55,7 +56,7 @@ async def manage(settings: Settings, app: str | None, on_ready: Callable[[str], 
         on_ready(node.node_id)
         busy_at = time.monotonic()
         while not stop.is_set() and time.monotonic() - busy_at < IDLE_LIFE:
-            if settings.role == "server" or routes.routes or links.connections:
+            if settings.role == "server" or routes.homes or links.connections:
                 busy_at = time.monotonic()
             if store.database.is_gone():
                 return log.warning("the store has been removed, so its manager is leaving")

@@ -15,7 +15,6 @@ from typing import Any, BinaryIO
 
 from actorflow._format.naming import PYTHON
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._store.driver.sql import Tx
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import nodes
@@ -34,9 +33,9 @@ class Membership:
     store: Store
 
     def __init__(self, node: LocalNode) -> None:
-        self.node, self.access = node, node.part(StoreConnection)
+        self.node, self.access = node, node.storage
         settings = node.settings
-        role = settings.role or ("app" if settings.adopt or settings.client else "script")
+        role = settings.role or ("app" if settings.kind.adopts_work or settings.kind.only_starts else "script")
         details: dict[str, Any] = {"version": __version__, "python": PYTHON, "manager": settings.manager}
         details["resources"] = node.dispatcher.scheduler.totals()
         self.row = NodeRow(node.node_id, role, socket.gethostname(), os.getpid(), time.time(), details)
@@ -75,7 +74,7 @@ class Membership:
     async def _enter(self) -> None:
         try:
             lock = try_lock(str(path := nodes.lock_path(self.access.url, self.row.id, create=True)))
-            if not self.node.settings.detach:
+            if not self.node.settings.kind.uses_manager:
                 sigterm.watch(path, self._report_stop if self.store.database.leases else None)
         except OSError as error:
             raise StoreError(f"cannot make a lock file for the store at {self.store.database.name}: {error}") from None

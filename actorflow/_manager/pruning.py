@@ -6,7 +6,6 @@ import asyncio
 from contextlib import suppress
 
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow.exceptions import StoreError
 
 _BATCH = 200
@@ -15,7 +14,7 @@ _PERIOD = 600.0
 
 async def prune(node: LocalNode, older_than: float) -> int:
     """In small transactions, so that other work goes on. Gives the number of runs deleted."""
-    if not (store := await node.part(StoreConnection).existing()):
+    if not (store := await node.storage.existing()):
         return 0
     from actorflow._store.queries import actors, control
 

@@ -17,6 +17,7 @@ from typing import Any
 
 from actorflow._manager.contexts import Context, launch_variables
 from actorflow._manager.membership import Membership
+from actorflow._model.settings import NodeKind
 from actorflow._node.node import LocalNode
 from actorflow._scheduling.scheduler import UNIT
 from actorflow._store.connection import POLL
@@ -58,7 +59,11 @@ class Child:
         self.import_log = os.path.join(node.janitor.scratch, f"{self.node_id}.imports")
         job = dataclasses.replace(context.job, id=context.job.id or self.node_id)
         settings = dataclasses.replace(node.settings, job=job, role="context", manager=node.node_id, retention=None)
-        settings = dataclasses.replace(settings, adopt=bool(context.app), joined=node.settings.role == "server")
+        settings = dataclasses.replace(
+            settings,
+            kind=NodeKind.MANAGED_APP if context.app else NodeKind.MANAGED,
+            joined=node.settings.role == "server",
+        )
         settings = dataclasses.replace(settings, symlinks=context.symlinks)
         if node.settings.role != "server":
             sizes = {name: getattr(context, name) for name in ("num_cpus", "num_gpus", "resources")}
@@ -212,7 +217,7 @@ class Homes:
 
     def changed(self) -> None:
         self.give_orders()
-        self.member.access.hear(Topic.WORK | Topic.NODES)
+        self.member.access.notify_here(Topic.WORK | Topic.NODES)
 
     def give_orders(self) -> None:
         """Tell each node its share of the CPUs, and whether to stay although it is idle."""

@@ -6,17 +6,16 @@ import dataclasses
 import difflib
 import math
 import os
-import random
-import re
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
 from types import ModuleType
 from typing import Any, NamedTuple
 
+from actorflow._system.tasks import back_off
+
 Duration = float | timedelta
 Check = Callable[[str, Any], Any]
 FIRST_DELAY, LONGEST_DELAY = 1.0, 60.0
-_UNEXPANDED = re.compile(r"\$[{(]?[A-Za-z_]\w*[})]?|%[A-Za-z_]\w{2,}%|^~[^/]*")
 
 
 class RuntimeEnv(NamedTuple):
@@ -91,14 +90,6 @@ class Options:
             return seconds("retry_delay", self.retry_delay(error, attempt))
         first = FIRST_DELAY if self.retry_delay is None else self.retry_delay
         return back_off(first, max(first, LONGEST_DELAY), attempt)
-
-
-def back_off(first: float, longest: float, attempt: int) -> float:
-    """Doubles with each attempt. The jitter keeps calls that failed together from retrying together."""
-    return min(longest, first * 2.0 ** min(attempt - 1, 40) * _jitter.uniform(1, 1.2))
-
-
-_jitter = random.Random()  # Apart from the shared generator, which the user may have seeded.
 
 
 def seconds(name: str, value: Duration) -> float:
@@ -180,17 +171,6 @@ def _retry_exceptions(name: str, value: Any) -> Any:
     if isinstance(value, bool) or (callable(value) and not isinstance(value, type)):
         return value
     raise TypeError(f"{name} must be True, False, exception classes or a function of the error, not {value!r}")
-
-
-def new_path(name: str, value: str | os.PathLike[str]) -> str:
-    """The absolute path of something that may have to be made.
-
-    Refuses a variable in it, which a shell would have replaced but a unit file or a Python string does not.
-    """
-    path = os.path.expanduser(value)
-    if (found := _UNEXPANDED.search(path)) and not (os.path.isabs(path) and os.path.exists(path)):
-        raise ValueError(f"{name} holds {found[0]}, which nothing has expanded; write the path out in full")
-    return os.path.abspath(path)
 
 
 def _existing_path(name: str, value: Any) -> str:

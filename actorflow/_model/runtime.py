@@ -2,32 +2,20 @@
 
 from __future__ import annotations
 
-import dataclasses
 import os
 import traceback
 from collections.abc import Callable
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
+from actorflow._model.settings import Job
 from actorflow._system.decimals import new_context as new_context
 from actorflow.exceptions import NodeDiedError
 
 if TYPE_CHECKING:
     from actorflow._model.calls import Call, CallSpec
     from actorflow._model.objects import ObjectRef, Payload
-    from actorflow._model.options import RuntimeEnv
     from actorflow._system.segments import Segments
-
-
-@dataclasses.dataclass(frozen=True)
-class Job:
-    """The defaults that a driver chose, which hold for all the work that descends from it."""
-
-    id: str
-    namespace: str | None = None
-    max_retries: int = 3
-    runtime_env: RuntimeEnv | None = None
-    placement_timeout: float = 30.0
 
 
 class Runtime:

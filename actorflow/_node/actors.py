@@ -19,8 +19,8 @@ from actorflow._execution.worker import MAX_PIPELINE, Setup, Worker
 from actorflow._format.errors import message_of
 from actorflow._model.calls import Backend, Call
 from actorflow._model.objects import NONE, Failure, Finalizer, ObjectRef
-from actorflow._model.options import back_off
 from actorflow._scheduling.scheduler import Allocation
+from actorflow._system.tasks import back_off
 from actorflow.exceptions import ActorDiedError, PendingCallsLimitExceeded
 
 if TYPE_CHECKING:

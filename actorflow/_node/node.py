@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
-import dataclasses
 import logging
 import os
 import threading
@@ -20,47 +19,24 @@ from actorflow._format.errors import describe
 from actorflow._model import runtime
 from actorflow._model.calls import Call
 from actorflow._model.objects import Failure, ObjectRef, Payload, pinned
+from actorflow._model.settings import Settings
 from actorflow._node.actors import EXIT_GRACE, Actor
 from actorflow._node.call_table import CallTable
 from actorflow._node.dispatcher import Dispatcher
 from actorflow._node.names import Directory, Names
 from actorflow._node.placer import Placer
 from actorflow._scheduling.scheduler import UNIT, Allocation, Scheduler
+from actorflow._store.connection import StoreConnection
 from actorflow._system import machine, output
 from actorflow._system.janitor import Janitor
 from actorflow._system.segments import Segments
-from actorflow._system.symlinks import Symlink
+from actorflow._system.tasks import TaskSupervisor
 from actorflow._system.watchdog import Watchdog
 from actorflow.exceptions import NodeDiedError
 
 T = TypeVar("T")
 SPARE_SEGMENT_LIFE = 1.0
 log = logging.getLogger("actorflow")
-
-
-@dataclasses.dataclass(frozen=True)
-class Settings:
-    job: runtime.Job
-    num_cpus: float | None = None
-    num_gpus: float | None = None
-    resources: tuple[tuple[str, float], ...] = ()
-    gpus: tuple[str, ...] | None = None  # Their ids, if a manager has settled them.
-    max_workers: int | None = None
-    log_to_driver: bool = True
-    temp_dir: str | None = None
-    symlinks: tuple[Symlink, ...] = ()
-    manager: str | None = None  # The id of the manager that started this node.
-    # For the layers above.
-    role: str = ""  # For a manager and its nodes, as in the store's table of nodes.
-    storage: str = ""
-    store_timeout: float = 60.0
-    detach: bool = False  # Workflows and detached actors go to a manager.
-    adopt: bool = False  # It takes up the ownerless work whose code it has.
-    client: bool = False  # It runs no workflows.
-    joined: bool = False  # It was given an address.
-    retention: float | None = None
-    address: tuple[str, int] | None = None  # Where a server listens for other machines.
-    executor: Any = None
 
 
 class Part(Protocol):
@@ -138,7 +114,11 @@ class LocalNode(runtime.Runtime):
         self._inbox: deque[Call | Callable[[], object]] = deque()
         self._woken = self._closed = False
         self._context = contextvars.Context()
-        self._tasks: set[asyncio.Task[Any]] = set()
+        self.tasks = TaskSupervisor(self._fail)
+        self.spawn = self.tasks.spawn
+        self.storage = StoreConnection(settings.storage, settings.store_timeout, managed=settings.kind.is_managed)
+        self.stop_cause = "the node was shut down before this call ended"
+        self.on_fatal: Callable[[], object] = lambda: None  # Set by whoever opened it, to stop it.
         self._ended_actors: set[Actor] = set()
         self._no_actors = asyncio.Event()
         self._spare_timer: asyncio.TimerHandle | None = None
@@ -197,17 +177,10 @@ class LocalNode(runtime.Runtime):
     def put(self, payload: Payload) -> ObjectRef[Any]:
         return ObjectRef(payload)
 
-    def spawn(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        """Run a background task that ends with the node."""
-        task = self.loop.create_task(work, context=runtime.new_context())
-        self._tasks.add(task)
-        task.add_done_callback(self._task_done)
-        return task
-
-    def _task_done(self, task: asyncio.Task[Any]) -> None:
-        self._tasks.discard(task)
-        if not task.cancelled() and (error := task.exception()):
-            log.error("an internal error in actorflow", exc_info=error)
+    def _fail(self, cause: str) -> None:
+        log.critical("the node is stopping, because %s", cause)
+        self.stop_cause = f"the node has stopped, because {cause}"
+        self.on_fatal()
 
     def part(self, kind: type[PartT]) -> PartT:
         """The node's one part of this kind, made when it is first needed. Parts stop in reverse order."""
@@ -262,7 +235,7 @@ class LocalNode(runtime.Runtime):
         ref._when_done(lambda: self._promised.discard(ref))
 
     def _stoppers(self) -> list[Callable[[float], Coroutine[Any, Any, None]]]:
-        return [*self.before_stop, *(part.stop for part in reversed(self.parts.values()))]
+        return [*self.before_stop, *(part.stop for part in reversed(self.parts.values())), self.storage.close]
 
     async def stop(self, grace: float) -> None:
         self._drain()
@@ -279,7 +252,7 @@ class LocalNode(runtime.Runtime):
         for actor in list(self.actors):
             busy_plain_process = isinstance(actor.host, Worker) and actor.host.serial and actor.host.calls
             actor.end("ended with its node", 0 if busy_plain_process else EXIT_GRACE)
-        self.refusal = Failure.of(NodeDiedError("the node was shut down before this call ended"))
+        self.refusal = Failure.of(NodeDiedError(self.stop_cause))
         for call in list(self.calls.live):
             self.calls.cancel(call, True, False, self.refusal)
         for worker in list(self.workers):
@@ -293,10 +266,7 @@ class LocalNode(runtime.Runtime):
             await self._no_actors.wait()
         await asyncio.gather(*(worker.exited for worker in self.workers))
         self._cancel_abandoned()
-        for task in self._tasks:
-            task.cancel()
-        if self._tasks:
-            await asyncio.wait(self._tasks, timeout=1)
+        await self.tasks.stop()
         self._drain()
         self._closed = True
         self._drain_closed()

@@ -1,4 +1,8 @@
-"""A node's store, opened when it is first needed, and the bells that say when to look at it."""
+"""A process's store, opened when it is first needed, and the notifications that say when to look at it.
+
+Notifications are datagrams between the processes of one machine, and `NOTIFY` on PostgreSQL. They are only hints, so
+whoever waits for one also polls.
+"""
 
 from __future__ import annotations
 
@@ -7,82 +11,91 @@ import functools
 import os
 import socket
 import threading
+from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._store.records import Topic
-from actorflow._system.janitor import private, user_folder
+from actorflow._system.janitor import private
+from actorflow._system.paths import user_folder
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
-
     from actorflow._store.driver.database import Database
     from actorflow._store.driver.store import Store
 
-POLL = 0.5  # The longest that anything waits if every bell is lost.
-_LATE_RING = 0.03
-_RING_GAP = 0.002
+POLL = 0.5  # The longest that anything waits if every notification is lost.
+_UNHURRIED_DELAY = 0.03
+_SEND_GAP = 0.002
 
 
 def _open(url: str, create: bool, patient: bool) -> Database | None:
-    """On a thread: importing SQLAlchemy alone would hold up an application's loop."""
-    from actorflow._store.driver import database
+    """Open the database. This runs on a thread, since importing its driver would hold up an application's loop."""
+    from actorflow._store.driver import database, store  # noqa: F401
 
     return database.open_database(url, create, patient)
 
 
 class Subscription:
-    """Wakes a loop that polls as soon as a bell says that there may be something to see."""
+    """Wakes a loop that polls as soon as a notification says that there may be something to see."""
 
-    def __init__(self, access: StoreConnection, topics: Topic) -> None:
-        self.topics, self._access = topics, access
-        self._rung = False
+    def __init__(self, topics: Topic, among: set[Subscription]) -> None:
+        self.topics, self._among = topics, among
+        self._woken = False
         self._waiter: asyncio.Future[None] | None = None
+        among.add(self)
 
-    def ring(self) -> None:
-        self._rung = True
+    def wake(self) -> None:
+        self._woken = True
         if self._waiter and not self._waiter.done():
             self._waiter.set_result(None)
 
     def take(self) -> bool:
-        """Whether it has rung since this was last asked."""
-        rung, self._rung = self._rung, False
-        return rung
+        """Whether it has been woken since this was last asked."""
+        woken, self._woken = self._woken, False
+        return woken
 
     async def wait(self, timeout: float = POLL) -> None:
-        if not self._rung:
-            loop = self._access.node.loop
+        """Wait for a notification, for `timeout` seconds or for the next poll, whichever comes first."""
+        if not self._woken:
+            loop = asyncio.get_running_loop()
             self._waiter = loop.create_future()
-            timer = loop.call_later(max(min(timeout, POLL), 0.001), self.ring)
+            timer = loop.call_later(max(min(timeout, POLL), 0.001), self.wake)
             try:
                 await self._waiter
             finally:
                 timer.cancel()
-        self._rung = False
+        self._woken = False
 
     def close(self) -> None:
-        self._access.subscriptions.discard(self)
+        self._among.discard(self)
 
 
 class StoreConnection:
-    def __init__(self, node: LocalNode) -> None:
-        self.node, self.url = node, node.settings.storage
+    """The way to the store for a node, a manager or a client. Use it only on the event loop that it was made on.
+
+    One that is `managed` belongs to a manager's node. The manager has shown that the URL is right, so an outage is
+    waited out, and it passes on PostgreSQL's notifications, so the node needs no `LISTEN` of its own.
+    """
+
+    def __init__(self, url: str, timeout: float, *, managed: bool = False) -> None:
+        self.url, self.loop = url, asyncio.get_running_loop()
         self.store: Store | None = None
-        self.subscriptions: set[Subscription] = set()
         self.on_woken: Callable[[list[int]], None] = lambda keys: None
-        self._opening = asyncio.Lock()
-        self._suffix = f".{location.digest(self.url)}"
-        self._socket: socket.socket | None = None
-        self._listener: threading.Thread | None = None
-        self._listening = self._stopped = self._cooling = False
-        self._unsent = Topic(0)
         # A run has just ended whose caller waited in this process, so others are unlikely to be waiting too.
         self.heard_here = False
-        self._late_bell: asyncio.TimerHandle | None = None
+        self._timeout, self._managed = timeout, managed
+        self._subscriptions: set[Subscription] = set()
+        self._opening = asyncio.Lock()
+        self._suffix = f".{location.digest(url)}"
+        self._name = os.urandom(8).hex() + self._suffix
+        self._socket: socket.socket | None = None
+        self._listening = self._stopped = self._cooling = False
+        self._unsent = Topic(0)
+        self._unhurried: asyncio.TimerHandle | None = None
 
     async def open(self) -> Store:
+        """The store, which is made if there is none."""
         store = self.store or await self.existing(create=True)
         assert store
         return store
@@ -91,78 +104,81 @@ class StoreConnection:
         """The store, or None if there is none yet. Those who only read must not make one."""
         if self.store or not (create or location.may_exist(self.url)):
             return self.store
-        patient = self.node.settings.manager is not None  # Its manager has shown that the URL is right.
         async with self._opening:
-            if not self.store and (opened := await asyncio.to_thread(_open, self.url, create, patient)):
+            if not self.store and (opened := await asyncio.to_thread(_open, self.url, create, self._managed)):
                 from actorflow._store.driver.store import Store
 
-                self.store = Store(opened, self.node.settings.store_timeout)
+                self.store = Store(opened, self._timeout)
                 self.store.on_commit = self._committed
         return self.store
 
     def subscribe(self, topics: Topic) -> Subscription:
+        """Hear of changes from now on. The store must be open."""
         if not self._listening:
-            self._listening = True
             self._listen()
-        self.subscriptions.add(subscription := Subscription(self, topics))
-        return subscription
+            self._listening = True
+        return Subscription(topics, self._subscriptions)
 
-    def hear(self, topics: int) -> None:
-        for subscription in self.subscriptions:
+    def notify_here(self, topics: int) -> None:
+        """Wake this process's subscriptions."""
+        for subscription in self._subscriptions:
             if int(subscription.topics) & topics:
-                subscription.ring()
+                subscription.wake()
+
+    def notify(self, topics: Topic) -> None:
+        """Wake the subscriptions of every process. Those of other processes are told at most every few milliseconds."""
+        self.notify_here(int(topics))
+        self._unsent |= topics
+        unhurried, self.heard_here = self.heard_here and topics == Topic.RUNS, False
+        if unhurried:
+            self._unhurried = self._unhurried or self.loop.call_later(_UNHURRIED_DELAY, self._send_unhurried)
+        elif not self._cooling:
+            self._cooling = True
+            self.loop.call_soon(self._send)
 
     def _committed(self, topics: Topic, woken: list[int]) -> None:
         if woken:
             self.on_woken(woken)
         if topics:
-            self.ring(topics)
+            self.notify(topics)
 
-    def ring(self, topics: Topic) -> None:
-        self.hear(int(topics))
-        self._unsent |= topics
-        unhurried, self.heard_here = self.heard_here and topics == Topic.RUNS, False
-        if unhurried:
-            self._late_bell = self._late_bell or self.node.loop.call_later(_LATE_RING, self._ring_late)
-        elif not self._cooling:
-            self._cooling = True
-            self.node.loop.call_soon(self._ring_others)
-
-    def _ring_late(self) -> None:
-        self._late_bell = None
+    def _send_unhurried(self) -> None:
+        self._unhurried = None
         if not self._cooling:
-            self._ring_others()
+            self._send()
 
-    def _ring_others(self) -> None:
+    def _send(self) -> None:
         topics, self._unsent = self._unsent, Topic(0)
         self._cooling = bool(topics) and not self._stopped
         if not (topics and self.store):
             return
         database = self.store.database
-        if database.leases:
-            if not self.store.trouble:
-                self.store.fetch(database.notify, [f"{self.node.node_id} {int(topics)}"], lambda _: None)
-        else:
-            self._ring_sockets(bytes([topics]))
+        if not database.leases:
+            self._send_datagrams(topics, self._name)
+        elif not self.store.trouble:
+            self.store.fetch(database.notify, [f"{self._name} {int(topics)}"], lambda _: None)
         if self._cooling:
-            self.node.loop.call_later(_RING_GAP * (3 if database.leases else 1), self._ring_others)
+            self.loop.call_later(_SEND_GAP * (3 if database.leases else 1), self._send)
 
-    def _ring_sockets(self, message: bytes) -> None:
-        folder, own = self._folder, self.node.node_id + self._suffix
+    def _send_datagrams(self, topics: int, sender: str) -> None:
         try:
-            names = os.listdir(folder)
+            names = os.listdir(self._folder)
         except FileNotFoundError:  # A cleaner of temporary files took it. The polls go on.
             return
         for name in names:
-            if name.endswith(self._suffix) and name != own:
-                with suppress(OSError):  # It is gone, or has so many bells waiting that one more says nothing.
-                    self._bell().sendto(message, os.path.join(folder, name))
+            if name.endswith(self._suffix) and name != sender:
+                path = os.path.join(self._folder, name)
+                with suppress(OSError):  # It is gone, or has so many waiting that one more says nothing.
+                    try:
+                        self._datagrams().sendto(bytes([topics]), path)
+                    except ConnectionRefusedError:  # Its process was killed.
+                        os.unlink(path)
 
     @functools.cached_property
     def _folder(self) -> str:
-        return user_folder()
+        return user_folder("notifications")
 
-    def _bell(self) -> socket.socket:
+    def _datagrams(self) -> socket.socket:
         if self._socket is None:
             self._socket = private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
             self._socket.setblocking(False)
@@ -171,37 +187,37 @@ class StoreConnection:
     def _listen(self) -> None:
         assert self.store
         if self.store.database.leases:
-            arguments = (self._notified, lambda: self._stopped)
-            self._listener = threading.Thread(
-                target=self.store.database.listen, args=arguments, name="actorflow-listen", daemon=True
-            )
-            self._listener.start()
+            listen, arguments = self.store.database.listen, (self._notified, lambda: self._stopped)
+            threading.Thread(target=listen, args=arguments, name="actorflow-listen", daemon=True).start()
         else:
-            self.node.janitor.start()
-            self._bell().bind(os.path.join(self._folder, self.node.node_id + self._suffix))
-            self.node.loop.add_reader(self._bell().fileno(), self._read_bell)
+            self._datagrams().bind(os.path.join(self._folder, self._name))
+            self.loop.add_reader(self._datagrams().fileno(), self._read_datagrams)
 
     def _notified(self, payload: str) -> None:
         sender, _, topics = payload.partition(" ")
-        if sender != self.node.node_id and topics.isdecimal():
-            self.node.post(lambda: self.hear(int(topics)))
+        if sender != self._name and topics.isdecimal():
+            with suppress(RuntimeError):  # The loop has closed.
+                self.loop.call_soon_threadsafe(self.notify_here, int(topics))
 
-    def _read_bell(self) -> None:
+    def _read_datagrams(self) -> None:
         topics = 0
         with suppress(BlockingIOError):
             while True:
-                topics |= int.from_bytes(self._bell().recv(1))
-        self.hear(topics)
+                topics |= int.from_bytes(self._datagrams().recv(1))
+        self.notify_here(topics)
 
-    async def stop(self, grace: float) -> None:
+    async def close(self, grace: float = 0) -> None:
+        """Finish the writes that were sent, if the database takes them in `grace` or three seconds, and disconnect."""
         self._stopped = True
-        if self._late_bell:
-            self._late_bell.cancel()
+        if self._unhurried:
+            self._unhurried.cancel()
         if self.store:
             self._unsent |= Topic.WORK if self.store.node else Topic(0)
             await self.store.flush(max(grace, 3))
-            self._ring_others()
+            self._send()
             await self.store.close()
         if self._socket:
-            self.node.loop.remove_reader(self._socket.fileno())
+            self.loop.remove_reader(self._socket.fileno())
             self._socket.close()
+            with suppress(FileNotFoundError):
+                os.unlink(os.path.join(self._folder, self._name))

@@ -12,7 +12,7 @@ from pathlib import Path
 from urllib.parse import quote, unquote
 
 from actorflow._format import releases
-from actorflow._model.options import new_path
+from actorflow._system.paths import new_path
 from actorflow.exceptions import StoreError
 
 VARIABLE = "ACTORFLOW_STORAGE"

@@ -16,7 +16,7 @@ from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
-from actorflow._model.options import new_path
+from actorflow._system.paths import new_path, user_folder
 
 _TEMP_DIR = "ACTORFLOW_TEMP_DIR"
 # A shell costs a megabyte and outlives SIGKILL of its parent, whose end it sees as the end of its input.
@@ -79,17 +79,6 @@ def describe_exit(code: int) -> str:
 def kill_group(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
-
-
-def user_folder(*parts: str) -> str:
-    """A folder that this user alone can enter, at a short path that is the same for all their processes."""
-    root = f"/tmp/actorflow-{os.getuid()}"
-    os.makedirs(root, 0o700, exist_ok=True)
-    status = os.lstat(root)
-    if status.st_uid != os.getuid() or status.st_mode & 0o077:
-        raise PermissionError(f"{root} must be a folder that belongs to you and is closed to others")
-    os.makedirs(path := os.path.join(root, *parts), exist_ok=True)
-    return path
 
 
 class Janitor:

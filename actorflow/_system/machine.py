@@ -10,7 +10,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO
 
-from actorflow._system.janitor import private, user_folder
+from actorflow._system.janitor import private
+from actorflow._system.paths import user_folder
 
 
 def count_cpus() -> int:

@@ -18,7 +18,8 @@ from contextlib import suppress
 from typing import Any
 
 from actorflow._node.node import LocalNode
-from actorflow._system.janitor import private, socket_path, user_folder
+from actorflow._system.janitor import private, socket_path
+from actorflow._system.paths import user_folder
 from actorflow.exceptions import NodeDiedError
 
 DOOR = "door"  # The kind of unix socket at which a node takes the connections that are handed to it.

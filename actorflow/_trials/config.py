@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from actorflow._model import options as opts
+from actorflow._system.paths import new_path
 
 
 def check_goal(metric: str | None, mode: str | None) -> None:
@@ -92,7 +93,7 @@ class RunConfig:
         if self.storage_path is not None:
             if re.search(r"://|^[a-z][a-z0-9+]+:/", os.fspath(self.storage_path), re.IGNORECASE):
                 raise ValueError("storage_path must be a local or mounted folder, not a URL")
-            opts.new_path("storage_path", self.storage_path)
+            new_path("storage_path", self.storage_path)
         if not (self.stop is None or isinstance(self.stop, Mapping) or callable(self.stop)):
             raise TypeError(f"stop must be a dict, a Stopper or a function of trial id and result, not {self.stop!r}")
         self.failure_config = require("failure_config", self.failure_config, FailureConfig)

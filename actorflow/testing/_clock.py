@@ -107,7 +107,7 @@ class Clock:
             if due <= self.store.now() + 0.002 or owned.keys() - self.engine.executions.keys():
                 work.append(((due, *owned), "work that is due"))
             if work:
-                self.member.access.hear(Topic.WORK | Topic.CALLS | Topic.REPLIES)
+                self.member.access.notify_here(Topic.WORK | Topic.CALLS | Topic.REPLIES)
             calm = 0 if work or was_busy else calm + 1
             waited_for = {item: waited_for.get(item, now) for item in work}
             for (_, what), since in waited_for.items():

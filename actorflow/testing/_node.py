@@ -14,6 +14,7 @@ from actorflow._api.functions import RemoteFunction
 from actorflow._model import options as opts
 from actorflow._model import runtime
 from actorflow._model.calls import Call, CallSpec, Code
+from actorflow._model.settings import NodeKind
 from actorflow._node.node import LocalNode
 
 if TYPE_CHECKING:
@@ -33,7 +34,7 @@ class TestNode:
     _node: LocalNode
 
     def __init__(self, *, storage: _settings.Storage, **options: Any) -> None:
-        self._settings = _settings.settings_from(storage=storage, role={"adopt": True}, **options)
+        self._settings = _settings.settings_from(storage=storage, kind=NodeKind.APP, **options)
         self.storage = self._settings.storage
         """The URL of the store's database."""
         self._stubs: dict[str, dict[Any, Code]] = {}

@@ -11,8 +11,8 @@ from typing import Any
 
 import actorflow as af
 from actorflow._model.objects import ObjectRef, value_of
-from actorflow._model.options import back_off
 from actorflow._node.dispatcher import describe_amounts
+from actorflow._system.tasks import back_off
 from actorflow._trials.conduct import Job
 from actorflow._trials.config import task_options
 from actorflow._trials.ledger import Ledger

@@ -15,7 +15,6 @@ from aiohttp import web
 from actorflow._display import elapsed, gist
 from actorflow._format.errors import printable
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._store.records import moment
 from actorflow._version import __version__
 from actorflow.web._values import preview
@@ -48,7 +47,7 @@ async def read(nothing: Any, query: Callable[..., T | Exception], *args: Any) ->
     """The answer of a query of the store, or `nothing` if there is no store yet."""
 
     async def ask(node: LocalNode) -> Any:
-        store = await node.part(StoreConnection).existing()
+        store = await node.storage.existing()
         return await store.read(query, *args) if store else nothing
 
     return await on_node(ask)  # type: ignore[no-any-return]

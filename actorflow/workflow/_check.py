@@ -12,7 +12,6 @@ from actorflow._format.errors import describe, printable
 from actorflow._format.naming import Definition, is_script
 from actorflow._format.values import Namespace, preferred
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import history, lookups, publications, runs
 from actorflow._store.queries.history import Loaded
@@ -107,7 +106,7 @@ def _verdict(loaded: Loaded, code: _programs.Code) -> str | None:
 async def check_runs(node: LocalNode) -> list[dict[str, Any]]:
     """The id, name and fault, if any, of each unfinished run whose workflow this process defines."""
     verdicts: list[dict[str, Any]] = []
-    store, codes = await node.part(StoreConnection).existing(), dict[bytes, _programs.Code | None]()
+    store, codes = await node.storage.existing(), dict[bytes, _programs.Code | None]()
     search = Search(("PENDING", "RUNNING", "RESUMABLE", "BLOCKED"), limit=_PAGE)
     while store and (rows := await store.read(lookups.find, search)):
         search = search._replace(after=rows[-1].id)

@@ -21,7 +21,7 @@ from actorflow._manager.contexts import Context
 from actorflow._model import objects
 from actorflow._model.closures import Closure, differences
 from actorflow._model.identity import innermost
-from actorflow._node.node import Settings
+from actorflow._model.settings import Settings
 from actorflow._store.records import APP_ROUTE, Program
 from actorflow.exceptions import SerializationError
 from actorflow.workflow import _global_refs
@@ -157,7 +157,7 @@ def _is_made_by_a_module(source: Source) -> bool:
 
 def needs_copy(settings: Settings) -> bool:
     """Whether the runs that this node starts are run from a copy of their code."""
-    return settings.detach or bool(settings.manager and not settings.adopt)
+    return settings.kind.uses_manager or bool(settings.manager and not settings.kind.adopts_work)
 
 
 def program_of(source: Source, settings: Settings) -> Program:
@@ -175,7 +175,7 @@ def program_of(source: Source, settings: Settings) -> Program:
         "context": Context.here(settings).storable(),
     }
     data = None
-    if source.copy and (settings.detach or settings.manager or not _is_made_by_a_module(source)):
+    if source.copy and (settings.kind.uses_manager or settings.manager or not _is_made_by_a_module(source)):
         values = _global_refs.stored_values(source, needs_copy(settings))
         if values is not None:
             data = stored.wrap_plain((stored.wrap(source.copy, is_code=True), values))

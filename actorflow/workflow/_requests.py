@@ -134,7 +134,7 @@ def parameter_names(source: _programs.Source) -> Sequence[str]:
 def travels() -> bool:
     """Whether runs started here go to another process, which has only a copy of their code."""
     settings = getattr(runtime.current(), "settings", None)
-    return settings is None or settings.detach
+    return settings is None or settings.kind.uses_manager
 
 
 def request_of(

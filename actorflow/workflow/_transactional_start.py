@@ -12,7 +12,6 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 from actorflow._model import runtime
 from actorflow._node.node import LocalNode
 from actorflow._store import location
-from actorflow._store.connection import StoreConnection
 from actorflow._store.driver import database
 from actorflow._store.driver.sql import ForeignTx
 from actorflow._store.driver.store import Store
@@ -25,8 +24,8 @@ from actorflow.workflow._requests import Request, require_same
 
 async def _prepare(node: LocalNode, request: Request, locked: bool) -> tuple[Any, ...]:
     """On SQLite this must write nothing, since the application may hold the only write lock."""
-    client, access = await load_runs(node), node.part(StoreConnection)
-    if node.settings.detach and location.file_of(access.url):
+    client, access = await load_runs(node), node.storage
+    if node.settings.kind.uses_manager and location.file_of(access.url):
         raise RuntimeError("on SQLite, connection= needs `async with af.Node(...)`: a manager would wait for your lock")
     if not (store := await access.existing(create=not locked)):
         node.spawn(access.open())
@@ -76,7 +75,7 @@ def _insert(
 
     def ring() -> None:  # The event comes just before the commit. If these are too early, the poll finds the run.
         for delay in (0.005, 0.05):
-            node.loop.call_later(delay, node.part(StoreConnection).ring, Topic.WORK)
+            node.loop.call_later(delay, node.storage.notify, Topic.WORK)
 
     event.listen(connection, "commit", lambda _: node.post(ring), once=True)
 

@@ -15,7 +15,6 @@ from actorflow import workflow
 from actorflow._durable import activations
 from actorflow._manager.pruning import prune
 from actorflow._model import runtime
-from actorflow._store.connection import StoreConnection
 from actorflow._store.queries import overview
 from actorflow.exceptions import CallCycleError, NodeDiedError, SerializationError, TaskCancelledError, TaskTimeoutError
 from actorflow.testing import crash_at_every_step
@@ -29,7 +28,7 @@ def actorflow_options(storage):
 
 
 async def count_calls():
-    store = runtime.active.part(StoreConnection).store
+    store = runtime.active.storage.store
     table = "actorflow.af_actor_calls" if store.database.leases else "af_actor_calls"
     return await store.write(lambda tx: tx.raw(f"SELECT count(*) FROM {table}", ()).fetchone()[0])
 
@@ -232,9 +231,7 @@ async def test_idle_actors_are_dropped_and_come_back(storage, monkeypatch):
     monkeypatch.setattr("actorflow._durable.activations.MAX_IDLE", 3)
 
     async def loaded(count):
-        return await runtime.active.part(StoreConnection).store.read(overview.durable_classes, 100) == [
-            (Account.name, 10, count)
-        ]
+        return await runtime.active.storage.store.read(overview.durable_classes, 100) == [(Account.name, 10, count)]
 
     async with af.Node():
         await asyncio.gather(*(Account.get(key).add.remote(key) for key in range(10)))

@@ -20,7 +20,7 @@ from support import until
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._system.janitor import user_folder
+from actorflow._system.paths import user_folder
 from actorflow.exceptions import ActorflowError
 
 HUB = "10.77.0.254"

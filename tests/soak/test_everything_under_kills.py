@@ -27,7 +27,7 @@ from transfers import check_books, ledger
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._system.janitor import user_folder
+from actorflow._system.paths import user_folder
 
 KILLS = int(os.environ.get("SOAK_KILLS", 500))
 HERE = Path(__file__).parent

@@ -8,7 +8,6 @@ import sys
 import actorflow as af
 from actorflow import workflow
 from actorflow._model import runtime
-from actorflow._store.connection import StoreConnection
 from actorflow._store.queries import journal
 
 
@@ -65,7 +64,7 @@ async def main(mode):
             run = await hold.options(workflow_id="a").start("a")
             while len(await run.steps()) < 2:
                 await asyncio.sleep(0.02)
-            await runtime.active.part(StoreConnection).store.write(freeze, run._key, mode == "inside")
+            await runtime.active.storage.store.write(freeze, run._key, mode == "inside")
             print(await run.result(), await count("later", 2))
         else:
             await asyncio.Event().wait()

@@ -18,7 +18,7 @@ from actorflow._store.queries import nodes
 from actorflow._version import __version__
 from actorflow.exceptions import StoreError
 
-_PACKAGE = Path(__file__).parents[1]
+_PACKAGE = Path(__file__).parents[2]
 # A wheel has the migrations inside the package, and a checkout beside it.
 _MIGRATIONS = next(path for path in (_PACKAGE / "migrations", _PACKAGE.parent / "migrations") if path.is_dir())
 # The number of the newest migration. Each one records it, and the oldest format whose code can still use the store.

@@ -94,7 +94,7 @@ class Engine:
 
     def _recovered(self) -> None:
         """A commit whose reply was lost may have taken a run from this node, or the sign that one has news."""
-        self._owners.ring()
+        self._owners.wake()
         self._woken(list(self.executions))
 
     def serves(self, route: str) -> bool:

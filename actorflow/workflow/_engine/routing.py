@@ -15,7 +15,6 @@ from actorflow._manager.client import Launcher
 from actorflow._manager.contexts import Context
 from actorflow._model import runtime
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._store.queries import lookups, moves, runs
 from actorflow._store.records import APP_ROUTE, MANAGER_ROUTE, PINNED_ROUTE, Program, RunRow
 from actorflow._system import imports
@@ -63,7 +62,7 @@ class Placement:
 
     async def _program(self, source: _programs.Source, save: bool) -> Program:
         known = self._programs.get(key := (source.copy, source.app_route, *map(id, source.definitions)))
-        if not known or (self._settings.detach and time.monotonic() > self._last_home[2]):
+        if not known or (self._settings.kind.uses_manager and time.monotonic() > self._last_home[2]):
             if _programs.needs_copy(self._settings):
                 await _global_refs.await_values(source)
             if len(self._programs) >= 256:
@@ -72,13 +71,13 @@ class Placement:
             known = self._programs[key] = source, _programs.program_of(source, self._settings)
         program = known[1]
         if save and time.monotonic() > self._saved.get(program.digest, 0):
-            await (await self._node.part(StoreConnection).open()).write(runs.save_program, program)
+            await (await self._node.storage.open()).write(runs.save_program, program)
             self._saved[program.digest] = time.monotonic() + _SAVED_FOR
         return program
 
     async def _home(self, source: _programs.Source, program: Program, wait: bool = True) -> str:
         settings, engine, route = self._settings, self._engine, source.app_route
-        if settings.detach:
+        if settings.kind.uses_manager:
             # Decoding the environment would take longer than the start itself.
             surroundings = (dict(vars(os.environ)["_data"]), os.getcwd(), *sys.path)
             same = (surroundings, program.digest, *map(id, source.definitions))
@@ -89,9 +88,9 @@ class Placement:
                     time.monotonic() + _HOME_KEPT_FOR,
                 )
             return self._last_home[1]
-        if settings.client or engine.serves(route):
+        if settings.kind.only_starts or engine.serves(route):
             return route
-        if settings.adopt and (not settings.manager or route in _programs.app_routes()):
+        if settings.kind.adopts_work and (not settings.manager or route in _programs.app_routes()):
             await self._serve(None, wait)
             return route
         return await self._own_home(wait)
@@ -120,20 +119,22 @@ class Placement:
         """The home and code with which a stored run should go on: the newest code that is to be had."""
         if row.route.startswith(PINNED_ROUTE):
             raise WorkflowConflictError(row.id, "runs only in the program that started it; restore it from there")
-        store, settings = await self._node.part(StoreConnection).open(), self._settings
+        store, settings = await self._node.storage.open(), self._settings
         details = json.loads((await store.read(runs.program, row.code)).details)
         if row.route.startswith(APP_ROUTE) and (
-            settings.client or row.route in (await store.read(lookups.Coverage)).routes
+            settings.kind.only_starts or row.route in (await store.read(lookups.Coverage)).routes
         ):
             return row.route, row.code
-        if not settings.client and (live := await self._place_live(details)):
+        if not settings.kind.only_starts and (live := await self._place_live(details)):
             return live
         for path, digest in details["scripts"].items():
             if _programs.script_digest(path) not in (digest, None):
                 log.warning(
                     "workflow %r goes on with the code saved at its start; to use %s as it is now, run it", row.id, path
                 )
-        if not (settings.detach or settings.adopt or settings.client or settings.manager):
+        if not (
+            settings.kind.uses_manager or settings.kind.adopts_work or settings.kind.only_starts or settings.manager
+        ):
             return await self._own_home(), row.code
         return await self._under_manager(Context.revived(details["context"])), row.code
 
@@ -141,7 +142,7 @@ class Placement:
         """Place this process's own definitions of a stored program, if it has them all."""
         if (live := _programs.find_live(details)) is None:
             return None
-        source = _programs.capture(live, details["is_graph"], details["app_home"], self._settings.detach)
+        source = _programs.capture(live, details["is_graph"], details["app_home"], self._settings.kind.uses_manager)
         program = await self._program(source, True)
         return moves.Destination(await self._home(source, program), program.digest)
 
@@ -152,7 +153,7 @@ class Placement:
         a rolling deploy; nor do steps, whose code may be the old one.
         """
         settings = self._settings
-        if settings.manager or settings.adopt or settings.client or request.options.get("pinned"):
+        if settings.manager or settings.kind.adopts_work or settings.kind.only_starts or request.options.get("pinned"):
             return []
         if not row.route.startswith(MANAGER_ROUTE):
             return []
@@ -161,7 +162,7 @@ class Placement:
         if destination == (row.route, row.code) or not await self._is_new(row, destination.route, program):
             return []
         graph = await frozen(request.input, f"an argument of {request.name}") if request.source.is_graph else None
-        await (await self._node.part(StoreConnection).open()).write(moves.move, row.key, destination, graph)
+        await (await self._node.storage.open()).write(moves.move, row.key, destination, graph)
         return await self._move_children(row.key, destination.route)
 
     async def _is_new(self, row: RunRow, route: str, program: Program) -> bool:
@@ -183,7 +184,7 @@ class Placement:
     async def _differs(self, code: bytes, program: Program) -> bool:
         if program.digest == code:
             return False
-        stored: Program = await (await self._node.part(StoreConnection).open()).read(runs.program, code)
+        stored: Program = await (await self._node.storage.open()).read(runs.program, code)
         before, now = json.loads(stored.details), json.loads(program.details)
         if before["scripts"] != now["scripts"] or any(origin == INTERACTIVE for origin, _ in now["addresses"]):
             return True
@@ -194,7 +195,7 @@ class Placement:
         return False
 
     async def _move_children(self, parent: int, route: str) -> list[RunRow]:
-        store, parents, blocked = await self._node.part(StoreConnection).open(), [parent], []
+        store, parents, blocked = await self._node.storage.open(), [parent], []
         placed: dict[bytes, moves.Destination] = {}
         while children := await store.read(moves.unfinished_children, parents):
             movable = [child for child in children if child.route.startswith(MANAGER_ROUTE)]

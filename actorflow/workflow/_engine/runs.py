@@ -12,7 +12,6 @@ from typing import Any
 
 from actorflow._manager.membership import Membership
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import control, inbox, lookups, resuming, runs
 from actorflow._store.queries.history import Loaded
@@ -58,7 +57,7 @@ def _fingerprint(request: Request, stored: bytes) -> bytes:
 
 class Runs:
     def __init__(self, node: LocalNode) -> None:
-        self.node, self.access = node, node.part(StoreConnection)
+        self.node, self.access = node, node.storage
         self.engine = node.part(Engine)
         self.engine.runs = self
         self.placement = Placement(node, self.engine)
@@ -159,7 +158,7 @@ class Runs:
                 run.key, run.id, run.name, "RUNNING", run.route, run.code, run.fingerprint, *state, run.metadata, None
             )
             self.engine.load(Loaded(row, run.input, [], [], {}, {}, unreached=run.unreached), code, fresh=True)
-        elif self.node.settings.detach:
+        elif self.node.settings.kind.uses_manager:
             self._entrust(run.route, run.key, 0)
 
     def _entrust(self, route: str, key: int, epoch: int) -> None:
@@ -174,7 +173,7 @@ class Runs:
             row = await self.row(workflow_id)
             if row.status == "RESUMABLE" or (retry and row.status in ("FAILED", "BLOCKED")):
                 await self.revive(row, retry or _NO_ANSWERS, request)
-            elif row.status in ACTIVE and self.node.settings.detach:
+            elif row.status in ACTIVE and self.node.settings.kind.uses_manager:
                 self._entrust(row.route, key, row.epoch)
             if retry or row.status not in ("FAILED", "BLOCKED"):
                 for blocked_child in await self.placement.move(row, request):

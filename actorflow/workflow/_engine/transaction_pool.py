@@ -14,7 +14,6 @@ from sqlalchemy.ext.asyncio import AsyncConnection
 
 from actorflow._model.calls import Call
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import StoreConnection
 from actorflow._store.driver.sql import ForeignTx
 from actorflow._store.queries import journal
 from actorflow.exceptions import TaskTimeoutError
@@ -31,7 +30,7 @@ class Connections:
     """The pool from which transactional steps get their connections."""
 
     def __init__(self, node: LocalNode) -> None:
-        store = node.part(StoreConnection).store
+        store = node.storage.store
         assert store
         self._node, self._database = node, store.database
         self._engine = store.database.async_engine()

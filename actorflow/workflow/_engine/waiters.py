@@ -76,7 +76,7 @@ class Waiters:
                 self._polling = True
                 self._subscription = self._access.subscribe(Topic.RUNS)
                 self._node.spawn(self._poll())
-            self._subscription.ring()
+            self._subscription.wake()
 
     def _tell(self, key: int, outcome: Finish | Exception | None) -> None:
         for table in (self._elsewhere, self._ids, self._orphaned, self._revivals):

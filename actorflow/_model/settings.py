@@ -1,0 +1,81 @@
+"""How a node is set up: what kind it is, what it has to hand out, and which store it uses."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from concurrent.futures import Executor
+from typing import NamedTuple
+
+from actorflow._model.options import RuntimeEnv
+from actorflow._system.symlinks import Symlink
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """The defaults that a driver chose, which hold for all the work that descends from it."""
+
+    id: str
+    namespace: str | None = None
+    max_retries: int = 3
+    runtime_env: RuntimeEnv | None = None
+    placement_timeout: float = 30.0
+
+
+class NodeKind(enum.Enum):
+    """Who started a node, which decides where its workflows and detached actors run."""
+
+    SCRIPT = enum.auto()  # `af.init()`. It gives them to a manager.
+    STANDALONE = enum.auto()  # `af.init(detach=False)`. It runs those that it starts.
+    APP = enum.auto()  # `af.Node()`. It also adopts the ownerless work whose code it has.
+    STARTER = enum.auto()  # `af.Node(adopt=False)`. It leaves all its runs to other applications.
+    MANAGED = enum.auto()  # A manager started it for one code context.
+    MANAGED_APP = enum.auto()  # A manager started it for `actorflow start --app`. It adopts work too.
+
+    @property
+    def uses_manager(self) -> bool:
+        return self is NodeKind.SCRIPT
+
+    @property
+    def adopts_work(self) -> bool:
+        return self in (NodeKind.APP, NodeKind.MANAGED_APP)
+
+    @property
+    def only_starts(self) -> bool:
+        return self is NodeKind.STARTER
+
+    @property
+    def is_managed(self) -> bool:
+        return self in (NodeKind.MANAGED, NodeKind.MANAGED_APP)
+
+
+class ExecutorFactory(NamedTuple):
+    """`MODULE:FACTORY` from the command line, and the folder in which that was given."""
+
+    name: str
+    folder: str
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings:
+    job: Job
+    kind: NodeKind
+    joined: bool = False  # Its job runs on the servers of a cluster.
+    manager: str | None = None  # The id of the manager that started this node.
+
+    num_cpus: float | None = None
+    num_gpus: float | None = None
+    resources: tuple[tuple[str, float], ...] = ()
+    gpus: tuple[str, ...] | None = None  # Their names in CUDA_VISIBLE_DEVICES, if a server has settled them.
+    max_workers: int | None = None
+    executor: Executor | ExecutorFactory | None = None
+
+    storage: str = ""
+    store_timeout: float = 60.0
+    retention: float | None = None
+
+    log_to_driver: bool = True
+    temp_dir: str | None = None
+    symlinks: tuple[Symlink, ...] = ()
+    role: str = ""
+    address: tuple[str, int] | None = None
