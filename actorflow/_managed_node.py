@@ -101,7 +101,7 @@ async def _serve(
         elif time.monotonic() - active_at > (0 if alone else IDLE_LIFE) + 0.3:
             stop.set()
             break
-        if busy != (busy := bool(scheduler.used or scheduler.lanes)):
+        if busy != (busy := bool(scheduler.used or scheduler.queues)):
             manager.send(("busy", busy))
         await asyncio.sleep(0.1)
     await close_node(node, GRACE)

@@ -44,11 +44,11 @@ def describe_node(node: LocalNode) -> dict[str, Any]:
 
 
 def _nodes(node: LocalNode, request: Call) -> list[dict[str, Any]]:
-    return node.placer.abroad.nodes() if node.placer.abroad else [describe_node(node)]
+    return node.placer.remote_nodes.nodes() if node.placer.remote_nodes else [describe_node(node)]
 
 
 def _look(node: LocalNode, request: Call) -> Any:
-    return node.placer.abroad and node.placer.abroad.look()
+    return node.placer.remote_nodes and node.placer.remote_nodes.look()
 
 
 def nodes() -> list[dict[str, Any]]:
@@ -76,8 +76,11 @@ def available_resources() -> dict[str, float]:
 
 
 def _caller(node: LocalNode, request: Call) -> dict[str, Any]:
-    grant, call = node.grant_of(request), request.parent
-    facts: dict[str, Any] = {"gpus": list(grant.gpus if grant else ()), "resources": grant and grant.shape.amounts()}
+    allocation, call = node.allocation_of(request), request.parent
+    facts: dict[str, Any] = {
+        "gpus": list(allocation.gpus if allocation else ()),
+        "resources": allocation and allocation.needs.amounts(),
+    }
     facts["task"] = call and call.ref.hex()
     if isinstance(actor := request.caller, Actor):
         options = actor.options

@@ -133,7 +133,7 @@ class Configurable(Definition):
         if self._planned_for is not job or self._spec.code is not base._code:
             code = base._code = base._code or Code(base)
             spec = CallSpec(kind, code, self.__name__, self._resolve(job))
-            if spec.shape.in_worker:
+            if spec.needs.in_worker:
                 spec.key  # noqa: B018 - pickles the code, so that a failure to do so is raised at the call
             self._spec, self._planned_for = spec, job
         return self._spec

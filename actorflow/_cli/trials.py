@@ -15,9 +15,9 @@ Limit = Annotated[int, typer.Option(min=1, help="At most this many.")]
 
 
 def _list(kind: str, limit: int, as_json: bool) -> None:
-    from actorflow._trials import ledger, tables
+    from actorflow._trials import tables
 
-    runs = common.ask(ledger.list_runs, kind, limit)
+    runs = common.ask(events.list_runs, kind, limit)
     if as_json:
         common.print_json(runs)
     elif runs:
@@ -30,9 +30,9 @@ def _list(kind: str, limit: int, as_json: bool) -> None:
 
 
 def _show(kind: str, name: str, limit: int, as_json: bool) -> None:
-    from actorflow._trials import ledger, tables
+    from actorflow._trials import events, tables
 
-    run, record = common.ask(ledger.read_run, kind, name)
+    run, record = common.ask(events.read_run, kind, name)
     if as_json:
         common.print_json(vars(run) | {"trials": list(map(tables.as_data, record.trials))})
         return

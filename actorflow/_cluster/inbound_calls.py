@@ -86,7 +86,7 @@ class InboundCalls:
     def _make_spec(self, key: SpecKey, pool: PoolKey) -> CallSpec:
         spec = copy.copy(self.connection.peer.spec(key))
         # In a lane of its own, so that it is not passed on.
-        spec.strategy, spec.shape = Pinned(pool), spec.shape._replace(group=(spec.shape.group, Pinned))
+        spec.strategy, spec.needs = Pinned(pool), spec.needs._replace(group=(spec.needs.group, Pinned))
         return spec
 
     def _on_run(
@@ -132,7 +132,7 @@ class InboundCalls:
             self._timer = node.loop.call_later(RETURN_AFTER, self._return_waiting, number)
         if spec.kind == TASK:
             node.calls.admit(call)
-            self.owes_report |= call.lane is None  # An executor has it, so it takes none of the room.
+            self.owes_report |= call.ready_queue is None  # An executor has it, so it takes none of the room.
         elif spec.kind == METHOD:
             # If it has ended, its owner has been told so, and takes no notice of this answer.
             self.actors[whose[0]].take(call) if whose[0] in self.actors else node.calls.finish(call, NONE)
@@ -143,7 +143,7 @@ class InboundCalls:
         result: Any = call.ref._outcome
         if call.extra_refs and type(result) is not Failure:
             result = [result, *(ref._outcome for ref in call.extra_refs)]
-        self.owes_report |= call.grant is not None
+        self.owes_report |= call.allocation is not None
         self.send((RESULT, number, result if type(result) is bytes else self.connection.peer.encode(result)))
 
     def _drop(self, number: int) -> Call:
@@ -161,7 +161,7 @@ class InboundCalls:
         self.return_queued(up_to)
 
     def return_queued(self, up_to: int) -> None:
-        self.give_back([number for number, call in self.calls.items() if call.lane and number <= up_to])
+        self.give_back([number for number, call in self.calls.items() if call.ready_queue and number <= up_to])
 
     def give_back(self, numbers: list[int]) -> None:
         if numbers:
@@ -174,8 +174,8 @@ class InboundCalls:
             if call.spec.kind == CREATE:
                 self._on_close(number, 0)
             else:
-                if call.lane:
-                    call.lane.scheduler.remove(call)
+                if call.ready_queue:
+                    call.ready_queue.scheduler.remove(call)
                 self.node.calls.finish(call, NONE)
 
     def _on_cancel(self, number: int, force: bool, recursive: bool) -> None:

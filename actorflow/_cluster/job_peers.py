@@ -83,7 +83,7 @@ class JobPeers:
         self._tried: set[str] = set()
         self._reporter: asyncio.TimerHandle | None = None
         self._wanted_at = self._drained_by = 0.0
-        self._placer.abroad, self._placer.engaged = self, True
+        self._placer.remote_nodes, self._placer.engaged = self, True
         if self.is_script:
             del self._placer.here.pools[None]
             node.place = self._placer.place
@@ -306,7 +306,7 @@ class JobPeers:
         if running and grace:
             await asyncio.wait(running, timeout=max(self._drained_by - time.monotonic(), 0))
         for actor in list(self.node.actors):
-            if isinstance(actor.host, RemoteActor):
+            if isinstance(actor.backend, RemoteActor):
                 actor.end("ended with its node", EXIT_GRACE if actor.options.is_async or not actor.running else 0)
         with suppress(TimeoutError):
             async with asyncio.timeout(EXIT_GRACE + 1):

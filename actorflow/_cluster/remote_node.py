@@ -43,10 +43,10 @@ log = logging.getLogger("actorflow")
 class Batch:
     """Calls that were sent together."""
 
-    __slots__ = ("actor", "count", "depth", "last", "pool", "sent_at", "shape")
+    __slots__ = ("actor", "count", "depth", "last", "needs", "pool", "sent_at")
 
-    def __init__(self, pool: RemotePool | None, actor: RemoteActor | None, shape: ResourceRequest, depth: int) -> None:
-        self.pool, self.actor, self.shape, self.depth = pool, actor, shape, depth
+    def __init__(self, pool: RemotePool | None, actor: RemoteActor | None, needs: ResourceRequest, depth: int) -> None:
+        self.pool, self.actor, self.needs, self.depth = pool, actor, needs, depth
         self.sent_at, self.count, self.last = time.monotonic(), 0, 0
 
 
@@ -67,21 +67,21 @@ class RemotePool:
         while self._unseen and self._unseen[0].last <= seen:
             self._unseen.popleft()
         for batch in self._unseen:
-            self._room.take(batch.shape, batch.depth, batch.count)
+            self._room.take(batch.needs, batch.depth, batch.count)
 
     def room(self) -> Capacity:
         return self._room
 
-    def offer(self, lane: ReadyQueue, most: int, eagerness: int) -> bool:
-        shape, mate = lane.shape, self._mate
+    def offer(self, queue: ReadyQueue, most: int, eagerness: int) -> bool:
+        needs, mate = queue.needs, self._mate
         if eagerness == AHEAD:
-            count = min(most, self.window - self.flying) if shape == self.brisk else 0
+            count = min(most, self.window - self.flying) if needs == self.brisk else 0
         else:
-            count = self._room.fits(shape, lane.depth, borrow=eagerness == LENT)
+            count = self._room.fits(needs, queue.depth, borrow=eagerness == LENT)
         if count <= 0 or mate.is_doubtful():
             return False
-        batch, calls = Batch(self, None, shape, lane.depth), lane.scheduler.take(lane, count)
-        if shape.for_life:
+        batch, calls = Batch(self, None, needs, queue.depth), queue.scheduler.take(queue, count)
+        if needs.for_life:
             batch.actor = RemoteActor(mate, calls[0].actor, batch)
             calls[0].actor.launch_on(batch.actor)
         else:
@@ -89,7 +89,7 @@ class RemotePool:
             self.flying += batch.count
         if batch.count:
             self._unseen.append(batch)
-            self._room.take(shape, lane.depth, batch.count)
+            self._room.take(needs, queue.depth, batch.count)
         return True
 
 
@@ -106,7 +106,7 @@ class RemoteActor:
 
     def start(self, calls: Sequence[Call]) -> None:
         creating = calls[0].spec.kind == CREATE
-        self._mate.send(calls, self._first if creating else Batch(None, self, self._first.shape, 0))
+        self._mate.send(calls, self._first if creating else Batch(None, self, self._first.needs, 0))
         if creating and not self._first.count:  # It could not be sent.
             self.went()
 
@@ -201,7 +201,7 @@ class RemoteNode:
             number = call.number = self.sent = self.sent + 1
             self._calls[number] = call, batch
             batch.count += 1
-            call.host = actor or self
+            call.backend = actor or self
             step = call.tag and (call.tag, self.team.home_of(call.tag))
             whose = actor and (actor.number, actor.actor.id, actor.actor.restarts)
             send((RUN, number, key, pool, args, values, call.attempt, call.depth, step, call.trace, whose))
@@ -237,7 +237,7 @@ class RemoteNode:
         latest, self._latest = self._latest, {}
         for pool, (batch, flying) in latest.items():
             growth = min(HORIZON / (time.monotonic() - batch.sent_at + 1e-6), 4)
-            pool.brisk, pool.window = batch.shape, min(int(flying * growth), MAX_AHEAD)
+            pool.brisk, pool.window = batch.needs, min(int(flying * growth), MAX_AHEAD)
         self.node.dispatcher.wake()
 
     def _on_returned(self, numbers: list[int]) -> None:
@@ -245,7 +245,7 @@ class RemoteNode:
         for call, batch in map(self._calls.pop, reversed(numbers)):
             if batch.actor and batch.actor.closed:
                 continue
-            call.host = None
+            call.backend = None
             if batch.actor and call.spec.kind == CREATE:
                 batch.actor.went()
                 batch.actor.actor.place_again()
@@ -263,11 +263,11 @@ class RemoteNode:
 
     def _on_died(self, number: int, why: str, crashed: bool, cause: Any) -> None:
         cause = cause and self.connection.peer.decode(cause)
-        if (host := self.actors.get(number)) and not host.closed:
+        if (backend := self.actors.get(number)) and not backend.closed:
             if crashed:
-                host.actor.crash(why, 0)
+                backend.actor.crash(why, 0)
             else:
-                host.actor.end(why, 0, cause and unpack(cause.payload), expected=not cause)
+                backend.actor.end(why, 0, cause and unpack(cause.payload), expected=not cause)
 
     def _on_report(self, seen: int, loads: dict[PoolKey, Load], groups: dict[str, bool]) -> None:
         self.groups, known, self.pools = groups, self.pools, {}
@@ -284,8 +284,8 @@ class RemoteNode:
     def reserve(
         self, group: str, bundles: Mapping[int, ResourceRequest], depth: int, done: Callable[[bool], None]
     ) -> None:
-        for shape in bundles.values():
-            self.pools[None].room().take(shape, depth)
+        for needs in bundles.values():
+            self.pools[None].room().take(needs, depth)
         answer = self.connection.tell(reserve_bundles, group, dict(bundles), depth).ref
 
         def answered() -> None:
@@ -306,10 +306,10 @@ class RemoteNode:
         calls, self._calls = self._calls, {}
         self._prepared.cache_clear()
         self.guests.lost()
-        for host in list(self.actors.values()):
-            host.went()
-            if not host.closed:
-                host.actor.crash(f"died: {self.connection.loss()}", 0)
+        for backend in list(self.actors.values()):
+            backend.went()
+            if not backend.closed:
+                backend.actor.crash(f"died: {self.connection.loss()}", 0)
         for call, batch in calls.values():
             if not batch.actor:
                 label = call.spec.label

@@ -41,13 +41,13 @@ def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:
             "class": actor.label,
             "state": actor.state,
             "lifetime": actor.options.lifetime,
-            "pid": actor.host.process.pid if isinstance(actor.host, Worker) else os.getpid(),
+            "pid": actor.backend.process.pid if isinstance(actor.backend, Worker) else os.getpid(),
             "restarts": actor.restarts,
             "pending": actor.pending,
             "node": node.node_id,
         }
         for actor in node.actors
-        if not actor.death and not isinstance(actor.host, RemoteActor)  # The node that runs it lists it.
+        if not actor.death and not isinstance(actor.backend, RemoteActor)  # The node that runs it lists it.
     ]
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from actorflow._durable import classes
 from actorflow._durable.classes import DurableClass
 from actorflow._durable.inbox import Inbox, visit_of
+from actorflow._durable.invocations import TIMEOUT, Desk, Visit
 from actorflow._durable.resident import Resident
-from actorflow._durable.visits import TIMEOUT, Desk, Visit
 from actorflow._format.naming import is_script
 from actorflow._manager.membership import Membership
 from actorflow._node.node import LocalNode

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
 from actorflow._api.functions import Checker, submit
 from actorflow._api.handles import HandleMethod, MethodInfo, methods_of
 from actorflow._durable.contents import contents_of
-from actorflow._durable.visits import DELETE, Desk, Terms, Visit, key_of_step, serving
+from actorflow._durable.invocations import DELETE, CallOptions, Desk, Visit, key_of_step, serving
 from actorflow._execution import waiting
 from actorflow._format.naming import ClassDefinition, Definition
 from actorflow._model import options as opts
@@ -43,7 +43,7 @@ class DurableClass(ClassDefinition, Generic[T]):
     """A class whose instances are found by key: `Class.get(key).method.remote(...)`."""
 
     _caches = (*Definition._caches, "_plans")
-    _plans: dict[str, tuple[CallSpec, Checker, Terms]] | None = None
+    _plans: dict[str, tuple[CallSpec, Checker, CallOptions]] | None = None
 
     def __init__(self, cls: type[T], name: str | None) -> None:
         if not inspect.isclass(cls):
@@ -80,13 +80,13 @@ class DurableClass(ClassDefinition, Generic[T]):
         instance = restoring.get()
         return MethodType(getattr(type(instance), method), instance) if method else instance
 
-    def _plan(self, method: str) -> tuple[CallSpec, Checker, Terms]:
+    def _plan(self, method: str) -> tuple[CallSpec, Checker, CallOptions]:
         plans = self._plans = self._plans or {}
         if method not in plans:
             label, info = f"{self.name}.{method}", self._methods.get(method, MethodInfo())
             options = opts.Options(mode="loop", is_async=True, max_retries=1)
             plan = CallSpec(TASK, Code(functools.partial(_relay, self, method)), label, options)
-            terms = Terms(timeout=info.given.get("timeout") or Terms().timeout)
+            terms = CallOptions(timeout=info.given.get("timeout") or CallOptions().timeout)
             plans[method] = plan, Checker(label, info.signature), terms
         return plans[method]
 
@@ -135,7 +135,7 @@ class DurableMethod(HandleMethod):
     __slots__ = ("_terms",)
     _handle: DurableHandle[Any]
 
-    def __init__(self, handle: DurableHandle[Any], name: str, terms: Terms | None) -> None:
+    def __init__(self, handle: DurableHandle[Any], name: str, terms: CallOptions | None) -> None:
         self._handle, self._name, self._terms = handle, name, terms
 
     def options(
@@ -194,13 +194,13 @@ class DurableMethod(HandleMethod):
         await self._send(node, terms, call, within).on_disk()
         return call.ref
 
-    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[CallSpec, Terms]:
+    def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[CallSpec, CallOptions]:
         plan, checker, terms = self._handle._class._plan(self._name)
         checker.check(args, kwargs)
         refuse_in_transaction()
         return plan, self._terms or terms
 
-    def _send(self, node: LocalNode, terms: Terms, call: Call, within: runtime.Scope | None) -> Visit:
+    def _send(self, node: LocalNode, terms: CallOptions, call: Call, within: runtime.Scope | None) -> Visit:
         visit = Visit(self._handle._class, self._handle._key, self._name, terms, call)
         if (outer := serving.get()) and outer.running:
             if _joins(outer, visit):
@@ -226,15 +226,15 @@ def _joins(outer: Visit, visit: Visit) -> bool:
     if visit.terms.delay is not None:
         outer.later = outer.later or []
         outer.later.append(visit)
-        assert outer.call.host
-        outer.call.host.mind(visit)  # type: ignore[attr-defined]
+        assert outer.call.backend
+        outer.call.backend.mind(visit)  # type: ignore[attr-defined]
         return True
     if outer.inner:
         outer.inner.join(visit)
     return False
 
 
-def _from_worker(plan: CallSpec, key: str, terms: Terms, call: Call) -> ObjectRef[Any]:
+def _from_worker(plan: CallSpec, key: str, terms: CallOptions, call: Call) -> ObjectRef[Any]:
     """Its refs go nested, so that the node passes it on without waiting for them, in the order sent."""
     args, kwargs = value_of(call.args)
     return submit(plan, None, (key, terms, call.deps, *args), kwargs)  # type: ignore[no-any-return]
@@ -245,7 +245,7 @@ def is_durable_call(call: Call) -> bool:
 
 
 async def _relay(
-    cls: DurableClass[Any], method: str, key: str, terms: Terms, deps: Any, /, *args: Any, **kwargs: Any
+    cls: DurableClass[Any], method: str, key: str, terms: CallOptions, deps: Any, /, *args: Any, **kwargs: Any
 ) -> Any:
     """Make a call on the node's loop for a step or a worker."""
     node: Any = runtime.current()

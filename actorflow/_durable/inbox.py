@@ -13,8 +13,8 @@ from contextlib import closing, suppress
 from typing import TYPE_CHECKING, Any
 
 from actorflow._durable import requests
+from actorflow._durable.invocations import CallOptions, Desk, Visit
 from actorflow._durable.requests import Request
-from actorflow._durable.visits import Desk, Terms, Visit
 from actorflow._model.calls import Call
 from actorflow._model.objects import NONE, Failure, ObjectRef, Outcome
 from actorflow._node.node import LocalNode
@@ -35,7 +35,7 @@ log = logging.getLogger("actorflow")
 def visit_of(cls: DurableClass[Any], found: Waiting) -> Visit:
     request = requests.read_request(found.request, found.call_key)
     call = Call(cls._plan(request.method)[0], as_payload(request.args), ObjectRef())
-    visit = Visit(cls, found.key, request.method, Terms(found.call_key, request.delay, request.timeout), call)
+    visit = Visit(cls, found.key, request.method, CallOptions(found.call_key, request.delay, request.timeout), call)
     visit.found, visit.row, visit.tries, visit.chain = True, found.id, found.tries, request.chain
     visit.origin, visit.is_of_step = request.origin, request.maker is not None
     return visit

@@ -27,7 +27,7 @@ from actorflow._store.queries.actors import Address
 from actorflow.workflow._stored import as_payload
 
 if TYPE_CHECKING:
-    from actorflow._durable.visits import Visit
+    from actorflow._durable.invocations import Visit
     from actorflow._store.driver.store import Store
 
 _INDIRECT = range(10**8, 9 * 10**8)  # Where an attempt's indirect numbers may begin. A record's has nine digits.

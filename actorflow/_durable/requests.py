@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from actorflow._durable.call_records import Origin, Record
-from actorflow._durable.visits import Link, key_of_step
+from actorflow._durable.invocations import Link, key_of_step
 from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import actors, journal, lookups
 from actorflow._store.queries.actors import Address, Posted, Posting

@@ -14,8 +14,8 @@ from typing import TYPE_CHECKING
 from actorflow._durable import call_records, requests, review
 from actorflow._durable.inbox import reply_of, visit_of
 from actorflow._durable.inner_calls import InnerCalls, Trail
+from actorflow._durable.invocations import DELETE, Visit, serving
 from actorflow._durable.state import Loaded
-from actorflow._durable.visits import DELETE, Visit, serving
 from actorflow._format.errors import describe, printable
 from actorflow._model import runtime
 from actorflow._model.calls import Call
@@ -213,7 +213,7 @@ class Resident:
         if visit.found or visit.terms.is_step:
             self._desk.watch(visit, visit.terms.timeout)
         decimals.reset()
-        token, visit.running, call.host = serving.set(visit), True, self
+        token, visit.running, call.backend = serving.set(visit), True, self
         if inner:
             inner.stop = functools.partial(self.interrupt, call, True)
             runtime.scope.set(Trail(inner))
@@ -229,7 +229,7 @@ class Resident:
             for item in visit.later or ():
                 await item.gather_arguments()
         finally:
-            visit.running, call.host = False, None
+            visit.running, call.backend = False, None
             serving.reset(token)
             if inner:
                 inner.stop = None

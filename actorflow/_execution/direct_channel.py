@@ -49,7 +49,10 @@ class DirectChannel:
         if worker.actor:
             return spec.kind == METHOD and call.about is not None and call.about._state is worker.actor
         return (
-            spec.kind == TASK and worker.grant is not None and worker.grant.shape == spec.shape and worker.knows(spec)
+            spec.kind == TASK
+            and worker.allocation is not None
+            and worker.allocation.needs == spec.needs
+            and worker.knows(spec)
         )
 
     def send(self, call: Call) -> bool:

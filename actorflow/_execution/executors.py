@@ -111,13 +111,13 @@ class ExecutorBackend:
 
     def _place(self, call: Call) -> None:
         """What needs this node's own resources, processes or refs stays with it."""
-        spec, shape = call.spec, call.spec.shape
+        spec, needs = call.spec, call.spec.needs
         payloads = (
             call.args,
-            spec.code and shape.in_worker and spec.code.payload(),
+            spec.code and needs.in_worker and spec.code.payload(),
             *(r._outcome for _, r in call.deps),
         )
-        stays = spec.kind != TASK or not shape.in_worker or shape.gpu or shape.other or spec.options.max_calls
+        stays = spec.kind != TASK or not needs.in_worker or needs.gpu or needs.other or spec.options.max_calls
         if stays or spec.options.runtime_env or isinstance(spec.options.scheduling_strategy, InGroup):
             return self._place_here(call)
         if any(isinstance(payload, SerializedValue) and payload.refs for payload in payloads):
@@ -141,7 +141,7 @@ class ExecutorBackend:
                 future = self._executor.submit(attempt, PYTHON, pickle.dumps(request, 5), os.urandom(12).hex())
             except Exception as error:
                 (future := Future()).set_exception(error)
-            self._futures[call], call.host = future, self
+            self._futures[call], call.backend = future, self
             self._node.calls.started(call)
             future.add_done_callback(functools.partial(self._done, call))
 

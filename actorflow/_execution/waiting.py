@@ -135,13 +135,13 @@ async def lending(ref: ObjectRef[Any], freely: bool = False) -> None:
 
 
 def _lend(node: LocalNode, request: Call, refs: list[ObjectRef[Any]], freely: bool) -> None:
-    if grant := node.grant_of(request):
-        node.dispatcher.lend(grant, refs, freely)
+    if allocation := node.allocation_of(request):
+        node.dispatcher.lend(allocation, refs, freely)
 
 
 def _reclaim(node: LocalNode, request: Call) -> asyncio.Future[None] | None:
-    if not (grant := node.grant_of(request)) or not grant.waits:
+    if not (allocation := node.allocation_of(request)) or not allocation.waits:
         return None
     resumed: asyncio.Future[None] = node.loop.create_future()
-    node.dispatcher.reclaim(grant, lambda: None if resumed.done() else resumed.set_result(None))
+    node.dispatcher.reclaim(allocation, lambda: None if resumed.done() else resumed.set_result(None))
     return resumed

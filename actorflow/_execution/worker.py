@@ -49,8 +49,8 @@ class Setup(NamedTuple):
     gpus: tuple[str, ...]
 
     @classmethod
-    def of(cls, call: Call, grant: Allocation) -> Setup:
-        return cls(call.spec.options.runtime_env, grant.shape.cpu // UNIT or 1, tuple(grant.gpus))
+    def of(cls, call: Call, allocation: Allocation) -> Setup:
+        return cls(call.spec.options.runtime_env, allocation.needs.cpu // UNIT or 1, tuple(allocation.gpus))
 
 
 class WorkerOwner(Protocol):
@@ -71,7 +71,7 @@ class WorkerOwner(Protocol):
 
 
 class Worker:
-    grant: Allocation | None = None
+    allocation: Allocation | None = None
     actor: Actor | None = None
     serial = True  # It runs one call at a time.
     ready = False
@@ -155,7 +155,7 @@ class Worker:
         self._quiet = True
         for call in calls:
             number = call.number = self._sent = self._sent + 1
-            call.host = self
+            call.backend = self
             if ticketed := TICKETED if self.serial and self.calls else ALONE:
                 tickets.append(number)
             self.calls[number] = call
@@ -177,7 +177,7 @@ class Worker:
             return []
         calls = [self.calls.pop(number) for number in tickets]
         for call in calls:
-            call.host = None
+            call.backend = None
             call.stop_timer()
         if calls:
             self.employer.calls_returned(calls)
@@ -237,7 +237,7 @@ class Worker:
         self.node.turn.line = None
         self._calls_link.listen(True)
         if call:
-            self.calls[call.number], call.host, call.ref._state = call, self, call
+            self.calls[call.number], call.backend, call.ref._state = call, self, call
             self.node.calls.live.add(call)
             self.employer.call_joined(self, call)
         else:

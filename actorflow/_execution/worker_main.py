@@ -101,7 +101,7 @@ class Main:
         self.running: Call | None = None
         self.actor: Call | None = None
         self.concurrent: dict[int, Call] = {}
-        self.host: LoopBackend | ThreadBackend | None = None
+        self.backend: LoopBackend | ThreadBackend | None = None
         self.exiting = self.in_a_hurry = False
         self.poller = select.poll()
         self.poller.register(calls, select.POLLIN)
@@ -128,10 +128,10 @@ class Main:
 
     def serve(self) -> None:
         self.client.send((READY,))
-        while not isinstance(self.host, LoopBackend) and self.handle(self.wait_for_calls()):
+        while not isinstance(self.backend, LoopBackend) and self.handle(self.wait_for_calls()):
             pass
-        if isinstance(self.host, LoopBackend):
-            self.serve_on_loop(self.host)
+        if isinstance(self.backend, LoopBackend):
+            self.serve_on_loop(self.backend)
         self.occupant.instance = None
 
     def wait_for_calls(self) -> bytes:
@@ -141,7 +141,7 @@ class Main:
             while not self.poller.poll(0) and time.perf_counter() - began < _STAY_AWAKE:
                 os.sched_yield()
         chunk = self.socket.recv(_CHUNK)
-        self.in_a_hurry = not self.host and time.perf_counter() - began < _STAY_AWAKE
+        self.in_a_hurry = not self.backend and time.perf_counter() - began < _STAY_AWAKE
         return chunk
 
     def handle(self, chunk: bytes) -> bool:
@@ -151,8 +151,8 @@ class Main:
             elif message[0] != CANCEL:
                 with self.client.lock:
                     self.client.peer.receive(message)
-            elif self.host and (call := self.concurrent.get(message[1])):
-                self.host.interrupt(call, False)
+            elif self.backend and (call := self.concurrent.get(message[1])):
+                self.backend.interrupt(call, False)
         return bool(chunk)
 
     def take(
@@ -177,13 +177,13 @@ class Main:
         if spec.kind == CREATE:
             self.actor = self.client.resident = call
             if spec.options.is_async:
-                self.host = self.runner.run(self.make_loop_host())
+                self.backend = self.runner.run(self.make_loop_host())
             elif spec.options.max_concurrency > 1:
-                self.host = ThreadBackend(self.answer, lambda action: action())
+                self.backend = ThreadBackend(self.answer, lambda action: action())
         call.lends = (self.actor or call).spec.lends
-        if self.host:
+        if self.backend:
             self.concurrent[number] = call
-            self.host.start([call])
+            self.backend.start([call])
             return
         self.running = self.client.resident = call
         self.latest, self.client.quiet = number, manner == DIRECT
@@ -217,7 +217,7 @@ class Main:
     async def make_loop_host(self) -> LoopBackend:
         return LoopBackend(self.answer)
 
-    def serve_on_loop(self, host: LoopBackend) -> None:
+    def serve_on_loop(self, backend: LoopBackend) -> None:
         loop = self.runner.get_loop()
         ended, left = loop.create_future(), loop.create_future()  # Not tasks, which the actor could cancel.
 
@@ -228,7 +228,7 @@ class Main:
 
         loop.add_reader(self.socket, read)
         run_until(ended)
-        host.close(60, lambda: left.set_result(None))  # The node kills us long before that.
+        backend.close(60, lambda: left.set_result(None))  # The node kills us long before that.
         run_until(left)
         cancel_leftovers(loop)
 

@@ -62,7 +62,7 @@ class CallSpec:
         self.timeout, self.returns, self.streams = options.timeout, options.num_returns, options.is_generator
         self.strategy: Any = None if options.scheduling_strategy == "DEFAULT" else options.scheduling_strategy
         other = (*options.resources, ("memory", options.memory))
-        self.shape = ResourceRequest(
+        self.needs = ResourceRequest(
             _units(options.num_cpus),
             _units(options.num_gpus),
             tuple((name, _units(amount)) for name, amount in other if amount),
@@ -72,8 +72,8 @@ class CallSpec:
             group=(options.mode, options.runtime_env, options.max_calls, options.scheduling_strategy),
         )
         self.is_actors = kind in (CREATE, METHOD)
-        self.lends = bool(self.shape.cpu or (self.shape.in_worker and kind == TASK))
-        self.reserves = bool(self.shape.cpu or self.shape.gpu or self.shape.other or self.shape.in_worker)
+        self.lends = bool(self.needs.cpu or (self.needs.in_worker and kind == TASK))
+        self.reserves = bool(self.needs.cpu or self.needs.gpu or self.needs.other or self.needs.in_worker)
 
     @functools.cached_property
     def key(self) -> SpecKey:
@@ -137,8 +137,19 @@ class Call(runtime.Scope):
             "caller",
             "actor",
         ),
-        *("children", "unready", "attempt", "settled", "verdict", "retried_for", "recursive", "host", "timer", "wait"),
-        *("number", "lends", "depth", "rank", "lane", "grant"),
+        *(
+            "children",
+            "unready",
+            "attempt",
+            "settled",
+            "verdict",
+            "retried_for",
+            "recursive",
+            "backend",
+            "timer",
+            "wait",
+        ),
+        *("number", "lends", "depth", "rank", "ready_queue", "allocation"),
     )
     is_delayed = False  # It is a durable actor's, and is stored to be made later.
 
@@ -166,15 +177,15 @@ class Call(runtime.Scope):
         self.verdict: Failure | None = None  # Replaces the outcome of an attempt that was told to stop.
         self.retried_for: Failure | None = None  # How the last attempt failed.
         self.recursive = True  # Whether stopping it stops the calls that it made.
-        self.host: Backend | None = None
+        self.backend: Backend | None = None
         self.timer: asyncio.TimerHandle | None = None
         self.wait: Wait | None = None
         self.number = 0  # What a worker knows it by.
 
         # Kept by the scheduler.
         self.depth = self.rank = 0
-        self.lane: ReadyQueue | None = None
-        self.grant: Allocation | None = None
+        self.ready_queue: ReadyQueue | None = None
+        self.allocation: Allocation | None = None
 
     def stop_timer(self) -> None:
         if self.timer:

@@ -65,8 +65,8 @@ class RemoteBackend(Backend, Protocol):
 
 
 class Actor:
-    host: LoopBackend | ThreadBackend | Worker | RemoteBackend | None = None
-    grant: Allocation | None = None
+    backend: LoopBackend | ThreadBackend | Worker | RemoteBackend | None = None
+    allocation: Allocation | None = None
     creation: Call | None = None  # While the constructor is waiting or running.
     death: Failure | None = None
     restarts = 0
@@ -107,7 +107,7 @@ class Actor:
         return "DEAD" if self.death else "ALIVE" if self._is_up() else "RESTARTING" if self.restarts else "PENDING"
 
     def _is_up(self) -> bool:
-        return self.host is not None and self.creation is None
+        return self.backend is not None and self.creation is None
 
     def _create(self) -> None:
         if not self.death:
@@ -115,42 +115,42 @@ class Actor:
             call.actor, call.deps, call.depth = self, self._deps, self.depth
             self.node.calls.admit(call)
 
-    def launch(self, grant: Allocation | None) -> None:
+    def launch(self, allocation: Allocation | None) -> None:
         """Run the constructor, now that its resources are set aside."""
-        call, self.grant = self.creation, grant
+        call, self.allocation = self.creation, allocation
         assert call
-        if grant and self.spec.shape.in_worker:
+        if allocation and self.spec.needs.in_worker:
             try:
-                worker = self.host = Worker(self.node, Setup.of(call, grant), self)
+                worker = self.backend = Worker(self.node, Setup.of(call, allocation), self)
             except OSError as error:
                 return self.end(f"could not get a worker: {error}", 0)
             worker.actor, worker.serial = self, self._limit != self.options.max_concurrency
         elif self.options.mode == "loop":
-            self.host = LoopBackend(self.call_ended)
+            self.backend = LoopBackend(self.call_ended)
         else:
-            self.host = ThreadBackend(self.call_ended, self.node.post)
+            self.backend = ThreadBackend(self.call_ended, self.node.post)
         return self._start((call,))
 
-    def launch_on(self, host: RemoteBackend) -> None:
+    def launch_on(self, backend: RemoteBackend) -> None:
         assert self.creation
-        self.host = host
+        self.backend = backend
         self._start((self.creation,))
 
     def place_again(self) -> None:
         """The node that it was sent to had no room after all."""
         assert self.creation
-        self.host, self.running = None, {}
+        self.backend, self.running = None, {}
         self.node.place(self.creation)
 
     def _start(self, calls: Sequence[Call]) -> None:
-        host = self.host
-        assert host
+        backend = self.backend
+        assert backend
         for call in calls:
             self.running[call] = None
-            call.host, call.lends = host, self.spec.lends
-            if call.spec.timeout is not None and isinstance(host, LoopBackend | ThreadBackend):
+            call.backend, call.lends = backend, self.spec.lends
+            if call.spec.timeout is not None and isinstance(backend, LoopBackend | ThreadBackend):
                 self.node.calls.started(call)
-        host.start(calls)
+        backend.start(calls)
 
     def take(self, call: Call) -> None:
         if self.death:
@@ -181,8 +181,8 @@ class Actor:
         self._ranked = self._ranked or bool(call.spec.options.priority)
         if not self._ranked:
             return self._mailbox.append(call)
-        if isinstance(self.host, Worker) and not self.host.exited.done():
-            self.host.take_back()
+        if isinstance(self.backend, Worker) and not self.backend.exited.done():
+            self.backend.take_back()
         return bisect.insort(self._mailbox, call, key=lambda call: -call.spec.options.priority)
 
     def _release_held(self, caller: object) -> None:
@@ -226,13 +226,13 @@ class Actor:
         if self._is_up() and self._mailbox and (room * 2 >= self._limit or self._limit == self.options.max_concurrency):
             mailbox = self._mailbox
             calls: list[Call] = []
-            if room > _SLICE and len(mailbox) > _SLICE and type(self.host) is LoopBackend:
+            if room > _SLICE and len(mailbox) > _SLICE and type(self.backend) is LoopBackend:
                 room = _SLICE  # Those that do not wait then end young, which spares the garbage collector.
                 self.node.loop.call_soon(self._wake)
             while mailbox and len(calls) < room:
                 if not (call := mailbox.popleft()).settled:
                     calls.append(call)
-            if calls and getattr(self.host, "retired", False):
+            if calls and getattr(self.backend, "retired", False):
                 mailbox.extendleft(reversed(calls))  # It is dying, and they can still go to its successor.
             elif calls:
                 self._start(calls)
@@ -265,14 +265,14 @@ class Actor:
             self._wake()
 
     def can_spare(self, worker: Worker) -> bool:
-        return worker is self.host and not self.pending
+        return worker is self.backend and not self.pending
 
     def call_joined(self, worker: Worker, call: Call) -> None:
         self.pending += 1
         call.actor, call.depth, self.running[call] = self, self.depth, None
 
     def worker_died(self, worker: Worker, how: str, interrupted: list[Call]) -> None:
-        if worker is self.host:
+        if worker is self.backend:
             self.crash(f"died: its process {how}", 0)
 
     def _error(self, why: str, kind: int, cause: Exception | None = None, expected: bool = True) -> Failure:
@@ -282,30 +282,30 @@ class Actor:
 
     def _give_up_host(self, grace: float, then: Callable[[], object]) -> list[Call]:
         """Close the host, and give the calls that it had started."""
-        host, grant, self.host, self.grant = self.host, self.grant, None, None
+        backend, allocation, self.backend, self.allocation = self.backend, self.allocation, None, None
 
         def closed() -> None:
-            if isinstance(host, LoopBackend):
+            if isinstance(backend, LoopBackend):
                 self.node.abandon_tasks_of(self)
-            self.node.dispatcher.release(grant)
+            self.node.dispatcher.release(allocation)
             then()
 
-        if host:
-            if isinstance(host, LoopBackend | ThreadBackend):
-                host.on_end = _ignore  # What it cannot stop must not answer for a retry on the next host.
-            host.close(grace, functools.partial(self.node.later, closed))
+        if backend:
+            if isinstance(backend, LoopBackend | ThreadBackend):
+                backend.on_end = _ignore  # What it cannot stop must not answer for a retry on the next host.
+            backend.close(grace, functools.partial(self.node.later, closed))
         else:
             closed()
         interrupted, self.running = list(self.running), {}
         for call in interrupted:
-            call.host = None
+            call.backend = None
         return interrupted
 
     def crash(self, why: str, grace: float, *, expected: bool = False) -> None:
         """Restart it if it may, or else end it."""
-        if self.death or (self.host is None and self.restarts):
+        if self.death or (self.backend is None and self.restarts):
             return None
-        if 0 <= self.options.max_restarts <= self.restarts or self.host is None:
+        if 0 <= self.options.max_restarts <= self.restarts or self.backend is None:
             spent = f", and its {self.restarts} restarts are used up" if self.restarts else ""
             return self.end(why + spent, grace, expected=expected)
         self.restarts += 1

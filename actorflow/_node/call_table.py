@@ -55,7 +55,7 @@ class CallTable:
         call.tag, call.trace = call.tag or parent.tag, call.trace or parent.trace
         if parent.trail:
             call.trail = parent.trail
-        if env and spec.shape.in_worker and spec.kind != METHOD and spec.options.runtime_env != env:
+        if env and spec.needs.in_worker and spec.kind != METHOD and spec.options.runtime_env != env:
             own = spec.options.runtime_env
             # The parent's already holds the job's, and may have overridden it.
             call.spec = spec.changed(runtime_env=own.over(env) if own and own != self.node.job.runtime_env else env)
@@ -116,8 +116,8 @@ class CallTable:
         else:
             call.timer = self.node.loop.call_later(STOP_PATIENCE, self._warn_of_unstoppable, call)
         self._cancel_children(call, force=True)
-        if call.host:
-            call.host.interrupt(call, True)
+        if call.backend:
+            call.backend.interrupt(call, True)
 
     def _warn_of_unstoppable(self, call: Call) -> None:
         log.warning(
@@ -129,7 +129,7 @@ class CallTable:
 
     def ended(self, call: Call, result: Result) -> None:
         """An attempt has really stopped."""
-        call.host = call.wait = None
+        call.backend = call.wait = None
         if call.timer:
             call.stop_timer()
         if call.verdict:
@@ -201,11 +201,11 @@ class CallTable:
         call.recursive = recursive
         if recursive:
             self._cancel_children(call, force)
-        if call.host:
-            call.host.interrupt(call, force)
+        if call.backend:
+            call.backend.interrupt(call, force)
         else:
-            if call.lane:
-                call.lane.scheduler.remove(call)
+            if call.ready_queue:
+                call.ready_queue.scheduler.remove(call)
             self.ended(call, call.verdict)
 
     def _cancel_children(self, call: Call, force: bool) -> None:

@@ -38,8 +38,8 @@ class Dispatcher:
         self.node, self.scheduler = node, scheduler
         self.schedulers = [scheduler]  # The node's own, and one for each bundle of a placement group here.
         self.call_ended = node.calls.ended
-        self.loop_host = LoopBackend(self._ended_here)
-        self.thread_host = ThreadBackend(self._ended_here, node.post)
+        self.loop_backend = LoopBackend(self._ended_here)
+        self.thread_backend = ThreadBackend(self._ended_here, node.post)
         self._idle: dict[Setup, list[Worker]] = {}
         self._pipelined: set[Worker] = set()
         self._due = False
@@ -53,13 +53,13 @@ class Dispatcher:
             return self.node.placer.place(call)
         if not spec.reserves:
             return self.start(call, None)
-        if not self.scheduler.could_ever_fit(spec.shape):
+        if not self.scheduler.could_ever_fit(spec.needs):
             return self.node.placer.place(call)
-        self.scheduler.add(call, spec.shape, spec.options.priority)
+        self.scheduler.add(call, spec.needs, spec.options.priority)
         return None if self._due else self.wake()
 
     def queue(self, call: Call, scheduler: Scheduler) -> None:
-        scheduler.add(call, call.spec.shape, call.spec.options.priority)
+        scheduler.add(call, call.spec.needs, call.spec.options.priority)
         return None if self._due else self.wake()
 
     def wake(self) -> None:
@@ -76,35 +76,35 @@ class Dispatcher:
             if scheduler.resuming:
                 scheduler.resume()
             for worker in list(self._pipelined) if self._pipelined else ():
-                if (grant := worker.grant) and grant.scheduler is scheduler:
-                    lane = grant.shape, grant.depth
-                    if lane not in scheduler.lanes and scheduler.fits(*lane):
+                if (allocation := worker.allocation) and allocation.scheduler is scheduler:
+                    queue = allocation.needs, allocation.depth
+                    if queue not in scheduler.queues and scheduler.fits(*queue):
                         worker.take_back()  # They would wait there while a CPU is idle.
-            while scheduler.lanes and (picked := scheduler.pick()):
+            while scheduler.queues and (picked := scheduler.pick()):
                 self.start(*picked)
             # Calls that wait in the placer, or on another node, may need what blocked tasks lend.
-            if scheduler.lanes or (placer.engaged and any(grant.counted for grant in scheduler.lenders)):
+            if scheduler.queues or (placer.engaged and any(allocation.counted for allocation in scheduler.lenders)):
                 watchful = True
         if placer.engaged:
             placer.after_picks()
         if watchful and not self._ticker:
             self._ticker = self.node.loop.call_later(TICK, self._tick)
 
-    def start(self, call: Call, grant: Allocation | None) -> None:
-        spec, call.grant = call.spec, grant
+    def start(self, call: Call, allocation: Allocation | None) -> None:
+        spec, call.allocation = call.spec, allocation
         if spec.kind == CREATE:
             assert call.actor
-            return call.actor.launch(grant)
-        if grant and spec.shape.in_worker:
-            return self._start_in_worker(call, grant)
-        host = call.host = self.loop_host if spec.options.mode == "loop" else self.thread_host
+            return call.actor.launch(allocation)
+        if allocation and spec.needs.in_worker:
+            return self._start_in_worker(call, allocation)
+        backend = call.backend = self.loop_backend if spec.options.mode == "loop" else self.thread_backend
         call.lends = spec.lends
         if spec.timeout is not None:
             self.node.calls.started(call)
-        return host.start((call,))
+        return backend.start((call,))
 
-    def _start_in_worker(self, call: Call, grant: Allocation) -> None:
-        setup = Setup.of(call, grant)
+    def _start_in_worker(self, call: Call, allocation: Allocation) -> None:
+        setup = Setup.of(call, allocation)
         idle, worker = self._idle.get(setup), None
         while idle and (worker is None or worker.retired):
             worker = idle.pop()
@@ -114,7 +114,7 @@ class Dispatcher:
         except OSError as error:
             crash = WorkerCrashedError(f"a worker for {call.spec.label} could not be started: {error}")
             return self._ended_here(call, Failure.of(crash, Failure.CRASH, call.spec.label))
-        worker.grant, worker.window, worker.progressed_at = grant, 1, time.monotonic()
+        worker.allocation, worker.window, worker.progressed_at = allocation, 1, time.monotonic()
         return self._hand(worker, (call,))
 
     def _hand(self, worker: Worker, calls: Sequence[Call]) -> None:
@@ -125,12 +125,12 @@ class Dispatcher:
             worker.retired = served >= limit
 
     def _ended_here(self, call: Call, result: Result) -> None:
-        self.release(call.grant)
+        self.release(call.allocation)
         self.call_ended(call, result)
 
-    def release(self, grant: Allocation | None) -> None:
-        if grant:
-            grant.scheduler.release(grant)
+    def release(self, allocation: Allocation | None) -> None:
+        if allocation:
+            allocation.scheduler.release(allocation)
             self.wake()
 
     def calls_returned(self, calls: list[Call]) -> None:
@@ -141,19 +141,19 @@ class Dispatcher:
                 self.node.place(call)
 
     def worker_progressed(self, worker: Worker, results: int) -> None:
-        grant, now = worker.grant, time.monotonic()
-        if grant is None:
+        allocation, now = worker.allocation, time.monotonic()
+        if allocation is None:
             return None
-        scheduler = grant.scheduler
-        if results and scheduler.lanes:
+        scheduler = allocation.scheduler
+        if results and scheduler.queues:
             short = now - worker.progressed_at < SHORT_TASK * results and not worker.served
             worker.window = min(worker.window * 4, MAX_PIPELINE) if short else 1
         worker.progressed_at = now
         waiting = len(worker.calls)
-        hungry = scheduler.lanes and waiting <= worker.window // 2 and not worker.retired
-        if hungry and (calls := scheduler.more(grant, worker.window - waiting)):
+        hungry = scheduler.queues and waiting <= worker.window // 2 and not worker.retired
+        if hungry and (calls := scheduler.more(allocation, worker.window - waiting)):
             for call in calls:
-                call.grant = grant
+                call.allocation = allocation
             self._hand(worker, calls)
         if len(worker.calls) > 1:
             self._pipelined.add(worker)
@@ -165,12 +165,12 @@ class Dispatcher:
 
     def can_spare(self, worker: Worker) -> bool:
         scheduler = self.scheduler
-        in_bundle = worker.grant and worker.grant.scheduler is not scheduler
-        wanted = scheduler.lanes or scheduler.resuming or worker.served or in_bundle
+        in_bundle = worker.allocation and worker.allocation.scheduler is not scheduler
+        wanted = scheduler.queues or scheduler.resuming or worker.served or in_bundle
         return not wanted and self.node.place == self.enqueue
 
     def call_joined(self, worker: Worker, call: Call) -> None:
-        call.grant = worker.grant
+        call.allocation = worker.allocation
 
     def _rest(self, worker: Worker) -> None:
         if worker.retired:
@@ -181,13 +181,13 @@ class Dispatcher:
             self._idle.setdefault(worker.setup, []).append(worker)
             if not self._reaper:
                 self._reaper = self.node.loop.call_later(IDLE_WORKER_LIFE, self._reap)
-        grant, worker.grant = worker.grant, None
-        self.release(grant)
+        allocation, worker.allocation = worker.allocation, None
+        self.release(allocation)
 
     def worker_died(self, worker: Worker, how: str, interrupted: list[Call]) -> None:
         self._pipelined.discard(worker)
-        grant, worker.grant = worker.grant, None
-        self.release(grant)
+        allocation, worker.allocation = worker.allocation, None
+        self.release(allocation)
         for call in interrupted:
             tries = f"on each of {call.attempt} attempts; the last one " if call.attempt > 1 else ""
             error = WorkerCrashedError(f"the worker running {call.spec.label} died: {tries or 'it '}{how}")
@@ -216,40 +216,40 @@ class Dispatcher:
         idle = not any(scheduler.running for scheduler in self.schedulers)
         for scheduler in self.schedulers:
             scheduler.tick(now)
-        if idle and (waiting := next((scheduler for scheduler in self.schedulers if scheduler.lanes), None)):
+        if idle and (waiting := next((scheduler for scheduler in self.schedulers if scheduler.queues), None)):
             self._warn_if_stalled(waiting, now)
         self.wake()
 
     def _warn_if_stalled(self, scheduler: Scheduler, now: float) -> None:
         if scheduler.quiet_for(now) > STALL_WARNING and self._warned_at != scheduler.events:
             self._warned_at = scheduler.events
-            lane = next(iter(scheduler.lanes.values()))
+            queue = next(iter(scheduler.queues.values()))
             why = (
                 f"{scheduler.max_workers} workers are blocked, which is the limit; raise max_workers in af.init"
-                if scheduler.is_capped(lane.shape, lane.depth)
-                else f"it asks for {describe_amounts(lane.shape.amounts())}, and actors, blocked tasks and other nodes "
+                if scheduler.is_capped(queue.needs, queue.depth)
+                else f"it asks for {describe_amounts(queue.needs.amounts())}, and actors, blocked tasks and other nodes "
                 f"leave {describe_amounts(scheduler.available())}"
             )
-            log.warning("nothing is running, and %s cannot start: %s", lane.top().spec.label, why)
+            log.warning("nothing is running, and %s cannot start: %s", queue.top().spec.label, why)
 
-    def lend(self, grant: Allocation, refs: Iterable[ObjectRef[Any]], freely: bool) -> None:
-        grant.scheduler.block(grant, freely)
+    def lend(self, allocation: Allocation, refs: Iterable[ObjectRef[Any]], freely: bool) -> None:
+        allocation.scheduler.block(allocation, freely)
         for worker in list(self._pipelined):
-            if worker.grant is grant:
+            if worker.allocation is allocation:
                 worker.window = 1
                 worker.take_back()
         wanted = [ref._state for ref in refs]
         while wanted:
             call = wanted.pop()
-            if isinstance(call, Call) and call.depth <= grant.depth:
-                grant.scheduler.deepen(call, grant.depth + 1)
+            if isinstance(call, Call) and call.depth <= allocation.depth:
+                allocation.scheduler.deepen(call, allocation.depth + 1)
                 wanted += [ref._state for _, ref in call.deps]
                 wanted.append(call.actor and call.actor.creation)
         self.wake()
 
-    def reclaim(self, grant: Allocation, go_on: Callable[[], object]) -> None:
-        grant.scheduler.unblock(grant, go_on)
-        grant.scheduler.resume()
+    def reclaim(self, allocation: Allocation, go_on: Callable[[], object]) -> None:
+        allocation.scheduler.unblock(allocation, go_on)
+        allocation.scheduler.resume()
         self.wake()
 
     def stop(self) -> None:

@@ -35,7 +35,7 @@ class Group:
 
     def missing(self) -> dict[int, ResourceRequest]:
         self.layout = {index: site for index, site in self.layout.items() if not site.gone}
-        return {index: shape for index, shape in enumerate(self.spec.bundles) if index not in self.layout}
+        return {index: needs for index, needs in enumerate(self.spec.bundles) if index not in self.layout}
 
 
 class Groups:
@@ -94,7 +94,7 @@ class Groups:
         else:
             group.stranded_at = group.stranded_at or time.monotonic()
             if self._placer.has_waited(group.stranded_at):
-                counts = Counter(describe_amounts(shape.amounts()) for shape in spec.bundles)
+                counts = Counter(describe_amounts(needs.amounts()) for needs in spec.bundles)
                 asked = " and ".join(f"{n} bundle{'s' * (n > 1)} of {each}" for each, n in counts.items())
                 self.remove(spec.id, f"asks for {asked} ({spec.strategy}), but {self._placer.what_exists()}")
 

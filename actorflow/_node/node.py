@@ -106,8 +106,8 @@ class LocalNode(runtime.Runtime):
         self.segments = Segments(self.janitor.scratch, self.janitor.start, lambda: self.post(self._keep_spares_briefly))
         self.calls = CallTable(self)
         self.names = Names(self)
-        self._claims = machine.FileClaims(settings.manager)
-        self.dispatcher = Dispatcher(self, scheduler := _scheduler_for(settings, self._claims))
+        self._device_locks = machine.FileClaims(settings.manager)
+        self.dispatcher = Dispatcher(self, scheduler := _scheduler_for(settings, self._device_locks))
         self.place: Callable[[Call], None] = self.dispatcher.enqueue
         self.placer = Placer(self)
         self.has_gpus = bool(scheduler.free_gpus)
@@ -195,11 +195,11 @@ class LocalNode(runtime.Runtime):
         for printer in self.printers:
             printer(printed)
 
-    def grant_of(self, request: Call) -> Allocation | None:
+    def allocation_of(self, request: Call) -> Allocation | None:
         """The resources held by whoever made a request."""
         if isinstance(request.caller, Actor):
-            return request.caller.grant
-        return request.parent.grant if request.parent and request.parent.host else None
+            return request.caller.allocation
+        return request.parent.allocation if request.parent and request.parent.backend else None
 
     def abandon_tasks_of(self, actor: Actor) -> None:
         """Cancel what an actor on this loop left running, as the end of a process would."""
@@ -211,7 +211,7 @@ class LocalNode(runtime.Runtime):
         actors, self._ended_actors = self._ended_actors, set()
         for task in asyncio.all_tasks() if actors else ():
             call = scope_of(task)
-            if isinstance(call, Call) and call.actor in actors and call.actor and not call.actor.host:
+            if isinstance(call, Call) and call.actor in actors and call.actor and not call.actor.backend:
                 task.cancel()
 
     def actor_gone(self, actor: Actor) -> None:
@@ -250,7 +250,7 @@ class LocalNode(runtime.Runtime):
             except Exception as error:
                 log.error("the node did not stop cleanly:\n%s", describe(error))
         for actor in list(self.actors):
-            busy_plain_process = isinstance(actor.host, Worker) and actor.host.serial and actor.host.calls
+            busy_plain_process = isinstance(actor.backend, Worker) and actor.backend.serial and actor.backend.calls
             actor.end("ended with its node", 0 if busy_plain_process else EXIT_GRACE)
         self.refusal = Failure.of(NodeDiedError(self.stop_cause))
         for call in list(self.calls.live):
@@ -259,8 +259,8 @@ class LocalNode(runtime.Runtime):
             if not worker.actor:
                 worker.close(1 if worker.ready else 0)
         closed = asyncio.Event()
-        self.dispatcher.loop_host.close(1, closed.set)
-        self.dispatcher.thread_host.close(0, lambda: None)
+        self.dispatcher.loop_backend.close(1, closed.set)
+        self.dispatcher.thread_backend.close(0, lambda: None)
         await closed.wait()
         if self.actors:
             await self._no_actors.wait()
@@ -273,13 +273,13 @@ class LocalNode(runtime.Runtime):
         pinned.clear()
         self.dispatcher.stop()
         self.placer.stop()
-        self._claims.close()
+        self._device_locks.close()
         self.watchdog.stop()
         self.janitor.close()
         await asyncio.sleep(0)  # Transports close on the next turn.
 
 
-def _scheduler_for(settings: Settings, claims: machine.FileClaims) -> Scheduler:
+def _scheduler_for(settings: Settings, device_locks: machine.FileClaims) -> Scheduler:
     cpus = machine.count_cpus() if settings.num_cpus is None else settings.num_cpus
     other = {"memory": machine.count_memory(), **dict(settings.resources)}
     return Scheduler(
@@ -287,5 +287,5 @@ def _scheduler_for(settings: Settings, claims: machine.FileClaims) -> Scheduler:
         machine.find_gpus(settings.num_gpus) if settings.gpus is None else settings.gpus,
         {name: round(amount * UNIT) for name, amount in other.items()},
         settings.max_workers or max(64, int(4 * cpus)),
-        claims,
+        device_locks,
     )

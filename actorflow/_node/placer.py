@@ -58,14 +58,14 @@ class RemoteNodes(Protocol):
 
 
 class Placer:
-    abroad: RemoteNodes | None = None
+    remote_nodes: RemoteNodes | None = None
     engaged = False  # Until it is, the dispatcher leaves it out.
 
     def __init__(self, node: LocalNode) -> None:
         self.node, self.here, self._own = node, LocalNodeView(node), node.dispatcher.scheduler
         self.others: dict[str, NodeView] = {}
         self.groups = Groups(self)
-        self._lobby = Scheduler(0, (), {}, 0, self._own.claims)
+        self._pending = Scheduler(0, (), {}, 0, self._own.device_locks)
         self._turns = itertools.count(1)
         self._stranded: dict[ReadyQueue, float] = {}
         self._ticker: asyncio.TimerHandle | None = None
@@ -79,14 +79,14 @@ class Placer:
         return [self.here, *self.others.values()]
 
     def is_searching(self) -> bool:
-        if self.abroad:
-            self.abroad.want()
-        return self.abroad is not None and self.abroad.is_searching()
+        if self.remote_nodes:
+            self.remote_nodes.want()
+        return self.remote_nodes is not None and self.remote_nodes.is_searching()
 
     def has_waited(self, since: float) -> bool:
         """Whether it is time to give up on a node that could run something. A private node will never have more."""
         waited = time.monotonic() - since >= self.node.job.placement_timeout
-        return not self.abroad or (not self.is_searching() and waited)
+        return not self.remote_nodes or (not self.is_searching() and waited)
 
     def place(self, call: Call) -> None:
         spec, dispatcher = call.spec, self.node.dispatcher
@@ -99,13 +99,13 @@ class Placer:
                 return dispatcher.queue(call, pool.scheduler)
             error = WorkerCrashedError(f"{spec.label} lost its bundle of a placement group")
             return self.node.calls.finish(call, Failure.of(error, Failure.CRASH))
-        elif strategy != "SPREAD" or not self.abroad:
+        elif strategy != "SPREAD" or not self.remote_nodes:
             pools = self._pools(spec) or []
             only = pools[0] if len(pools) == 1 else None
             # A queue of its own lets short tasks be pipelined. In a cluster, more bundles may be on their way.
-            if isinstance(only, LocalPool) and not (self.abroad and _may_choose(strategy)):
+            if isinstance(only, LocalPool) and not (self.remote_nodes and _may_choose(strategy)):
                 return dispatcher.queue(call, only.scheduler)
-        self._lobby.add(call, spec.shape, spec.options.priority)
+        self._pending.add(call, spec.needs, spec.options.priority)
         return self.engage()
 
     def _pools(self, spec: CallSpec, *, refusing: bool = False) -> list[Pool] | None:
@@ -116,10 +116,10 @@ class Placer:
             if not (state := self.groups.state(group.id)) or group.id in self.groups.ended:
                 return [] if state is None or group.id in self.groups.ended else None
             indexes = range(len(group.bundles)) if index < 0 else [index]
-            keys = [(group.id, index) for index in indexes if spec.shape.within(group.bundles[index])]
+            keys = [(group.id, index) for index in indexes if spec.needs.within(group.bundles[index])]
             found = [site.pools[key] for site in sites for key in keys if key in site.pools]
             return found if found or not keys else None
-        fitting = {s.id: pool for s in sites if (pool := s.pools.get(None)) and spec.shape.within(pool.size)}
+        fitting = {s.id: pool for s in sites if (pool := s.pools.get(None)) and spec.needs.within(pool.size)}
         if isinstance(strategy, OnNode):
             if strategy.node_id in fitting:
                 return [fitting[strategy.node_id]]
@@ -134,49 +134,51 @@ class Placer:
             self.groups.reserve_pending()
 
     def after_picks(self) -> None:
-        lanes = list(self._lobby.lanes.values())
-        if self.abroad and self._own.lanes:
+        queues = list(self._pending.queues.values())
+        if self.remote_nodes and self._own.queues:
             # What runs on the loop or a thread shares this process's globals, so it stays.
-            lanes += [lane for lane in self._own.lanes.values() if lane.shape.in_worker and not _strategy_of(lane)]
-        if lanes:
+            queues += [
+                queue for queue in self._own.queues.values() if queue.needs.in_worker and not _strategy_of(queue)
+            ]
+        if queues:
             searching = self.is_searching()
-            for lane in sorted(lanes, key=ReadyQueue.order) if len(lanes) > 1 else lanes:
-                if lane.size:
-                    self._serve(lane, searching)
-        if self.abroad:
-            self.abroad.report()
-        if not self._ticker and (self._lobby.lanes or self.groups.pending or self.here.closing):
+            for queue in sorted(queues, key=ReadyQueue.order) if len(queues) > 1 else queues:
+                if queue.size:
+                    self._serve(queue, searching)
+        if self.remote_nodes:
+            self.remote_nodes.report()
+        if not self._ticker and (self._pending.queues or self.groups.pending or self.here.closing):
             self._ticker = self.node.loop.call_later(TICK, self._tick)
 
-    def _serve(self, lane: ReadyQueue, searching: bool) -> None:
-        spec = lane.top().spec
+    def _serve(self, queue: ReadyQueue, searching: bool) -> None:
+        spec = queue.top().spec
         if (pools := self._pools(spec)) == []:
-            return self._strand(lane, spec)
-        self._stranded.pop(lane, None)
-        if not pools or (searching and (lane.shape.for_life or spec.strategy == "SPREAD")):
+            return self._strand(queue, spec)
+        self._stranded.pop(queue, None)
+        if not pools or (searching and (queue.needs.for_life or spec.strategy == "SPREAD")):
             return None
         ways = len(pools)
-        if lane.scheduler is self._own:
+        if queue.scheduler is self._own:
             pools = [pool for pool in pools if not isinstance(pool, LocalPool)]
         if len(pools) > 1:
             pools.sort(key=attrgetter("used_at"))
         for eagerness in (IDLE,) if searching else (IDLE, LENT):
             willing = pools
-            while willing and lane.size:
-                willing = [pool for pool in willing if lane.size and self._offer(pool, lane, 1, eagerness)]
-        share = -(-lane.size // ways)
+            while willing and queue.size:
+                willing = [pool for pool in willing if queue.size and self._offer(pool, queue, 1, eagerness)]
+        share = -(-queue.size // ways)
         for pool in pools:
-            if lane.size:
-                self._offer(pool, lane, min(share, lane.size), AHEAD)
+            if queue.size:
+                self._offer(pool, queue, min(share, queue.size), AHEAD)
         return None
 
-    def _offer(self, pool: Pool, lane: ReadyQueue, most: int, eagerness: int) -> bool:
-        if taken := pool.offer(lane, most, eagerness):
+    def _offer(self, pool: Pool, queue: ReadyQueue, most: int, eagerness: int) -> bool:
+        if taken := pool.offer(queue, most, eagerness):
             pool.used_at, self._still_for = next(self._turns), 0.0
         return taken
 
-    def _strand(self, lane: ReadyQueue, spec: CallSpec) -> None:
-        strategy, since = spec.strategy, self._stranded.setdefault(lane, time.monotonic())
+    def _strand(self, queue: ReadyQueue, spec: CallSpec) -> None:
+        strategy, since = spec.strategy, self._stranded.setdefault(queue, time.monotonic())
         group = strategy.group if isinstance(strategy, InGroup) else None
         if group and self.groups.state(group.id) and group.id not in self.groups.ended:
             bundles = group.bundles if (index := spec.strategy.bundle) < 0 else [group.bundles[index]]
@@ -188,32 +190,32 @@ class Placer:
             why = self.groups.trouble(group) if group else self.what_exists()
         else:
             return
-        del self._stranded[lane]
+        del self._stranded[queue]
         where = f" on the node {strategy.node_id}" if isinstance(strategy, OnNode) and not strategy.soft else ""
-        asked, failures = describe_amounts(spec.shape.amounts()), dict[str, Failure]()
-        for call in lane.scheduler.take(lane, lane.size):
+        asked, failures = describe_amounts(spec.needs.amounts()), dict[str, Failure]()
+        for call in queue.scheduler.take(queue, queue.size):
             if (label := call.spec.label) not in failures:  # One for all, so that it is logged once at most.
                 error = UnschedulableError(f"{label} asks for {asked}{where}, but {why}")
                 failures[label] = Failure.of(error, label=label)
             self.node.calls.finish(call, failures[label])
 
     def what_exists(self) -> str:
-        if not self.abroad:
+        if not self.remote_nodes:
             return f"this node has {describe_amounts(self._own.totals())}, and is the only one ({self.here.id})"
         facts = [
             f"the node {site.id} {site.refusal or 'has ' + describe_amounts(site.pools[None].size.amounts())}"
             for site in self.sites()
             if None in site.pools
         ]
-        facts += self.abroad.absent.values()
+        facts += self.remote_nodes.absent.values()
         return "; ".join(facts[:10]) or "no node of the cluster is alive; run `actorflow start`"
 
     def _tick(self) -> None:
         self._ticker = None
-        self._stranded = {lane: since for lane, since in self._stranded.items() if lane.size}
+        self._stranded = {queue: since for queue, since in self._stranded.items() if queue.size}
         self.node.dispatcher.wake()
         pools = [pool for site in self.sites() for pool in site.pools.values()]
-        waiting = [lane.top().spec.label for lane in self._lobby.lanes.values()]
+        waiting = [queue.top().spec.label for queue in self._pending.queues.values()]
         waiting += [group.spec.label for group in self.groups.pending.values()]
         still = waiting and not self.is_searching() and not any(pool.room().running for pool in pools)
         before, self._still_for = self._still_for, self._still_for + TICK if still else 0.0
@@ -229,8 +231,8 @@ class Placer:
             self._ticker.cancel()
 
 
-def _strategy_of(lane: ReadyQueue) -> Any:
-    return lane.top().spec.strategy
+def _strategy_of(queue: ReadyQueue) -> Any:
+    return queue.top().spec.strategy
 
 
 def _may_choose(strategy: Any) -> bool:

@@ -24,7 +24,7 @@ class Pool(Protocol):
 
     def room(self) -> Capacity: ...
 
-    def offer(self, lane: ReadyQueue, most: int, eagerness: int) -> bool:
+    def offer(self, queue: ReadyQueue, most: int, eagerness: int) -> bool:
         """Take up to `most` calls from the top of a lane, and say whether it took any."""
 
 
@@ -66,19 +66,19 @@ class _NoClaims:
 class LocalPool:
     used_at = 0
 
-    def __init__(self, node: LocalNode, scheduler: Scheduler, grant: Allocation | None = None) -> None:
-        self._node, self.scheduler, self.grant = node, scheduler, grant
-        self.size = grant.shape if grant else scheduler.size()
+    def __init__(self, node: LocalNode, scheduler: Scheduler, allocation: Allocation | None = None) -> None:
+        self._node, self.scheduler, self.allocation = node, scheduler, allocation
+        self.size = allocation.needs if allocation else scheduler.size()
 
     def room(self) -> Capacity:
         return Capacity(self.scheduler.load())
 
-    def offer(self, lane: ReadyQueue, most: int, eagerness: int) -> bool:
-        if eagerness == AHEAD or (eagerness == IDLE and not self.room().fits(lane.shape, lane.depth, borrow=False)):
+    def offer(self, queue: ReadyQueue, most: int, eagerness: int) -> bool:
+        if eagerness == AHEAD or (eagerness == IDLE and not self.room().fits(queue.needs, queue.depth, borrow=False)):
             return False
-        if grant := self.scheduler.try_grant(lane.shape, lane.depth):
-            self._node.dispatcher.start(lane.scheduler.take(lane, 1)[0], grant)
-        return grant is not None
+        if allocation := self.scheduler.try_allocate(queue.needs, queue.depth):
+            self._node.dispatcher.start(queue.scheduler.take(queue, 1)[0], allocation)
+        return allocation is not None
 
 
 class LocalNodeView:
@@ -94,18 +94,18 @@ class LocalNodeView:
     def reserve(
         self, group: str, bundles: Mapping[int, ResourceRequest], depth: int, done: Callable[[bool], None]
     ) -> None:
-        grants: dict[int, Allocation] = {}
-        for index, shape in bundles.items():
-            if (group, index) in self.pools or not (grant := self._scheduler.try_grant(shape, depth)):
-                for grant in grants.values():
-                    self._scheduler.release(grant)
+        allocations: dict[int, Allocation] = {}
+        for index, needs in bundles.items():
+            if (group, index) in self.pools or not (allocation := self._scheduler.try_allocate(needs, depth)):
+                for allocation in allocations.values():
+                    self._scheduler.release(allocation)
                 return done(False)
-            grants[index] = grant
-        for index, grant in grants.items():
-            shape = grant.shape
-            inner = Scheduler(shape.cpu, grant.gpus, dict(shape.other), self._scheduler.max_workers, _NoClaims())
-            inner.free_gpus = dict.fromkeys(grant.gpus, min(shape.gpu, UNIT))
-            self.pools[group, index] = LocalPool(self._node, inner, grant)
+            allocations[index] = allocation
+        for index, allocation in allocations.items():
+            needs = allocation.needs
+            inner = Scheduler(needs.cpu, allocation.gpus, dict(needs.other), self._scheduler.max_workers, _NoClaims())
+            inner.free_gpus = dict.fromkeys(allocation.gpus, min(needs.gpu, UNIT))
+            self.pools[group, index] = LocalPool(self._node, inner, allocation)
             self._node.dispatcher.schedulers.append(inner)
         self._node.dispatcher.wake()
         return done(True)
@@ -116,24 +116,24 @@ class LocalNodeView:
         schedulers = {pool.scheduler for pool in pools}
         self.closing += pools
         for actor in list(node.actors) if pools else ():
-            if actor.grant and actor.grant.scheduler in schedulers:
+            if actor.allocation and actor.allocation.scheduler in schedulers:
                 actor.crash("lost its bundle of a placement group", 0)
         for call in list(node.calls.live) if pools else ():
-            if call.lane and call.lane.scheduler in schedulers:
-                call.lane.scheduler.remove(call)
+            if call.ready_queue and call.ready_queue.scheduler in schedulers:
+                call.ready_queue.scheduler.remove(call)
                 node.place(call)
-            elif call.host and call.grant and call.grant.scheduler in schedulers and not call.verdict:
+            elif call.backend and call.allocation and call.allocation.scheduler in schedulers and not call.verdict:
                 error = WorkerCrashedError(f"{call.spec.label} lost its bundle of a placement group")
                 call.verdict = Failure.of(error, Failure.CRASH, call.spec.label)
-                call.host.interrupt(call, True)
+                call.backend.interrupt(call, True)
         node.dispatcher.wake()
 
     def tidy(self) -> None:
         """A released bundle's resources come back once all that ran in it has stopped."""
-        for pool in [pool for pool in self.closing if not pool.scheduler.grants]:
+        for pool in [pool for pool in self.closing if not pool.scheduler.allocations]:
             self.closing.remove(pool)
             self._node.dispatcher.schedulers.remove(pool.scheduler)
-            self._node.dispatcher.release(pool.grant)
+            self._node.dispatcher.release(pool.allocation)
 
     def end_group(self, group: str, why: str) -> None:
         self._node.placer.groups.end_here(group, why)

@@ -27,33 +27,33 @@ class Capacity:
     def available(self) -> dict[str, float]:
         return ResourceRequest(max(self.cpu, 0), sum(self._gpus), tuple(self._other.items())).amounts()
 
-    def fits(self, shape: ResourceRequest, depth: int, *, borrow: bool = True) -> bool:
+    def fits(self, needs: ResourceRequest, depth: int, *, borrow: bool = True) -> bool:
         """Without `borrow`, the CPUs of blocked jobs count as taken."""
-        if shape.cpu:
+        if needs.cpu:
             unclaimed = self.size.cpu - self._cpu_at.get(depth, 0)
-            if shape.cpu > min(self.cpu if borrow else self.cpu - self.lent, unclaimed):
+            if needs.cpu > min(self.cpu if borrow else self.cpu - self.lent, unclaimed):
                 return False
-        if shape.in_worker and not shape.for_life and self._workers_at.get(depth, 0) >= self._max_workers:
+        if needs.in_worker and not needs.for_life and self._workers_at.get(depth, 0) >= self._max_workers:
             return False
-        if shape.gpu and self._devices(shape) is None:
+        if needs.gpu and self._devices(needs) is None:
             return False
-        return not shape.other or all(units <= self._other.get(name, 0) for name, units in shape.other)
+        return not needs.other or all(units <= self._other.get(name, 0) for name, units in needs.other)
 
-    def _devices(self, shape: ResourceRequest) -> list[int] | None:
-        each, count = min(shape.gpu, UNIT), -(-shape.gpu // UNIT)
+    def _devices(self, needs: ResourceRequest) -> list[int] | None:
+        each, count = min(needs.gpu, UNIT), -(-needs.gpu // UNIT)
         found = sorted((free, place) for place, free in enumerate(self._gpus) if free >= each)[:count]
         return [place for _, place in found] if len(found) == count else None
 
-    def take(self, shape: ResourceRequest, depth: int, count: int = 1) -> None:
-        self.cpu -= shape.cpu * count
-        self._cpu_at[depth] = self._cpu_at.get(depth, 0) + shape.cpu * count
-        if shape.in_worker and not shape.for_life:
+    def take(self, needs: ResourceRequest, depth: int, count: int = 1) -> None:
+        self.cpu -= needs.cpu * count
+        self._cpu_at[depth] = self._cpu_at.get(depth, 0) + needs.cpu * count
+        if needs.in_worker and not needs.for_life:
             self._workers_at[depth] = self._workers_at.get(depth, 0) + count
-        for name, units in shape.other:
+        for name, units in needs.other:
             self._other[name] = self._other.get(name, 0) - units * count
-        for _ in range(count if shape.gpu else 0):
-            for place in self._devices(shape) or ():
-                self._gpus[place] -= min(shape.gpu, UNIT)
+        for _ in range(count if needs.gpu else 0):
+            for place in self._devices(needs) or ():
+                self._gpus[place] -= min(needs.gpu, UNIT)
 
 
 def lay_out(
@@ -83,8 +83,8 @@ def _fill(
     counts, layout = Counter(holders), {}
     sign = -1 if strategy == "PACK" else 1
 
-    def fitting(shape: ResourceRequest) -> list[Any]:
-        return [site for site, room in rooms.items() if room.fits(shape, depth)]
+    def fitting(needs: ResourceRequest) -> list[Any]:
+        return [site for site, room in rooms.items() if room.fits(needs, depth)]
 
     # The choosiest first, so that a bundle that could go anywhere does not take the only place of another.
     for index in sorted(bundles, key=lambda index: (len(fitting(bundles[index])), -bundles[index].cpu)):

@@ -29,7 +29,7 @@ def note_wait(node: LocalNode, request: Call, wait: Wait | None, on_a_loop: bool
     if (call.actor or call).spec.options.is_async and not on_a_loop:
         return None  # Only a thread that it started is blocked.
     check_wait(node, call, wait)
-    return node.placer.abroad.tell_of_wait(call, wait) if node.placer.abroad else None
+    return node.placer.remote_nodes.tell_of_wait(call, wait) if node.placer.remote_nodes else None
 
 
 def check_wait(node: LocalNode, call: Call, wait: Wait | None) -> None:

@@ -48,7 +48,7 @@ class ResourceRequest(NamedTuple):
 class Schedulable(Protocol):
     depth: int
     rank: int
-    lane: ReadyQueue | None
+    ready_queue: ReadyQueue | None
 
 
 class DeviceLocks(Protocol):
@@ -62,13 +62,13 @@ class DeviceLocks(Protocol):
 class ReadyQueue:
     """The waiting jobs of one shape and depth. A job that has left is skipped when it comes to the top."""
 
-    def __init__(self, scheduler: Scheduler, shape: ResourceRequest, depth: int) -> None:
-        self.scheduler, self.shape, self.depth = scheduler, shape, depth
+    def __init__(self, scheduler: Scheduler, needs: ResourceRequest, depth: int) -> None:
+        self.scheduler, self.needs, self.depth = scheduler, needs, depth
         self.heap: list[tuple[int, Any]] = []
         self.size = 0
 
     def top(self) -> Any:
-        while self.heap[0][1].lane is not self:
+        while self.heap[0][1].ready_queue is not self:
             heappop(self.heap)
         return self.heap[0][1]
 
@@ -86,20 +86,20 @@ class Allocation:
     counted = True  # Against jobs at its depth.
     released = False
 
-    def __init__(self, scheduler: Scheduler, shape: ResourceRequest, depth: int) -> None:
-        self.scheduler, self.shape, self.depth, self.cpu = scheduler, shape, depth, shape.cpu
+    def __init__(self, scheduler: Scheduler, needs: ResourceRequest, depth: int) -> None:
+        self.scheduler, self.needs, self.depth, self.cpu = scheduler, needs, depth, needs.cpu
 
 
 class Scheduler:
     def __init__(
-        self, cpus: int, gpus: Iterable[str], other: Mapping[str, int], max_workers: int, claims: DeviceLocks
+        self, cpus: int, gpus: Iterable[str], other: Mapping[str, int], max_workers: int, device_locks: DeviceLocks
     ) -> None:
         self.cpus = self.share = cpus  # The share is lower while other nodes of the machine need CPUs too.
-        self.max_workers, self.claims = max_workers, claims
+        self.max_workers, self.device_locks = max_workers, device_locks
         self.free_gpus = dict.fromkeys(gpus, UNIT)
         self.other, self.free_other = dict(other), dict(other)
-        self.used = self.used_for_life = self.running = self.grants = 0
-        self.lanes: dict[tuple[ResourceRequest, int], ReadyQueue] = {}
+        self.used = self.used_for_life = self.running = self.allocations = 0
+        self.queues: dict[tuple[ResourceRequest, int], ReadyQueue] = {}
         self.lenders: set[Allocation] = set()
         self.events = 0  # Rises whenever anything starts, ends or blocks.
         self._cpu_at: Counter[int] = Counter()
@@ -118,7 +118,7 @@ class Scheduler:
         return (
             (self.cpus, len(self.free_gpus) * UNIT, tuple(self.other.items())),
             0 if self.resuming else limit - self.used,
-            sum([grant.cpu for grant in self.lenders]),
+            sum([allocation.cpu for allocation in self.lenders]),
             dict(self._cpu_at),
             self.max_workers,
             dict(self._workers_at),
@@ -132,177 +132,185 @@ class Scheduler:
             self.cpus - self.used, sum(self.free_gpus.values()), tuple(self.free_other.items())
         ).amounts()
 
-    def could_ever_fit(self, shape: ResourceRequest) -> bool:
+    def could_ever_fit(self, needs: ResourceRequest) -> bool:
         return (
-            shape.cpu <= self.cpus
-            and shape.gpu <= len(self.free_gpus) * UNIT
-            and all(units <= self.other.get(name, 0) for name, units in shape.other)
+            needs.cpu <= self.cpus
+            and needs.gpu <= len(self.free_gpus) * UNIT
+            and all(units <= self.other.get(name, 0) for name, units in needs.other)
         )
 
-    def add(self, job: Schedulable, shape: ResourceRequest, priority: int = 0) -> None:
+    def add(self, job: Schedulable, needs: ResourceRequest, priority: int = 0) -> None:
         """Queue a job. One that was queued before gets its old place back."""
-        lane = self.lanes.get((shape, job.depth))
-        if lane is None:
-            lane = self.lanes[shape, job.depth] = ReadyQueue(self, shape, job.depth)
+        queue = self.queues.get((needs, job.depth))
+        if queue is None:
+            queue = self.queues[needs, job.depth] = ReadyQueue(self, needs, job.depth)
         rank = job.rank = job.rank or next(_arrivals) - (priority << _PRIORITY_SHIFT)
-        job.lane = lane
-        lane.size += 1
-        heappush(lane.heap, (rank, job))
+        job.ready_queue = queue
+        queue.size += 1
+        heappush(queue.heap, (rank, job))
 
     def remove(self, job: Schedulable) -> None:
-        lane, job.lane = job.lane, None
-        if lane:
-            lane.size -= 1
-            if not lane.size:
-                del self.lanes[lane.shape, lane.depth]
+        queue, job.ready_queue = job.ready_queue, None
+        if queue:
+            queue.size -= 1
+            if not queue.size:
+                del self.queues[queue.needs, queue.depth]
 
     def deepen(self, job: Schedulable, depth: int) -> None:
         """Make a job that a blocked one waits for count as its child."""
         if job.depth < depth:
-            lane, job.depth = job.lane, depth
-            if lane:
-                lane.scheduler.remove(job)
-                lane.scheduler.add(job, lane.shape)
+            queue, job.depth = job.ready_queue, depth
+            if queue:
+                queue.scheduler.remove(job)
+                queue.scheduler.add(job, queue.needs)
 
     def pick(self) -> tuple[Any, Allocation] | None:
         """The next job to start, with its resources."""
-        for lane in sorted(self.lanes.values(), key=ReadyQueue.order) if len(self.lanes) > 1 else self.lanes.values():
-            if self.fits(lane.shape, lane.depth) and (grant := self._grant(lane.shape, lane.depth)):
-                return self.take(lane, 1)[0], grant
+        for queue in (
+            sorted(self.queues.values(), key=ReadyQueue.order) if len(self.queues) > 1 else self.queues.values()
+        ):
+            if self.fits(queue.needs, queue.depth) and (allocation := self._allocate(queue.needs, queue.depth)):
+                return self.take(queue, 1)[0], allocation
         return None
 
-    def try_grant(self, shape: ResourceRequest, depth: int) -> Allocation | None:
+    def try_allocate(self, needs: ResourceRequest, depth: int) -> Allocation | None:
         """Resources for something that waits elsewhere."""
-        return self._grant(shape, depth) if self.fits(shape, depth) else None
+        return self._allocate(needs, depth) if self.fits(needs, depth) else None
 
-    def more(self, grant: Allocation, most: int) -> list[Any]:
+    def more(self, allocation: Allocation, most: int) -> list[Any]:
         """Further jobs to run on a grant, unless its resources would serve better elsewhere."""
-        lane = self.lanes.get((grant.shape, grant.depth))
-        if not lane or self.resuming or grant.lent or grant.cpu < grant.shape.cpu or self.used > self.share:
+        queue = self.queues.get((allocation.needs, allocation.depth))
+        if (
+            not queue
+            or self.resuming
+            or allocation.lent
+            or allocation.cpu < allocation.needs.cpu
+            or self.used > self.share
+        ):
             return []
-        if len(self.lanes) > 1:
-            order = lane.order()
-            for other in self.lanes.values():
-                if other.order() < order and other.shape.cpu <= self.share - self.used_for_life:
+        if len(self.queues) > 1:
+            order = queue.order()
+            for other in self.queues.values():
+                if other.order() < order and other.needs.cpu <= self.share - self.used_for_life:
                     return []
         self.events += 1
-        return self.take(lane, min(most, (lane.size + 1) // 2))  # Half is left for the other workers.
+        return self.take(queue, min(most, (queue.size + 1) // 2))  # Half is left for the other workers.
 
-    def take(self, lane: ReadyQueue, count: int) -> list[Any]:
+    def take(self, queue: ReadyQueue, count: int) -> list[Any]:
         jobs: list[Any] = []
-        heap = lane.heap
+        heap = queue.heap
         while len(jobs) < count:
             job = heappop(heap)[1]
-            if job.lane is lane:
-                job.lane = None
+            if job.ready_queue is queue:
+                job.ready_queue = None
                 jobs.append(job)
-        lane.size -= count
-        if not lane.size:
-            del self.lanes[lane.shape, lane.depth]
+        queue.size -= count
+        if not queue.size:
+            del self.queues[queue.needs, queue.depth]
         return jobs
 
-    def fits(self, shape: ResourceRequest, depth: int) -> bool:
-        if shape.cpu and (self.resuming or not self._has_cpu(shape.cpu) or self._is_full(shape, depth)):
+    def fits(self, needs: ResourceRequest, depth: int) -> bool:
+        if needs.cpu and (self.resuming or not self._has_cpu(needs.cpu) or self._is_full(needs, depth)):
             return False
-        if self.is_capped(shape, depth):
+        if self.is_capped(needs, depth):
             return False
-        return not shape.other or all(units <= self.free_other[name] for name, units in shape.other)
+        return not needs.other or all(units <= self.free_other[name] for name, units in needs.other)
 
     def _has_cpu(self, cpu: int) -> bool:
         # Whatever the share, a node may run one job, or it could wait for ever on the other nodes.
         return self.used + cpu <= (self.cpus if self.used == self.used_for_life else self.share)
 
-    def _is_full(self, shape: ResourceRequest, depth: int) -> bool:
-        return self._cpu_at[depth] + shape.cpu > self.cpus
+    def _is_full(self, needs: ResourceRequest, depth: int) -> bool:
+        return self._cpu_at[depth] + needs.cpu > self.cpus
 
-    def is_capped(self, shape: ResourceRequest, depth: int) -> bool:
-        return shape.in_worker and not shape.for_life and self._workers_at[depth] >= self.max_workers
+    def is_capped(self, needs: ResourceRequest, depth: int) -> bool:
+        return needs.in_worker and not needs.for_life and self._workers_at[depth] >= self.max_workers
 
-    def _grant(self, shape: ResourceRequest, depth: int) -> Allocation | None:
-        grant = Allocation(self, shape, depth)
-        if (shape.gpu or shape.other) and not self._take_devices(grant):
+    def _allocate(self, needs: ResourceRequest, depth: int) -> Allocation | None:
+        allocation = Allocation(self, needs, depth)
+        if (needs.gpu or needs.other) and not self._take_devices(allocation):
             return None
-        self.grants += 1
-        self._cpu_at[depth] += shape.cpu
-        self._workers_at[depth] += shape.in_worker and not shape.for_life
-        self._run(grant, 1)
-        return grant
+        self.allocations += 1
+        self._cpu_at[depth] += needs.cpu
+        self._workers_at[depth] += needs.in_worker and not needs.for_life
+        self._run(allocation, 1)
+        return allocation
 
-    def _take_devices(self, grant: Allocation) -> bool:
-        shape, gpus = grant.shape, list[str]()
-        each, count = min(shape.gpu, UNIT), -(-shape.gpu // UNIT)
+    def _take_devices(self, allocation: Allocation) -> bool:
+        needs, gpus = allocation.needs, list[str]()
+        each, count = min(needs.gpu, UNIT), -(-needs.gpu // UNIT)
         # The fullest device that fits, so that fractions leave whole devices free.
         for name in sorted(self.free_gpus, key=self.free_gpus.__getitem__):
-            if len(gpus) < count and self.free_gpus[name] >= each and self.claims.take(f"GPU-{name}"):
+            if len(gpus) < count and self.free_gpus[name] >= each and self.device_locks.take(f"GPU-{name}"):
                 gpus.append(name)
-        granted = len(gpus) == count and all(self.claims.take(name) for name, _ in shape.other)
-        grant.gpus = gpus
-        self._change_devices(grant, -1 if granted else 0)
+        granted = len(gpus) == count and all(self.device_locks.take(name) for name, _ in needs.other)
+        allocation.gpus = gpus
+        self._change_devices(allocation, -1 if granted else 0)
         return granted
 
-    def _change_devices(self, grant: Allocation, sign: int) -> None:
-        for name in grant.gpus:
-            self.free_gpus[name] += sign * min(grant.shape.gpu, UNIT)
+    def _change_devices(self, allocation: Allocation, sign: int) -> None:
+        for name in allocation.gpus:
+            self.free_gpus[name] += sign * min(allocation.needs.gpu, UNIT)
             if self.free_gpus[name] == UNIT:
-                self.claims.drop(f"GPU-{name}")
-        for name, units in grant.shape.other:
+                self.device_locks.drop(f"GPU-{name}")
+        for name, units in allocation.needs.other:
             self.free_other[name] += sign * units
             if self.free_other[name] == self.other[name]:
-                self.claims.drop(name)
+                self.device_locks.drop(name)
 
-    def _run(self, grant: Allocation, sign: int) -> None:
+    def _run(self, allocation: Allocation, sign: int) -> None:
         self.events += 1
-        self.used += sign * grant.cpu
-        if grant.shape.for_life:
-            self.used_for_life += sign * grant.cpu
+        self.used += sign * allocation.cpu
+        if allocation.needs.for_life:
+            self.used_for_life += sign * allocation.cpu
         else:
             self.running += sign
 
-    def _count(self, grant: Allocation, counted: bool) -> None:
-        self._cpu_at[grant.depth] += (counted - grant.counted) * grant.cpu
-        grant.counted = counted
+    def _count(self, allocation: Allocation, counted: bool) -> None:
+        self._cpu_at[allocation.depth] += (counted - allocation.counted) * allocation.cpu
+        allocation.counted = counted
 
-    def release(self, grant: Allocation) -> None:
-        shape, grant.released = grant.shape, True
-        self.grants -= 1
-        if grant.lent:
-            self.lenders.discard(grant)
+    def release(self, allocation: Allocation) -> None:
+        needs, allocation.released = allocation.needs, True
+        self.allocations -= 1
+        if allocation.lent:
+            self.lenders.discard(allocation)
         else:
-            self._run(grant, -1)
-        self._count(grant, False)
-        self._workers_at[grant.depth] -= shape.in_worker and not shape.for_life
-        if shape.gpu or shape.other:
-            self._change_devices(grant, 1)
+            self._run(allocation, -1)
+        self._count(allocation, False)
+        self._workers_at[allocation.depth] -= needs.in_worker and not needs.for_life
+        if needs.gpu or needs.other:
+            self._change_devices(allocation, 1)
 
-    def block(self, grant: Allocation, freely: bool = False) -> None:
+    def block(self, allocation: Allocation, freely: bool = False) -> None:
         """The job waits. It lends its CPU to deeper jobs or, if `freely`, to any."""
-        grant.waits += 1
-        if not grant.lent and not grant.released:
-            grant.lent = True
-            self.lenders.add(grant)
-            self._run(grant, -1)
-            self._count(grant, not freely)
+        allocation.waits += 1
+        if not allocation.lent and not allocation.released:
+            allocation.lent = True
+            self.lenders.add(allocation)
+            self._run(allocation, -1)
+            self._count(allocation, not freely)
 
-    def unblock(self, grant: Allocation, go_on: Callable[[], object]) -> None:
+    def unblock(self, allocation: Allocation, go_on: Callable[[], object]) -> None:
         """The job's wait is over. `resume` will call `go_on` when it has its CPU again."""
-        grant.waits -= 1
-        self.resuming.append((grant, go_on))
+        allocation.waits -= 1
+        self.resuming.append((allocation, go_on))
 
     def resume(self) -> None:
         for _ in range(len(self.resuming)):
-            grant, go_on = self.resuming.popleft()
+            allocation, go_on = self.resuming.popleft()
             # While another of its threads or coroutines still waits, taking the CPU back could starve that one.
-            if grant.lent and not grant.released and not grant.waits:
-                if self.used_for_life + grant.cpu > self.cpus:
-                    self._count(grant, False)
-                    grant.cpu = 0
-                elif not self._has_cpu(grant.cpu):
-                    self.resuming.append((grant, go_on))
+            if allocation.lent and not allocation.released and not allocation.waits:
+                if self.used_for_life + allocation.cpu > self.cpus:
+                    self._count(allocation, False)
+                    allocation.cpu = 0
+                elif not self._has_cpu(allocation.cpu):
+                    self.resuming.append((allocation, go_on))
                     continue
-                grant.lent = False
-                self.lenders.discard(grant)
-                self._count(grant, True)
-                self._run(grant, 1)
+                allocation.lent = False
+                self.lenders.discard(allocation)
+                self._count(allocation, True)
+                self._run(allocation, 1)
             go_on()
 
     def quiet_for(self, now: float) -> float:
@@ -313,5 +321,5 @@ class Scheduler:
 
     def tick(self, now: float) -> None:
         if self.quiet_for(now) >= (PATIENCE_WHILE_BUSY if self.running else PATIENCE):
-            for grant in self.lenders:
-                self._count(grant, False)
+            for allocation in self.lenders:
+                self._count(allocation, False)

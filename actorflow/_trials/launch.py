@@ -15,12 +15,12 @@ from actorflow._model.objects import NONE, Finalizer, ObjectRef
 from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._store.records import ACTIVE, PINNED_ROUTE, Finish, RunRow
-from actorflow._trials import conduct, ledger
+from actorflow._trials import driver, events
 from actorflow._trials.checkpoint import write_atomically
-from actorflow._trials.conduct import Conductor, Job
 from actorflow._trials.config import RunConfig
+from actorflow._trials.driver import Conductor, Job
 from actorflow._trials.progress import Progress
-from actorflow._trials.record import TUNE, Record
+from actorflow._trials.state import TUNE, ExperimentState
 from actorflow.exceptions import (
     ActorflowError,
     GetTimeoutError,
@@ -91,7 +91,7 @@ async def _once_settled(node: LocalNode, workflow_id: str) -> RunRow | None:
 
 async def _begin(node: LocalNode, workflow_id: str, life: str, job: Job, copy: bytes | None) -> ObjectRef[None]:
     """An attached run is aborted when nobody holds the ref any more, as when `fit` was called by a worker that died."""
-    runs, definition = await load_runs(node), conduct.search if job.kind == TUNE else conduct.training
+    runs, definition = await load_runs(node), driver.search if job.kind == TUNE else driver.training
     options = definition.options(workflow_id=workflow_id, metadata={"name": job.name, "path": job.path})
     request = options._request((life, copy), {})
     if not copy:
@@ -100,18 +100,18 @@ async def _begin(node: LocalNode, workflow_id: str, life: str, job: Job, copy: b
     if row and row.status in ACTIVE:
         return held  # A detached run that is still going is only followed.
     if not copy:
-        conduct.attached[life] = Conductor(job, life)
-        held._keep = Finalizer(node.post, lambda: _abort(life, ledger.LOST))
+        driver.attached[life] = Conductor(job, life)
+        held._keep = Finalizer(node.post, lambda: _abort(life, events.LOST))
     try:
         await (runs.start_over(row, request) if row else runs.begin(request))
     except WorkflowStillActiveError:
-        conduct.attached.pop(life, None)
+        driver.attached.pop(life, None)
         raise
     return held
 
 
 def _abort(life: str, reason: str) -> None:
-    if conductor := conduct.attached.pop(life, None):
+    if conductor := driver.attached.pop(life, None):
         conductor.abort(reason)
 
 
@@ -123,7 +123,7 @@ async def _wait(node: LocalNode, workflow_id: str, timeout: float) -> Finish | N
 
 async def _leave(node: LocalNode, workflow_id: str, life: str, reason: str) -> None:
     """Bounded, because the store may be what failed."""
-    if life in conduct.attached:
+    if life in driver.attached:
         _abort(life, reason)
         runs = await load_runs(node)
         with suppress(ActorflowError, TimeoutError):
@@ -131,8 +131,8 @@ async def _leave(node: LocalNode, workflow_id: str, life: str, reason: str) -> N
                 await runs.finish(workflow_id, None, None)
 
 
-def read(kind: str, path: str, workflow_id: str) -> Record:
-    ledger.catch_up(record := Record(kind, path), ask_node(ledger.read_events, workflow_id, 0))
+def read(kind: str, path: str, workflow_id: str) -> ExperimentState:
+    events.catch_up(record := ExperimentState(kind, path), ask_node(events.read_events, workflow_id, 0))
     return record
 
 
@@ -151,21 +151,23 @@ async def _open_store(node: LocalNode) -> None:
     await (await load_runs(node)).access.open()
 
 
-def fit(job: Job, workflow_id: str) -> tuple[Record, Exception | None]:
+def fit(job: Job, workflow_id: str) -> tuple[ExperimentState, Exception | None]:
     """Run the job to its end. Gives the record, and the error that ended the run if one did."""
     life, config = os.urandom(8).hex(), job.run_config
     copy = encode(job, "what a detached run is given") if config.detach else None
-    record = read(job.kind, job.path, workflow_id) if ask_node(_stored, workflow_id) else Record(job.kind, job.path)
+    record = (
+        read(job.kind, job.path, workflow_id) if ask_node(_stored, workflow_id) else ExperimentState(job.kind, job.path)
+    )
     reason = "its driver stopped waiting for it"
     try:
         _held = ask_node(_begin, workflow_id, life, job, copy)
         with Progress(job.name, record, config.verbose) as progress:
             while True:
                 finish = ask_node(_wait, workflow_id, _LOOK_EVERY)
-                ledger.catch_up(record, ask_node(ledger.read_events, workflow_id, record.offset), progress.hear)
+                events.catch_up(record, ask_node(events.read_events, workflow_id, record.offset), progress.hear)
                 progress.refresh()
                 if finish:
-                    progress.close(ask_node(ledger.find_run, job.kind, workflow_id))
+                    progress.close(ask_node(events.find_run, job.kind, workflow_id))
                     return record, error_from(finish)
     except KeyboardInterrupt:
         reason = "it was interrupted by Ctrl-C"

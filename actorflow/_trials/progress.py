@@ -7,8 +7,8 @@ from collections import deque
 from typing import TYPE_CHECKING, Any, Self
 
 from actorflow._format.errors import printable
-from actorflow._trials.ledger import Overview
-from actorflow._trials.record import PENDING, RUNNING, TERMINATED, TUNE, Event, Record, Trial
+from actorflow._trials.events import Overview
+from actorflow._trials.state import PENDING, RUNNING, TERMINATED, TUNE, Event, ExperimentState, Trial
 from actorflow._trials.tables import of_reports, of_trials, pairs, progress_of
 
 if TYPE_CHECKING:
@@ -18,7 +18,7 @@ _ROWS, _COLUMNS, _TRACEBACKS = 10, 4, 3
 
 
 class Progress:
-    def __init__(self, name: str, record: Record, verbose: int | None) -> None:
+    def __init__(self, name: str, record: ExperimentState, verbose: int | None) -> None:
         self._name, self._record, self._quiet = name, record, verbose == 0
         self._live: Live | None = None
         self._recent: deque[Trial] = deque(maxlen=_ROWS)

@@ -8,7 +8,7 @@ from typing import Any
 
 from actorflow._model import options as opts
 from actorflow._trials.checkpoint import Checkpoint, path_of
-from actorflow._trials.record import ERROR, TERMINATED, Trial, merit
+from actorflow._trials.state import ERROR, TERMINATED, Trial, merit
 from actorflow._trials.values import flat, restored, score
 
 INSTALL = 'pip install "actorflow[tune]"'

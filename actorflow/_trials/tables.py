@@ -7,8 +7,8 @@ from typing import Any
 
 from actorflow._format.errors import printable
 from actorflow._trials.checkpoint import path_of
-from actorflow._trials.ledger import Overview
-from actorflow._trials.record import ERROR, Record, Trial
+from actorflow._trials.events import Overview
+from actorflow._trials.state import ERROR, ExperimentState, Trial
 from actorflow._trials.values import flat
 
 # What a search adds to every report.
@@ -34,7 +34,7 @@ def _cells(values: Mapping[str, Any], names: Iterable[str]) -> list[Any]:
     return [values.get(name, "") for name in names]
 
 
-def of_trials(record: Record, trials: Sequence[Trial], most: int | None = None) -> list[list[str]]:
+def of_trials(record: ExperimentState, trials: Sequence[Trial], most: int | None = None) -> list[list[str]]:
     """The headings, then a row for each trial, with at most `most` parameters and as many metrics."""
     configs = [flat(trial.shown_config) for trial in trials]
     results = [flat(trial.reports[-1][0]) if trial.reports else {} for trial in trials]
@@ -67,7 +67,7 @@ def progress_of(facts: Mapping[str, Any]) -> str:
     return text if best is None else f"{text}, best {brief(facts['metric'])} {brief(best)}"
 
 
-def error_of(run: Overview, record: Record) -> str | None:
+def error_of(run: Overview, record: ExperimentState) -> str | None:
     """The run's own error, or else that of its first failed trial."""
     faults = (
         f"{trial} failed:\n{trial.fault.text}" for trial in record.trials if trial.status == ERROR and trial.fault

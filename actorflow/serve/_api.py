@@ -46,7 +46,7 @@ async def _deploy(spec: AppSpec) -> str:
     secrets = []
     for name, deployment in spec.deployments.items() if hub._namespace == CLUSTER else ():
         if isinstance(code := deployment.code, af.ObjectRef):
-            deployment = deployment._replace(code=await (await load("_keeper")).storable(code, name))
+            deployment = deployment._replace(code=await (await load("_persistence")).storable(code, name))
         spec.deployments[name], taken = deployment.without_secrets()
         secrets += taken
     telling = asyncio.create_task(_tell_of_delays(hub, spec.name))

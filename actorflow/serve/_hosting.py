@@ -22,7 +22,7 @@ from actorflow._model import runtime
 from actorflow._node.names import Found
 from actorflow._node.node import LocalNode
 from actorflow.exceptions import ActorDiedError, ActorflowError, NodeDiedError
-from actorflow.serve._specs import Wanted
+from actorflow.serve._specs import DesiredState
 from actorflow.serve.config import HTTPOptions
 from actorflow.serve.exceptions import ServeError
 
@@ -73,7 +73,7 @@ class Hosting:
         if time.monotonic() > self._seen[1]:
             hub = await self.look_up(CLUSTER, ANNOUNCED)
             if not hub and await self.node.storage.existing():
-                hub = await (await load("_keeper")).await_return(self)
+                hub = await (await load("_persistence")).await_return(self)
             self._seen = hub, (hub and time.monotonic() + _REMEMBERED_FOR) or 0.0
         return self._seen[0]
 
@@ -87,7 +87,7 @@ class Hosting:
             return _handle(found)
         return await self.find() if self.node.settings.joined else None
 
-    async def create(self, wanted: Wanted, namespace: str, save: Any = None) -> Any:
+    async def create(self, wanted: DesiredState, namespace: str, save: Any = None) -> Any:
         kind = (await load("_hub")).ServeController
         lifetime = "detached" if namespace == CLUSTER else None
         hub = kind.options(name=NAME, namespace=namespace, lifetime=lifetime).remote(wanted, save)
@@ -104,12 +104,12 @@ class Hosting:
             if found := self._local():
                 return _handle(found)
             if self.node.settings.joined:
-                return await self.look_up(CLUSTER) or await (await load("_keeper")).launch(self, http)
+                return await self.look_up(CLUSTER) or await (await load("_persistence")).launch(self, http)
             # A script's workflows run under a manager, and reach its deployments from there.
             announce = announce or (self.node.settings.kind.uses_manager and "actorflow.workflow" in sys.modules)
             if not announce or await self.look_up(ANNOUNCED):
-                return await self.create(Wanted(http), self.node.job.id)
-            hub = await self.create(Wanted(http), ANNOUNCED)
+                return await self.create(DesiredState(http), self.node.job.id)
+            hub = await self.create(DesiredState(http), ANNOUNCED)
             await self.node.directory.register((ANNOUNCED, NAME), True)
             return hub
 
@@ -119,7 +119,7 @@ class Hosting:
             shared, found = anywhere or self.node.settings.joined, self._local()
             hub = _handle(found) if found else await self.look_up(CLUSTER, ANNOUNCED) if shared else None
             # The stored state goes first, so that nothing brings the controller back.
-            stored = shared and await self.node.storage.existing() and await (await load("_keeper")).erase()
+            stored = shared and await self.node.storage.existing() and await (await load("_persistence")).erase()
             if hub:
                 with suppress(ActorDiedError, NodeDiedError):
                     await hub.drain.remote()
@@ -145,6 +145,6 @@ class Hosting:
 async def require_hub() -> Any:
     if hub := await Hosting.here().find():
         return hub
-    if await Hosting.here().node.storage.existing() and (why := await (await load("_keeper")).why_absent()):
+    if await Hosting.here().node.storage.existing() and (why := await (await load("_persistence")).why_absent()):
         raise ServeError(why)
     raise ServeError("Serve is not running on this node or on its store; start an application with serve.run")

@@ -15,7 +15,7 @@ from actorflow._format.secrets import Secret, lend
 from actorflow.serve._controller import App
 from actorflow.serve._dispatch import Visit
 from actorflow.serve._front import Front, Route
-from actorflow.serve._specs import AppSpec, Invocation, Outcome, Wanted
+from actorflow.serve._specs import AppSpec, DesiredState, Invocation, Outcome
 from actorflow.serve._supervision import Supervisor
 from actorflow.serve.config import HTTPOptions
 from actorflow.serve.exceptions import DeploymentFailedError, ServeError
@@ -27,7 +27,7 @@ log = logging.getLogger("actorflow.serve")
 
 @af.remote(mode="loop", max_concurrency=2**30)
 class ServeController:
-    def __init__(self, wanted: Wanted, save: Callable[[Wanted], Awaitable[None]] | None) -> None:
+    def __init__(self, wanted: DesiredState, save: Callable[[DesiredState], Awaitable[None]] | None) -> None:
         self._save, self._saving, self._serial = save, asyncio.Lock(), 0
         self._apps: dict[str, App] = {}
         self._awaited: dict[str, AppSpec] = {}
@@ -88,7 +88,7 @@ class ServeController:
             app = self._apps[spec.name] = App(spec, time.time(), self._due.set)
         return app
 
-    def _restore(self, wanted: Wanted) -> None:
+    def _restore(self, wanted: DesiredState) -> None:
         self._serial = wanted.serial
         for app in self._apps.values():
             app.delete()
@@ -102,9 +102,9 @@ class ServeController:
             async with self._saving:
                 self._serial += 1
                 apps = [app.good for app in self._apps.values() if app.good]
-                await asyncio.shield(self._save(Wanted((await self.address())[0], apps, self._serial)))
+                await asyncio.shield(self._save(DesiredState((await self.address())[0], apps, self._serial)))
 
-    async def hold(self, wanted: Wanted) -> None:
+    async def hold(self, wanted: DesiredState) -> None:
         """Catch up with what the store has, and never return: the caller learns of this actor's end."""
         if wanted.serial > self._serial:
             self._restore(wanted)

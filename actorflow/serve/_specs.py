@@ -118,7 +118,7 @@ class AppSpec(NamedTuple):
     deployments: dict[str, DeploymentSpec]
 
 
-class Wanted(NamedTuple):
+class DesiredState(NamedTuple):
     """All that it takes to bring Serve back."""
 
     http: HTTPOptions

@@ -28,7 +28,7 @@ def _look(tx: Tx, node: str, routes: list[str], kinds: list[str]) -> tuple[list[
 
 
 def _awaits_retry(call: Call) -> bool:
-    return call.timer is not None and call.host is None
+    return call.timer is not None and call.backend is None
 
 
 def is_running(call: Call) -> bool:

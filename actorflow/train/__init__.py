@@ -2,9 +2,9 @@
 
 from actorflow._trials.checkpoint import Checkpoint
 from actorflow._trials.config import CheckpointConfig, FailureConfig, RunConfig
-from actorflow._trials.record import RunStatus
 from actorflow._trials.result import Result
 from actorflow._trials.session import get_checkpoint, get_context, report
+from actorflow._trials.state import RunStatus
 from actorflow.train import torch
 from actorflow.train._config import ScalingConfig
 from actorflow.train._group import TrainingFailedError

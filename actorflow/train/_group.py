@@ -13,11 +13,11 @@ import actorflow as af
 from actorflow._model.objects import ObjectRef, value_of
 from actorflow._node.dispatcher import describe_amounts
 from actorflow._system.tasks import back_off
-from actorflow._trials.conduct import Job
 from actorflow._trials.config import task_options
-from actorflow._trials.ledger import Ledger
-from actorflow._trials.record import ERROR, PENDING, TERMINATED, TRAIN, Trial
+from actorflow._trials.driver import Job
+from actorflow._trials.events import EventWriter
 from actorflow._trials.session import ENDED, REPORT, Context, Line
+from actorflow._trials.state import ERROR, PENDING, TERMINATED, TRAIN, Trial
 from actorflow._trials.values import Fault, plain
 from actorflow.exceptions import ActorflowError, NodeDiedError, WorkerCrashedError
 from actorflow.train._config import BackendConfig, ScalingConfig
@@ -51,7 +51,7 @@ class TrainingJob(Job):
     scaling: ScalingConfig
     backend: BackendConfig
 
-    async def run(self, ledger: Ledger, life: str) -> None:
+    async def run(self, ledger: EventWriter, life: str) -> None:
         record = ledger.record
         if not record.trials:
             ledger.add("trial", self.name, plain(self.arguments[0]) if self.arguments else {}, ({}, None))
@@ -71,7 +71,7 @@ class TrainingJob(Job):
         ledger.end_attempt(trial, TERMINATED, None, trial.num_failures)
         ledger.say(ended=True, detail=None)
 
-    async def _attempt(self, ledger: Ledger, trial: Trial) -> tuple[int, Fault] | None:
+    async def _attempt(self, ledger: EventWriter, trial: Trial) -> tuple[int, Fault] | None:
         """Gives the first failure, if there was one."""
         size, resources = self.scaling.num_workers, self.scaling._per_worker()
         room = placement_group([resources] * size, self.scaling.placement_strategy) if resources else None
@@ -100,7 +100,7 @@ class TrainingJob(Job):
 class _Group:
     """One try. Workers meet in rounds: a round is complete when each one that has not returned is waiting in it."""
 
-    def __init__(self, job: TrainingJob, ledger: Ledger, trial: Trial) -> None:
+    def __init__(self, job: TrainingJob, ledger: EventWriter, trial: Trial) -> None:
         self._job, self._ledger, self._trial = job, ledger, trial
         self.line = Line()
         self.calls: dict[int, ObjectRef[None]] = {}

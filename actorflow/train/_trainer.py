@@ -7,12 +7,12 @@ from collections.abc import Callable
 from typing import Any
 
 from actorflow._model import options as opts
-from actorflow._trials import launch, ledger
+from actorflow._trials import events, launch
 from actorflow._trials.config import RunConfig, require
-from actorflow._trials.ledger import Overview
-from actorflow._trials.record import TRAIN
+from actorflow._trials.events import Overview
 from actorflow._trials.result import Result
 from actorflow._trials.session import takes
+from actorflow._trials.state import TRAIN
 from actorflow.train._config import BackendConfig, ScalingConfig
 from actorflow.train._group import TrainingJob
 
@@ -69,9 +69,9 @@ class TrainRunInfo(Overview):
 def list_runs(limit: int | None = None) -> list[TrainRunInfo]:
     """The store's training runs, newest first."""
     limit = None if limit is None else opts.whole(0)("limit", limit)
-    return [TrainRunInfo(**vars(run)) for run in launch.ask_node(ledger.list_runs, TRAIN, limit)]
+    return [TrainRunInfo(**vars(run)) for run in launch.ask_node(events.list_runs, TRAIN, limit)]
 
 
 def get_run(name: str) -> TrainRunInfo:
     """The newest training run with this name. Raises a `LookupError` if there is none."""
-    return TrainRunInfo(**vars(launch.ask_node(ledger.find_run, TRAIN, opts.text("name", name))))
+    return TrainRunInfo(**vars(launch.ask_node(events.find_run, TRAIN, opts.text("name", name))))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from actorflow._trials.checkpoint import Checkpoint
-    from actorflow._trials.record import Trial
+    from actorflow._trials.state import Trial
 
 
 class Stopper:

@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from actorflow._model import options as opts
-from actorflow._trials.record import TERMINATED, Record, Trial, merit
 from actorflow._trials.result import Result, data_frame
+from actorflow._trials.state import TERMINATED, ExperimentState, Trial, merit
 from actorflow._trials.values import flat, score
 from actorflow.exceptions import ActorflowError
 
@@ -35,7 +35,7 @@ def _merit(trial: Trial, metric: str, mode: str, scope: str, finite: bool) -> tu
 class ResultGrid(Sequence[Result]):
     """A `Result` for each trial, in the order in which they were drawn."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ExperimentState) -> None:
         self._record, self.experiment_path = record, record.path
         self._results = [Result(trial, in_search=True) for trial in record.trials]
 

@@ -15,9 +15,9 @@ import actorflow as af
 from actorflow._model import runtime
 from actorflow._model.objects import Failure, ObjectRef, value_of
 from actorflow._trials.config import task_options
-from actorflow._trials.ledger import Ledger
-from actorflow._trials.record import ERROR, PENDING, RUNNING, TERMINATED, Trial
+from actorflow._trials.events import EventWriter
 from actorflow._trials.session import ENDED, STOP, Context, Line
+from actorflow._trials.state import ERROR, PENDING, RUNNING, TERMINATED, Trial
 from actorflow._trials.values import Fault, Kept, keep, plain, restored, score
 from actorflow.exceptions import NodeDiedError, WorkerCrashedError
 from actorflow.tune._hooks import Stopper
@@ -48,7 +48,7 @@ async def _known_resources(node: object) -> dict[str, float]:
 
 
 class Search:
-    def __init__(self, job: SearchJob, ledger: Ledger) -> None:
+    def __init__(self, job: SearchJob, ledger: EventWriter) -> None:
         self._job, self._ledger, self._record, self._plan = job, ledger, ledger.record, job.plan
         plan, config = job.plan, job.run_config
         self._stop, self._callbacks = config.stop, config.callbacks or ()

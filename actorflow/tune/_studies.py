@@ -11,7 +11,7 @@ import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from optuna.trial import TrialState
 
-from actorflow._trials.record import ERROR, TERMINATED, Trial, merit
+from actorflow._trials.state import ERROR, TERMINATED, Trial, merit
 from actorflow._trials.values import flat, score
 from actorflow.tune._space import Choice, Grid, Range, Space
 from actorflow.tune.schedulers import TrialScheduler

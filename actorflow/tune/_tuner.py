@@ -12,12 +12,12 @@ from typing import Any, Self
 
 from actorflow._model import options as opts
 from actorflow._trials import launch
-from actorflow._trials.conduct import Job
 from actorflow._trials.config import RunConfig, check_goal, require
-from actorflow._trials.ledger import Ledger
-from actorflow._trials.record import TUNE, Record
+from actorflow._trials.driver import Job
+from actorflow._trials.events import EventWriter
 from actorflow._trials.result import INSTALL
 from actorflow._trials.session import takes
+from actorflow._trials.state import TUNE, ExperimentState
 from actorflow._trials.values import restored
 from actorflow.tune._hooks import Callback
 from actorflow.tune._results import FailedFast, ResultGrid
@@ -94,7 +94,7 @@ class SearchJob(Job):
     resume_errored: bool = False
     restart_errored: bool = False
 
-    async def run(self, ledger: Ledger, life: str) -> None:
+    async def run(self, ledger: EventWriter, life: str) -> None:
         from actorflow.tune._search import Search
 
         await Search(self, ledger).run(life)
@@ -151,7 +151,7 @@ class Tuner:
         return self._grid(self._job, launch.read(TUNE, self._job.path, self._id))
 
     @staticmethod
-    def _grid(job: SearchJob, record: Record) -> ResultGrid:
+    def _grid(job: SearchJob, record: ExperimentState) -> ResultGrid:
         for trial in record.trials:
             trial.config = job.space.config(restored(*trial.draws))
         return ResultGrid(record)

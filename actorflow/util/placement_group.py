@@ -31,7 +31,7 @@ class PlacementGroup:
 
     @property
     def bundle_specs(self) -> list[dict[str, float]]:
-        return [shape.amounts() for shape in self._spec.bundles]
+        return [needs.amounts() for needs in self._spec.bundles]
 
     def ready(self) -> ObjectRef[PlacementGroup]:
         """A ref that is done once every bundle is set aside. It raises `UnschedulableError` if that can never be."""
@@ -84,9 +84,9 @@ def _shape_of(bundle: Mapping[str, float]) -> ResourceRequest:
     custom = dict(bundle)
     given = {"num_cpus": custom.pop("CPU", 0), "num_gpus": custom.pop("GPU", 0), "memory": custom.pop("memory", 0)}
     options = opts.Options(mode="loop", **opts.checked({**given, "resources": custom}, opts.ACTOR, "a bundle"))
-    if not (shape := CallSpec(CREATE, None, "", options).shape._replace(group=None)).amounts():
+    if not (needs := CallSpec(CREATE, None, "", options).needs._replace(group=None)).amounts():
         raise ValueError(f"a bundle must ask for something, which {bundle!r} does not")
-    return shape
+    return needs
 
 
 def placement_group(

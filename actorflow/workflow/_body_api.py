@@ -124,7 +124,7 @@ def emit(name: str, item: Any) -> Awaitable[None]:
 def _emitted(node: LocalNode, request: Call | None, tag: StepTag, attempt: int, name: str, payload: bytes) -> None:
     from actorflow.workflow._engine.engine import Engine
 
-    if node.placer.abroad and (origin := node.placer.abroad.origin_of(tag)):
+    if node.placer.remote_nodes and (origin := node.placer.remote_nodes.origin_of(tag)):
         origin.submit(service_call(_emitted, tag, attempt, name, payload))
     elif execution := node.part(Engine).execution_of(tag):
         execution.emit(name, tag.step_key, attempt, payload)

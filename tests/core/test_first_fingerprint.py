@@ -14,7 +14,7 @@ import pytest
 import actorflow as af
 from actorflow import workflow
 from actorflow._api import handles
-from actorflow._durable.visits import Terms
+from actorflow._durable.invocations import CallOptions
 from actorflow._format.fingerprint_v1 import fingerprint
 from actorflow.serve.handle import DeploymentHandle, Target
 
@@ -65,7 +65,7 @@ PINNED = {
     "named actor": ([named_actor(), actor_method()], "83d98d443d5796c192fb1602447f1988"),
     "actor step": (handles._Target("counter", None, "add", {}), "df81a5baa808188f5a5df75928cee2a2"),
     "durable actor": ([Account.get("a"), Account.get("a").add], "f5d680550ef1531c61528b5c061f5c08"),
-    "durable step": (Terms("key"), "ceae64cee008ebb533cc44e9fa3901ea"),
+    "durable step": (CallOptions("key"), "ceae64cee008ebb533cc44e9fa3901ea"),
     "deployment": (DeploymentHandle(Target("app", "model", "__call__"), False), "7e2a712d233e408c231afc413d82c4e0"),
 }
 

@@ -10,7 +10,7 @@ ONE = ResourceRequest(UNIT)
 
 class Job:
     def __init__(self, depth=0):
-        self.depth, self.rank, self.lane = depth, 0, None
+        self.depth, self.rank, self.ready_queue = depth, 0, None
 
 
 class Claims:
@@ -26,12 +26,12 @@ class Claims:
         self.held.discard(name)
 
 
-def make(cpus, gpus="", max_workers=64, claims=None, **other):
-    return Scheduler(cpus * UNIT, gpus, {k: v * UNIT for k, v in other.items()}, max_workers, claims or Claims())
+def make(cpus, gpus="", max_workers=64, device_locks=None, **other):
+    return Scheduler(cpus * UNIT, gpus, {k: v * UNIT for k, v in other.items()}, max_workers, device_locks or Claims())
 
 
-def add(scheduler, shape=ONE, depth=0, priority=0):
-    scheduler.add(job := Job(depth), shape, priority)
+def add(scheduler, needs=ONE, depth=0, priority=0):
+    scheduler.add(job := Job(depth), needs, priority)
     return job
 
 
@@ -55,10 +55,10 @@ def test_fractions_add_up_exactly_and_a_job_that_does_not_fit_is_passed_over():
 
 
 def test_fractions_of_gpus_are_packed_and_another_nodes_gpu_is_left_alone():
-    scheduler = make(0, "abc", claims=Claims({"GPU-a"}))
+    scheduler = make(0, "abc", device_locks=Claims({"GPU-a"}))
     for units in (UNIT // 2, UNIT // 2, UNIT, UNIT):
         add(scheduler, ResourceRequest(gpu=units))
-    assert [grant.gpus for grant in start_all(scheduler).values()] == [["b"], ["b"], ["c"]]
+    assert [allocation.gpus for allocation in start_all(scheduler).values()] == [["b"], ["b"], ["c"]]
 
 
 def test_a_blocked_job_lends_to_children_at_once_and_to_siblings_only_when_all_is_quiet():
@@ -117,36 +117,38 @@ def test_random_events_never_overcommit_lose_a_job_or_leak_a_resource(seed):
 
 
 def play(rng):
-    claims = Claims()
-    scheduler = make(3, "ab", 4, claims, disk=2)
+    device_locks = Claims()
+    scheduler = make(3, "ab", 4, device_locks, disk=2)
     everything, queued, running, blocked, resuming, now = scheduler.available(), [], [], [], [], 0
 
     def settle():
         scheduler.resume()
-        for job, grant in start_all(scheduler).items():
+        for job, allocation in start_all(scheduler).items():
             queued.remove(job)
-            running.append(grant)
+            running.append(allocation)
         held = running + blocked + resuming
-        assert sum(grant.cpu for grant in running) == scheduler.used <= scheduler.cpus
-        assert sum(lane.size for lane in scheduler.lanes.values()) == len(queued)
-        assert sum(units for grant in held for _, units in grant.shape.other) <= 2 * UNIT
+        assert sum(allocation.cpu for allocation in running) == scheduler.used <= scheduler.cpus
+        assert sum(queue.size for queue in scheduler.queues.values()) == len(queued)
+        assert sum(units for allocation in held for _, units in allocation.needs.other) <= 2 * UNIT
         for name in "ab":
-            taken = sum(min(grant.shape.gpu, UNIT) for grant in held if name in grant.gpus)
+            taken = sum(min(allocation.needs.gpu, UNIT) for allocation in held if name in allocation.gpus)
             assert taken == UNIT - scheduler.free_gpus[name] <= UNIT
-            assert bool(taken) == (f"GPU-{name}" in claims.held)
-        workers = Counter(grant.depth for grant in held if grant.shape.in_worker and not grant.shape.for_life)
+            assert bool(taken) == (f"GPU-{name}" in device_locks.held)
+        workers = Counter(
+            allocation.depth for allocation in held if allocation.needs.in_worker and not allocation.needs.for_life
+        )
         assert max(workers.values(), default=0) <= 4
         assert held or not queued, "an empty node leaves a job waiting"
         assert running or not resuming, "an idle node leaves a job without its CPU"
 
-    def unblock(grant):
+    def unblock(allocation):
         def go_on():
-            if grant in resuming:
-                resuming.remove(grant)
-                running.append(grant)
+            if allocation in resuming:
+                resuming.remove(allocation)
+                running.append(allocation)
 
-        resuming.append(grant)
-        scheduler.unblock(grant, go_on)
+        resuming.append(allocation)
+        scheduler.unblock(allocation, go_on)
 
     def draw(items):
         return items.pop(rng.randrange(len(items)))
@@ -178,4 +180,4 @@ def play(rng):
     while running or blocked:
         scheduler.release(draw(running)) if running else unblock(draw(blocked))
         settle()
-    assert (queued, resuming, claims.held, scheduler.available()) == ([], [], set(), everything)
+    assert (queued, resuming, device_locks.held, scheduler.available()) == ([], [], set(), everything)

@@ -13,7 +13,7 @@ from support import is_alive, until
 
 import actorflow as af
 from actorflow import train, workflow
-from actorflow._trials import launch, ledger
+from actorflow._trials import events, launch
 
 SEARCH = """
     import json, math, os, sys, time
@@ -71,7 +71,7 @@ TRAINING = """
 
 def search(name="s"):
     with suppress(LookupError):
-        return launch.ask_node(ledger.find_run, "tune", name)
+        return launch.ask_node(events.find_run, "tune", name)
     return None
 
 

@@ -10,7 +10,7 @@ import pytest
 
 from actorflow import train, tune
 from actorflow._trials import tables
-from actorflow._trials.record import Record
+from actorflow._trials.state import ExperimentState
 from actorflow.tune._space import Space
 from actorflow.tune._studies import Pruning, Sampling
 from actorflow.tune.schedulers import ASHAScheduler, MedianStoppingRule
@@ -75,7 +75,7 @@ def test_a_restored_sampler_draws_what_an_undisturbed_one_would(sampler):
     searcher = OptunaSearch(sampler=getattr(optuna.samplers, sampler)(seed=3))
 
     def search(restore_at):
-        record, sampling = Record("tune", ""), Sampling(space, searcher, "loss", "min", 0)
+        record, sampling = ExperimentState("tune", ""), Sampling(space, searcher, "loss", "min", 0)
         for number in range(20):
             if number in restore_at:
                 state, sampling = sampling.state(), Sampling(space, searcher, "loss", "min", 0)

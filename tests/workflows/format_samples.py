@@ -18,7 +18,7 @@ import actorflow as af
 from actorflow import serve, tune, workflow
 from actorflow._model.objects import Failure
 from actorflow.serve._deployment import spec_of
-from actorflow.serve._specs import Wanted
+from actorflow.serve._specs import DesiredState
 from actorflow.workflow._stored import encode, stored_error
 
 FORMAT_1 = pathlib.Path(__file__).with_name("format_1.json")
@@ -108,7 +108,7 @@ def stored_samples():
         "actor": Echo.options(name="echo", get_if_exists=True).remote(),
         "graph": double.bind(workflow.sleep(1)),
         "search": [tune.TuneConfig(num_samples=3), tune.uniform(0, 1), tune.RunConfig(name="n")],
-        "serve": Wanted(serve.HTTPOptions(), [app]),
+        "serve": DesiredState(serve.HTTPOptions(), [app]),
         "code": [step, local_step()],
     }
     stored = {name: encode(value, name) for name, value in values.items()}

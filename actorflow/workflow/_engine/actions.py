@@ -229,7 +229,12 @@ class Actions:
     def withdraw_waiting(self) -> None:
         """The node is stopping: give up the steps that have not begun, so that only running ones are waited for."""
         for step in list(self.working):
-            if type(call := step.action) is Call and call in self.node.calls.live and not call.host and not step.begun:
+            if (
+                type(call := step.action) is Call
+                and call in self.node.calls.live
+                and not call.backend
+                and not step.begun
+            ):
                 call.ref._waiters = None
                 del self.working[step]
                 self.body.fresh.append(step)

@@ -16,10 +16,10 @@ import uuid
 
 import attrs
 import pydantic
+from actorflow._core.objects import pack
 
 import actorflow as af
 from actorflow import tune, workflow
-from actorflow._core.objects import pack
 from actorflow._store.records import RunInfo, StepInfo
 from actorflow.workflow._stored import encode
 

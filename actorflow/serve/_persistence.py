@@ -21,7 +21,7 @@ from actorflow.exceptions import (
     WorkflowNotFoundError,
 )
 from actorflow.serve._hosting import CLUSTER, NAME, Hosting
-from actorflow.serve._specs import Wanted
+from actorflow.serve._specs import DesiredState
 from actorflow.serve.config import HTTPOptions
 from actorflow.serve.exceptions import ServeError
 from actorflow.workflow import Status
@@ -38,7 +38,7 @@ async def storable(code: af.ObjectRef[Any], name: str) -> bytes:
     return value_behind(code, f"the deployment {name}", enclose)
 
 
-async def _save(wanted: Wanted) -> None:
+async def _save(wanted: DesiredState) -> None:
     try:
         await _run.send(_TOPIC, wanted)
     except WorkflowError as error:
@@ -48,7 +48,7 @@ async def _save(wanted: Wanted) -> None:
 
 
 @af.remote(mode="loop", max_retries=6, retry_delay=1)
-async def host_controller(wanted: Wanted) -> None:
+async def host_controller(wanted: DesiredState) -> None:
     """Returns when the controller or this node ends, or once it has started one, which is the run's progress."""
     hosting = Hosting.here()
     if hosting.stopping.is_set():
@@ -67,7 +67,7 @@ async def host_controller(wanted: Wanted) -> None:
 
 
 @workflow.define(name=NAME)
-async def keep(wanted: Wanted) -> None:
+async def keep(wanted: DesiredState) -> None:
     # A port that was ours may not be free again at once. At the first start, somebody is waiting for the error.
     hosting: Any = host_controller.options(retry_exceptions=wanted.serial > 0).remote(wanted)
     change = asyncio.create_task(workflow.receive(_TOPIC))
@@ -113,7 +113,7 @@ async def launch(hosting: Hosting, http: HTTPOptions) -> Any:
         await erase()
     with suppress(WorkflowConflictError):  # Another script was first.
         if first := status in (None, Status.CANCELED):
-            await keep.options(workflow_id=NAME).start(Wanted(http))
+            await keep.options(workflow_id=NAME).start(DesiredState(http))
         elif status in (Status.FAILED, Status.BLOCKED):
             await _run.resume()
     while hub := await await_return(hosting):

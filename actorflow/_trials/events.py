@@ -16,7 +16,7 @@ from actorflow._node.node import LocalNode
 from actorflow._store.records import ACTIVE, RunInfo, Search, StepTag
 from actorflow._trials import checkpoint as files
 from actorflow._trials.config import CheckpointConfig
-from actorflow._trials.record import PENDING, RUNNING, Event, Record, RunStatus, Trial
+from actorflow._trials.state import PENDING, RUNNING, Event, ExperimentState, RunStatus, Trial
 from actorflow._trials.values import Fault, Kept
 from actorflow.exceptions import WorkflowNotFoundError
 from actorflow.workflow._bridge import load_runs, on_node
@@ -123,7 +123,7 @@ async def read_events(node: LocalNode, workflow_id: str, offset: int) -> list[by
     return found
 
 
-def catch_up(record: Record, items: list[bytes], heard: Callable[[Event], object] | None = None) -> None:
+def catch_up(record: ExperimentState, items: list[bytes], heard: Callable[[Event], object] | None = None) -> None:
     record.offset += len(items)
     for item in items:
         for event in decode(item):
@@ -132,10 +132,10 @@ def catch_up(record: Record, items: list[bytes], heard: Callable[[Event], object
                 heard(event)
 
 
-async def read_run(node: LocalNode, kind: str, name: str) -> tuple[Overview, Record]:
+async def read_run(node: LocalNode, kind: str, name: str) -> tuple[Overview, ExperimentState]:
     """For showing. A trial that was running when its run stopped reads PENDING."""
     overview = await find_run(node, kind, name)
-    record = Record(kind, overview.path)
+    record = ExperimentState(kind, overview.path)
     await asyncio.to_thread(catch_up, record, await read_events(node, overview.id, 0))
     if overview.run_status != RunStatus.RUNNING:
         for trial in record.trials:
@@ -160,10 +160,10 @@ async def _write(node: LocalNode, tag: StepTag, events: bytes, values: dict[str,
     return await execution.store.write(_save, tag.run, execution.item(_EVENTS, None, 1, events), values)  # type: ignore[no-any-return]
 
 
-class Ledger:
+class EventWriter:
     """The writing end of a record, used within the step that conducts the run."""
 
-    def __init__(self, record: Record) -> None:
+    def __init__(self, record: ExperimentState) -> None:
         self.record = record
         self.summary: dict[str, Any] = {}
         # Gives further values to publish. They commit together with the events so far.

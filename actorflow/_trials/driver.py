@@ -19,8 +19,8 @@ import actorflow as af
 from actorflow import workflow
 from actorflow._format.errors import tamed
 from actorflow._trials.config import CheckpointConfig, FailureConfig, RunConfig
-from actorflow._trials.ledger import Ledger, workflow_name
-from actorflow._trials.record import TRAIN, TUNE, Record
+from actorflow._trials.events import EventWriter, workflow_name
+from actorflow._trials.state import TRAIN, TUNE, ExperimentState
 from actorflow._trials.values import Fault
 from actorflow.exceptions import TaskCancelledError
 from actorflow.workflow._stored import decode
@@ -46,7 +46,7 @@ class Job:
     def allows_retry(self, failures: int) -> bool:
         return not 0 <= self.on_failure.max_failures < failures
 
-    async def run(self, ledger: Ledger, life: str) -> None:
+    async def run(self, ledger: EventWriter, life: str) -> None:
         """Do what the record says is left. Whatever way this ends, it leaves no worker running."""
         raise NotImplementedError
 
@@ -87,11 +87,11 @@ class Conductor:
             dropped.set_result(None)
 
     async def _supervise(self, dropped: concurrent.futures.Future[None]) -> bool:
-        ledger = Ledger(Record(self.job.kind, self.job.path))
+        ledger = EventWriter(ExperimentState(self.job.kind, self.job.path))
         work = self._work(ledger)
         return bool(await first_of(work, ledger.keep_writing(), _until(dropped)))
 
-    async def _work(self, ledger: Ledger) -> bool:
+    async def _work(self, ledger: EventWriter) -> bool:
         await ledger.load()
         try:
             reason = await first_of(self.job.run(ledger, self.life), _until(self._reason))

@@ -80,7 +80,7 @@ def merit(value: float | None, mode: str | None, finite: bool = True) -> tuple[b
     return True, value if mode == "max" else -value
 
 
-class Record:
+class ExperimentState:
     def __init__(self, kind: str, path: str) -> None:
         self.kind, self.path = kind, path
         self.trials: list[Trial] = []

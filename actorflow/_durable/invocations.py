@@ -40,7 +40,7 @@ def key_of_step(run: int, step_key: str) -> str:
     return f"{STEP_KEY}{run:0{RUN_DIGITS}}{step_key}"
 
 
-class Terms(NamedTuple):
+class CallOptions(NamedTuple):
     call_key: str | None = None
     delay: float | None = None
     timeout: float = TIMEOUT
@@ -75,7 +75,7 @@ class Visit:
     later: list[Visit] | None = None  # The delayed calls that it made, which are stored with its state.
     _serial = ""
 
-    def __init__(self, cls: DurableClass[Any], key: str, method: str, terms: Terms, call: Call) -> None:
+    def __init__(self, cls: DurableClass[Any], key: str, method: str, terms: CallOptions, call: Call) -> None:
         self.cls, self.key, self.method, self.terms, self.call, self.args = cls, key, method, terms, call, call.args
         call.ref._state = call  # For `af.cancel`.
         if terms.delay:
@@ -175,11 +175,11 @@ class Desk:
         call = visit.call
         if (call.deps or type(visit.args) is not bytes) and not call.settled:
             gathering = self._gathering[call] = asyncio.ensure_future(visit.gather_arguments())
-            call.host = self
+            call.backend = self
             try:
                 await asyncio.wait([gathering])
             finally:
-                call.host = None
+                call.backend = None
                 self._gathering.pop(call).cancel()
             if not gathering.cancelled():
                 gathering.result()
@@ -231,8 +231,8 @@ class Desk:
         else:
             why = f"and never began: {trouble or 'the actor is busy, perhaps waiting for this very caller'}"
         self.fail(visit, TaskTimeoutError(f"{visit} did not answer within {visit.terms.timeout:g} s, {why}"))
-        if visit.call.host:
-            visit.call.host.interrupt(visit.call, True)
+        if visit.call.backend:
+            visit.call.backend.interrupt(visit.call, True)
 
     async def stop(self, grace: float) -> None:
         self._stopped = True
