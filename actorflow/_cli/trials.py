@@ -15,7 +15,7 @@ Limit = Annotated[int, typer.Option(min=1, help="At most this many.")]
 
 
 def _list(kind: str, limit: int, as_json: bool) -> None:
-    from actorflow._trials import tables
+    from actorflow._trials import events, tables
 
     runs = common.ask(events.list_runs, kind, limit)
     if as_json:

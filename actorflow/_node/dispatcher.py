@@ -227,7 +227,7 @@ class Dispatcher:
             why = (
                 f"{scheduler.max_workers} workers are blocked, which is the limit; raise max_workers in af.init"
                 if scheduler.is_capped(queue.needs, queue.depth)
-                else f"it asks for {describe_amounts(queue.needs.amounts())}, and actors, blocked tasks and other nodes "
+                else f"it asks for {describe_amounts(queue.needs.amounts())}, and actors and blocked tasks "
                 f"leave {describe_amounts(scheduler.available())}"
             )
             log.warning("nothing is running, and %s cannot start: %s", queue.top().spec.label, why)
