@@ -48,10 +48,12 @@ class CallOptions(NamedTuple):
     until_stored: bool = False  # A worker's caller is answered, with a ref, once the call is on disk.
     in_handler: bool = False  # It has a key, and is made while an error is being handled.
 
-    _v1_name = "Terms"  # type: ignore[misc]  # The class's name is in the stored fingerprint of every durable step.
-
     def _fingerprint(self) -> object:
         return self.call_key
+
+
+# Its first name is hashed into the stored fingerprint of every durable step.
+CallOptions._v1_name = "Terms"  # type: ignore[attr-defined]
 
 
 class Visit:

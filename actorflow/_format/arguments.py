@@ -4,6 +4,8 @@ It has three parts:
 - Sixteen bytes that no safe edit changes. They leave out modules, and fields that hold their defaults.
 - A count, and two bytes for each of the first arguments, by which to name the one that differs.
 - A record for each class and function in the arguments, with what the sixteen bytes left out.
+
+`import actorflow.workflow` loads this module, so BLAKE3 and the hasher are imported where they are first used.
 """
 
 from __future__ import annotations
@@ -14,16 +16,13 @@ from binascii import crc32, crc_hqx
 from collections.abc import Collection, Iterator, Sequence
 from itertools import zip_longest
 from marshal import dumps
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from blake3 import blake3
-
-from actorflow._format.fingerprint import SIZE
-from actorflow._format.hashing.aliases import former_names
-from actorflow._format.hashing.hasher import tokens_of
-from actorflow._format.hashing.origins import Origin
-from actorflow._format.hashing.tokens import LONG_TEXT, NUMBERS, VERSION, Defaults, utf8
+from actorflow._format.hashing.tokens import LONG_TEXT, NUMBERS, SIZE, VERSION, Defaults, utf8
 from actorflow._format.modules import is_same
+
+if TYPE_CHECKING:
+    from actorflow._format.hashing.origins import Origin
 
 _NAMED_ARGUMENTS = 32
 _COUNTS = [bytes([count]) for count in range(_NAMED_ARGUMENTS + 1)]
@@ -34,19 +33,23 @@ def fingerprint_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> byte
     values = [*args, *map(kwargs.__getitem__, sorted(kwargs))] if kwargs else args
     for value in values:
         if not ((cls := type(value)) in NUMBERS or (cls is str and len(value) < LONG_TEXT)):
-            tokens, met = tokens_of(values)
+            import actorflow._format.hashing.hasher as hasher  # This form takes half the time of `from`.
+
+            tokens, met = hasher.tokens_of(values)
             return _digests(tokens, kwargs) + _records(met) if met else _digests(tokens, kwargs)
     return _digests(values, kwargs)  # Most arguments are their own tokens.
 
 
 def _digests(tokens: Sequence[Any], keywords: Collection[str]) -> bytes:
-    """The tokens are those of the positional arguments, and then of the keywords in alphabetical order."""
+    """The first two parts of a fingerprint. `tokens` has the positional arguments, then the keywords, sorted."""
+    import blake3
+
     if keywords:
         tokens = [*tokens[: -len(keywords)], *zip(sorted(keywords), tokens[-len(keywords) :], strict=True)]
     short = b""
     for token in tokens[:_NAMED_ARGUMENTS]:
         short += crc_hqx(dumps(token, VERSION), 0).to_bytes(2)
-    return blake3(dumps(tuple(tokens), VERSION)).digest(SIZE) + _COUNTS[len(short) // 2] + short
+    return blake3.blake3(dumps(tuple(tokens), VERSION)).digest(SIZE) + _COUNTS[len(short) // 2] + short
 
 
 class _Record(NamedTuple):
@@ -104,6 +107,9 @@ def difference(recorded: bytes, args: tuple[Any, ...], kwargs: dict[str, Any], n
     `names` are those of the positional parameters. They are compared by hashing them as they would have been hashed
     then, with the defaults that their classes had, and under each alias of an enum member.
     """
+    from actorflow._format.hashing.aliases import former_names
+    from actorflow._format.hashing.hasher import tokens_of
+
     if len(recorded) <= SIZE:
         return "the arguments differ"
     end = SIZE + 1 + 2 * recorded[SIZE]

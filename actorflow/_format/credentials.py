@@ -13,45 +13,46 @@ from collections.abc import Iterator
 from contextlib import suppress
 from urllib.parse import quote, quote_plus, unquote, unquote_plus
 
-_WORDS = re.compile("[A-Z]+(?![a-z])|[A-Z]?[a-z]+")
-_CREDENTIAL_WORD = re.compile(
+# The patterns are plain strings, so that `re` compiles each on first use and importing this costs nothing.
+_WORDS = "[A-Z]+(?![a-z])|[A-Z]?[a-z]+"
+_CREDENTIAL_WORD = (
     r".*(password|passwd|passphrase|secrets?|token|apikey|credentials?)"
     r"|auth|authorization|cookie|dsn|jwt|keys?|pass|pat|pwd|sig|signature|webhook"
 )
 # Such a name is about a credential, and does not hold one.
-_HARMLESS_NAME = re.compile(
+_HARMLESS_NAME = (
     r".* (dir|file|host|method|mode|name|path|provider|sock|type|user|username|(?<!webhook )ur[il])"
     r"|.*(idempotency|public).*"
 )
 # A field with such a name holds a credential whatever it looks like. One named `key` or `auth` may hold a setting.
-_PASSWORD_FIELD = re.compile(r".*(password|passwd|passphrase|secret|token|api ?key)|(.* )?(pass|pwd)")
+_PASSWORD_FIELD = r".*(password|passwd|passphrase|secret|token|api ?key)|(.* )?(pass|pwd)"
 # A field with such a name says whose credential it is, or for what.
-_LABEL_FIELD = re.compile(
+_LABEL_FIELD = (
     r"(.* )?(account|app|arn|bucket|client|database|db|dbname|domain|email|endpoint|host|id|name|project|region"
     r"|server|subscription|tenant|type|uid|ur[il]|user|username|version)"
 )
-_PASSWORD_IN_URL = re.compile(r"://[^/:\s]*:([^/\s]+)@")
-_ASSIGNMENT = re.compile(r"""(?<![\w.+/-])([A-Za-z_][\w.-]*)=("[^"]+"|'[^']+'|[^\s,;&=][^\s,;&]*)""")
-_SEPARATOR = re.compile(r"[\s,;|]+")
-_SETTING = re.compile(r".{0,3}|\d{0,5}|true|false|none|null|enabled|disabled", re.IGNORECASE)
+_PASSWORD_IN_URL = r"://[^/:\s]*:([^/\s]+)@"
+_ASSIGNMENT = r"""(?<![\w.+/-])([A-Za-z_][\w.-]*)=("[^"]+"|'[^']+'|[^\s,;&=][^\s,;&]*)"""
+_SEPARATOR = r"[\s,;|]+"
+_SETTING = r"(?i).{0,3}|\d{0,5}|true|false|none|null|enabled|disabled"
 # A run of letters and digits that a person may have typed, as in `orders2`, `createdAt`, `EU` or `5432`.
-_WORD = re.compile(r"(([A-Z]?[a-z]{1,19})([A-Z][a-z]{2,19})*|[A-Z]{1,19})\d{0,2}|\d{1,7}")
-_RUN = re.compile(r"[^\W_]+")
-_BASE64 = re.compile(r"[\w+/-]{16,}={0,2}", re.ASCII)
+_WORD = r"(([A-Z]?[a-z]{1,19})([A-Z][a-z]{2,19})*|[A-Z]{1,19})\d{0,2}|\d{1,7}"
+_RUN = r"[^\W_]+"
+_BASE64 = r"(?a)[\w+/-]{16,}={0,2}"
 _QUOTES = "'\""
 _DEEPEST = 4
 
 
 def _words(name: str) -> str:
-    return " ".join(_WORDS.findall(name)).lower()
+    return " ".join(re.findall(_WORDS, name)).lower()
 
 
 @functools.lru_cache(maxsize=1024)
 def is_credential_name(name: str) -> bool:
     """Whether a variable, header or parameter with this name holds a credential."""
     words = _words(name)
-    is_harmless = name == "PWD" or _HARMLESS_NAME.fullmatch(words)
-    return not is_harmless and any(map(_CREDENTIAL_WORD.fullmatch, words.split()))
+    is_harmless = name == "PWD" or re.fullmatch(_HARMLESS_NAME, words)
+    return not is_harmless and any(re.fullmatch(_CREDENTIAL_WORD, word) for word in words.split())
 
 
 def is_distinctive(value: str) -> bool:
@@ -63,7 +64,7 @@ def forms_in(name: str, value: str) -> list[str]:
     """Each credential in a variable: as it stands, as a program would parse it, and as a client would encode that."""
     found = dict.fromkeys(filter(_has_bytes, _parsed(value, is_credential_name(name), 0)))
     # A short password may be a plain word, so it is also looked for as it stands in a URL.
-    short = [password for password in _PASSWORD_IN_URL.findall(value) if not is_distinctive(password)]
+    short = [password for password in re.findall(_PASSWORD_IN_URL, value) if not is_distinctive(password)]
     encoded = [form for credential in (*found, *short) for form in _encoded(credential) if is_distinctive(form)]
     return list(dict.fromkeys([*found, *(f":{password}@" for password in short), *encoded]))
 
@@ -71,7 +72,7 @@ def forms_in(name: str, value: str) -> list[str]:
 def _parsed(text: str, is_credential: bool, depth: int) -> Iterator[str]:
     """The text itself if it is a credential, and those within it."""
     bare = text.strip().strip(_QUOTES)
-    if depth > _DEEPEST or _SETTING.fullmatch(bare) or (is_credential and _is_path(bare)):
+    if depth > _DEEPEST or re.fullmatch(_SETTING, bare) or (is_credential and _is_path(bare)):
         return
     if is_credential:
         yield from (text, text.strip(), bare)
@@ -89,13 +90,13 @@ def _parts(text: str, is_credential: bool) -> Iterator[tuple[str, bool]]:
             return
     if text.startswith("-----"):  # A key in PEM is used whole, and its first line is that of any other.
         return
-    for password in _PASSWORD_IN_URL.findall(text):
+    for password in re.findall(_PASSWORD_IN_URL, text):
         forms = (password, unquote(password))
         yield from ((form, True) for form in forms if is_distinctive(form) or not form.isalpha())
-    fields = _ASSIGNMENT.findall(text)
+    fields = re.findall(_ASSIGNMENT, text)
     yield from ((item, True) for name, item in fields if _is_credential_field(name, item, is_credential))
     if is_credential and not fields:
-        if len(items := _SEPARATOR.split(text)) > 1:
+        if len(items := re.split(_SEPARATOR, text)) > 1:
             yield from ((item, True) for item in items if _is_generated(item))
         elif "://" not in text and is_distinctive(password := text.partition(":")[2]):  # After a user's name.
             yield password, True
@@ -118,9 +119,9 @@ def _leaves(data: object, name: str | None, within_credential: bool) -> Iterator
 
 def _is_credential_field(name: str, value: str, within_credential: bool) -> bool:
     words, is_key = _words(name), _is_generated(value) and "://" not in value
-    if _LABEL_FIELD.fullmatch(words) or _HARMLESS_NAME.fullmatch(words):
+    if re.fullmatch(_LABEL_FIELD, words) or re.fullmatch(_HARMLESS_NAME, words):
         return False
-    if _PASSWORD_FIELD.fullmatch(words):
+    if re.fullmatch(_PASSWORD_FIELD, words):
         return True
     if is_credential_name(name):
         return is_key or (within_credential and is_distinctive(value))
@@ -129,7 +130,7 @@ def _is_credential_field(name: str, value: str, within_credential: bool) -> bool
 
 def _decoded(text: str, depth: int) -> Iterator[str]:
     """What a credential in base64 or hexadecimal stands for: text to be parsed, or the bytes of a key."""
-    if not _BASE64.fullmatch(joined := text.replace("\n", "")):
+    if not re.fullmatch(_BASE64, joined := text.replace("\n", "")):
         return
     for decode, encoded in ((binascii.unhexlify, joined), (base64.urlsafe_b64decode, joined + "==")):
         with suppress(ValueError):
@@ -151,7 +152,7 @@ def _encoded(value: str) -> list[str]:
 
 
 def _is_generated(value: str) -> bool:
-    return is_distinctive(value) and not all(map(_WORD.fullmatch, _RUN.findall(value)))
+    return is_distinctive(value) and not all(re.fullmatch(_WORD, run) for run in re.findall(_RUN, value))
 
 
 def _has_bytes(value: str) -> bool:

@@ -20,7 +20,7 @@ MAX_FRAMES = 100
 MAX_CHAIN = 30
 MAX_TEXT = 50_000
 _PACKAGE = os.path.dirname(os.path.dirname(__file__)) + os.sep
-_UNPRINTABLE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]")
+_UNPRINTABLE = "[\x00-\x08\x0b-\x1f\x7f-\x9f\ud800-\udfff\u202a-\u202e\u2066-\u2069]"
 _STANDARD = os.path.dirname(traceback.__file__)
 _RUNNERS = tuple(os.path.join(_STANDARD, name) for name in ("asyncio/", "concurrent/", "threading.py"))
 # Through the base class, because a frozen dataclass refuses ordinary assignment.
@@ -90,7 +90,7 @@ def describe_in_full(error: BaseException) -> str:
 
 def printable(text: str) -> str:
     """With control characters and lone surrogates spelled out, so that a terminal or a file takes it as text."""
-    return _UNPRINTABLE.sub(lambda match: ascii(match[0])[1:-1], text)
+    return re.sub(_UNPRINTABLE, lambda match: ascii(match[0])[1:-1], text)
 
 
 class _Recipe:

@@ -10,9 +10,7 @@ import marshal
 from blake3 import blake3
 
 from actorflow._format.hashing.hasher import tokens_of
-from actorflow._format.hashing.tokens import VERSION
-
-SIZE = 16
+from actorflow._format.hashing.tokens import SIZE, VERSION
 
 
 def fingerprint(value: object) -> bytes:

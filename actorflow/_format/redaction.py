@@ -11,7 +11,6 @@ import io
 import itertools
 import json
 import pickle
-import pickletools
 import re
 import struct
 from collections import deque
@@ -26,14 +25,15 @@ from actorflow._format.credentials import is_credential_name, is_distinctive
 
 MASK = "***"
 _LIBRARIES = ("httpx", "httpcore", "aiohttp", "yarl", "requests", "urllib", "botocore", "tornado", "curl_cffi")
-_USER_INFO = re.compile(r"://([^/?#\s'\"]+)@")
-_PARAMETER = re.compile(r"[?&]([\w.%-]+)=([^&#\s'\")]+)")
-_JSON_FIELD = re.compile(r'"([\w.-]+)"\s*:\s*"((?:[^"\\]|\\.)+)"')
+# The patterns are plain strings, so that `re` compiles each on first use and importing this costs nothing.
+_USER_INFO = r"://([^/?#\s'\"]+)@"
+_PARAMETER = r"[?&]([\w.%-]+)=([^&#\s'\")]+)"
+_JSON_FIELD = r'"([\w.-]+)"\s*:\s*"((?:[^"\\]|\\.)+)"'
 # A request's header that is not known to be harmless is masked if its value could be a token.
-_HARMLESS_HEADER = re.compile(
+_HARMLESS_HEADER = (
     r"accept.*|content-.*|if-.*|host|origin|range|referer|user-agent|idempotency-key|trace.*|.*-(id|date|version)"
 )
-_TOKEN = re.compile(r"(\w+ )?[\w.~+/=:-]{16,}")
+_TOKEN = r"(\w+ )?[\w.~+/=:-]{16,}"
 _DEEPEST, _MOST_OBJECTS, _WIDEST = 4, 500, 64
 _LEAVES = (str, bytes, int, float, type(None), type, FunctionType, ModuleType)
 _TEXT_OPCODES = ("SHORT_BINUNICODE", "BINUNICODE")
@@ -65,13 +65,13 @@ class Masks:
                 self._anywhere |= dict.fromkeys((value, repr(value)[1:-1], json.dumps(value)[1:-1]), MASK)
 
     def add_urls(self, text: str) -> None:
-        for info in _USER_INFO.findall(text):
+        for info in re.findall(_USER_INFO, text):
             user, _, password = info.partition(":")
             if password:
                 self.add(password, f"{user}:")
             else:  # A token may be given as the user.
                 self.add(user if len(user) >= 16 else "")
-        for name, value in _PARAMETER.findall(text):
+        for name, value in re.findall(_PARAMETER, text):
             if is_credential_name(name) or (name in ("appid", "code") and len(value) >= 16):
                 self.add(value, f"{name}=")
 
@@ -98,7 +98,7 @@ class Masks:
                     key, _, content = cookie.strip().partition("=")
                     self.add(content, f"{key}=")
             elif is_request and (
-                is_credential_name(name) or (_TOKEN.fullmatch(value) and not _HARMLESS_HEADER.fullmatch(name))
+                is_credential_name(name) or (re.fullmatch(_TOKEN, value) and not re.fullmatch(_HARMLESS_HEADER, name))
             ):
                 self._add_header(value)
 
@@ -114,7 +114,7 @@ class Masks:
         body = vars(part).get("body") or vars(part).get("_content")
         if hasattr(part, "method") and isinstance(body, str | bytes):
             self.add_urls("?" + (body := _text(body)))
-            for field in _JSON_FIELD.finditer(body):
+            for field in re.finditer(_JSON_FIELD, body):
                 if is_credential_name(field[1]) and field[1] not in ("key", "keys"):
                     self.add(field[2], body[field.start() : field.start(2)], '"')
 
@@ -132,6 +132,8 @@ class Masks:
         """The pickle with each string masked, also in the pickles within it. Copies of code are left to `secrets`."""
         if not any(_bytes(value) in data for value in (*self._anywhere, *self._alone)):
             return data
+        import pickletools
+
         masked, source = bytearray(), io.BytesIO(data)
         for opcode, argument, start in pickletools.genops(source):
             if opcode.name in _TEXT_OPCODES:

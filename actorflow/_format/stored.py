@@ -21,7 +21,7 @@ _HEADER = _MAGIC + bytes([VERSION, _PICKLE, _NO_CIPHER, 0])
 _START = len(_HEADER)
 # The stable names that show that a pickle holds a function by value, or the variables of a `runtime_env`.
 _BYTECODE, _VARIABLES = b"format._load_bytecode", b"core.RuntimeEnv"
-_SIGNS_OF_CODE = re.compile(re.escape(_BYTECODE) + b"|" + re.escape(_VARIABLES))
+_SIGNS_OF_CODE = re.escape(_BYTECODE) + b"|" + re.escape(_VARIABLES)
 _COPY, _COPY_LENGTH = b"<end of an actorflow copy>", 8
 # While a stored value is being read, why the copies in it cannot be loaded.
 missing_secret: ContextVar[str | None] = ContextVar("actorflow_missing_secret", default=None)
@@ -69,7 +69,7 @@ def wrap(data: bytes, is_code: bool = False) -> bytes:
         copies = _copies_in(data)
         # A copy is loaded only by a reader that lacks the definition, so others need not have its credentials.
         is_code = is_code or any(
-            not any(match.start() in copy for copy in copies) for match in _SIGNS_OF_CODE.finditer(data)
+            not any(match.start() in copy for copy in copies) for match in re.finditer(_SIGNS_OF_CODE, data)
         )
         if withheld := secrets.withhold(data, None if is_code else copies):
             data = Call("format.refill", withheld.data, [tuple(blank) for blank in withheld.blanks], is_code).dumps()

@@ -13,7 +13,8 @@ from typing import Any
 
 from blake3 import blake3
 
-from actorflow._format.hashing.tokens import LONG_TEXT, digest_of_joined, digest_of_texts
+from actorflow._format.hashing.digests import digest_of_joined, digest_of_texts
+from actorflow._format.hashing.tokens import LONG_TEXT
 
 _X87_MANTISSA, _X87_BYTES = 63, 10
 _WIDE = 32

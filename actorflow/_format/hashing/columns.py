@@ -16,8 +16,9 @@ from typing import Any, NamedTuple, Protocol
 
 from blake3 import blake3
 
+from actorflow._format.hashing.digests import default_mark, digest_of_texts
 from actorflow._format.hashing.origins import Origin
-from actorflow._format.hashing.tokens import NUMBERS, VERSION, Defaults, Label, Token, default_mark, digest_of_texts
+from actorflow._format.hashing.tokens import NUMBERS, VERSION, Defaults, Label, Token
 
 Column = Sequence[Any]
 SORTABLE: tuple[set[type], ...] = ({str}, {int}, set())

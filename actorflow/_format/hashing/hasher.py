@@ -19,9 +19,10 @@ from actorflow._format.hashing import origins
 from actorflow._format.hashing.aliases import Rename, renaming
 from actorflow._format.hashing.columns import SORTABLE, Kind, digest_of_many
 from actorflow._format.hashing.cycles import Vertex, graph_digest
+from actorflow._format.hashing.digests import default_mark
 from actorflow._format.hashing.objects import reader_of
 from actorflow._format.hashing.origins import Origin
-from actorflow._format.hashing.tokens import LONG_TEXT, NUMBERS, VERSION, Defaults, Label, Token, default_mark, utf8
+from actorflow._format.hashing.tokens import LONG_TEXT, NUMBERS, VERSION, Defaults, Label, Token, utf8
 
 # A label, the parts' names (or `_UNORDERED`, or None for a sequence), the parts, and the defaults of the named ones.
 _Layout = tuple[Label, Any, Sequence[Any], Defaults | None]

@@ -9,10 +9,10 @@ import copyreg
 import datetime
 import decimal
 import enum
-import fractions
 import functools
 import pathlib
 import pickle
+import sys
 import uuid
 import weakref
 from collections import OrderedDict
@@ -26,7 +26,7 @@ from blake3 import blake3
 
 from actorflow._format.errors import message_of
 from actorflow._format.fields import fields_of
-from actorflow._format.hashing import arrays, origins
+from actorflow._format.hashing import origins
 from actorflow._format.naming import Definition
 
 Attributes = dict[str, Any]
@@ -39,6 +39,7 @@ _BOOKKEEPING = {
     "__notes__",
     "__fields_set__",
 }
+_ARRAY_LIBRARIES = ("numpy", "pandas", "torch", "sqlalchemy")  # Those that `arrays` has readers for.
 _FIELD_LIBRARIES = ("dataclasses", "attr._make", "pydantic.main")
 _WRITTEN_IN_C = 1 << 7 | 1 << 8  # The flags of a type that cannot be instantiated, or changed.
 
@@ -65,7 +66,6 @@ _EXACTLY: dict[type, Reader] = {
     datetime.date: Reader(datetime.date.toordinal, True),
     datetime.timedelta: Reader(attrgetter("days", "seconds", "microseconds"), True),
     decimal.Decimal: Reader(decimal.Context(capitals=1).to_sci_string, True),
-    fractions.Fraction: Reader(attrgetter("numerator", "denominator"), True),
     uuid.UUID: Reader(attrgetter("int"), True),
     bytearray: Reader(_buffer),
     pickle.PickleBuffer: Reader(_buffer),
@@ -90,8 +90,13 @@ def reader_of(cls: Any) -> Reader:
         return reader
     if origins.is_ours(own := getattr(cls, "_fingerprint", None)):
         return Reader(lambda value: (own(value),))  # type: ignore[misc]
-    if read := arrays.reader_of(cls):
-        return Reader(read)
+    if any(library in sys.modules for library in _ARRAY_LIBRARIES):
+        from actorflow._format.hashing import arrays
+
+        if read := arrays.reader_of(cls):
+            return Reader(read)
+    if cls is getattr(sys.modules.get("fractions"), "Fraction", None):
+        return Reader(attrgetter("numerator", "denominator"), True)
     if (cls.__module__, cls.__name__) == ("zoneinfo", "ZoneInfo"):  # By name, which spares importing it.
         return Reader(lambda zone: zone.__reduce__()[1][0])
     if issubclass(cls, pathlib.PurePath) and cls.__module__.startswith("pathlib"):

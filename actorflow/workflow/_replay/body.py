@@ -14,24 +14,24 @@ import sys
 from collections import deque
 from collections.abc import Awaitable, Callable, Iterator
 from heapq import heappop, heappush
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 from actorflow._format.errors import summarize
-from actorflow._format.values import Namespace, preferred
+from actorflow._format.values import Namespace
 from actorflow._model import runtime
 from actorflow._model.calls import CallSpec, new_call
 from actorflow._store.details import Draw, Mismatch, Recovery
-from actorflow._store.records import EFFECTS, SLEEP, TIMEOUT, Event, EventKind, RunRow, StepTag
+from actorflow._store.records import SLEEP, TIMEOUT, Event, EventKind, RunRow, StepTag
 from actorflow.exceptions import SerializationError, TaskTimeoutError
-from actorflow.workflow._replay.carryover import Carryover
-from actorflow.workflow._replay.comparing import Asked
+from actorflow.workflow._replay.comparing import ADVICE, Asked, Objection
 from actorflow.workflow._replay.cursor import HANDLING, Cursor
-from actorflow.workflow._replay.failures import Failures
-from actorflow.workflow._replay.loop import BodyLoop, Future, call_site, exact_site, is_sleep, within_wait_for
-from actorflow.workflow._replay.matching import ADVICE, Matcher, Objection
-from actorflow.workflow._replay.patches import Patches
-from actorflow.workflow._replay.steps import Key, Step, Timer, defer
-from actorflow.workflow._stored import decode
+from actorflow.workflow._replay.loop import Future, call_site, exact_site, is_sleep, within_wait_for
+from actorflow.workflow._replay.steps import Key, Step, StepLoop, Timer, defer
+
+if TYPE_CHECKING:  # `setup.body_for` makes these, so a process that runs no body never loads them.
+    from actorflow.workflow._replay.carryover import Carryover
+    from actorflow.workflow._replay.matching import Matcher
+    from actorflow.workflow._replay.patches import Patches
 
 
 class Returned(NamedTuple):
@@ -42,11 +42,9 @@ class Restart(NamedTuple):
     input: bytes
 
 
-class Body(BodyLoop, runtime.Scope):
+class Body(StepLoop, runtime.Scope):
     is_body = True
-    replaying = True
     outcome: Returned | Restart | BaseException | None = None
-    copying = False  # What is pickled just now comes straight back to this body.
     patches: Patches
     matcher: Matcher
     recovery = Recovery()
@@ -58,22 +56,16 @@ class Body(BodyLoop, runtime.Scope):
     # The log was written on the other side of Python 3.12, where `wait_for` takes other turns of the loop.
     foreign_python: str | None = None
 
-    def __init__(self, row: RunRow, namespace: Namespace, on_fault: Callable[[], object]) -> None:
-        super().__init__(row.started_at or row.created_at, on_fault)
-        self.row, self.label, self.namespace = row, row.name, namespace
-        self.steps: dict[Key, Step] = {}
-        self.timers: dict[Key, Timer] = {}
-        # A fact may have been on its way to the disk when its step or timer was cancelled.
-        self.dropped: dict[Key, int] = {}
-        self.fresh: list[Step] = []  # For the execution to start,
-        self.stopped: list[Step] = []  # and to stop.
-        self.interrupted: dict[Key, Step] = {}  # Those that were stopped, while the log does not say so.
-        self.unfinished: list[Step] = []  # Found within the value that was last pickled.
-        self.deferred: dict[Step, None] = {}
+    def __init__(
+        self, row: RunRow, namespace: Namespace, load: Callable[[bytes], Any], on_fault: Callable[[], object]
+    ) -> None:
+        super().__init__(row.started_at or row.created_at, namespace, load, on_fault)
+        self.row = row
+        self.label = row.name
+        self.fresh: list[Step] = []  # New steps, for the engine to start.
         self.mailboxes: dict[str, deque[Event]] = {}
         self.receivers: dict[str, dict[Future, Cursor]] = {}
         self.received: list[int] = []
-        self.failures = Failures(self)
         self.saga_numbers = itertools.count(1)
         self.sagas_pending: set[int] = set()
         self.told_at = 0.0  # The time of the last fact. Unlike `now`, it goes back for one that was carried over.
@@ -129,16 +121,6 @@ class Body(BodyLoop, runtime.Scope):
             if limit.expired():
                 raise TaskTimeoutError(f"the run did not finish within its timeout of {self.row.timeout:g} s") from None
             raise
-
-    def decode(self, payload: Any, load: Callable[[Any], Any] = decode) -> Any:
-        """Load a stored value, or with `unpack` a copied one, with the classes of this run's own code."""
-        if not self.namespace:
-            return load(payload)
-        token = preferred.set(self.namespace)
-        try:
-            return load(payload)
-        finally:
-            preferred.reset(token)
 
     def cursor(self) -> Cursor:
         """That of the running task. A callback has the body's own."""
@@ -196,13 +178,6 @@ class Body(BodyLoop, runtime.Scope):
         call = new_call(plan, args, kwargs)
         if not self.unfinished:
             self.call(Asked.of(plan, args, kwargs), call, step)
-
-    def drop_step(self, step: Step) -> None:
-        if step.key and self.steps.pop(step.key, None):
-            self.dropped[step.key] = self.position
-            self.stopped.append(step)
-            if (step.launched or self.replaying) and not step.is_kept and step.key[1] not in EFFECTS:
-                self.interrupted[step.key] = step
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
         if self.foreign_python and self.replaying and within_wait_for():

@@ -13,6 +13,7 @@ from actorflow._model import identity
 from actorflow._store.details import Details, Draw, Recovery
 from actorflow._store.records import EFFECTS, Event, EventKind, RunRow
 from actorflow.workflow._replay.answers import KEEP, RERUN
+from actorflow.workflow._replay.carried import Carried, unclaimed
 from actorflow.workflow._replay.comparing import digest_of
 from actorflow.workflow._replay.cursor import HANDLING, TASK, Cursor
 from actorflow.workflow._replay.receipts import Receipts
@@ -27,24 +28,6 @@ class Doubt(enum.Enum):
     CHANGED = enum.auto()  # It may be an earlier call of its step, with other arguments.
     RENAMED = enum.auto()  # It may be the call of another name that was made at its place.
     OTHER_PATH = enum.auto()  # A step that was run again leads another way, and the old way may have undone something.
-
-
-class Carried:
-    """A call of an earlier generation. With the kind `STOPPED` it has no outcome to give, only its step key."""
-
-    claimed = False  # A call with the same arguments has it.
-    lent = False  # A call with other arguments was told to keep it.
-
-    def __init__(self, fact: Event, format: int | None) -> None:
-        self.fact, self.details = fact, Details.load(fact.details)
-        self.digest = bytes.fromhex(self.details.key) or digest_of(fact.fingerprint, format)
-        self.has_result = fact.kind == EventKind.RESULT or self.details.unfinished
-
-
-def _unclaimed(line: deque[Carried] | None) -> Iterator[Carried]:
-    while line and line[0].claimed:
-        line.popleft()
-    return (carried for carried in line or () if not carried.claimed)
 
 
 def _results(step: Step, among: Iterable[Carried]) -> list[Carried]:
@@ -136,11 +119,11 @@ class Carryover:
         anywhere = self._by_arguments.get((name, step.digest))
         # Fingerprints that differ may still be of equal arguments, which only the first at this place is tried for.
         likely = (
-            one for index, one in enumerate(_unclaimed(here)) if not index or one.fact.fingerprint == step.fingerprint
+            one for index, one in enumerate(unclaimed(here)) if not index or one.fact.fingerprint == step.fingerprint
         )
         found = next((one for one in likely if not differs(one.fact)), None)
         if not found:
-            found = next((one for one in _unclaimed(anywhere) if not differs(one.fact)), None)
+            found = next((one for one in unclaimed(anywhere) if not differs(one.fact)), None)
             if found and self._may_be_anothers(found, step, cursor):
                 step.rival, found = found, None
         is_explained = cursor.diverged and not (cursor.lost or cursor.follows_rerun or name in self.recovery.changed)
@@ -192,7 +175,7 @@ class Carryover:
 
     def edited_call(self, name: str, cursor: Cursor) -> Carried | None:
         """The earlier call that a new one stands in for: that of the same step at the same place."""
-        return next(_unclaimed(self._by_place.get((name, cursor.followed))), None)
+        return next(unclaimed(self._by_place.get((name, cursor.followed))), None)
 
     def is_about_another(self, step: Step, edited: Carried) -> bool:
         """Whether a changed call may be a new turn of a loop that receives messages: its first argument differs."""
@@ -206,10 +189,10 @@ class Carryover:
     def _at_its_place(self, step: Step, name: str) -> list[Carried]:
         """The unclaimed calls that were made where this one is. Those that nothing else has kept come first."""
         is_handler = step.handling or step.cursor.handling
-        here = _unclaimed(self._by_place.get((name, step.followed)))
+        here = unclaimed(self._by_place.get((name, step.followed)))
         found = [one for one in here if one.details.site == (step.site if is_handler else 0)]
         # A line that ran for an error, and now runs without one, is in a `finally` block.
-        found += () if is_handler else _unclaimed(self.handlers.get((name, step.site)))
+        found += () if is_handler else unclaimed(self.handlers.get((name, step.site)))
         return sorted(found, key=lambda one: one.lent)
 
     def _elsewhere(self, step: Step, name: str, late_too: bool) -> Iterator[Carried]:
@@ -220,17 +203,17 @@ class Carryover:
         call_before, is_first, _ = step.followed.partition(TASK)
         siblings = self._first_in_task.get((name, call_before)) if is_first and step.was_diverged else None
         anywhere = self._results.get(name) if step.is_lost else None
-        lines = map(_unclaimed, (self._early.get(name), siblings, late, anywhere))
+        lines = map(unclaimed, (self._early.get(name), siblings, late, anywhere))
         return (one for one in chain(rival, *lines) if not one.lent)
 
     def _unused(self, name: str) -> Iterator[Carried]:
         line = self._results.get(name)
         while line and line[0].lent:
             line.popleft()
-        return (one for one in _unclaimed(line) if not one.lent)
+        return (one for one in unclaimed(line) if not one.lent)
 
     def _under_other_names(self, step: Step, name: str) -> list[Carried]:
-        here = islice(_unclaimed(None if step.handling else self._results_at.get(step.followed)), _MOST_COMPARED)
+        here = islice(unclaimed(None if step.handling else self._results_at.get(step.followed)), _MOST_COMPARED)
         return [one for one in here if one.fact.name != name and not one.lent]
 
     def _renamed(self, step: Step, name: str) -> Carried | None:

@@ -6,11 +6,20 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-from actorflow._format import arguments, arguments_v1
+from actorflow._format import arguments
 from actorflow._model.calls import CallSpec
+from actorflow._store.details import Mismatch
 from actorflow.exceptions import SerializationError
 
 OTHER_ARGUMENTS = "with other arguments"
+ADVICE = 'Restore the old code, or put the change behind `if workflow.patched("name"):`, and resume the run'
+
+
+class Objection(NamedTuple):
+    """Why a call must block its run: it might repeat a step, or get another call's result."""
+
+    call: Mismatch
+    why: str
 
 
 class Asked(NamedTuple):
@@ -38,6 +47,8 @@ def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, An
     try:
         if format:
             return arguments.fingerprint_arguments(args, kwargs)
+        from actorflow._format import arguments_v1
+
         return arguments_v1.fingerprint([args, kwargs] if kwargs else args)
     except Exception as error:
         raise SerializationError(f"the arguments of {name} cannot be compared with a later call's: {error}") from None
@@ -51,6 +62,8 @@ def digest_of(fingerprint: bytes, format: int | None) -> bytes:
 def change_of_arguments(recorded: bytes, asked: Asked, format: int | None) -> str | None:
     """How the arguments differ from those of another fingerprint. None if they are equal all the same."""
     if not format:
+        from actorflow._format import arguments_v1
+
         take = functools.partial(_in_format_1, asked)
         # A fingerprint that the caller took may be of more than the arguments.
         is_whole = not asked.fingerprint or asked.fingerprint == take(arguments_v1.fingerprint)

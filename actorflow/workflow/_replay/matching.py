@@ -6,7 +6,6 @@ import functools
 import re
 from collections.abc import Callable, Sequence
 from datetime import datetime
-from typing import NamedTuple
 from uuid import UUID
 
 from actorflow._format import arguments
@@ -15,8 +14,10 @@ from actorflow._store.details import RECEIVE, Details, Draw, Mismatch
 from actorflow._store.records import EFFECTS, Event, EventKind
 from actorflow.workflow._replay.carryover import Carryover, Doubt
 from actorflow.workflow._replay.comparing import (
+    ADVICE,
     OTHER_ARGUMENTS,
     Asked,
+    Objection,
     arguments_fingerprint,
     change_of_arguments,
     digest_of,
@@ -24,15 +25,7 @@ from actorflow.workflow._replay.comparing import (
 from actorflow.workflow._replay.cursor import TIMER, Cursor
 from actorflow.workflow._replay.steps import Key, Step, Timer
 
-ADVICE = 'Restore the old code, or put the change behind `if workflow.patched("name"):`, and resume the run'
 _UUID = re.compile("[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
-
-
-class Objection(NamedTuple):
-    """Why a call must not go on: it might repeat a step, or get another call's result."""
-
-    call: Mismatch
-    why: str
 
 
 def _if_new(name: str) -> str:

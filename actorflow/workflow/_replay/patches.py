@@ -10,8 +10,7 @@ from contextlib import suppress
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-from actorflow._store.queries.history import Loaded
-from actorflow._store.records import EventKind
+from actorflow._store.records import Event, EventKind
 
 _LOADS_OF_A_NAME = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_GLOBAL")
 
@@ -72,11 +71,11 @@ class Patches:
 
     retracing = False  # The body is going over what an earlier generation did.
 
-    def __init__(self, loaded: Loaded, count: int, is_first_owner: bool) -> None:
+    def __init__(self, events: Sequence[Event], unreached: int | None, count: int, is_first_owner: bool) -> None:
         self._count = count
-        self._answers = {fact.name: bool(fact.occurrence) for fact in loaded.facts if fact.kind == EventKind.PATCH}
+        self._answers = {fact.name: bool(fact.occurrence) for fact in events if fact.kind == EventKind.PATCH}
         self.unrecorded: list[tuple[str, bool]] = []
-        self._unreached = 0 if is_first_owner else _first_unreached(loaded)
+        self._unreached = 0 if is_first_owner else _first_unreached(events, unreached)
 
     def answer(self, name: str, position: int) -> bool:
         if name not in self._answers:
@@ -89,8 +88,9 @@ class Patches:
         return max(position + 1, self._unreached) if len(self._answers) < self._count else None
 
 
-def _first_unreached(loaded: Loaded) -> int:
-    log = [fact for fact in loaded.facts if fact.position > 0]
-    if loaded.unreached is None:
-        return len(log) + 1
-    return max([loaded.unreached, *(fact.seen + 1 for fact in log if fact.kind != EventKind.PATCH)])
+def _first_unreached(events: Sequence[Event], stored: int | None) -> int:
+    """The first position at which no earlier owner can have acted. `stored` is what the last one noted, if it did."""
+    history = [event for event in events if event.position > 0]
+    if stored is None:
+        return len(history) + 1
+    return max([stored, *(event.seen + 1 for event in history if event.kind != EventKind.PATCH)])

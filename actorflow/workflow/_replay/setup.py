@@ -19,6 +19,7 @@ from actorflow.workflow._replay import patches
 from actorflow.workflow._replay.body import Body
 from actorflow.workflow._replay.carryover import Carryover
 from actorflow.workflow._replay.matching import Matcher
+from actorflow.workflow._stored import decode
 
 
 def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], object]) -> tuple[Body, Any]:
@@ -26,12 +27,12 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
     row, facts = loaded.row, loaded.facts
     if facts and facts[-1].position > sum(fact.position > 0 for fact in facts):
         raise StoreError("its history has a gap")
-    body = Body(row, code.namespace, on_fault)
+    body = Body(row, code.namespace, decode, on_fault)
     log = [fact for fact in facts if fact.position > 0]
     recovery = body.recovery = Recovery.load(loaded.recovery) if loaded.recovery else body.recovery
     is_first_owner = fresh or (bool(loaded.recovery) and row.epoch == recovery.epoch + 1)
     body.replaying = not is_first_owner
-    body.patches = patches.Patches(loaded, patch_count(code), is_first_owner)
+    body.patches = patches.Patches(facts, loaded.unreached, patch_count(code), is_first_owner)
     if len(facts) > len(log) or recovery.draws:
         body.carryover = Carryover(row, facts, recovery, functools.partial(_is_defined, code))
         anew = (fact for fact in log if fact.at >= (row.resumed_at or 0))

@@ -6,17 +6,18 @@ import asyncio
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
+from actorflow._format.values import Namespace, preferred
 from actorflow._model import runtime
 from actorflow._model.objects import pack, unpack
 from actorflow._store.details import Details
-from actorflow._store.records import Event
+from actorflow._store.records import EFFECTS, Event
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._replay.cursor import Cursor
-from actorflow.workflow._replay.loop import Future, Handle
+from actorflow.workflow._replay.failures import Failures
+from actorflow.workflow._replay.loop import BodyLoop, Future, Handle
 
 if TYPE_CHECKING:
-    from actorflow.workflow._replay.body import Body
-    from actorflow.workflow._replay.carryover import Carried
+    from actorflow.workflow._replay.carried import Carried
 
 Key = tuple[int, str, int]  # How many facts came before the call, its name, and which such call it was.
 Issue = Callable[["Step", tuple[Any, ...], dict[str, Any]], None]
@@ -63,14 +64,18 @@ class Step(Future):
     drawn: frozenset[int] = frozenset()  # Which of its arguments look like values of `now()`, `random()` or `uuid4()`.
     change: Callable[[Event], str | None] | None = None  # Says how it differs from an earlier call.
 
+    if TYPE_CHECKING:
+
+        def get_loop(self) -> StepLoop: ...
+
     def cancel(self, msg: Any = None) -> bool:
         if cancelled := super().cancel(msg):
-            self.get_loop().drop_step(self)  # type: ignore[attr-defined]
+            self.get_loop().drop_step(self)
         return cancelled
 
     def set_exception(self, exception: Any) -> None:
         super().set_exception(exception)
-        self.get_loop().failures.watch(self, exception)  # type: ignore[attr-defined]
+        self.get_loop().failures.watch(self, exception)
 
     def as_future(self) -> Step:
         return self
@@ -80,7 +85,7 @@ class Step(Future):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Inside an argument it stays a ref. Pickling is how such steps are found, at no cost to calls without any."""
-        body: Any = self.get_loop()
+        body = self.get_loop()
         if self.done() and not self.cancelled() and not self.exception() and not body.copying:
             return _ref_to, (self.result(),)
         body.unfinished.append(self)
@@ -89,7 +94,7 @@ class Step(Future):
 
 class Timer(Handle):
     __slots__ = ("body", "deadline", "fingerprint", "is_kept", "key", "path", "place", "repeat")
-    body: Body
+    body: StepLoop
     deadline: float
     fingerprint: bytes
     is_kept: bool  # It fired in an earlier generation, so it does not wait for its deadline.
@@ -111,18 +116,66 @@ class Timer(Handle):
         return Details(place=self.place, task=self.path)
 
 
+class StepLoop(BodyLoop):
+    """A body's event loop with its table of pending steps and timers. `Body` adds the replay of the history."""
+
+    replaying = True
+    copying = False  # What is being pickled now is loaded again at once, by this same body.
+
+    def __init__(
+        self, now: float, namespace: Namespace, load: Callable[[bytes], Any], on_fault: Callable[[], object]
+    ) -> None:
+        super().__init__(now, on_fault)
+        self.namespace = namespace
+        self._load = load
+        self.steps: dict[Key, Step] = {}
+        self.timers: dict[Key, Timer] = {}
+        # The position at which each step or timer was cancelled. Its event may already have been on its way to disk.
+        self.dropped: dict[Key, int] = {}
+        self.stopped: list[Step] = []  # Cancelled steps, for the engine to stop.
+        self.interrupted: dict[Key, Step] = {}  # Cancelled steps that had begun, until the history records their end.
+        self.unfinished: list[Step] = []  # The steps with no result inside the value that was last pickled.
+        self.deferred: dict[Step, None] = {}  # Steps that wait for other steps among their arguments.
+        self.failures = Failures(self)
+
+    def new_step(self) -> Step:
+        """Make the future for a call of the running task."""
+        raise NotImplementedError
+
+    def drop_step(self, step: Step) -> None:
+        """Take a cancelled step out of the table, and leave it for the engine to stop."""
+        if step.key and self.steps.pop(step.key, None):
+            self.dropped[step.key] = self.position
+            self.stopped.append(step)
+            if (step.launched or self.replaying) and not step.is_kept and step.key[1] not in EFFECTS:
+                self.interrupted[step.key] = step
+
+    def decode(self, payload: Any, load: Callable[[Any], Any] | None = None) -> Any:
+        """Load a stored value, or with `load=unpack` a copied one, using the classes of this run's own code."""
+        load = load or self._load
+        if not self.namespace:
+            return load(payload)
+        token = preferred.set(self.namespace)
+        try:
+            return load(payload)
+        finally:
+            preferred.reset(token)
+
+
 def _ref_to(value: object) -> Any:
+    """Load a finished step, which was nested in an argument, as a ref to its result. Pickles name this function."""
     return runtime.current().put(pack(value, "the result of a step"))
 
 
 def _same_step(index: int) -> Step:
-    body: Any = runtime.scope.get()
-    if not getattr(body, "copying", False):
+    """Load an unfinished step as itself, which only the body that copies it can do. Pickles name this function."""
+    body = runtime.scope.get()
+    if not (isinstance(body, StepLoop) and body.copying):
         raise SerializationError("it holds a step that had no result; await the step, and use its value")
-    return body.unfinished[index]  # type: ignore[no-any-return]
+    return body.unfinished[index]
 
 
-def defer(body: Body, issue: Issue, args: Any, kwargs: dict[str, Any], step: Step | None = None) -> Step:
+def defer(body: StepLoop, issue: Issue, args: Any, kwargs: dict[str, Any], step: Step | None = None) -> Step:
     """Call `issue` once the steps among the arguments are done. It finds nested ones by pickling them."""
     first, step = step is None, step or body.new_step()
     needs: list[Any] = []
@@ -141,7 +194,7 @@ def defer(body: Body, issue: Issue, args: Any, kwargs: dict[str, Any], step: Ste
     return step
 
 
-def _copy(body: Body, item: Any) -> Any:
+def _copy(body: StepLoop, item: Any) -> Any:
     if isinstance(item, _UNCHANGING):
         return item
     body.copying, body.unfinished = True, []
@@ -151,7 +204,7 @@ def _copy(body: Body, item: Any) -> Any:
         body.copying = False
 
 
-def _issue_after(body: Body, needs: list[Any], issue: Issue, args: Any, kwargs: dict[str, Any], step: Step) -> None:
+def _issue_after(body: StepLoop, needs: list[Any], issue: Issue, args: Any, kwargs: dict[str, Any], step: Step) -> None:
     pending = set(needs)
 
     def one_done(need: asyncio.Future[Any]) -> None:
