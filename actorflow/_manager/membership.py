@@ -95,7 +95,8 @@ class Membership:
     async def serve(self, who: object, routes: list[str]) -> None:
         """Say which ownerless runs this node will carry on."""
         self._routes[who] = routes
-        await self.describe(routes=sorted(route for routes in self._routes.values() for route in routes))
+        served = sorted(route for routes in self._routes.values() for route in routes)
+        await self.describe(homes=served, routes=served)
 
     async def look(self) -> list[NodeRow]:
         """The nodes that are alive now. What the dead ones owned is handed back."""
