@@ -19,7 +19,8 @@ from actorflow.workflow._replay.comparing import Asked, arguments_fingerprint, c
 from actorflow.workflow._requests import Request, _AsGiven, require_same
 from actorflow.workflow._stored import decode, encode
 
-SOURCE = (HERE / "shop/arguments.py").read_text()
+# It was written for the release that made the store.
+SOURCE = (HERE / "shop/arguments.py").read_text().replace("_core.objects", "_model.objects")
 OLD = json.loads(lzma.decompress((HERE / "stores/arguments.json.xz").read_bytes()))
 # These take no weak reference, so nothing notes that a loaded one has gained a field.
 NO_SAME_KEY = ("Slotted", "Frozen", "Pair")
