@@ -65,15 +65,17 @@ def _sync(path: str | Path) -> None:
 
 
 def write_atomically(path: Path, data: bytes) -> None:
-    (draft := path.with_name(f".{path.name}.{os.urandom(4).hex()}")).write_bytes(data)
+    """Write a file so that after any crash it has either its old content or the new."""
+    draft = path.with_name(f".{path.name}.{os.urandom(4).hex()}")
+    draft.write_bytes(data)
     _sync(draft)
     draft.replace(path)
     _sync(path.parent)
 
 
-def stage(checkpoint: Checkpoint, route: str) -> str:
+def stage(checkpoint: Checkpoint, trial_path: str) -> str:
     """In a worker: copy a checkpoint to a hidden folder beside its final place."""
-    source, staged = Path(checkpoint._folder()).resolve(), Path(route, _STAGING, os.urandom(8).hex())
+    source, staged = Path(checkpoint._folder()).resolve(), Path(trial_path, _STAGING, os.urandom(8).hex())
     if staged.resolve().is_relative_to(source):
         raise ValueError(f"the checkpoint {source} holds the run's own folder; write it to a folder of its own")
     shutil.copytree(source, staged)
@@ -92,10 +94,10 @@ def _move_into(target: str, source: str) -> None:
             _move_into(place, entry.path)
 
 
-def commit(staged: Sequence[str], route: str, index: int) -> int:
-    """Make one checkpoint of several workers' files; of two with one name, the earlier wins. Gives its number.
+def commit(staged: Sequence[str], trial_path: str, index: int) -> int:
+    """Make one checkpoint of several workers' files; of two with one name, the earlier wins. Returns its number.
 
-    It takes the first free number from `index`, since a folder that the record does not know is not ours to replace.
+    It takes the first free number from `index`, since a folder that no event names is not ours to replace.
     """
     first, *others = staged
     if missing := [folder for folder in staged if not os.path.isdir(folder)]:
@@ -105,24 +107,25 @@ def commit(staged: Sequence[str], route: str, index: int) -> int:
         shutil.rmtree(other)
     for folder, _, _ in os.walk(first):
         _sync(folder)
-    index = next(number for number in itertools.count(index) if not os.path.exists(path_of(route, number)))
-    os.rename(first, path_of(route, index))
-    _sync(route)
-    _sync(os.path.dirname(route))
+    index = next(number for number in itertools.count(index) if not os.path.exists(path_of(trial_path, number)))
+    os.rename(first, path_of(trial_path, index))
+    _sync(trial_path)
+    _sync(os.path.dirname(trial_path))
     return index
 
 
-def path_of(route: str, index: int) -> str:
-    return os.path.join(route, f"checkpoint_{index:06d}")
+def path_of(trial_path: str, index: int) -> str:
+    return os.path.join(trial_path, f"checkpoint_{index:06d}")
 
 
-def discard(route: str, index: int) -> None:
-    """It loses its name first, so that no half-deleted folder looks like a checkpoint."""
-    if os.path.exists(path := path_of(route, index)):
-        os.renames(path, hidden := os.path.join(route, _STAGING, f"old-{index}"))
+def discard(trial_path: str, index: int) -> None:
+    """Delete a checkpoint. It is renamed first, so that no half-deleted folder looks like a checkpoint."""
+    if os.path.exists(path := path_of(trial_path, index)):
+        os.renames(path, hidden := os.path.join(trial_path, _STAGING, f"old-{index}"))
         shutil.rmtree(hidden)
 
 
-def clear_staging(route: str) -> None:
-    if os.path.isdir(staging := os.path.join(route, _STAGING)):
+def clear_staging(trial_path: str) -> None:
+    """Delete what workers staged but never got committed."""
+    if os.path.isdir(staging := os.path.join(trial_path, _STAGING)):
         shutil.rmtree(staging, ignore_errors=True)  # A worker that is being killed may still be writing there.

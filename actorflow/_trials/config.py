@@ -6,20 +6,22 @@ import dataclasses
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
-from actorflow._model import options as opts
-from actorflow._system.paths import new_path
+from actorflow._library import checks
+
+T = TypeVar("T")
 
 
 def check_goal(metric: str | None, mode: str | None) -> None:
+    """Raise unless these can name a metric and say whether its minimum or its maximum is best."""
     if metric is not None:
-        opts.text("metric", metric)
-    opts.one_of(None, "min", "max")("mode", mode)
+        checks.text("metric", metric)
+    checks.one_of(None, "min", "max")("mode", mode)
 
 
-def require(name: str, value: Any, kind: type) -> Any:
-    """`value`, or the defaults if it is None."""
+def or_default(name: str, value: T | None, kind: type[T]) -> T:
+    """Check that `value` is a `kind`, and return it. For None, return a `kind` with its defaults."""
     if value is not None and not isinstance(value, kind):
         raise TypeError(f"{name} must be a {kind.__name__}, not {value!r}")
     return kind() if value is None else value
@@ -31,7 +33,8 @@ def task_options(resources: Mapping[str, float]) -> dict[str, Any]:
         raise TypeError(f"resources must be a dict of names and amounts, not {resources!r}")
     other = dict(resources)
     built_in = {"num_cpus": other.pop("CPU", 0), "num_gpus": other.pop("GPU", 0), "memory": other.pop("memory", 0)}
-    opts.checked(options := built_in | {"resources": other}, opts.TASK, "resources")
+    options = built_in | {"resources": other}
+    checks.task_options("resources", options)
     return options
 
 
@@ -46,8 +49,8 @@ class FailureConfig:
     fail_fast: bool | str = False
 
     def __post_init__(self) -> None:
-        opts.whole(-1)("max_failures", self.max_failures)
-        opts.one_of(False, True, "raise")("fail_fast", self.fail_fast)
+        checks.whole(-1)("max_failures", self.max_failures)
+        checks.one_of(False, True, "raise")("fail_fast", self.fail_fast)
         if self.fail_fast and self.max_failures:
             raise ValueError("fail_fast ends the search at the first failure, so max_failures must be 0")
 
@@ -62,10 +65,10 @@ class CheckpointConfig:
 
     def __post_init__(self) -> None:
         if self.num_to_keep is not None:
-            opts.whole(1)("num_to_keep", self.num_to_keep)
+            checks.whole(1)("num_to_keep", self.num_to_keep)
         if self.checkpoint_score_attribute is not None:
-            opts.text("checkpoint_score_attribute", self.checkpoint_score_attribute)
-        opts.one_of("min", "max")("checkpoint_score_order", self.checkpoint_score_order)
+            checks.text("checkpoint_score_attribute", self.checkpoint_score_attribute)
+        checks.one_of("min", "max")("checkpoint_score_order", self.checkpoint_score_order)
 
 
 @dataclasses.dataclass
@@ -88,13 +91,15 @@ class RunConfig:
 
     def __post_init__(self) -> None:
         name = self.name
-        if name is not None and (os.sep in opts.text("name", name) or name in (".", "..") or len(name.encode()) > 255):
+        if name is not None and (
+            os.sep in checks.text("name", name) or name in (".", "..") or len(name.encode()) > 255
+        ):
             raise ValueError(f"name must be fit to name one folder, which {name!r} is not; use storage_path for a path")
         if self.storage_path is not None:
             if re.search(r"://|^[a-z][a-z0-9+]+:/", os.fspath(self.storage_path), re.IGNORECASE):
                 raise ValueError("storage_path must be a local or mounted folder, not a URL")
-            new_path("storage_path", self.storage_path)
+            checks.new_path("storage_path", self.storage_path)
         if not (self.stop is None or isinstance(self.stop, Mapping) or callable(self.stop)):
             raise TypeError(f"stop must be a dict, a Stopper or a function of trial id and result, not {self.stop!r}")
-        self.failure_config = require("failure_config", self.failure_config, FailureConfig)
-        self.checkpoint_config = require("checkpoint_config", self.checkpoint_config, CheckpointConfig)
+        self.failure_config = or_default("failure_config", self.failure_config, FailureConfig)
+        self.checkpoint_config = or_default("checkpoint_config", self.checkpoint_config, CheckpointConfig)

@@ -1,25 +1,29 @@
-"""Showing a record: as a table that updates itself on a terminal, and as plain lines elsewhere."""
+"""Showing an experiment's progress: as a table that updates itself on a terminal, and as plain lines elsewhere."""
 
 from __future__ import annotations
 
 import sys
 from collections import deque
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Self
 
-from actorflow._format.errors import printable
+from actorflow._library.reporting import printable
+from actorflow._trials.event_types import PENDING, RUNNING, TERMINATED, Event, Reported, StatusChanged
 from actorflow._trials.events import Overview
-from actorflow._trials.state import PENDING, RUNNING, TERMINATED, TUNE, Event, ExperimentState, Trial
+from actorflow._trials.state import TUNE, ExperimentState, Trial
 from actorflow._trials.tables import of_reports, of_trials, pairs, progress_of
 
 if TYPE_CHECKING:
     from rich.live import Live
+    from rich.table import Table
 
 _ROWS, _COLUMNS, _TRACEBACKS = 10, 4, 3
 
 
 class Progress:
-    def __init__(self, name: str, record: ExperimentState, verbose: int | None) -> None:
-        self._name, self._record, self._quiet = name, record, verbose == 0
+    """Collects what is worth showing in `on_event`, and shows it in `refresh`."""
+
+    def __init__(self, name: str, state: ExperimentState, verbose: int | None) -> None:
+        self._name, self._state, self._quiet = name, state, verbose == 0
         self._live: Live | None = None
         self._recent: deque[Trial] = deque(maxlen=_ROWS)
         self._tracebacks = 0
@@ -37,43 +41,53 @@ class Progress:
         if self._live:
             self._live.stop()
 
-    def hear(self, event: Event) -> None:
-        if self._quiet or event[0] not in ("status", "report"):
+    def on_event(self, event: Event) -> None:
+        if self._quiet:
             return
-        trial, is_search = self._record.trials[event[1]], self._record.kind == TUNE
-        if event[0] == "report":
-            if not is_search and not self._live:
-                self._lines.append(f"{self._name}: report {len(trial.reports)}: {pairs(event[2])}")
-        elif trial.status == RUNNING:
+        if isinstance(event, StatusChanged):
+            self._on_status(self._state.trials[event.trial])
+        elif isinstance(event, Reported) and self._state.kind != TUNE and not self._live:
+            count = len(self._state.trials[event.trial].reports)
+            self._lines.append(f"{self._name}: report {count}: {pairs(event.metrics.shown)}")
+
+    def _on_status(self, trial: Trial) -> None:
+        is_search = self._state.kind == TUNE
+        if trial.status == RUNNING:
             self._recent.append(trial)
             if trial.checkpoint:
                 self._lines.append(f"{trial} goes on from {trial.checkpoint.path}")
         elif trial.fault:
             self._tracebacks += 1
-            why = f"\n{trial.fault.text.rstrip()}" if is_search and self._tracebacks <= _TRACEBACKS else None
-            again = " and starts again" * (trial.status == PENDING)
-            self._lines.append(f"{trial} failed{again}:{why or f' {trial.fault.line}'}")
+            in_full = is_search and self._tracebacks <= _TRACEBACKS
+            why = f"\n{trial.fault.text.rstrip()}" if in_full else f" {trial.fault.line}"
+            again = " and starts again" if trial.status == PENDING else ""
+            self._lines.append(f"{trial} failed{again}:{why}")
         elif is_search and trial.status == TERMINATED and not self._live:
-            result = pairs(trial.reports[-1][0]) if trial.reports else "no report"
+            result = pairs(trial.reports[-1].shown) if trial.reports else "no report"
             self._lines.append(f"{trial} {pairs(trial.shown_config)} -> {result}")
 
     def refresh(self) -> None:
         if self._lines:
-            text, self._lines = printable("\n".join(self._lines)), []
-            self._live.console.out(text, highlight=False) if self._live else print(text, flush=True)
-        if self._live and self._record.trials:
+            text = printable("\n".join(self._lines))
+            self._lines.clear()
+            if self._live:
+                self._live.console.out(text, highlight=False)
+            else:
+                print(text, flush=True)
+        if self._live and self._state.trials:
             self._live.update(self._table(), refresh=True)
 
-    def _table(self) -> Any:
+    def _table(self) -> Table:
         from rich.table import Column, Table
         from rich.text import Text
 
-        record, title = self._record, self._name
-        if record.kind == TUNE:
-            shown = list(dict.fromkeys(filter(None, [record.best, *self._recent])))
-            rows, title = of_trials(record, shown, _COLUMNS), f"{title}: {progress_of(record.facts())}"
+        state, title = self._state, self._name
+        if state.kind == TUNE:
+            shown = list(dict.fromkeys(filter(None, [state.best, *self._recent])))
+            rows = of_trials(state, shown, _COLUMNS)
+            title = f"{title}: {progress_of(state.statistics())}"
         else:
-            rows = of_reports(record.trials[0], _ROWS, 2 * _COLUMNS)
+            rows = of_reports(state.trials[0], _ROWS, 2 * _COLUMNS)
         columns = (Column(Text(heading)) for heading in rows[0])
         table = Table(*columns, title=Text(title), title_justify="left", box=None, pad_edge=False, min_width=len(title))
         for row in rows[1:]:
@@ -81,6 +95,7 @@ class Progress:
         return table
 
     def close(self, overview: Overview) -> None:
+        """End the display with a line on how the experiment ended."""
         self.__exit__()
         if not self._quiet:
             notes = [progress_of(overview.facts), overview.status_detail]

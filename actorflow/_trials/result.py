@@ -6,15 +6,17 @@ import functools
 from collections.abc import Iterable
 from typing import Any
 
-from actorflow._model import options as opts
+from actorflow._library import checks
 from actorflow._trials.checkpoint import Checkpoint, path_of
-from actorflow._trials.state import ERROR, TERMINATED, Trial, merit
-from actorflow._trials.values import flat, restored, score
+from actorflow._trials.event_types import ERROR, TERMINATED
+from actorflow._trials.state import UNUSABLE, Trial, score_key
+from actorflow._trials.values import flat, score
 
 INSTALL = 'pip install "actorflow[tune]"'
 
 
 def data_frame(rows: Iterable[dict[str, Any]]) -> Any:
+    """A pandas DataFrame of these rows, with nested keys joined by slashes."""
     try:
         import pandas
     except ModuleNotFoundError:
@@ -30,8 +32,9 @@ class Result:
         self.path, self.config, self.checkpoint = trial.path, trial.config, trial.checkpoint
 
     def _report(self, at: int | None) -> dict[str, Any]:
+        """The report at this index as users see it. None stands for a trial that never reported."""
         trial = self._trial
-        metrics = {} if at is None else restored(*trial.reports[at])
+        metrics = {} if at is None else trial.reports[at].load()
         if self._in_search:
             done = trial.status == TERMINATED and at in (None, len(trial.reports) - 1)
             metrics |= {"trial_id": trial.trial_id, "done": done, "config": self.config}
@@ -56,12 +59,13 @@ class Result:
         return [(Checkpoint(path_of(self.path, n)), self._report(at)) for n, at in self._trial.checkpoints.items()]
 
     def get_best_checkpoint(self, metric: str, mode: str) -> Checkpoint:
-        opts.one_of("min", "max")("mode", mode)
+        """The kept checkpoint that was reported with the best value of `metric`."""
+        checks.one_of("min", "max")("mode", mode)
         trial = self._trial
-        merits = {n: merit(score(trial.reports[at][0], metric), mode) for n, at in trial.checkpoints.items()}
-        if not any(usable for usable, _ in merits.values()):
-            raise RuntimeError(f"none of the {len(merits)} checkpoints was reported with a finite {metric!r}")
-        return Checkpoint(path_of(self.path, max(merits, key=merits.__getitem__)))
+        keys = {n: score_key(score(trial.reports[at].shown, metric), mode) for n, at in trial.checkpoints.items()}
+        if all(key == UNUSABLE for key in keys.values()):
+            raise RuntimeError(f"none of the {len(keys)} checkpoints was reported with a finite {metric!r}")
+        return Checkpoint(path_of(self.path, max(keys, key=keys.__getitem__)))
 
     def __repr__(self) -> str:
         error = f"error={self.error!r}, " if self.error else ""

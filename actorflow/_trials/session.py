@@ -1,4 +1,4 @@
-"""What the user's function can ask of its run, and the line that carries that from the worker to the conductor."""
+"""What the user's function can ask of its experiment, and the messages that carry that from a worker to the driver."""
 
 from __future__ import annotations
 
@@ -10,77 +10,62 @@ import threading
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from actorflow._api.core import cancel
-from actorflow._execution.waiting import answer
-from actorflow._model import runtime
-from actorflow._model.calls import Call, ask
-from actorflow._model.objects import NONE, ObjectRef
-from actorflow._node.node import LocalNode
+from actorflow._library import public as af
+from actorflow._library.mailbox import Mailbox, Message, Sender
 from actorflow._trials import checkpoint as files
 from actorflow._trials.checkpoint import Checkpoint
-from actorflow._trials.values import keep
+from actorflow._trials.values import Fault, RecordedDict
 
-# Kinds of message, and the reply that ends an attempt.
-REPORT, ENDED, STOP = "report", "ended", "stop"
-_MOST_AHEAD = 64  # Messages that a worker may send before it waits for the conductor.
+STOP = "stop"  # The reply that ends an attempt.
+
+
+class Report(NamedTuple):
+    """The worker has called `report`. Its fields are plain data, which is the cheapest to send."""
+
+    shown: dict[str, Any]
+    exact: bytes | None
+    staged: str | None  # The folder with the files of its checkpoint.
+
+    @property
+    def metrics(self) -> RecordedDict:
+        return RecordedDict(self.shown, self.exact)
+
+
+class Gather(NamedTuple):
+    """A training worker offers a value, and waits for those of its whole group."""
+
+    value: object
+
+
+class Failed(NamedTuple):
+    """A training worker has raised, and waits to be killed."""
+
+    fault: Fault
+
+
+class Ended:
+    """A worker's call has ended. This comes after all the worker's own messages."""
+
+
+WorkerMessage = Report | Gather | Failed | Ended
 
 
 class Stopped(BaseException):
     """Raised by `report` to end a trial early. `except Exception` lets it pass."""
 
 
-class Line:
-    """The conductor's end. Workers on any node reach it by `ref`, and each message comes with a way to reply."""
-
-    def __init__(self) -> None:
-        self.inbox: asyncio.Queue[tuple[Any, ...]] = asyncio.Queue()
-        self._node, self._loop = runtime.current(), asyncio.get_running_loop()
-        self._waiting: set[asyncio.Future[Any]] = set()  # Touched only on the node's loop.
-        self.ref = self._node.put(NONE)
-        self.ref._state = self
-
-    def watch(self, call: ObjectRef[Any], sender: int) -> None:
-        """The end of a worker's call is its last message."""
-        call._when_done(lambda: self._deliver((None, sender, ENDED, call)))
-
-    def _deliver(self, message: tuple[Any, ...]) -> None:
-        with suppress(RuntimeError):  # The run is over.
-            self._loop.call_soon_threadsafe(self.inbox.put_nowait, message)
-
-    def take(self, waits: bool, message: tuple[Any, ...]) -> asyncio.Future[Any] | None:
-        future: asyncio.Future[Any] | None = None
-        if waits:
-            self._waiting.add(future := asyncio.get_running_loop().create_future())
-        self._deliver((future, *message))
-        return future
-
-    def reply(self, future: asyncio.Future[Any] | None, value: Any) -> None:
-        if future:
-            self._node.post(lambda: self._answer(future, value))
-
-    def _answer(self, future: asyncio.Future[Any], value: Any) -> None:
-        self._waiting.discard(future)
-        if not future.done():
-            future.set_result(value)
-
-    def close(self, calls: Iterable[ObjectRef[Any]]) -> None:
-        """Kill these calls, and stop any worker that still speaks."""
-        for running in calls:
-            cancel(running, force=True)
-
-        def hang_up() -> None:
-            self.ref._state = None
-            for future in list(self._waiting):
-                self._answer(future, STOP)
-
-        self._node.post(hang_up)
+def report_end(mailbox: Mailbox[Any], call: af.ObjectRef[Any], sender: int) -> None:
+    """Have the mailbox receive `Ended` from this sender when its call ends."""
+    mailbox.deliver_when_done(call, Message(sender, Ended()))
 
 
-def _pass_on(node: LocalNode, request: Call, waits: bool, *message: Any) -> Any:
-    line = request.about and request.about._state
-    return line.take(waits, message) if line else STOP
+def stop_workers(mailbox: Mailbox[Any], calls: Iterable[af.ObjectRef[Any]]) -> None:
+    """Kill these calls, and close the mailbox, which stops any worker that still reports."""
+    for running in calls:
+        af.cancel(running, force=True)
+    mailbox.close()
 
 
 @dataclasses.dataclass
@@ -132,11 +117,13 @@ class Context:
 class Session:
     """One attempt, in its worker. As a context manager, it is the one that `report` finds from any thread."""
 
-    def __init__(self, line: ObjectRef[None], sender: int, context: Context, checkpoint: Checkpoint | None) -> None:
-        self.context, self.checkpoint = context, checkpoint
+    def __init__(
+        self, mailbox: af.ObjectRef[None], sender: int, context: Context, checkpoint: Checkpoint | None
+    ) -> None:
+        self.context = context
+        self.checkpoint = checkpoint
         self.lock = threading.Lock()
-        self._line, self._sender = line, sender
-        self._unanswered: list[ObjectRef[Any]] = []
+        self._sender = Sender[WorkerMessage](mailbox, sender)
 
     def __enter__(self) -> None:
         global _current
@@ -145,30 +132,22 @@ class Session:
     def __exit__(self, *_: object) -> None:
         global _current
         _current = None
-        self._settle()  # The reports must arrive before the result.
+        self._sender.flush()  # The reports must arrive before the result.
 
-    def send(self, *message: Any, waits: bool = True) -> Any:
-        """It waits without lending the CPU, since no other trial should start on it."""
-        waits = waits or len(self._unanswered) >= _MOST_AHEAD
-        self._unanswered.append(request := ask(self._line, _pass_on, waits, self._sender, *message))
-        if not waits:
-            return None
-        self._settle()
-        if (reply := answer(request)) == STOP:
+    def send(self, message: WorkerMessage, wants_reply: bool = True) -> Any:
+        """Send a message to the driver, and return its reply. Raises `Stopped` if the driver ends this attempt."""
+        reply = self._sender.send(message, wants_reply)
+        if reply == STOP:
             raise Stopped
         return reply
 
-    def _settle(self) -> None:
-        unanswered, self._unanswered = self._unanswered, []
-        for request in reversed(unanswered):
-            answer(request)
-
     def report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
-        self._send_report(metrics, checkpoint, waits=True)
+        self._send_report(metrics, checkpoint, wants_reply=True)
 
-    def _send_report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None, waits: bool) -> None:
-        kept = keep(metrics, "a reported metric")
-        self.send(REPORT, kept, checkpoint and files.stage(checkpoint, self.context.trial_dir), waits=waits)
+    def _send_report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None, wants_reply: bool) -> None:
+        recorded = RecordedDict.of(metrics, "a reported metric")
+        staged = files.stage(checkpoint, self.context.trial_dir) if checkpoint else None
+        self.send(Report(recorded.shown, recorded.exact, staged), wants_reply)
 
 
 _current: Session | None = None
@@ -186,6 +165,7 @@ def call(function: Callable[..., Any], *args: Any) -> Any:
 
 
 def takes(function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> bool:
+    """Whether the function can be called with these arguments."""
     with suppress(ValueError):  # It has no signature.
         try:
             inspect.signature(function, follow_wrapped=False).bind(*args, **kwargs)

@@ -1,6 +1,6 @@
-"""The record of a run: its events, and the trials that they add up to. A training run has one trial.
+"""The state of an experiment: the trials that its events add up to. There is no I/O here.
 
-Events are tuples of plain data, so reading them imports none of the user's code.
+Users may store a `Result` or a `ResultGrid`, so the attributes of `Trial` and `ExperimentState` keep their names.
 """
 
 from __future__ import annotations
@@ -12,19 +12,50 @@ import math
 import os
 from collections import Counter
 from collections.abc import Iterable
-from typing import Any
+from typing import Any, TypedDict
 
 from actorflow._trials import checkpoint as files
 from actorflow._trials.checkpoint import Checkpoint
 from actorflow._trials.config import CheckpointConfig
-from actorflow._trials.values import Fault, Kept, restored, score
+from actorflow._trials.event_types import (
+    ERROR,
+    PENDING,
+    TERMINATED,
+    Began,
+    CheckpointsDropped,
+    Event,
+    Reported,
+    Rewound,
+    StatusChanged,
+    TrialAdded,
+    TrialStatus,
+)
+from actorflow._trials.values import Fault, RecordedDict, score
 
 TUNE, TRAIN = "tune", "train"
-PENDING, RUNNING, TERMINATED, ERROR = "PENDING", "RUNNING", "TERMINATED", "ERROR"
-Event = tuple[Any, ...]
+# A sort key, by which a better value is higher: whether the value is usable, and then how good it is.
+ScoreKey = tuple[bool, float]
+UNUSABLE: ScoreKey = (False, 0.0)
+
+
+class Statistics(TypedDict, total=False):
+    """What a list of experiments shows of one."""
+
+    # Of a search: its numbers of trials, and its best score.
+    total: int | None
+    done: int
+    failed: int
+    metric: str | None
+    best: float | None
+    # Of a training run: its numbers of reports and failures, and its last report.
+    reports: int
+    failures: int
+    metrics: dict[str, Any]
 
 
 class RunStatus(enum.StrEnum):
+    """How an experiment stands. ABORTED means that it was interrupted or its process was lost."""
+
     RUNNING = "RUNNING"
     FINISHED = "FINISHED"
     ERRORED = "ERRORED"
@@ -33,30 +64,31 @@ class RunStatus(enum.StrEnum):
 
 @dataclasses.dataclass(eq=False, repr=False)
 class Trial:
-    """One configuration's attempts. Callbacks get these."""
+    """One configuration, with what its attempts have reported. Callbacks get these."""
 
     number: int
     trial_id: str
     path: str
     shown_config: dict[str, Any]
-    draws: Kept  # What was drawn from the space, by name.
+    draws: RecordedDict  # What was drawn from the space, by name.
     config: dict[str, Any]
-    status: str = PENDING
+    status: TrialStatus = PENDING
     num_failures: int = 0
     fault: Fault | None = None
-    reports: list[Kept] = dataclasses.field(default_factory=list)
+    reports: list[RecordedDict] = dataclasses.field(default_factory=list)
     checkpoints: dict[int, int] = dataclasses.field(default_factory=dict)  # By number: the index of its report.
 
     @property
     def last_result(self) -> dict[str, Any]:
-        return restored(*self.reports[-1]) if self.reports else {}
+        return self.reports[-1].load() if self.reports else {}
 
     @property
     def checkpoint(self) -> Checkpoint | None:
         return Checkpoint(files.path_of(self.path, next(reversed(self.checkpoints)))) if self.checkpoints else None
 
     def last_score(self, metric: str) -> float | None:
-        scores = (score(metrics, metric) for metrics, _ in reversed(self.reports))
+        """The value of a metric in the last report that has it."""
+        scores = (score(report.shown, metric) for report in reversed(self.reports))
         return next((value for value in scores if value is not None), None)
 
     def surplus(self, rules: CheckpointConfig) -> list[int]:
@@ -65,22 +97,33 @@ class Trial:
             return []
         ranked = list(self.checkpoints)
         if metric := rules.checkpoint_score_attribute:
-            scores = {number: score(self.reports[at][0], metric) for number, at in self.checkpoints.items()}
-            ranked.sort(key=lambda number: merit(scores[number], rules.checkpoint_score_order))
+            scores = {number: score(self.reports[at].shown, metric) for number, at in self.checkpoints.items()}
+            ranked.sort(key=lambda number: score_key(scores[number], rules.checkpoint_score_order))
         return [number for number in ranked[: -rules.num_to_keep] if number != next(reversed(self.checkpoints))]
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Pickles hold each `RecordedDict` as a plain tuple, as in every release."""
+        return vars(self) | {"draws": tuple(self.draws), "reports": list(map(tuple, self.reports))}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.draws = RecordedDict._make(self.draws)
+        self.reports = list(map(RecordedDict._make, self.reports))
 
     def __repr__(self) -> str:
         return self.trial_id
 
 
-def merit(value: float | None, mode: str | None, finite: bool = True) -> tuple[bool, float]:
-    """Higher is better. The first item is false for a value that can never be the best."""
+def score_key(value: float | None, mode: str | None, finite: bool = True) -> ScoreKey:
+    """The sort key of a metric's value. None and NaN are `UNUSABLE`, and with `finite` so are the infinities."""
     if value is None or math.isnan(value) or (finite and math.isinf(value)):
-        return False, 0.0
+        return UNUSABLE
     return True, value if mode == "max" else -value
 
 
 class ExperimentState:
+    """An experiment's goal and trials. It changes only through `apply`."""
+
     def __init__(self, kind: str, path: str) -> None:
         self.kind, self.path = kind, path
         self.trials: list[Trial] = []
@@ -88,69 +131,71 @@ class ExperimentState:
         self.metric: str | None = None
         self.mode: str | None = None
         self.total: int | None = None
-        self.life = ""  # Differs for each `fit`.
+        self.life = ""  # The id of the last `fit` that ran it.
         self.best: Trial | None = None  # Among those that have ended.
-        self._best_merit = merit(None, None)
-        self.offset = 0  # Of the next item in the store.
+        self._best_merit = UNUSABLE
+        self.offset = 0  # Of the next item in the stream of events.
 
     def apply(self, event: Event) -> None:
-        getattr(self, f"_on_{event[0]}")(*event[1:])
+        match event:
+            case Reported(number, metrics, checkpoint):
+                trial = self.trials[number]
+                if checkpoint is not None:
+                    trial.checkpoints[checkpoint] = len(trial.reports)
+                trial.reports.append(metrics)
+            case StatusChanged():
+                self._change_status(event)
+            case TrialAdded(trial_id, config, draws):
+                path = os.path.join(self.path, trial_id) if self.kind == TUNE else self.path
+                self.trials.append(Trial(len(self.trials), trial_id, path, config, draws, config))
+                self.counts[PENDING] += 1
+            case Began():
+                self.life = event.fit_id
+                self.metric, self.mode, self.total = event.metric, event.mode, event.total
+            case CheckpointsDropped(number, checkpoints):
+                for checkpoint in checkpoints:
+                    del self.trials[number].checkpoints[checkpoint]
+            case Rewound(number):
+                trial = self.trials[number]
+                del trial.reports[max(trial.checkpoints.values(), default=-1) + 1 :]
 
-    def _on_began(self, life: str, metric: str | None, mode: str | None, total: int | None) -> None:
-        self.life, self.metric, self.mode, self.total = life, metric, mode, total
+    def was_last_run_by(self, fit_id: str) -> bool:
+        """Whether this `fit` has run it before, so that its driver is only being retried."""
+        return self.life == fit_id
 
-    def _on_trial(self, trial_id: str, config: dict[str, Any], draws: Kept) -> None:
-        path = os.path.join(self.path, trial_id) if self.kind == TUNE else self.path
-        self.trials.append(Trial(len(self.trials), trial_id, path, config, draws, config))
-        self.counts[PENDING] += 1
-
-    def _on_status(self, number: int, status: str, failures: int, fault: tuple[str, str, bytes] | None) -> None:
-        trial = self.trials[number]
+    def _change_status(self, event: StatusChanged) -> None:
+        trial = self.trials[event.trial]
         self.counts[trial.status] -= 1
-        self.counts[status] += 1
-        trial.status, trial.num_failures, trial.fault = status, failures, Fault(*fault) if fault else None
+        self.counts[event.status] += 1
+        trial.status, trial.num_failures, trial.fault = event.status, event.failures, event.fault
         if trial is self.best:
-            self.best, self._best_merit = None, merit(None, None)
-            self._consider(self.trials)
+            self.best, self._best_merit = None, UNUSABLE
+            self._update_best(self.trials)
         else:
-            self._consider([trial])
+            self._update_best([trial])
 
-    def _consider(self, trials: Iterable[Trial]) -> None:
-        for trial in trials:
+    def _update_best(self, candidates: Iterable[Trial]) -> None:
+        for trial in candidates:
             if self.metric and self.mode and trial.status in (TERMINATED, ERROR):
-                found = merit(trial.last_score(self.metric), self.mode)
-                if found > self._best_merit:
-                    self.best, self._best_merit = trial, found
+                key = score_key(trial.last_score(self.metric), self.mode)
+                if key > self._best_merit:
+                    self.best, self._best_merit = trial, key
 
-    def _on_report(self, number: int, metrics: dict[str, Any], exact: bytes | None, checkpoint: int | None) -> None:
-        trial = self.trials[number]
-        if checkpoint is not None:
-            trial.checkpoints[checkpoint] = len(trial.reports)
-        trial.reports.append((metrics, exact))
-
-    def _on_dropped(self, number: int, checkpoints: list[int]) -> None:
-        for checkpoint in checkpoints:
-            del self.trials[number].checkpoints[checkpoint]
-
-    def _on_rewound(self, number: int) -> None:
-        """What was reported after the last checkpoint will be reported again."""
-        trial = self.trials[number]
-        del trial.reports[max(trial.checkpoints.values(), default=-1) + 1 :]
-
-    def facts(self) -> dict[str, Any]:
-        """What a list of runs shows of this one."""
+    def statistics(self) -> Statistics:
         if self.kind == TUNE:
             best = self.best.last_score(self.metric) if self.best and self.metric else None
-            failed, done = self.counts[ERROR], self.counts[ERROR] + self.counts[TERMINATED]
+            failed = self.counts[ERROR]
+            done = failed + self.counts[TERMINATED]
             return {"total": self.total, "done": done, "failed": failed, "metric": self.metric, "best": best}
-        reports, failures = (self.trials[0].reports, self.trials[0].num_failures) if self.trials else ([], 0)
-        return {"reports": len(reports), "failures": failures, "metrics": reports[-1][0] if reports else {}}
+        reports = self.trials[0].reports if self.trials else []
+        failures = self.trials[0].num_failures if self.trials else 0
+        return {"reports": len(reports), "failures": failures, "metrics": reports[-1].shown if reports else {}}
 
     def ranked(self) -> list[Trial]:
         """The trials, best first."""
         if not ((metric := self.metric) and self.mode):
             return self.trials
-        return sorted(self.trials, key=lambda trial: merit(trial.last_score(metric), self.mode), reverse=True)
+        return sorted(self.trials, key=lambda trial: score_key(trial.last_score(metric), self.mode), reverse=True)
 
     def best_over_trials(self) -> list[tuple[int, float, float]]:
         """For each ended trial with a score: its number, that score, and the best one up to it."""

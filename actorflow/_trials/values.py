@@ -1,4 +1,4 @@
-"""Users' values as a record holds them: plain data to show, with a pickle beside it if that loses anything."""
+"""Users' values as events hold them: plain data to show, with a pickle beside it if that loses anything."""
 
 from __future__ import annotations
 
@@ -7,16 +7,14 @@ import numbers
 from collections.abc import Mapping
 from contextlib import suppress
 from decimal import Decimal
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
-from actorflow._format.errors import MAX_TEXT, describe_in_full, message_of, printable
-from actorflow._model.objects import Failure
+from actorflow._library.reporting import first_line, full_traceback
+from actorflow._library.stored import decode, encode, encode_error
 from actorflow.exceptions import SerializationError, TaskError
-from actorflow.workflow._stored import decode, encode, stored_error
 
 _SCALARS = frozenset({str, int, float, bool, type(None)})
 _LONGEST = 200
-Kept = tuple[dict[str, Any], bytes | None]
 
 
 def _unboxed(value: Any) -> Any:
@@ -30,7 +28,9 @@ def _unboxed(value: Any) -> Any:
 
 def plain(value: Any, depth: int = 0) -> Any:
     """The nearest thing that is made of JSON's types alone, and is short enough to show."""
-    if type(value := _unboxed(value) if type(value) is not dict else value) in _SCALARS:
+    if type(value) is not dict:
+        value = _unboxed(value)
+    if type(value) in _SCALARS:
         return value
     if depth < 10 and isinstance(value, dict | list | tuple) and (not depth or len(value) <= _LONGEST):
         if isinstance(value, dict):
@@ -43,21 +43,29 @@ def plain(value: Any, depth: int = 0) -> Any:
     return str(getattr(value, "__qualname__", None) or repr(value))[:_LONGEST]
 
 
-def keep(values: Mapping[Any, Any], what: str) -> Kept:
-    if all(type(key) is str and type(value) in _SCALARS for key, value in values.items()):
-        return dict(values), None
-    return plain(exact := _unboxed(dict(values))), encode(exact, what)
+class RecordedDict(NamedTuple):
+    """A user's dict, such as the metrics of one report."""
 
+    shown: dict[str, Any]  # Plain data, which any process can read.
+    exact: bytes | None = None  # The dict itself, encoded, if it holds more than scalars.
 
-def restored(shown: dict[str, Any], exact: bytes | None) -> dict[str, Any]:
-    if exact is not None:
-        with suppress(SerializationError):  # Its class is gone, and the rest is still worth having.
-            return decode(exact)  # type: ignore[no-any-return]
-    return dict(shown)
+    @classmethod
+    def of(cls, values: Mapping[Any, Any], what: str) -> RecordedDict:
+        if all(type(key) is str and type(value) in _SCALARS for key, value in values.items()):
+            return cls(dict(values))
+        exact = _unboxed(dict(values))
+        return cls(plain(exact), encode(exact, what))
+
+    def load(self) -> dict[str, Any]:
+        """A copy of the user's dict, or of `shown` if a class in it can no longer be loaded."""
+        if self.exact is not None:
+            with suppress(SerializationError):
+                return cast(dict[str, Any], decode(self.exact))
+        return dict(self.shown)
 
 
 def flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
-    """Nested keys joined with slashes."""
+    """The dict with nested dicts merged into it, and their keys joined with slashes."""
     found: dict[str, Any] = {}
     for key, value in values.items():
         if isinstance(value, dict) and value:
@@ -69,9 +77,12 @@ def flat(values: Mapping[Any, Any], prefix: str = "") -> dict[str, Any]:
 
 def score(metrics: Mapping[str, Any], name: str) -> float | None:
     """A metric as a number: None if it was not reported, and NaN if it is no number."""
-    if name not in metrics and ("/" not in name or name not in (metrics := flat(metrics))):
+    if name not in metrics and "/" in name:
+        metrics = flat(metrics)
+    if name not in metrics:
         return None
-    if not isinstance(value := metrics[name], int | float):
+    value = metrics[name]
+    if not isinstance(value, int | float):
         return math.nan
     try:
         return float(value)
@@ -88,13 +99,12 @@ class Fault(NamedTuple):
 
     @classmethod
     def of(cls, error: BaseException) -> Fault:
-        line = printable(f"{type(error).__name__}: {message_of(error).partition(chr(10))[0][:_LONGEST]}")
-        text = printable(describe_in_full(error)[-MAX_TEXT:])[-MAX_TEXT:]
-        return cls(line, text, stored_error(Failure.of(error))[1])
+        return cls(first_line(error, _LONGEST), full_traceback(error), encode_error(error))
 
     def error(self) -> Exception:
+        """The error itself, or a `TaskError` that describes it if its class cannot be loaded."""
         try:
-            return decode(self.payload)  # type: ignore[no-any-return]
+            return cast(Exception, decode(self.payload))
         except SerializationError:
             name, _, message = self.line.partition(": ")
             return TaskError(name, message, self.text)

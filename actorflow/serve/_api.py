@@ -10,9 +10,9 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-import actorflow as af
-from actorflow._format.errors import hide_frames, printable
-from actorflow._model import options as opts
+from actorflow._library import checks
+from actorflow._library import public as af
+from actorflow._library.reporting import hide_frames, printable
 from actorflow._model import runtime
 from actorflow.exceptions import ActorDiedError, ActorflowError, NodeDiedError
 from actorflow.serve import _replica
@@ -115,7 +115,9 @@ def _blocking(name: str, task: Any, *args: Any) -> Any:
 
 
 def _http(given: HTTPOptions | Mapping[str, Any] | None, others: dict[str, Any]) -> tuple[HTTPOptions, list[str], bool]:
-    opts.refuse_unknown([name for name, value in others.items() if value is not None], ["http_options"], "serve.start")
+    checks.refuse_unknown(
+        [name for name, value in others.items() if value is not None], ["http_options"], "serve.start"
+    )
     http = built(HTTPOptions, "http_options", given or {})
     return http, list(dataclasses.asdict(http) if given is http else given or ()), False  # type: ignore[arg-type]
 
@@ -174,12 +176,12 @@ async def status_async() -> ServeStatus:
 
 def delete(name: str) -> None:
     """Remove an application, if it exists, once the requests that it has taken are answered."""
-    _blocking("delete", _delete, opts.text("name", name))
+    _blocking("delete", _delete, checks.text("name", name))
 
 
 async def delete_async(name: str) -> None:
     """`delete`, for code on an event loop."""
-    await _delete.remote(opts.text("name", name))
+    await _delete.remote(checks.text("name", name))
 
 
 def shutdown() -> None:
@@ -203,11 +205,11 @@ def _handle(app: str, deployment: str | None) -> DeploymentHandle:
 
 def get_app_handle(name: str) -> DeploymentHandle:
     """The handle of an application's ingress, the deployment that was given to `run`."""
-    return _handle(opts.text("name", name), None)
+    return _handle(checks.text("name", name), None)
 
 
 def get_deployment_handle(deployment_name: str, app_name: str | None = None) -> DeploymentHandle:
     """The handle of any deployment. In a replica, `app_name` defaults to its own application."""
     if app_name is None:
         app_name = _replica.in_process.app_name if _replica.in_process else DEFAULT_APP
-    return _handle(opts.text("app_name", app_name), opts.text("deployment_name", deployment_name))
+    return _handle(checks.text("app_name", app_name), checks.text("deployment_name", deployment_name))

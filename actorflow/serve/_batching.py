@@ -10,9 +10,9 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, overload
 
-from actorflow._format.errors import tamed
 from actorflow._format.naming import Definition
-from actorflow._model import options as opts
+from actorflow._library import checks
+from actorflow._library.reporting import tamed
 from actorflow._model import runtime
 
 Function = Callable[..., Coroutine[Any, Any, Any]]
@@ -36,10 +36,10 @@ class Batcher:
         self._timer: asyncio.TimerHandle | None = None
 
     def set_max_batch_size(self, size: int) -> None:
-        self._max_size = opts.whole(1)("max_batch_size", size)
+        self._max_size = checks.whole(1)("max_batch_size", size)
 
-    def set_batch_wait_timeout_s(self, timeout: opts.Duration) -> None:
-        self._wait = opts.seconds("batch_wait_timeout_s", timeout)
+    def set_batch_wait_timeout_s(self, timeout: checks.Duration) -> None:
+        self._wait = checks.seconds("batch_wait_timeout_s", timeout)
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         bound, loop = self._signature.bind(*args, **kwargs), asyncio.get_running_loop()
@@ -131,16 +131,16 @@ class Batched(Definition):
     _caches = (*Definition._caches, "_batcher")
     _batcher: Batcher | None = None
 
-    def __init__(self, function: Function, size: int, wait: opts.Duration, at_once: int, measure: Any) -> None:
+    def __init__(self, function: Function, size: int, wait: checks.Duration, at_once: int, measure: Any) -> None:
         if not inspect.iscoroutinefunction(function):
             raise TypeError(f"@serve.batch goes on an `async def` that returns a list, which {function!r} is not")
         parameters = inspect.signature(function).parameters.values()
         if any(item.kind in (item.VAR_POSITIONAL, item.VAR_KEYWORD) for item in parameters):
             raise TypeError(f"@serve.batch makes a list for each parameter, so {function.__name__} must name them all")
         super().__init__(function)
-        self.max_batch_size = opts.whole(1)("max_batch_size", size)
-        self.batch_wait_timeout_s = opts.seconds("batch_wait_timeout_s", wait)
-        self.max_concurrent_batches = opts.whole(1)("max_concurrent_batches", at_once)
+        self.max_batch_size = checks.whole(1)("max_batch_size", size)
+        self.batch_wait_timeout_s = checks.seconds("batch_wait_timeout_s", wait)
+        self.max_concurrent_batches = checks.whole(1)("max_concurrent_batches", at_once)
         self.batch_size_fn: Callable[[list[Any]], int] | None = measure
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -157,7 +157,7 @@ class Batched(Definition):
     def set_max_batch_size(self, size: int) -> None:
         self._own().set_max_batch_size(size)
 
-    def set_batch_wait_timeout_s(self, timeout: opts.Duration) -> None:
+    def set_batch_wait_timeout_s(self, timeout: checks.Duration) -> None:
         self._own().set_batch_wait_timeout_s(timeout)
 
     async def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
@@ -170,7 +170,7 @@ def batch(function: Function, /) -> Batched: ...
 def batch(
     *,
     max_batch_size: int = 10,
-    batch_wait_timeout_s: opts.Duration = 0.01,
+    batch_wait_timeout_s: checks.Duration = 0.01,
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], int] | None = None,
 ) -> Callable[[Function], Batched]: ...
@@ -178,7 +178,7 @@ def batch(
     function: Any = None,
     /,
     max_batch_size: int = 10,
-    batch_wait_timeout_s: opts.Duration = 0.01,
+    batch_wait_timeout_s: checks.Duration = 0.01,
     max_concurrent_batches: int = 1,
     batch_size_fn: Callable[[list[Any]], int] | None = None,
 ) -> Any:

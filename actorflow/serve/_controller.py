@@ -19,7 +19,7 @@ from collections.abc import Callable
 from enum import Enum
 from typing import NamedTuple
 
-from actorflow._system.tasks import back_off
+from actorflow._library.node import back_off
 from actorflow.serve._autoscaling import Autoscaler
 from actorflow.serve._router import Replica, Router
 from actorflow.serve._specs import AppSpec, DeploymentSpec

@@ -12,10 +12,9 @@ from collections.abc import Callable, Mapping
 from hashlib import blake2b
 from typing import Any, Self, overload
 
-from actorflow._api.functions import Checker, signature_of
-from actorflow._format.naming import Definition
-from actorflow._model import options as opts
-from actorflow._model import runtime
+from actorflow._library import checks
+from actorflow._library.checks import Definition
+from actorflow._library.node import resolve_runtime_env
 from actorflow.serve._batching import Batched
 from actorflow.serve._ingress import make_portable
 from actorflow.serve._specs import AppSpec, DeploymentSpec, Sealed, Settings, Target, seal_for_store
@@ -31,8 +30,7 @@ log = logging.getLogger("actorflow.serve")
 def _actor_options(name: str, value: Any) -> dict[str, Any]:
     if not isinstance(value, Mapping):
         raise TypeError(f"{name} must be a dict, not {value!r}")
-    checks = {option: opts.ACTOR[option] for option in _ACTOR_OPTIONS} | {"mode": opts.one_of("process", "loop")}
-    opts.resolve(opts.checked({"mode": "process", **value}, checks, name))
+    checks.actor_options(name, {"mode": "process", **value}, _ACTOR_OPTIONS, modes=("process", "loop"))
     return {option: given for option, given in value.items() if given is not None}
 
 
@@ -47,20 +45,20 @@ def _share(name: str, value: Any) -> float:
     return share
 
 
-_CHECKS: dict[str, opts.Check] = {
-    "name": opts.text,
-    "num_replicas": lambda name, value: value if value == "auto" else opts.whole(1)(name, value),
+_CHECKS: dict[str, checks.Check] = {
+    "name": checks.text,
+    "num_replicas": lambda name, value: value if value == "auto" else checks.whole(1)(name, value),
     "autoscaling_config": _autoscaling,
-    "max_ongoing_requests": opts.whole(1),
-    "max_queued_requests": opts.whole(-1),
+    "max_ongoing_requests": checks.whole(1),
+    "max_queued_requests": checks.whole(-1),
     "user_config": lambda name, value: value,
     "ray_actor_options": _actor_options,
     "actor_options": _actor_options,
-    "max_constructor_retry_count": opts.whole(1),
+    "max_constructor_retry_count": checks.whole(1),
     "startup_timeout_s": positive,
     "health_check_period_s": positive,
     "health_check_timeout_s": positive,
-    "graceful_shutdown_timeout_s": opts.seconds,
+    "graceful_shutdown_timeout_s": checks.seconds,
     "rolling_update_percentage": _share,
 }
 
@@ -80,7 +78,7 @@ class Deployment(Definition):
         self._configure(given)
 
     def _configure(self, given: dict[str, Any]) -> None:
-        given = opts.checked(given, _CHECKS, "a deployment")
+        given = checks.checked(given, _CHECKS, "a deployment")
         if "ray_actor_options" in given:
             if "actor_options" in given:
                 raise ValueError("actor_options is another name for ray_actor_options; give one of them")
@@ -120,7 +118,7 @@ class Deployment(Definition):
     def bind(self, *args: Any, **kwargs: Any) -> Application:
         """Give the constructor its arguments. Applications among them arrive as handles."""
         if inspect.isclass(self.__wrapped__):
-            Checker(self.__name__, signature_of(self.__wrapped__)).check(args, kwargs)
+            checks.arguments(self.__name__, self.__wrapped__, args, kwargs)
         elif args or kwargs:
             raise TypeError(f"{self.__name__} is a function, which has no constructor for the arguments of .bind()")
         return Application(self, args, kwargs)
@@ -183,8 +181,8 @@ def spec_of(root: Application, name: str, route_prefix: str | None) -> AppSpec:
     if not isinstance(root, Application):
         hint = f"; write {root.__name__}.bind(...)" if isinstance(root, Deployment) else ""
         raise TypeError(f"serve.run takes what a deployment's .bind() gives, not {root!r}{hint}")
-    opts.text("name", name)
-    if route_prefix is not None and not _PREFIX.fullmatch(opts.text("route_prefix", route_prefix)):
+    checks.text("name", name)
+    if route_prefix is not None and not _PREFIX.fullmatch(checks.text("route_prefix", route_prefix)):
         raise ValueError(f"route_prefix must be '/' or a path such as '/api', with no '/' at its end: {route_prefix!r}")
     names: dict[Application, str] = {}
     specs: dict[str, DeploymentSpec] = {}
@@ -228,12 +226,7 @@ def _deployment_spec(deployment: Deployment, name: str, code: Sealed, calls: fro
     if options["mode"] == "process":
         options.setdefault("scheduling_strategy", "SPREAD")  # So that the loss of a node costs only some replicas.
     # The controller may run in another folder and under another job, so both are settled here.
-    job_env, own_env = (
-        runtime.current().job.runtime_env,
-        opts.runtime_env("runtime_env", options.get("runtime_env") or {}),
-    )
-    env = None if options["mode"] == "loop" else own_env.over(job_env) if own_env else job_env
-    options["runtime_env"] = env and env._asdict() | {"env_vars": dict(env.env_vars)}
+    options["runtime_env"] = None if options["mode"] == "loop" else resolve_runtime_env(options.get("runtime_env"))
     whole = code if isinstance(code, bytes) else os.urandom(16)
     digest = blake2b(deployment._loading + repr(options).encode() + whole, digest_size=16).digest()
     path = tuple(map(os.path.abspath, sys.path))

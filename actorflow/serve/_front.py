@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from actorflow._format.errors import printable
 from actorflow._http import server_log
+from actorflow._library.reporting import printable
 from actorflow.exceptions import ActorflowError
 from actorflow.serve._dispatch import Visit
 from actorflow.serve._router import Router

@@ -16,8 +16,8 @@ import time
 from contextlib import suppress
 from typing import Any
 
-import actorflow as af
 from actorflow._api.handles import ActorHandle
+from actorflow._library import public as af
 from actorflow._model import runtime
 from actorflow._node.names import Found
 from actorflow._node.node import LocalNode

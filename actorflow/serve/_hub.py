@@ -10,8 +10,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import suppress
 from typing import Self
 
-import actorflow as af
 from actorflow._format.secrets import Secret, lend
+from actorflow._library import public as af
 from actorflow.serve._controller import App
 from actorflow.serve._dispatch import Visit
 from actorflow.serve._front import Front, Route

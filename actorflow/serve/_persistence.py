@@ -10,9 +10,9 @@ import time
 from contextlib import suppress
 from typing import Any
 
-import actorflow as af
 from actorflow import workflow
-from actorflow._format.stored import enclose
+from actorflow._library import public as af
+from actorflow._library.stored import inline
 from actorflow.exceptions import (
     ActorDiedError,
     ActorflowError,
@@ -25,7 +25,6 @@ from actorflow.serve._specs import DesiredState
 from actorflow.serve.config import HTTPOptions
 from actorflow.serve.exceptions import ServeError
 from actorflow.workflow import Status
-from actorflow.workflow._stored import await_values, value_behind
 
 PATIENCE = 60.0
 _TOPIC = "wanted"
@@ -34,8 +33,7 @@ _run = workflow.handle(NAME)
 
 async def storable(code: af.ObjectRef[Any], name: str) -> bytes:
     """Code that is large or has refs in it, as bytes that are whole in themselves."""
-    await await_values([code])
-    return value_behind(code, f"the deployment {name}", enclose)
+    return await inline(code, f"the deployment {name}")
 
 
 async def _save(wanted: DesiredState) -> None:

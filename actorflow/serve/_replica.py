@@ -21,7 +21,7 @@ from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Scope
 
 from actorflow._api.functions import signature_of
-from actorflow._format.errors import describe, printable, tamed
+from actorflow._library.reporting import describe, printable, tamed
 from actorflow.serve import _asgi, _ingress, _startup
 from actorflow.serve._pipe import Pipe
 from actorflow.serve._specs import DeploymentSpec, Invocation, Outcome, opened, seal, unseal, unseal_stored

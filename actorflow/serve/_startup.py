@@ -13,7 +13,7 @@ from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, NamedTuple
 
-from actorflow._format.errors import users_frames
+from actorflow._library.reporting import users_frames
 from actorflow.exceptions import ActorflowError
 from actorflow.serve._specs import DeploymentSpec
 from actorflow.util.queue import Queue

@@ -10,8 +10,8 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any
 
-import actorflow as af
-from actorflow._format.errors import printable
+from actorflow._library import public as af
+from actorflow._library.reporting import printable
 from actorflow.exceptions import ActorflowError, SerializationError
 from actorflow.serve._controller import Order, Pool, Verb
 from actorflow.serve._replica import ReplicaContext, ServeReplica

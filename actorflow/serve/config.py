@@ -6,7 +6,7 @@ import dataclasses
 from collections.abc import Mapping
 from typing import Any, TypeVar
 
-from actorflow._model import options as opts
+from actorflow._library import checks
 
 __all__ = ["AutoscalingConfig", "HTTPOptions"]
 
@@ -14,15 +14,15 @@ T = TypeVar("T")
 
 
 def positive(name: str, value: Any) -> float:
-    if not (number := opts.seconds(name, value)):
+    if not (number := checks.seconds(name, value)):
         raise ValueError(f"{name} must be above 0")
     return number
 
 
-def _normalise(config: Any, checks: Mapping[str, opts.Check]) -> None:
+def _normalise(config: Any, by_name: Mapping[str, checks.Check]) -> None:
     for field in dataclasses.fields(config):
         if (value := getattr(config, field.name)) is not None or field.default is not None:
-            object.__setattr__(config, field.name, checks[field.name](field.name, value))
+            object.__setattr__(config, field.name, by_name[field.name](field.name, value))
 
 
 def built(kind: type[T], name: str, given: Any) -> T:
@@ -31,7 +31,7 @@ def built(kind: type[T], name: str, given: Any) -> T:
         return given
     if not isinstance(given, Mapping):
         raise TypeError(f"{name} must be a dict or a {kind.__name__}, not {given!r}")
-    opts.refuse_unknown(given, kind.__annotations__, name)
+    checks.refuse_unknown(given, kind.__annotations__, name)
     return kind(**given)
 
 
@@ -47,7 +47,9 @@ class HTTPOptions:
 
     def __post_init__(self) -> None:
         times = dict.fromkeys(("request_timeout_s", "keep_alive_timeout_s"), positive)
-        _normalise(self, {"host": opts.text, "port": opts.whole(0), "max_request_body_size": opts.whole(1), **times})
+        _normalise(
+            self, {"host": checks.text, "port": checks.whole(0), "max_request_body_size": checks.whole(1), **times}
+        )
         if self.port > 65535:
             raise ValueError(f"port must be from 0 to 65535, not {self.port}")
 
@@ -70,10 +72,10 @@ class AutoscalingConfig:
     downscale_delay_s: float = 600
 
     def __post_init__(self) -> None:
-        checks: dict[str, opts.Check] = {"max_replicas": opts.whole(1)}
-        checks |= dict.fromkeys(("min_replicas", "initial_replicas"), opts.whole(0))
-        checks |= dict.fromkeys(("target_ongoing_requests", "metrics_interval_s", "look_back_period_s"), positive)
-        _normalise(self, checks | dict.fromkeys(("upscale_delay_s", "downscale_delay_s"), opts.seconds))
+        by_name: dict[str, checks.Check] = {"max_replicas": checks.whole(1)}
+        by_name |= dict.fromkeys(("min_replicas", "initial_replicas"), checks.whole(0))
+        by_name |= dict.fromkeys(("target_ongoing_requests", "metrics_interval_s", "look_back_period_s"), positive)
+        _normalise(self, by_name | dict.fromkeys(("upscale_delay_s", "downscale_delay_s"), checks.seconds))
         if self.min_replicas > self.max_replicas:
             raise ValueError(f"min_replicas ({self.min_replicas}) is above max_replicas ({self.max_replicas})")
         if self.initial_replicas is not None and not self.min_replicas <= self.initial_replicas <= self.max_replicas:

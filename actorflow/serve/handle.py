@@ -7,9 +7,9 @@ from collections import deque
 from collections.abc import AsyncIterator, Generator
 from typing import Any, NoReturn, Self
 
-import actorflow as af
-from actorflow._format.errors import hide_frames
-from actorflow._model import options as opts
+from actorflow._library import checks
+from actorflow._library import public as af
+from actorflow._library.reporting import hide_frames
 from actorflow._model import runtime
 from actorflow._model.objects import unpack
 from actorflow.exceptions import ActorDiedError, NodeDiedError
@@ -63,8 +63,8 @@ class DeploymentHandle:
 
     def options(self, *, method_name: str | None = None, stream: bool | None = None, **others: Any) -> DeploymentHandle:
         """With `stream=True`, a call to a generator gives its items as they come."""
-        opts.refuse_unknown(others, ("method_name", "stream"), "a deployment's handle")
-        method = self._target.method if method_name is None else opts.text("method_name", method_name)
+        checks.refuse_unknown(others, ("method_name", "stream"), "a deployment's handle")
+        method = self._target.method if method_name is None else checks.text("method_name", method_name)
         return DeploymentHandle(self._target._replace(method=method), self._stream if stream is None else stream)
 
     def __getattr__(self, name: str) -> DeploymentHandle:
@@ -105,7 +105,7 @@ class DeploymentResponse:
     def __init__(self, ref: af.ObjectRef[Outcome]) -> None:
         self._ref, self._cancelled = ref, False
 
-    def result(self, *, timeout_s: opts.Duration | None = None) -> Any:
+    def result(self, *, timeout_s: checks.Duration | None = None) -> Any:
         """Raises the handler's own error, or `TimeoutError` after `timeout_s`, when the call goes on."""
         runtime.refuse_on_loop("response.result()", "await response")
         try:

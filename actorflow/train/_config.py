@@ -5,13 +5,10 @@ from __future__ import annotations
 import dataclasses
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from typing import TYPE_CHECKING
 
-from actorflow._model import options as opts
+from actorflow._library import checks
 from actorflow._trials.config import task_options
-
-if TYPE_CHECKING:
-    from actorflow.train._worker import Member
+from actorflow.train._session import WorkerSession
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -24,20 +21,22 @@ class ScalingConfig:
     placement_strategy: str = "PACK"
 
     def __post_init__(self) -> None:
-        opts.whole(1)("num_workers", self.num_workers)
-        opts.one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")("placement_strategy", self.placement_strategy)
+        checks.whole(1)("num_workers", self.num_workers)
+        checks.one_of("PACK", "SPREAD", "STRICT_PACK", "STRICT_SPREAD")("placement_strategy", self.placement_strategy)
         task_options(given := {} if self.resources_per_worker is None else self.resources_per_worker)
         if bool(given.get("GPU", self.use_gpu)) != bool(self.use_gpu):
             raise ValueError(f"use_gpu is {self.use_gpu}, but resources_per_worker asks for {given['GPU']} GPUs")
 
     def _per_worker(self) -> dict[str, float]:
+        """The resources that each worker reserves."""
         amounts = {"GPU" if self.use_gpu else "CPU": 1, **(self.resources_per_worker or {})}
         return {name: amount for name, amount in amounts.items() if amount}
 
 
 class BackendConfig:
-    """Sets up nothing."""
+    """How a framework sets itself up in each worker. This base class sets up nothing."""
 
     @contextmanager
-    def _joined(self, member: Member) -> Iterator[None]:
+    def _joined(self, session: WorkerSession) -> Iterator[None]:
+        """Join the framework's own group for the time of the block, in which the user's loop runs."""
         yield

@@ -1,4 +1,4 @@
-"""Conducting a training run: placing the group, gathering its reports, and starting it again when it fails."""
+"""Driving a training run: placing the group, gathering its reports, and starting it again when it fails."""
 
 from __future__ import annotations
 
@@ -7,27 +7,39 @@ import dataclasses
 import logging
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple, TypeVar
 
-import actorflow as af
-from actorflow._model.objects import ObjectRef, value_of
-from actorflow._node.dispatcher import describe_amounts
-from actorflow._system.tasks import back_off
+from actorflow._library import public as af
+from actorflow._library.mailbox import Mailbox, Message
+from actorflow._library.node import back_off
+from actorflow._library.reporting import describe_amounts
 from actorflow._trials.config import task_options
-from actorflow._trials.driver import Job
-from actorflow._trials.events import EventWriter
-from actorflow._trials.session import ENDED, REPORT, Context, Line
-from actorflow._trials.state import ERROR, PENDING, TERMINATED, TRAIN, Trial
-from actorflow._trials.values import Fault, plain
+from actorflow._trials.driver import Experiment
+from actorflow._trials.event_types import ERROR, PENDING, TERMINATED, Began, TrialAdded
+from actorflow._trials.session import (
+    STOP,
+    Context,
+    Ended,
+    Failed,
+    Gather,
+    Report,
+    WorkerMessage,
+    report_end,
+    stop_workers,
+)
+from actorflow._trials.state import TRAIN, Trial
+from actorflow._trials.values import Fault, RecordedDict, plain
+from actorflow._trials.writer import EventWriter
 from actorflow.exceptions import ActorflowError, NodeDiedError, WorkerCrashedError
 from actorflow.train._config import BackendConfig, ScalingConfig
-from actorflow.train._worker import FAILED, train_worker
+from actorflow.train._worker import Assignment, train_worker
 from actorflow.util import placement_group, remove_placement_group
 from actorflow.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-# A worker's death breaks its peers' collectives, and their errors can arrive before the news of it does.
-_DEATH_NEWS = 1.0
-_SAY_AFTER = 10.0
+T = TypeVar("T")
+# How long to wait for a death after an error. A death breaks its peers' collectives, whose errors may come first.
+_DEATH_TIMEOUT = 1.0
+_WARN_AFTER = 10.0
 log = logging.getLogger("actorflow")
 _worker = af.remote(max_retries=0, max_calls=1)(train_worker)
 
@@ -43,132 +55,158 @@ class TrainingFailedError(ActorflowError):
         return str(self.args[0]) if self.args else ""
 
 
+class _Failure(NamedTuple):
+    rank: int
+    fault: Fault
+
+
 @dataclasses.dataclass
-class TrainingJob(Job):
+class TrainingJob(Experiment):
+    """A training run: one trial, each of whose attempts is a whole group of workers."""
+
     kind = TRAIN
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     scaling: ScalingConfig
     backend: BackendConfig
 
-    async def run(self, ledger: EventWriter, life: str) -> None:
-        record = ledger.record
-        if not record.trials:
-            ledger.add("trial", self.name, plain(self.arguments[0]) if self.arguments else {}, ({}, None))
-        trial = record.trials[0]
-        ledger.set_status(trial, PENDING, failures=trial.num_failures if life == record.life else 0)
-        ledger.add("began", life, None, None, None)
-        while failure := await self._attempt(ledger, trial):
-            (rank, fault), failures = failure, trial.num_failures + 1
-            again, why = self.allows_retry(failures), f"rank {rank} failed: {fault.line}"
-            ledger.end_attempt(trial, PENDING if again else ERROR, fault._replace(line=why), failures)
-            if not again:
-                ledger.say(ended=True, detail=why, failed_rank=rank, error=fault.text)
+    async def run(self, writer: EventWriter, fit_id: str) -> None:
+        state = writer.state
+        if not state.trials:
+            writer.add(TrialAdded(self.name, plain(self.arguments[0]) if self.arguments else {}, RecordedDict({})))
+        trial = state.trials[0]
+        writer.set_status(trial, PENDING, failures=trial.num_failures if state.was_last_run_by(fit_id) else 0)
+        writer.add(Began(fit_id))
+        while failure := await self._attempt(writer, trial):
+            rank, fault = failure
+            failures = trial.num_failures + 1
+            retries = self.allows_retry(failures)
+            why = f"rank {rank} failed: {fault.line}"
+            writer.end_attempt(trial, PENDING if retries else ERROR, fault._replace(line=why), failures)
+            if not retries:
+                writer.update_summary(ended=True, detail=why, failed_rank=rank, error=fault.text)
                 tries = f" on each of {failures} tries; on the last" if failures > 1 else ""
                 raise TrainingFailedError(f"{self.name} failed{tries}: {why}", rank) from fault.error()
-            ledger.say(detail=f"starting again, since {why}")
+            writer.update_summary(detail=f"starting again, since {why}")
             await asyncio.sleep(back_off(0.05, 10, failures))
-        ledger.end_attempt(trial, TERMINATED, None, trial.num_failures)
-        ledger.say(ended=True, detail=None)
+        writer.end_attempt(trial, TERMINATED, None, trial.num_failures)
+        writer.update_summary(ended=True, detail=None)
 
-    async def _attempt(self, ledger: EventWriter, trial: Trial) -> tuple[int, Fault] | None:
-        """Gives the first failure, if there was one."""
-        size, resources = self.scaling.num_workers, self.scaling._per_worker()
-        room = placement_group([resources] * size, self.scaling.placement_strategy) if resources else None
-        group = _Group(self, ledger, trial)
+    async def _attempt(self, writer: EventWriter, trial: Trial) -> _Failure | None:
+        """Reserve resources, and run one group to its end. Returns its first failure, if there was one."""
+        size = self.scaling.num_workers
+        resources = self.scaling._per_worker()
+        reserved = placement_group([resources] * size, self.scaling.placement_strategy) if resources else None
+        group = _Group(self, writer, trial)
         try:
-            if room:
-                await group.patiently(
-                    room.ready().as_future(), lambda: f"room for {size} workers of {describe_amounts(resources)}"
+            if reserved:
+                await group.wait_and_warn(
+                    reserved.ready().as_future(), lambda: f"room for {size} workers of {describe_amounts(resources)}"
                 )
-            ledger.begin_attempt(trial)
+            writer.begin_attempt(trial)
             for rank in range(size):
-                strategy = room and PlacementGroupSchedulingStrategy(room, placement_group_bundle_index=rank)
+                strategy = reserved and PlacementGroupSchedulingStrategy(reserved, placement_group_bundle_index=rank)
                 worker = _worker.options(name=f"rank {rank}", scheduling_strategy=strategy, **task_options(resources))
                 context = Context(self.name, trial.trial_id, trial.path, resources, size, rank)
-                start = trial.checkpoint
-                group.add(
-                    worker.remote([group.line.ref], context, start, self.backend, (self.function, self.arguments))
+                assignment = Assignment(
+                    group.mailbox.ref, context, trial.checkpoint, self.backend, self.function, self.arguments
                 )
+                group.add(rank, worker.remote(assignment))
             return await group.follow()
         finally:
-            group.line.close(group.calls.values())
-            if room:
-                remove_placement_group(room)
+            stop_workers(group.mailbox, group.calls.values())
+            if reserved:
+                remove_placement_group(reserved)
 
 
 class _Group:
-    """One try. Workers meet in rounds: a round is complete when each one that has not returned is waiting in it."""
+    """The workers of one attempt. They meet in rounds, each a report or a gather.
 
-    def __init__(self, job: TrainingJob, ledger: EventWriter, trial: Trial) -> None:
-        self._job, self._ledger, self._trial = job, ledger, trial
-        self.line = Line()
-        self.calls: dict[int, ObjectRef[None]] = {}
-        self._round: dict[int, tuple[Any, ...]] = {}
+    A round is complete when every worker that has not returned is waiting in it.
+    """
 
-    def add(self, call: ObjectRef[None]) -> None:
-        self.calls[rank := len(self.calls)] = call
-        self.line.watch(call, rank)
+    def __init__(self, experiment: Experiment, writer: EventWriter, trial: Trial) -> None:
+        self._experiment = experiment
+        self._writer = writer
+        self._trial = trial
+        self.mailbox = Mailbox[WorkerMessage](closed_reply=STOP)
+        self.calls: dict[int, af.ObjectRef[None]] = {}  # Those that still run, by rank.
+        self._round: dict[int, Message[WorkerMessage]] = {}  # By rank.
 
-    async def patiently(self, waiting: asyncio.Future[Any], what: Callable[[], str]) -> Any:
-        """Wait, and if that takes long, say for what."""
+    def add(self, rank: int, call: af.ObjectRef[None]) -> None:
+        self.calls[rank] = call
+        report_end(self.mailbox, call, rank)
+
+    async def wait_and_warn(self, future: asyncio.Future[T], what: Callable[[], str]) -> T:
+        """Await a future. If that takes long, say in the log and in the summary `what` is being waited for."""
         try:
-            if not (await asyncio.wait([waiting], timeout=_SAY_AFTER))[0]:
-                self._ledger.say(detail=(detail := f"waiting for {what()}"))
-                log.warning("%s is %s", self._job.name, detail)
-            return await waiting
+            done, _ = await asyncio.wait([future], timeout=_WARN_AFTER)
+            if not done:
+                detail = f"waiting for {what()}"
+                self._writer.update_summary(detail=detail)
+                log.warning("%s is %s", self._experiment.name, detail)
+            return await future
         finally:
-            waiting.cancel()
-            if self._ledger.summary.get("detail"):
-                self._ledger.say(detail=None)
+            future.cancel()
+            if self._writer.summary.get("detail"):
+                self._writer.update_summary(detail=None)
 
-    def _awaited(self) -> str:
+    def _describe_missing(self) -> str:
         ranks = ", ".join(str(rank) for rank in self.calls if rank not in self._round)
-        is_report = any(message[1] == REPORT for message in self._round.values())
+        is_report = any(isinstance(message.content, Report) for message in self._round.values())
         return f"rank {ranks} to {'report; every worker must call report equally often' if is_report else 'start'}"
 
-    async def follow(self) -> tuple[int, Fault] | None:
+    async def follow(self) -> _Failure | None:
+        """Handle the workers' messages until all have returned, or one has failed."""
+        inbox = self.mailbox.inbox
         while self.calls:
-            if self._round and self.line.inbox.empty():
-                message = await self.patiently(asyncio.ensure_future(self.line.inbox.get()), self._awaited)
+            if self._round and inbox.empty():
+                message = await self.wait_and_warn(asyncio.ensure_future(inbox.get()), self._describe_missing)
             else:
-                message = await self.line.inbox.get()
-            asker, rank, kind, *content = message
-            if kind == FAILED:
-                return await self._first_death(rank) or (rank, content[0])
-            if kind != ENDED:
-                self._round[rank] = (asker, kind, *content)
-            elif fault := self._ended(rank):
-                return rank, fault
+                message = await inbox.get()
+            rank = message.sender
+            match message.content:
+                case Failed(fault):
+                    return await self._first_death(rank) or _Failure(rank, fault)
+                case Ended():
+                    if death := self._ended(rank):
+                        return death
+                case Report() | Gather():
+                    self._round[rank] = message
             if self._round and self._round.keys() >= self.calls.keys():
                 await self._complete_round()
         return None
 
-    def _ended(self, rank: int) -> Fault | None:
+    def _ended(self, rank: int) -> _Failure | None:
+        """Forget a call that has ended. Returns a failure if its worker died."""
         try:
-            return value_of(self.calls.pop(rank)._outcome)  # type: ignore[no-any-return]
+            self.calls.pop(rank).future().result()
         except (WorkerCrashedError, NodeDiedError) as error:
-            return Fault.of(error)
+            return _Failure(rank, Fault.of(error))
+        return None
 
-    async def _first_death(self, failed: int) -> tuple[int, Fault] | None:
+    async def _first_death(self, failed: int) -> _Failure | None:
+        """After one worker's error, wait briefly for the others, in case a death was its real cause."""
         heard = {failed}
         with suppress(TimeoutError):
-            async with asyncio.timeout(_DEATH_NEWS):
+            async with asyncio.timeout(_DEATH_TIMEOUT):
                 while self.calls.keys() - heard - self._round.keys():
-                    _, rank, kind, *_ = await self.line.inbox.get()
-                    if kind != ENDED:
-                        heard.add(rank)
-                    elif fault := self._ended(rank):
-                        return rank, fault
+                    message = await self.mailbox.inbox.get()
+                    if not isinstance(message.content, Ended):
+                        heard.add(message.sender)
+                    elif death := self._ended(message.sender):
+                        return death
         return None
 
     async def _complete_round(self) -> None:
-        messages, self._round = [message for _, message in sorted(self._round.items())], {}
+        """Record the lowest rank's metrics with everyone's files, or give everyone the gathered values."""
+        messages = [self._round.pop(rank) for rank in sorted(self._round)]
+        contents = [message.content for message in messages]
         reply = None
-        if messages[0][1] == REPORT:
-            staged = [message[3] for message in messages if message[3]]
-            await self._ledger.report(self._trial, messages[0][2], staged, self._job.keeping)
+        if isinstance(contents[0], Report):
+            staged = [content.staged for content in contents if isinstance(content, Report) and content.staged]
+            await self._writer.report(self._trial, contents[0].metrics, staged, self._experiment.checkpointing)
         else:
-            reply = [message[2] for message in messages]
+            reply = [content.value for content in contents if isinstance(content, Gather)]
         for message in messages:
-            self.line.reply(message[0], reply)
+            self.mailbox.reply(message, reply)

@@ -6,9 +6,9 @@ import dataclasses
 from collections.abc import Callable
 from typing import Any
 
-from actorflow._model import options as opts
+from actorflow._library import checks
 from actorflow._trials import events, launch
-from actorflow._trials.config import RunConfig, require
+from actorflow._trials.config import RunConfig, or_default
 from actorflow._trials.events import Overview
 from actorflow._trials.result import Result
 from actorflow._trials.session import takes
@@ -32,16 +32,16 @@ class DataParallelTrainer:
         self._function = function = train_loop_per_worker
         if not callable(function) or hasattr(function, "remote") or not (takes(function, {}) or takes(function)):
             raise TypeError(f"train_loop_per_worker must be a plain function of a config or nothing, not {function!r}")
-        self.train_loop_config = require("train_loop_config", train_loop_config, dict)
+        self.train_loop_config = or_default("train_loop_config", train_loop_config, dict)
         if train_loop_config and not takes(function, {}):
             raise TypeError("train_loop_config was given, but train_loop_per_worker takes no argument")
-        self.backend_config = require("backend_config", backend_config, BackendConfig)
-        self.scaling_config = require("scaling_config", scaling_config, ScalingConfig)
-        self.run_config = config = require("run_config", run_config, RunConfig)
+        self.backend_config = or_default("backend_config", backend_config, BackendConfig)
+        self.scaling_config = or_default("scaling_config", scaling_config, ScalingConfig)
+        self.run_config = config = or_default("run_config", run_config, RunConfig)
         for name, value in (
             ("stop", config.stop),
             ("callbacks", config.callbacks),
-            ("fail_fast", config.failure_config.fail_fast),
+            ("fail_fast", config.failure_config and config.failure_config.fail_fast),
         ):
             if value:
                 raise TypeError(f"{name} is for Tune, and is not supported by a trainer")
@@ -52,13 +52,16 @@ class DataParallelTrainer:
         Raises `TrainingFailedError` when the group has failed more than `max_failures` times.
         """
         arguments = (self.train_loop_config,) if takes(self._function, {}) else ()
-        where = launch.name_and_path(self.run_config, self._function)
-        job = TrainingJob(*where, self.run_config, self._function, arguments, self.scaling_config, self.backend_config)
-        record, error = launch.fit(job, launch.run_in(TRAIN, job.path) or launch.prepare(job, {}))
+        name, path = launch.name_and_path(self.run_config, self._function)
+        experiment = TrainingJob(
+            name, path, self.run_config, self._function, arguments, self.scaling_config, self.backend_config
+        )
+        workflow_id = launch.workflow_id_in(TRAIN, path) or launch.prepare(experiment, {})
+        state, error = launch.fit(experiment, workflow_id)
         if error:
             raise error
-        record.trials[0].config = self.train_loop_config
-        return Result(record.trials[0], in_search=False)
+        state.trials[0].config = self.train_loop_config
+        return Result(state.trials[0], in_search=False)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,10 +71,10 @@ class TrainRunInfo(Overview):
 
 def list_runs(limit: int | None = None) -> list[TrainRunInfo]:
     """The store's training runs, newest first."""
-    limit = None if limit is None else opts.whole(0)("limit", limit)
-    return [TrainRunInfo(**vars(run)) for run in launch.ask_node(events.list_runs, TRAIN, limit)]
+    limit = None if limit is None else checks.whole(0)("limit", limit)
+    return [TrainRunInfo(**vars(run)) for run in launch.with_store(events.list_runs, TRAIN, limit)]
 
 
 def get_run(name: str) -> TrainRunInfo:
     """The newest training run with this name. Raises a `LookupError` if there is none."""
-    return TrainRunInfo(**vars(launch.ask_node(events.find_run, TRAIN, opts.text("name", name))))
+    return TrainRunInfo(**vars(launch.with_store(events.find_run, TRAIN, checks.text("name", name))))

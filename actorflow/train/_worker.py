@@ -1,54 +1,38 @@
-"""One worker of a training group: it learns its ranks, runs the user's loop, and tells of its failure."""
+"""The task that each worker of a training group runs."""
 
 from __future__ import annotations
 
-import os
-import socket
 from collections.abc import Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from actorflow._model import runtime
-from actorflow._model.objects import ObjectRef
-from actorflow._trials import session
+from actorflow._library import public as af
 from actorflow._trials.checkpoint import Checkpoint
-from actorflow._trials.session import Context, Session, Stopped
+from actorflow._trials.session import Context, Failed, Stopped, call
 from actorflow._trials.values import Fault
 from actorflow.train._config import BackendConfig
-
-GATHER, FAILED = "gather", "failed"
-
-
-class Member(Session):
-    hosts: list[str]  # By rank.
-
-    def gather(self, value: Any) -> list[Any]:
-        """Wait for every worker's value."""
-        return self.send(GATHER, value)  # type: ignore[no-any-return]
-
-    def meet(self) -> None:
-        context, here = self.context, runtime.current().node_id
-        places = self.gather((here, socket.gethostname()))
-        nodes, self.hosts = [node for node, _ in places], [host for _, host in places]
-        context.local_rank, context.local_world_size = nodes[: context.world_rank].count(here), nodes.count(here)
-        context.node_rank = list(dict.fromkeys(nodes)).index(here)
-        ranks = {"RANK": context.world_rank, "LOCAL_RANK": context.local_rank, "NODE_RANK": context.node_rank}
-        sizes = {"WORLD_SIZE": context.world_size, "LOCAL_WORLD_SIZE": context.local_world_size}
-        os.environ.update({name: str(value) for name, value in (ranks | sizes).items()})
+from actorflow.train._session import WorkerSession
 
 
-def train_worker(
-    line: list[ObjectRef[None]],
-    context: Context,
-    checkpoint: Checkpoint | None,
-    backend: BackendConfig,
-    work: tuple[Callable[..., Any], tuple[Any, ...]],
-) -> None:
-    with suppress(Stopped), (member := Member(line[0], context.world_rank, context, checkpoint)):
+class Assignment(NamedTuple):
+    """All that one worker is given. As one argument, so that the refs in it stay refs."""
+
+    mailbox: af.ObjectRef[None]
+    context: Context
+    checkpoint: Checkpoint | None
+    backend: BackendConfig
+    function: Callable[..., Any]
+    arguments: tuple[Any, ...]
+
+
+def train_worker(given: Assignment) -> None:
+    """Learn this worker's ranks, set up the framework and run the user's loop. An error is sent to the driver."""
+    session = WorkerSession(given.mailbox, given.context.world_rank, given.context, given.checkpoint)
+    with suppress(Stopped), session:
         try:
-            member.meet()
-            with backend._joined(member):
-                session.call(work[0], *work[1])
+            session.learn_ranks()
+            with given.backend._joined(session):
+                call(given.function, *given.arguments)
         except (Exception, SystemExit) as error:
             # It stays until it is killed. If it left, its peers would fail too, and one might be heard first.
-            member.send(FAILED, Fault.of(error))
+            session.send(Failed(Fault.of(error)))

@@ -11,16 +11,14 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import Any, TypeVar, cast
 
-from actorflow._model import options as opts
-from actorflow._trials.config import RunConfig, require
+from actorflow._library import checks
+from actorflow._trials.config import RunConfig, or_default
 from actorflow._trials.session import get_context
 from actorflow.train._config import BackendConfig, ScalingConfig
+from actorflow.train._session import WorkerSession
 from actorflow.train._trainer import DataParallelTrainer
-
-if TYPE_CHECKING:
-    from actorflow.train._worker import Member
 
 __all__ = ["TorchConfig", "TorchTrainer", "get_device", "prepare_data_loader", "prepare_model"]
 
@@ -32,7 +30,7 @@ _LOADER_SETTINGS = (
 
 
 def _torch() -> Any:
-    """Loaded late, since the driver has no need of it."""
+    """Import PyTorch. Only workers need it, so this is not done at the top."""
     return importlib.import_module("torch")
 
 
@@ -41,24 +39,24 @@ class TorchConfig(BackendConfig):
     """The `backend` is NCCL with GPUs, and else gloo. A collective fails after `timeout_s`."""
 
     backend: str | None = None
-    timeout_s: opts.Duration = 1800
+    timeout_s: checks.Duration = 1800
 
     def __post_init__(self) -> None:
-        opts.seconds("timeout_s", self.timeout_s)
+        checks.seconds("timeout_s", self.timeout_s)
 
     @contextmanager
-    def _joined(self, member: Member) -> Iterator[None]:
-        torch, rank, size = _torch(), member.context.world_rank, member.context.world_size
-        is_local = len(set(member.hosts)) == 1
+    def _joined(self, session: WorkerSession) -> Iterator[None]:
+        torch, rank, size = _torch(), session.context.world_rank, session.context.world_size
+        is_local = len(set(session.hosts)) == 1
         if is_local:
             for variable in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
                 os.environ.setdefault(variable, "lo0" if sys.platform == "darwin" else "lo")
         # Left to itself, PyTorch's store would listen on every interface, at a port that another process may take.
         listener = None if rank else socket.create_server(("127.0.0.1" if is_local else "", 0))
-        port = member.gather(listener and listener.getsockname()[1])[0]
-        host = "127.0.0.1" if is_local else os.environ.get("MASTER_ADDR", member.hosts[0])
+        port = session.gather(listener.getsockname()[1] if listener else None)[0]
+        host = "127.0.0.1" if is_local else os.environ.get("MASTER_ADDR", session.hosts[0])
         os.environ.update(MASTER_ADDR=host, MASTER_PORT=str(port))
-        timeout = timedelta(seconds=opts.seconds("timeout_s", self.timeout_s))
+        timeout = timedelta(seconds=checks.seconds("timeout_s", self.timeout_s))
         store = torch.distributed.TCPStore(
             host, port, size, not rank, timeout, master_listen_fd=listener and listener.detach()
         )
@@ -66,7 +64,7 @@ class TorchConfig(BackendConfig):
             torch.cuda.set_device(get_device())
         backend = self.backend or ("nccl" if uses_gpu else "gloo")
         torch.distributed.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
-        member.gather(None)  # Rank 0 holds the store, and must not leave before the others are done with it.
+        session.gather(None)  # Rank 0 holds the store, and must not leave before the others are done with it.
         yield
         if torch.distributed.is_initialized():
             torch.distributed.destroy_process_group()
@@ -89,7 +87,7 @@ class TorchTrainer(DataParallelTrainer):
         super().__init__(
             train_loop_per_worker,
             train_loop_config=train_loop_config,
-            backend_config=require("torch_config", torch_config, TorchConfig),
+            backend_config=or_default("torch_config", torch_config, TorchConfig),
             scaling_config=scaling_config,
             run_config=run_config,
         )
@@ -107,7 +105,7 @@ def prepare_model(
     parallel_strategy_kwargs: dict[str, Any] | None = None,
 ) -> Any:
     """Move the model to this worker's device and, in a group of several, wrap it in `DistributedDataParallel`."""
-    opts.one_of("ddp", None)("parallel_strategy", parallel_strategy)
+    checks.one_of("ddp", None)("parallel_strategy", parallel_strategy)
     if move_to_device is not False:
         model = model.to(get_device() if move_to_device is True else move_to_device)
     if parallel_strategy and get_context().world_size > 1:
@@ -137,10 +135,14 @@ def prepare_data_loader(data_loader: Loader, add_dist_sampler: bool = True, move
         sampler = data.DistributedSampler(loader.dataset, context.world_size, context.world_rank, shuffle)
         settings = {name: getattr(loader, name) for name in _LOADER_SETTINGS.split()}
         loader = data.DataLoader(loader.dataset, sampler=sampler, **settings)
-    return _OnDevice(loader, get_device()) if move_to_device and get_device().type != "cpu" else loader  # type: ignore[return-value]
+    if move_to_device and get_device().type != "cpu":
+        loader = _OnDevice(loader, get_device())
+    return cast(Loader, loader)
 
 
 class _OnDevice:
+    """A data loader whose batches are moved to a device as they are read."""
+
     def __init__(self, loader: Any, device: Any) -> None:
         self._loader, self._device = loader, device
 

@@ -2,11 +2,10 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-if TYPE_CHECKING:
-    from actorflow._trials.checkpoint import Checkpoint
-    from actorflow._trials.state import Trial
+from actorflow._trials.checkpoint import Checkpoint
+from actorflow._trials.state import Trial
 
 
 class Stopper:
@@ -31,7 +30,7 @@ class Callback:
         """Once, with `stop`, `num_samples` and `total_num_samples`."""
 
     def on_step_begin(self, iteration: int, trials: list[Trial], **info: Any) -> None:
-        """Before each turn of the search, in which it starts trials and handles one piece of news."""
+        """Before each turn of the search, in which it starts trials and handles one message from a trial."""
 
     def on_step_end(self, iteration: int, trials: list[Trial], **info: Any) -> None: ...
 

@@ -24,12 +24,13 @@ class Domain:
         return value
 
     def outline(self) -> object:
+        """A value that is equal for domains that the same draws fit."""
         return self
 
 
 @dataclasses.dataclass(frozen=True)
 class Range(Domain):
-    """Both ends are included."""
+    """Numbers from `low` to `high`, both included."""
 
     low: float
     high: float
@@ -46,7 +47,7 @@ class Range(Domain):
 
 @dataclasses.dataclass(frozen=True)
 class Normal(Range):
-    """A quantile is drawn."""
+    """A normal distribution. What is drawn is a quantile."""
 
     curve: statistics.NormalDist = dataclasses.field(default_factory=statistics.NormalDist)
 
@@ -59,6 +60,8 @@ class Normal(Range):
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class Choice(Domain):
+    """One of a list of values. What is drawn is its index."""
+
     categories: list[Any]
 
     def value_of(self, drawn: Any) -> Any:
@@ -72,11 +75,13 @@ class Choice(Domain):
 
 
 class Grid(Choice):
-    pass
+    """A list of values that are each tried in turn."""
 
 
 @dataclasses.dataclass(frozen=True)
 class Function(Domain):
+    """What a `sample_from` function returns."""
+
     function: Callable[..., Any] = dataclasses.field(compare=False)
 
 
@@ -116,6 +121,10 @@ def loguniform(lower: float, upper: float) -> Domain:
 
 def randint(lower: int, upper: int) -> Domain:
     """A whole number from `lower` up to, but not including, `upper`."""
+    return _whole_range(lower, upper)
+
+
+def _whole_range(lower: int, upper: int) -> Range:
     if operator.index(lower) >= operator.index(upper):
         raise ValueError(f"randint({lower}, {upper}) has nothing to draw, since the upper bound is left out")
     return Range(int(lower), int(upper) - 1, whole=True)
@@ -124,7 +133,7 @@ def randint(lower: int, upper: int) -> Domain:
 def lograndint(lower: int, upper: int) -> Domain:
     """Like `randint`, with a logarithm that is uniform."""
     _bounds("lograndint", lower, upper, log=True)
-    return dataclasses.replace(randint(lower, upper), log=True)  # type: ignore[type-var]
+    return dataclasses.replace(_whole_range(lower, upper), log=True)
 
 
 def qrandint(lower: int, upper: int, q: int = 1) -> Domain:
@@ -186,6 +195,7 @@ class _Branch:
 
 
 def _compiled(node: Any) -> Any:
+    """A part of a space, with a `_Branch` for each container that holds a domain."""
     if isinstance(node := _as_domain(node), Choice):
         return type(node)(list(map(_compiled, node.categories)))
     parts = {key: _compiled(child) for key, child in _children(node)}
@@ -210,6 +220,8 @@ def _domains(node: Any, name: str) -> Iterator[tuple[str, Domain]]:
 
 
 class Space:
+    """A checked `param_space`. Its `domains` are named by their keys, with nested ones joined by slashes."""
+
     def __init__(self, given: Mapping[str, Any]) -> None:
         if not isinstance(given, Mapping):
             raise TypeError(f"param_space must be a dict, not {given!r}")
@@ -225,6 +237,7 @@ class Space:
         return {name: domain.outline() for name, domain in self.domains.items()}
 
     def grid_point(self, number: int) -> dict[str, Any]:
+        """The index into each grid for the trial with this number."""
         draws = {}
         for name, size in self._grids.items():
             number, draws[name] = divmod(number, size)
@@ -232,10 +245,13 @@ class Space:
 
     def config(self, draws: dict[str, Any], draw: Callable[[str], Any] | None = None) -> dict[str, Any]:
         """The config that these draws make. Those that are missing are drawn, and added to them."""
-        return _Resolution(self._root, draws, draw).value(self._root, "")  # type: ignore[no-any-return]
+        config: dict[str, Any] = _Resolution(self._root, draws, draw).value(self._root, "")
+        return config
 
 
 class _Resolution:
+    """Builds one trial's config, and draws each value when it is first needed."""
+
     def __init__(self, root: _Branch, draws: dict[str, Any], draw: Callable[[str], Any] | None) -> None:
         self._root, self._draws, self._draw = root, draws, draw
         self._open: list[str] = []

@@ -1,4 +1,4 @@
-"""Optuna's part: drawing values and judging reports. Its studies live in memory, and are rebuilt from the record."""
+"""Optuna's part: drawing values and judging reports. Its studies live in memory, and are rebuilt from the events."""
 
 from __future__ import annotations
 
@@ -9,21 +9,39 @@ from typing import Any
 
 import optuna
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
+from optuna.pruners import BasePruner
+from optuna.samplers import BaseSampler
+from optuna.storages import InMemoryStorage
 from optuna.trial import TrialState
 
-from actorflow._trials.state import ERROR, TERMINATED, Trial, merit
+from actorflow._library.stored import decode, encode
+from actorflow._trials.event_types import ERROR, TERMINATED
+from actorflow._trials.state import UNUSABLE, Trial, score_key
 from actorflow._trials.values import flat, score
 from actorflow.tune._space import Choice, Grid, Range, Space
 from actorflow.tune.schedulers import TrialScheduler
 from actorflow.tune.search._searchers import Searcher
-from actorflow.workflow._stored import decode, encode
 
 
-def _study(mode: str | None, **parts: Any) -> optuna.Study:
+class _Study(optuna.Study):
+    """A study that its sampler may stop. Optuna's raises if that happens outside `optimize`, which we never call."""
+
+    is_exhausted = False
+
+    def stop(self) -> None:
+        self.is_exhausted = True
+
+
+def _study(
+    mode: str | None, sampler: BaseSampler, storage: InMemoryStorage, pruner: BasePruner | None = None
+) -> _Study:
     verbosity = optuna.logging.get_verbosity()
     optuna.logging.set_verbosity(max(verbosity, optuna.logging.WARNING))  # It would announce itself.
     try:
-        return optuna.create_study(direction="maximize" if mode == "max" else "minimize", **parts)
+        created = optuna.create_study(
+            storage=storage, sampler=sampler, direction="maximize" if mode == "max" else "minimize"
+        )
+        return _Study(created.study_name, storage, sampler, pruner)
     finally:
         optuna.logging.set_verbosity(verbosity)
 
@@ -37,15 +55,15 @@ def _distribution(domain: Range | Choice) -> BaseDistribution:
 
 
 class Sampling:
-    """A trial has the same number here as in the record."""
+    """Draws trials' values with an Optuna sampler. A trial has the same number in the study as in the search."""
 
     def __init__(self, space: Space, searcher: Searcher, metric: str | None, mode: str | None, seed: int) -> None:
         self._space, self._metric = space, metric
         self._points = [self._draws_of(point) for point in searcher.points_to_evaluate or ()]
-        self._storage = optuna.storages.InMemoryStorage()
+        self._storage = InMemoryStorage()
         self._study = _study(mode, sampler=searcher.new_sampler(seed), storage=self._storage)
         self._study_id = self._storage.get_study_id_from_name(self._study.study_name)
-        self._distributions: dict[str, Any] = {
+        self._distributions: dict[str, BaseDistribution] = {
             name: _distribution(domain)
             for name, domain in space.domains.items()
             if isinstance(domain, Range | Choice) and not isinstance(domain, Grid)
@@ -65,10 +83,11 @@ class Sampling:
         return draws
 
     def state(self) -> bytes:
-        """With the trials, all that it takes to draw next what an undisturbed search would."""
+        """The encoded sampler. With the trials, it is all that it takes to draw next what an undisturbed search would."""
         return encode((self._study.sampler, self._storage.get_study_system_attrs(self._study_id)), "the sampler")
 
     def restore(self, state: bytes, trials: Iterable[tuple[Trial, dict[str, Any]]]) -> None:
+        """Go on from what `state` gave, and from the earlier trials, each with its draws."""
         self._study.sampler, attributes = decode(state)
         for key, value in attributes.items():
             self._storage.set_study_system_attr(self._study_id, key, value)
@@ -83,7 +102,7 @@ class Sampling:
         if trial.status not in (TERMINATED, ERROR):
             return None, TrialState.RUNNING
         value = trial.last_score(self._metric) if self._metric and trial.status == TERMINATED else None
-        return (value, TrialState.COMPLETE) if merit(value, None)[0] else (None, TrialState.FAIL)
+        return (value, TrialState.COMPLETE) if score_key(value, None) != UNUSABLE else (None, TrialState.FAIL)
 
     def ask(self, number: int) -> tuple[dict[str, Any], dict[str, Any]]:
         """A new trial's draws, and its config."""
@@ -95,27 +114,26 @@ class Sampling:
             of = self._distributions[name]
             if isinstance(of, CategoricalDistribution):
                 return asked.suggest_categorical(name, of.choices)
-            suggest: Any = asked.suggest_int if isinstance(of, IntDistribution) else asked.suggest_float
-            return suggest(name, of.low, of.high, step=of.step, log=of.log)
+            if isinstance(of, IntDistribution):
+                return asked.suggest_int(name, of.low, of.high, step=of.step, log=of.log)
+            assert isinstance(of, FloatDistribution)
+            return asked.suggest_float(name, of.low, of.high, step=of.step, log=of.log)
 
         draws = self._space.grid_point(number)
         return draws, self._space.config(draws, draw)
 
     def tell(self, trial: Trial) -> bool:
-        """False once a sampler that tries everything has done so."""
+        """Give the sampler an ended trial's score. Returns False once it has nothing left to try."""
         if type(self._study.sampler) is optuna.samplers.RandomSampler:
             return True  # It learns nothing, and telling is a third of what a short trial costs here.
-        try:
-            self._study.tell(trial.number, *self._outcome(trial))
-        except RuntimeError as error:
-            if "Study.stop" not in str(error):
-                raise
-            return False
-        return True
+        self._study.tell(trial.number, *self._outcome(trial))
+        return not self._study.is_exhausted
 
 
 @dataclasses.dataclass
 class _Judged:
+    """A running trial as its pruner knows it."""
+
     trial: optuna.Trial
     due: int  # The next step to report.
     count: int = 0
@@ -123,10 +141,12 @@ class _Judged:
 
 
 class Pruning:
+    """Decides with a scheduler's Optuna pruners which trials stop early."""
+
     def __init__(self, scheduler: TrialScheduler, metric: str, mode: str) -> None:
         self._scheduler, self._metric = scheduler, metric
         sampler = optuna.samplers.RandomSampler()
-        self._studies = [_study(mode, pruner=pruner, sampler=sampler) for pruner in scheduler._pruners()]
+        self._studies = [_study(mode, sampler, InMemoryStorage(), pruner) for pruner in scheduler._pruners()]
         self._open: dict[int, _Judged] = {}
 
     def should_stop(self, number: int, result: Mapping[str, Any]) -> bool:
@@ -149,6 +169,6 @@ class Pruning:
         return (may_judge and judged.trial.should_prune()) or time >= self._scheduler.max_t
 
     def close(self, number: int) -> None:
-        """What an ended trial reported stays, as the measure for others."""
+        """Note that a trial has ended. What it reported stays, as the measure for others."""
         if judged := self._open.pop(number, None):
             judged.trial.study.tell(judged.trial, 0.0)

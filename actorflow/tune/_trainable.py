@@ -7,9 +7,9 @@ import inspect
 import numbers
 import time
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-import actorflow as af
+from actorflow._library import public as af
 from actorflow._trials import session
 from actorflow._trials.checkpoint import Checkpoint
 from actorflow._trials.config import task_options
@@ -23,6 +23,8 @@ Resources = Mapping[str, float] | Callable[[dict[str, Any]], Mapping[str, float]
 
 @dataclasses.dataclass(frozen=True)
 class Trainable:
+    """The user's function, with the parameters and resources that `with_parameters` and `with_resources` added."""
+
     function: Callable[..., Any]
     parameters: dict[str, Any] = dataclasses.field(default_factory=dict)
     resources: Resources = dataclasses.field(default_factory=dict)
@@ -39,6 +41,7 @@ class Trainable:
         return self.function(config, **self.parameters)
 
     def resources_for(self, config: dict[str, Any]) -> dict[str, float]:
+        """What a trial with this config reserves, under the core's names."""
         asked = self.resources(config) if callable(self.resources) else self.resources
         if not isinstance(asked, Mapping):
             raise TypeError(f"resources must be a dict such as {{'cpu': 2, 'gpu': 1}}, not {asked!r}")
@@ -46,14 +49,17 @@ class Trainable:
         nested: Any = amounts.pop("custom_resources", {})
         return {**amounts, **nested} or {"CPU": 1}
 
-    def task(self, fresh_workers: bool) -> Any:
-        """Its code goes to each worker once, and each trial gets a copy of the parameters."""
+    def task(self, fresh_workers: bool) -> TrialTask:
+        """The task that makes one attempt at a trial.
+
+        Its code goes to each worker once, and each trial gets a copy of the parameters.
+        """
         function = self.function
         refs = {name: af.put([value]) for name, value in self.parameters.items()}
 
-        def attempt(line: list[af.ObjectRef[None]], order: Order, config: dict[str, Any]) -> Fault | None:
+        def attempt(assignment: Assignment, config: dict[str, Any]) -> Fault | None:
             return _attempt(
-                lambda: function(config, **{name: af.get(ref)[0] for name, ref in refs.items()}), line, order
+                lambda: function(config, **{name: af.get(ref)[0] for name, ref in refs.items()}), assignment
             )
 
         attempt.__name__ = label_of(function)
@@ -74,32 +80,42 @@ def with_resources(trainable: Callable[..., Any], resources: Resources) -> Calla
     return outer
 
 
-class Order(NamedTuple):
+class Assignment(NamedTuple):
+    """What a worker is given for one attempt, apart from the config."""
+
+    mailbox: af.ObjectRef[None]
     sender: int
     context: Context
     checkpoint: Checkpoint | None
     reports: int  # Those before the checkpoint.
-    seconds: float
+    seconds: float  # Its running time before the checkpoint.
     may_be_stopped: bool
 
 
+if TYPE_CHECKING:
+    TrialTask = af.RemoteFunction[[Assignment, dict[str, Any]], af.ObjectRef[Fault | None]]
+
+
 class _TrialSession(Session):
-    def __init__(self, line: af.ObjectRef[None], order: Order) -> None:
-        super().__init__(line, order.sender, order.context, order.checkpoint)
-        self._order, self._count = order, order.reports
+    """Adds the iteration and the times to each report, and waits for the driver only when it must."""
+
+    def __init__(self, assignment: Assignment) -> None:
+        super().__init__(assignment.mailbox, assignment.sender, assignment.context, assignment.checkpoint)
+        self._assignment, self._count = assignment, assignment.reports
         self._began = self._last = time.monotonic()
 
     def report(self, metrics: Mapping[str, Any], checkpoint: Checkpoint | None) -> None:
         now = time.monotonic()
-        total, lap = self._order.seconds + now - self._began, now - self._last
+        total, lap = self._assignment.seconds + now - self._began, now - self._last
         stamps = {"training_iteration": self._count + 1, "time_total_s": total, "time_this_iter_s": lap}
-        waits = bool(self._order.may_be_stopped or checkpoint or "done" in metrics)
-        self._send_report({**metrics, **stamps, "timestamp": time.time()}, checkpoint, waits)
+        wants_reply = bool(self._assignment.may_be_stopped or checkpoint or "done" in metrics)
+        self._send_report({**metrics, **stamps, "timestamp": time.time()}, checkpoint, wants_reply)
         self._last, self._count = now, self._count + 1
 
 
-def _attempt(function: Callable[[], Any], line: list[af.ObjectRef[None]], order: Order) -> Fault | None:
-    with _TrialSession(line[0], order):
+def _attempt(function: Callable[[], Any], assignment: Assignment) -> Fault | None:
+    """In a worker, call the function and report what it returns or yields. Returns its error, if it raises."""
+    with _TrialSession(assignment):
         try:
             value = session.call(function)
             for item in value if inspect.isgenerator(value) else [value]:

@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 import dataclasses
-from typing import Any
+from typing import TYPE_CHECKING
 
-from actorflow._model import options as opts
+from actorflow._library import checks
 from actorflow._trials.config import check_goal
+
+if TYPE_CHECKING:
+    from optuna.pruners import BasePruner
 
 __all__ = ["ASHAScheduler", "AsyncHyperBandScheduler", "FIFOScheduler", "MedianStoppingRule"]
 
@@ -14,7 +17,7 @@ _TICKS = 1000  # Optuna's steps are whole numbers, and a time need not be.
 
 
 class TrialScheduler:
-    """Only settings: each `fit` makes pruners of its own from them."""
+    """The base of the schedulers. They hold only settings: each `fit` makes pruners of its own from them."""
 
     time_attr: str
     metric: str | None
@@ -22,8 +25,8 @@ class TrialScheduler:
     grace_period: float
     max_t: float = float("inf")
 
-    def _pruners(self) -> list[Any]:
-        """Trials are dealt among them in turn."""
+    def _pruners(self) -> list[BasePruner]:
+        """Make new pruners. Trials are assigned to them in turn."""
         raise NotImplementedError
 
     def _entry(self, time: float, count: int, value: float, mean: float) -> tuple[int, float]:
@@ -54,13 +57,13 @@ class AsyncHyperBandScheduler(TrialScheduler):
 
     def __post_init__(self) -> None:
         check_goal(self.metric, self.mode)
-        opts.whole(1)("brackets", self.brackets)
-        if not 1 / _TICKS <= opts.amount("grace_period", self.grace_period) <= self.max_t:
+        checks.whole(1)("brackets", self.brackets)
+        if not 1 / _TICKS <= checks.amount("grace_period", self.grace_period) <= self.max_t:
             raise ValueError(f"grace_period must be above 0 and at most max_t, {self.max_t}, not {self.grace_period}")
-        if opts.amount("reduction_factor", self.reduction_factor) % 1 or self.reduction_factor < 2:
+        if checks.amount("reduction_factor", self.reduction_factor) % 1 or self.reduction_factor < 2:
             raise ValueError(f"reduction_factor must be a whole number from 2, not {self.reduction_factor}")
 
-    def _pruners(self) -> list[Any]:
+    def _pruners(self) -> list[BasePruner]:
         from optuna.pruners import SuccessiveHalvingPruner
 
         first, factor = round(self.grace_period * _TICKS), int(self.reduction_factor)
@@ -92,10 +95,10 @@ class MedianStoppingRule(TrialScheduler):
 
     def __post_init__(self) -> None:
         check_goal(self.metric, self.mode)
-        opts.amount("grace_period", self.grace_period)
-        opts.whole(1)("min_samples_required", self.min_samples_required)
+        checks.amount("grace_period", self.grace_period)
+        checks.whole(1)("min_samples_required", self.min_samples_required)
 
-    def _pruners(self) -> list[Any]:
+    def _pruners(self) -> list[BasePruner]:
         from optuna.pruners import MedianPruner
 
         return [MedianPruner(n_startup_trials=0, n_min_trials=self.min_samples_required)]

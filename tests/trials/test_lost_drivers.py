@@ -23,7 +23,7 @@ SEARCH = """
     import optuna
 
     name, count, hold_at = sys.argv[1], int(sys.argv[2]), sys.argv[3]
-    af.init(num_cpus=2, store_timeout=float(os.environ.get("PATIENCE", 60)))
+    af.init(num_cpus=2, store_timeout=float(os.environ.get("STORE_TIMEOUT", 60)))
     target = af.put(0.5)
 
     class Kind:
@@ -71,7 +71,7 @@ TRAINING = """
 
 def search(name="s"):
     with suppress(LookupError):
-        return launch.ask_node(events.find_run, "tune", name)
+        return launch.with_store(events.find_run, "tune", name)
     return None
 
 
@@ -112,7 +112,7 @@ def test_a_detached_search_outlives_its_script_and_its_node(project):
 def test_a_search_whose_store_is_gone_for_good_says_so_and_exits(project, monkeypatch):
     with Postgres() as server:
         monkeypatch.setenv("ACTORFLOW_STORAGE", server.new_database())
-        script = start_held(project, 200, 5, env={"PATIENCE": "10"})
+        script = start_held(project, 200, 5, env={"STORE_TIMEOUT": "10"})
         af.shutdown()
     errors = script.communicate(timeout=60)[1]
     assert script.returncode == 1

@@ -10,7 +10,9 @@ import pytest
 
 from actorflow import train, tune
 from actorflow._trials import tables
+from actorflow._trials.event_types import Reported, StatusChanged, TrialAdded
 from actorflow._trials.state import ExperimentState
+from actorflow._trials.values import RecordedDict
 from actorflow.tune._space import Space
 from actorflow.tune._studies import Pruning, Sampling
 from actorflow.tune.schedulers import ASHAScheduler, MedianStoppingRule
@@ -75,17 +77,17 @@ def test_a_restored_sampler_draws_what_an_undisturbed_one_would(sampler):
     searcher = OptunaSearch(sampler=getattr(optuna.samplers, sampler)(seed=3))
 
     def search(restore_at):
-        record, sampling = ExperimentState("tune", ""), Sampling(space, searcher, "loss", "min", 0)
+        experiment, sampling = ExperimentState("tune", ""), Sampling(space, searcher, "loss", "min", 0)
         for number in range(20):
             if number in restore_at:
                 state, sampling = sampling.state(), Sampling(space, searcher, "loss", "min", 0)
-                sampling.restore(state, [(trial, trial.draws[0]) for trial in record.trials])
+                sampling.restore(state, [(trial, trial.draws.shown) for trial in experiment.trials])
             draws, config = sampling.ask(number)
-            record.apply(("trial", str(number), config, (draws, None)))
-            record.apply(("report", number, {"loss": config["x"] ** 2 if number % 7 else math.nan}, None, None))
-            record.apply(("status", number, "TERMINATED", 0, None))
-            sampling.tell(record.trials[number])
-        return [trial.config for trial in record.trials]
+            experiment.apply(TrialAdded(str(number), config, RecordedDict(draws)))
+            experiment.apply(Reported(number, RecordedDict({"loss": config["x"] ** 2 if number % 7 else math.nan})))
+            experiment.apply(StatusChanged(number, "TERMINATED", 0))
+            sampling.tell(experiment.trials[number])
+        return [trial.config for trial in experiment.trials]
 
     assert search(restore_at=(4, 15)) == search(restore_at=())
 
@@ -155,6 +157,6 @@ def test_a_missing_extra_gives_the_install_command(monkeypatch):
 
 
 def test_a_table_tells_none_from_a_missing_value():
-    trial = SimpleNamespace(reports=[({"a": None}, None), ({"b": 1}, None)], checkpoints={})
+    trial = SimpleNamespace(reports=[RecordedDict({"a": None}), RecordedDict({"b": 1})], checkpoints={})
     assert tables.of_reports(trial)[1:] == [["1", "None", "", ""], ["2", "", "1", ""]]
     assert tables.pairs({"penalty": None}) == "penalty=None"

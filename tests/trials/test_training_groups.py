@@ -65,7 +65,7 @@ def test_the_first_error_is_recorded_and_waiting_peers_are_killed(tmp_path):
 
 
 def test_a_group_is_placed_whole_or_not_at_all(tmp_path, monkeypatch):
-    monkeypatch.setattr("actorflow.train._group._SAY_AFTER", 0.1)
+    monkeypatch.setattr("actorflow.train._group._WARN_AFTER", 0.1)
 
     def loop():
         (tmp_path / f"{os.getpid()}.pid").touch()

@@ -5,20 +5,31 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from actorflow._model import options as opts
+from actorflow._library import checks
 from actorflow._trials.config import check_goal
+
+if TYPE_CHECKING:
+    from optuna.samplers import BaseSampler
 
 
 class Searcher:
+    """The base of the searchers."""
+
     metric: str | None = None
     mode: str | None = None
     points_to_evaluate: Sequence[dict[str, Any]] | None = None
     max_concurrent = 0
     batch = False
 
-    def new_sampler(self, spare_seed: int) -> Any:
+    @property
+    def learns(self) -> bool:
+        """Whether it uses earlier trials' scores, and so needs a metric and a mode."""
+        return False
+
+    def new_sampler(self, default_seed: int) -> BaseSampler:
+        """Make the Optuna sampler for one search. It may use `default_seed` if the user gave none."""
         raise NotImplementedError
 
 
@@ -32,12 +43,12 @@ class BasicVariantGenerator(Searcher):
     random_state: int | None = None
 
     def __post_init__(self) -> None:
-        opts.whole(0)("max_concurrent", self.max_concurrent)
+        checks.whole(0)("max_concurrent", self.max_concurrent)
 
-    def new_sampler(self, spare_seed: int) -> Any:
+    def new_sampler(self, default_seed: int) -> BaseSampler:
         from optuna.samplers import RandomSampler
 
-        return RandomSampler(spare_seed if self.random_state is None else self.random_state)
+        return RandomSampler(default_seed if self.random_state is None else self.random_state)
 
 
 @dataclasses.dataclass(kw_only=True)
@@ -47,7 +58,7 @@ class OptunaSearch(Searcher):
     metric: str | None = None
     mode: str | None = None
     points_to_evaluate: Sequence[dict[str, Any]] | None = None
-    sampler: Any = None
+    sampler: BaseSampler | None = None
     seed: int | None = None
 
     def __post_init__(self) -> None:
@@ -59,7 +70,11 @@ class OptunaSearch(Searcher):
         if self.sampler is not None and self.seed is not None:
             raise ValueError("seed is for the default sampler; give it to your own sampler instead")
 
-    def new_sampler(self, spare_seed: int) -> Any:
+    @property
+    def learns(self) -> bool:
+        return True
+
+    def new_sampler(self, default_seed: int) -> BaseSampler:
         from optuna.samplers import TPESampler
 
         return copy.deepcopy(self.sampler) if self.sampler is not None else TPESampler(seed=self.seed)
@@ -72,8 +87,12 @@ class ConcurrencyLimiter(Searcher):
         if not isinstance(searcher, Searcher):
             raise TypeError(f"searcher must be one from actorflow.tune.search, not {searcher!r}")
         self.searcher, self.batch = searcher, batch
-        self.max_concurrent = opts.whole(1)("max_concurrent", max_concurrent)
+        self.max_concurrent = checks.whole(1)("max_concurrent", max_concurrent)
         self.metric, self.mode, self.points_to_evaluate = searcher.metric, searcher.mode, searcher.points_to_evaluate
 
-    def new_sampler(self, spare_seed: int) -> Any:
-        return self.searcher.new_sampler(spare_seed)
+    @property
+    def learns(self) -> bool:
+        return self.searcher.learns
+
+    def new_sampler(self, default_seed: int) -> BaseSampler:
+        return self.searcher.new_sampler(default_seed)
