@@ -1,4 +1,4 @@
-"""A node's durable actors: loading them for calls made here or found in the inbox, and dropping the idle ones."""
+"""A node's table of durable actors: loading one when it has a call, and dropping those that are idle."""
 
 from __future__ import annotations
 
@@ -7,13 +7,13 @@ import logging
 import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
-from typing import Any
 
-from actorflow._durable import classes
-from actorflow._durable.classes import DurableClass
-from actorflow._durable.inbox import Inbox, visit_of
-from actorflow._durable.invocations import TIMEOUT, Desk, Visit
-from actorflow._durable.resident import Resident
+from actorflow._durable import registry
+from actorflow._durable.activation import Activation
+from actorflow._durable.inbox import Inbox, invocation_of
+from actorflow._durable.invocations import TIMEOUT, Invocation
+from actorflow._durable.pending import PendingCalls
+from actorflow._durable.registry import ActorType
 from actorflow._format.naming import is_script
 from actorflow._manager.membership import Membership
 from actorflow._node.node import LocalNode
@@ -23,146 +23,170 @@ from actorflow._store.queries import actors
 from actorflow._store.records import Topic, waits_for_store
 from actorflow.exceptions import StoreError
 
-IDLE_LIFE = 10.0
+IDLE_LIFE = 10.0  # Seconds for which an actor with no calls stays loaded.
 # A manager's node has the code of one run of a script, and must not be in the way of the next run's.
 IDLE_LIFE_UNDER_MANAGER = 0.1
 MAX_IDLE = 5000
-_TIDY_PERIOD = 600.0
+_CLEAN_UP_PERIOD = 600.0
 log = logging.getLogger("actorflow")
 
 
 class ActivationTable:
+    """Gives each call to its actor's activation, whether the call was made here or is due in the store's inbox."""
+
+    # Both are set by `ready`.
     store: Store
     inbox: Inbox
 
     def __init__(self, node: LocalNode) -> None:
-        # The desk comes first and so stops last, when it is known which calls were stored.
-        self.node, self.desk, self._member = node, node.part(Desk), node.part(Membership)
+        self.node = node
+        self.pending = node.part(PendingCalls)  # It is made first and so stops last, when it is known what was stored.
+        self._membership = node.part(Membership)
         self.stopping = False
-        self.next_due: float | None = None
-        self.residents: dict[tuple[str, str], Resident] = {}
-        self.in_hand: set[int] = set()  # The inbox's calls that have been given to a resident.
-        self.resting: dict[Resident, float] = {}  # Since when, longest first.
-        self._classes: dict[str, DurableClass[Any]] = {}
-        self._sweeping: asyncio.Task[None] | None = None
-        self._dropping: asyncio.TimerHandle | None = None
-        self._member.on_replaced.append(self._disown)
+        self.taken_rows: set[int] = set()  # The inbox's calls that an activation has.
+        self._activations: dict[tuple[str, str], Activation] = {}  # By class and key.
+        self._idle_since: dict[Activation, float] = {}  # Longest idle first.
+        self._called_classes: dict[str, ActorType] = {}
+        self._next_due: float | None = None  # When the next delayed call in the inbox is due.
+        self._polling: asyncio.Task[None] | None = None
+        self._idle_timer: asyncio.TimerHandle | None = None
+        self._membership.on_replaced.append(self._drop_all_idle)
 
     async def ready(self) -> Store:
-        if not self._sweeping:
+        """Join the store and start serving its inbox, unless that has been done."""
+        if not self._polling:
             token = waits_for_store.set(True)  # Each call has its own timeout.
             try:
-                self.store = await self._member.join()
+                self.store = await self._membership.join()
             finally:
                 waits_for_store.reset(token)
-        if not self._sweeping:
-            self.inbox = Inbox(self.node, self.store, self.desk)
-            self._sweeping, self.desk.keeper = self.node.spawn(self._sweep()), self
+        if not self._polling:
+            self.inbox = Inbox(self.node, self.store, self.pending)
+            self._polling = self.node.tasks.supervise("serving durable actors' stored calls", self._poll_inbox)
         return self.store
 
     def is_busy(self) -> bool:
-        return bool(self.residents or self.next_due or self.desk.deadlines)
+        return bool(self._activations or self._next_due or self.pending.deadlines)
 
     def work(self) -> Iterator[tuple[object, str]]:
-        """The calls that do not merely wait for their time."""
-        visits = [line[0] for line in self.desk.lines.values()]
-        visits += filter(None, (resident.next_up() for resident in self.residents.values()))
-        return ((visit, str(visit)) for visit in (*visits, *self.inbox.work()))
+        """The calls that do not merely wait for their time, each with its name. The test clock waits for them."""
+        invocations = [held[0] for held in self.pending.held.values()]
+        invocations += filter(None, (activation.next_call() for activation in self._activations.values()))
+        invocations += self.inbox.work()
+        return ((invocation, str(invocation)) for invocation in invocations)
 
-    def known(self) -> dict[str, DurableClass[Any]]:
-        settings = self.node.settings
-        return (
-            {}
-            if settings.kind.only_starts
-            else {**(classes.defined if settings.kind.adopts_work else {}), **self._classes}
-        )
+    def known(self) -> dict[str, ActorType]:
+        """The classes whose stored calls this node serves, by name."""
+        kind = self.node.settings.kind
+        if kind.only_starts:
+            return {}
+        return {**registry.defined, **self._called_classes} if kind.adopts_work else dict(self._called_classes)
 
-    def take(self, visit: Visit) -> None:
-        cls = visit.cls
-        if (known := self._classes.get(cls.name)) is not cls:
-            scripted = known and (is_script(known._address[0]) or is_script(cls._address[0]))
-            if known and known._address != cls._address and not scripted:
-                both = " and ".join(".".join(item._address) for item in (known, cls))
-                clash = TypeError(f"{both} would share their state; give one of them @af.durable(name=...)")
-                return self.desk.fail(visit, clash)
-            self._classes[cls.name] = cls
-        if visit.maker and not visit.call.settled and (failure := visit.maker.admit(visit)):
-            self.node.loop.call_soon(self.desk.answer, visit, failure)  # After the calls made beside it, as at first.
+    def submit(self, invocation: Invocation) -> None:
+        """Take a call that was made on this node and has its arguments."""
+        cls = invocation.cls
+        if (known := self._called_classes.get(cls.name)) is not cls:
+            if known and (clash := _clash(known, cls)):
+                return self.pending.fail(invocation, clash)
+            self._called_classes[cls.name] = cls
+        if invocation.recorder and not invocation.call.settled and (failure := invocation.recorder.admit(invocation)):
+            # It fails after the calls that were made beside it, as it did in the first attempt.
+            self.node.loop.call_soon(self.pending.answer, invocation, failure)
             return None
-        if visit.terms.delay is None:
-            return self._resident(cls.name, visit.key).take(visit)
-        return self.inbox.post(visit)
+        if invocation.options.delay is None:
+            return self._activate(cls.name, invocation.key).submit(invocation)
+        return self.inbox.post(invocation)
 
-    def _resident(self, kind: str, key: str) -> Resident:
-        if resident := self.residents.get((kind, key)):
-            self.resting.pop(resident, None)
+    def _activate(self, kind: str, key: str) -> Activation:
+        if activation := self._activations.get((kind, key)):
+            self._idle_since.pop(activation, None)
         else:
-            resident = self.residents[kind, key] = Resident(self, kind, key)
-        return resident
+            activation = self._activations[kind, key] = Activation(self, kind, key)
+        return activation
 
-    def rested(self, resident: Resident) -> None:
-        self.resting[resident] = time.monotonic()
-        if len(self.resting) > MAX_IDLE:
-            self._drop(next(iter(self.resting)))
-        if not self._dropping:
-            self._drop_idle()
+    def note_idle(self, activation: Activation) -> None:
+        """Start the time after which an activation with no calls is dropped."""
+        self._idle_since[activation] = time.monotonic()
+        if len(self._idle_since) > MAX_IDLE:
+            self._drop(next(iter(self._idle_since)))
+        if not self._idle_timer:
+            self._drop_expired()
 
-    def _drop_idle(self) -> None:
+    def _drop_expired(self) -> None:
+        """Drop the activations that have been idle too long, and set a timer for the rest."""
         settings, now = self.node.settings, time.monotonic()
         life = IDLE_LIFE_UNDER_MANAGER if settings.manager and not settings.kind.adopts_work else IDLE_LIFE
-        while self.resting and now - self.resting[oldest := next(iter(self.resting))] > life:
+        while self._idle_since:
+            oldest, since = next(iter(self._idle_since.items()))
+            if now - since <= life:
+                break
             self._drop(oldest)
-        going_on = self.resting and not self.stopping
-        self._dropping = self.node.loop.call_later(min(life, POLL), self._drop_idle) if going_on else None
+        self._idle_timer = None
+        if self._idle_since and not self.stopping:
+            self._idle_timer = self.node.loop.call_later(min(life, POLL), self._drop_expired)
 
-    def _drop(self, resident: Resident) -> None:
-        del self.resting[resident], self.residents[resident.kind, resident.key]
-        resident.close()
-        if resident.epoch is not None:
-            self.store.send(actors.release, (resident.kind, resident.key, resident.epoch))
+    def _drop(self, activation: Activation) -> None:
+        """Unload an idle actor, and release it so that another node can claim it."""
+        del self._idle_since[activation], self._activations[activation.kind, activation.key]
+        activation.close()
+        if activation.epoch is not None:
+            self.store.send(actors.release, (activation.kind, activation.key, activation.epoch))
 
-    def _disown(self) -> None:
-        for resident in list(self.resting):
-            self._drop(resident)
+    def _drop_all_idle(self) -> None:
+        for activation in list(self._idle_since):
+            self._drop(activation)
 
-    async def _sweep(self) -> None:
-        tidy_at = 0.0
-        with closing(self._member.access.subscribe(Topic.CALLS)) as subscription:
+    async def _poll_inbox(self) -> None:
+        """Take calls from the inbox as they fall due, and now and then delete expired replies."""
+        clean_up_at = 0.0
+        with closing(self._membership.access.subscribe(Topic.CALLS)) as subscription:
             while True:
-                if (now := time.monotonic()) > tidy_at:
-                    tidy_at = now + _TIDY_PERIOD
+                if (now := time.monotonic()) > clean_up_at:
+                    clean_up_at = now + _CLEAN_UP_PERIOD
                     self.store.send(actors.drop_expired, ())
-                    self.store.fetch(actors.overdue, (TIMEOUT,), self._warn_of)
+                    self.store.fetch(actors.overdue, (TIMEOUT,), self._warn_of_unserved)
                 with suppress(StoreError):
-                    if await self._take_due() == actors.DUE_AT_ONCE and len(self.in_hand) < MAX_IDLE:
-                        subscription.wake()
-                await subscription.wait(POLL if self.next_due is None else self.next_due - self.store.now())
+                    if await self._take_due() == actors.DUE_AT_ONCE and len(self.taken_rows) < MAX_IDLE:
+                        subscription.wake()  # The page was full, so more may be due.
+                await subscription.wait(POLL if self._next_due is None else self._next_due - self.store.now())
 
-    def _warn_of(self, overdue: dict[str, int] | Exception) -> None:
-        for kind in () if isinstance(overdue, Exception) else overdue.keys() - self.known():
+    def _warn_of_unserved(self, overdue: dict[str, int] | Exception) -> None:
+        if isinstance(overdue, Exception):
+            return
+        for kind in overdue.keys() - self.known():
             log.warning("stored calls wait for a node that has the durable class %s; none has taken them up", kind)
 
     async def _take_due(self) -> int:
+        """Give a page of the inbox's due calls to their activations. Returns how many it read."""
         if not (known := self.known()):
             return 0
-        waiting, self.next_due = await self.store.read(actors.due, list(known), self.node.node_id, list(self.in_hand))
-        for found in waiting:
-            if found.id not in self.in_hand:
-                self.in_hand.add(found.id)
-                self._resident(found.kind, found.key).take(visit_of(known[found.kind], found))
-        return len(waiting)
+        rows, self._next_due = await self.store.read(actors.due, list(known), self.node.node_id, list(self.taken_rows))
+        for row in rows:
+            if row.id not in self.taken_rows:
+                self.taken_rows.add(row.id)
+                invocation = invocation_of(known[row.kind], row)
+                self._activate(row.kind, row.key).submit(invocation)
+        return len(rows)
 
     async def stop(self, grace: float) -> None:
-        """Let the calls in hand finish. The actors are handed back when the node leaves the store."""
-        if not self._sweeping:
+        """Let the calls in progress finish. The actors are released when the node leaves the store."""
+        if not self._polling:
             return
-        self.stopping, deadline = True, time.monotonic() + max(grace, 1)
-        self._sweeping.cancel()
-        if self._dropping:
-            self._dropping.cancel()
-        while (self.desk.lines or len(self.residents) > len(self.resting)) and time.monotonic() < deadline:
+        self.stopping = True
+        self._polling.cancel()
+        if self._idle_timer:
+            self._idle_timer.cancel()
+        deadline = time.monotonic() + max(grace, 1)
+        while (self.pending.held or len(self._activations) > len(self._idle_since)) and time.monotonic() < deadline:
             await asyncio.sleep(0.01)
-        self.desk.keeper = None
         self.inbox.stop()
-        for resident in self.residents.values():
-            resident.close()
+        for activation in self._activations.values():
+            activation.close()
+
+
+def _clash(known: ActorType, other: ActorType) -> TypeError | None:
+    """The error for two classes with one name. A script's class is exempt: it may be the same one, defined again."""
+    if known._address == other._address or is_script(known._address[0]) or is_script(other._address[0]):
+        return None
+    both = " and ".join(".".join(cls._address) for cls in (known, other))
+    return TypeError(f"{both} would share their state; give one of them @af.durable(name=...)")

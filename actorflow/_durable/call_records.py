@@ -18,7 +18,7 @@ from actorflow.workflow._stored import encode
 
 _WHAT = "the record of an inner call"
 _ADVICE = "Look at those actors, then make the call under a new key, or name its step in rerun="
-_IS_REFUSAL = "_actorflow_refuses_retry"
+_IS_REFUSAL = "_actorflow_refuses_retry"  # An attribute, since stores hold these errors as plain `RuntimeError`s.
 
 
 def refusal(why: str) -> RuntimeError:
@@ -29,6 +29,7 @@ def refusal(why: str) -> RuntimeError:
 
 
 def refusal_in(outcome: Outcome) -> Exception | None:
+    """The outcome's error, if `refusal` made it."""
     with suppress(Exception):  # An error that cannot be loaded is the user's own.
         if type(outcome) is Failure and hasattr(unpack(outcome.payload), _IS_REFUSAL):
             return outcome.error()
@@ -53,6 +54,7 @@ def records_of(outer: Address) -> Address:
 
 
 def digest_of(state: bytes | None) -> bytes:
+    """A digest of an actor's state, by which to tell whether a call changed it."""
     return sha256(state or b"").digest()[:16]
 
 
@@ -77,11 +79,12 @@ class Record(NamedTuple):
     follows: int = 0  # How many direct calls the method had made by then.
 
     def __str__(self) -> str:
-        """With no `kind`, it stands for something other than a call, which `method` describes."""
+        """The call as errors name it. A record with no `kind` is of something else, which `method` describes."""
         name = f"{self.kind}({self.key!r}).{self.method}" if self.kind else self.method
         return f"{name} through {self.through}" if self.through else name
 
     def order(self) -> tuple[int, int]:
+        """Sorts records in the order in which their calls were made."""
         return (self.follows, self.number) if self.by else (self.number, 0)
 
     def target(self) -> tuple[str, str, str]:
@@ -91,10 +94,18 @@ class Record(NamedTuple):
         return Address(self.kind, self.key, self.call_key)
 
 
-class Origin(NamedTuple):
-    """What an inner call takes along to its actor."""
+class Branch(NamedTuple):
+    """A task, or a call to a plain actor, that a keyed call's method started. Calls made through it are indirect."""
 
-    records: Address
+    number: int
+    name: str
+    handling: BaseException | None  # The error that the method was handling when it started this.
+
+
+class OuterCall(NamedTuple):
+    """What an inner call carries to its actor about the keyed call that made it. Stored by position."""
+
+    records: Address  # Where to commit `record`.
     record: Record
     read_only: bool  # The outer call made changes on the strength of this one having made none.
     # If the attempt behind it has failed: the number of the record that stands until the next attempt begins.
@@ -113,11 +124,13 @@ class Origin(NamedTuple):
         return saving(self.records, record.number, record)
 
     def commit_failure(self, error: bytes, calls: int) -> Callable[[Tx], None]:
+        """The write that records that the call failed, and so changed nothing."""
         record = self.record._replace(before=digest_of(None), after=digest_of(None), calls=calls, error=error)
         return saving(self.records, record.number, record)
 
 
-def saving(place: Address, number: int, record: tuple[Any, ...]) -> Callable[[Tx], None]:
+def saving(place: Address, number: int, record: Record | Attempt) -> Callable[[Tx], None]:
+    """The write that stores a record, as a plain tuple."""
     return functools.partial(actors.save_record, place=place, number=number, record=encode(tuple(record), _WHAT))
 
 
@@ -129,6 +142,6 @@ class Attempt(NamedTuple):
     read_only: Sequence[int] = ()
     # The calls made while handling its error, tasks too, and whether that is certain or they may have been a fallback.
     clean_up: Mapping[int, bool] = {}
-    heard_by: Mapping[int, int] = {}  # For each call, the first one that was made after its reply.
+    next_after_reply: Mapping[int, int] = {}  # For each call, the first one that was made after its reply.
     # The calls whose effects have no record, such as those with keys of their own, and whether each was clean-up.
     unrecorded: Sequence[tuple[str, bool]] = ()

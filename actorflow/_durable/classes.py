@@ -6,16 +6,17 @@ import asyncio
 import functools
 import inspect
 import sys
-import weakref
-from collections.abc import Callable
-from contextvars import ContextVar
+from collections.abc import Callable, Sequence
 from types import MethodType
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, overload
 
 from actorflow._api.functions import Checker, submit
 from actorflow._api.handles import HandleMethod, MethodInfo, methods_of
-from actorflow._durable.contents import contents_of
-from actorflow._durable.invocations import DELETE, CallOptions, Desk, Visit, key_of_step, serving
+from actorflow._durable.containers import contents_of
+from actorflow._durable.invocations import DELETE, CallingStep, CallOptions, Invocation, key_of_step, serving
+from actorflow._durable.registry import defined
+from actorflow._durable.router import CallRouter
+from actorflow._durable.state import restoring
 from actorflow._execution import waiting
 from actorflow._format.naming import ClassDefinition, Definition
 from actorflow._model import options as opts
@@ -33,17 +34,21 @@ else:
     _Handle = Generic
 
 _OPTIONS: dict[str, opts.Check] = {"key": opts.text, "delay": opts.seconds, "timeout": opts.seconds}
-# The durable classes that this process defines, by the name under which their state is stored.
-defined: weakref.WeakValueDictionary[str, DurableClass[Any]] = weakref.WeakValueDictionary()
-# The instance whose state is being loaded.
-restoring: ContextVar[object] = ContextVar("actorflow_restoring")
+
+
+class _MethodSpec(NamedTuple):
+    """What all calls of one method share."""
+
+    spec: CallSpec
+    checker: Checker
+    options: CallOptions  # Unless the call gives its own.
 
 
 class DurableClass(ClassDefinition, Generic[T]):
     """A class whose instances are found by key: `Class.get(key).method.remote(...)`."""
 
-    _caches = (*Definition._caches, "_plans")
-    _plans: dict[str, tuple[CallSpec, Checker, CallOptions]] | None = None
+    _caches = (*Definition._caches, "_method_specs")
+    _method_specs: dict[str, _MethodSpec] | None = None
 
     def __init__(self, cls: type[T], name: str | None) -> None:
         if not inspect.isclass(cls):
@@ -51,7 +56,7 @@ class DurableClass(ClassDefinition, Generic[T]):
         super().__init__(cls)
         self.name = cls.__name__ if name is None else opts.text("name", name)
         self._methods = {name: info for name, info in methods_of(cls).items() if not name.startswith("_")}
-        contents_of(cls)
+        contents_of(cls)  # Raises for a class whose state could not be stored.
         try:
             signature = inspect.signature(cls)
         except ValueError:  # It has the constructor of a built-in container.
@@ -80,15 +85,19 @@ class DurableClass(ClassDefinition, Generic[T]):
         instance = restoring.get()
         return MethodType(getattr(type(instance), method), instance) if method else instance
 
-    def _plan(self, method: str) -> tuple[CallSpec, Checker, CallOptions]:
-        plans = self._plans = self._plans or {}
-        if method not in plans:
-            label, info = f"{self.name}.{method}", self._methods.get(method, MethodInfo())
-            options = opts.Options(mode="loop", is_async=True, max_retries=1)
-            plan = CallSpec(TASK, Code(functools.partial(_relay, self, method)), label, options)
-            terms = CallOptions(timeout=info.given.get("timeout") or CallOptions().timeout)
-            plans[method] = plan, Checker(label, info.signature), terms
-        return plans[method]
+    def _method_spec(self, method: str) -> _MethodSpec:
+        specs = self._method_specs = self._method_specs or {}
+        if method not in specs:
+            label = f"{self.name}.{method}"
+            info = self._methods.get(method, MethodInfo())
+            on_loop = opts.Options(mode="loop", is_async=True, max_retries=1)
+            spec = CallSpec(TASK, Code(functools.partial(_relay, self, method)), label, on_loop)
+            options = CallOptions(timeout=info.given.get("timeout") or CallOptions().timeout)
+            specs[method] = _MethodSpec(spec, Checker(label, info.signature), options)
+        return specs[method]
+
+    def _spec_of(self, method: str) -> CallSpec:
+        return self._method_spec(method).spec
 
     def __getattr__(self, name: str) -> Any:
         if name in ("remote", "options", "bind") and not hasattr(self.__wrapped__, name):
@@ -132,11 +141,13 @@ class DurableHandle(_Handle[T]):
 
 
 class DurableMethod(HandleMethod):
-    __slots__ = ("_terms",)
+    """A method of one durable actor, with the options for its calls."""
+
+    __slots__ = ("_terms",)  # Its `CallOptions`, under the name that stored pickles use.
     _handle: DurableHandle[Any]
 
-    def __init__(self, handle: DurableHandle[Any], name: str, terms: CallOptions | None) -> None:
-        self._handle, self._name, self._terms = handle, name, terms
+    def __init__(self, handle: DurableHandle[Any], name: str, options: CallOptions | None) -> None:
+        self._handle, self._name, self._terms = handle, name, options
 
     def options(
         self,
@@ -146,130 +157,157 @@ class DurableMethod(HandleMethod):
         timeout: opts.Duration | None = None,
         **others: None,
     ) -> DurableMethod:
-        """With a `key`, the call takes effect once however often it is made. With a `delay`, it is stored and made
-        later, even if this process is gone by then. `timeout` is 60 s by default."""
+        """Set options for a call. With a `key`, the call takes effect once however often it is made.
+
+        With a `delay`, it is stored and made later, even if this process is gone by then. `timeout` is 60 s by default.
+        """
         named = {"key": key, "delay": delay, "timeout": timeout}
         given = {name: value for name, value in named.items() if value is not None} | others
         given = opts.checked(given, _OPTIONS, "a call to a durable actor")
         if key is not None:
             given["call_key"] = GIVEN_KEY + str(given.pop("key"))
-        terms = self._terms or self._handle._class._plan(self._name)[2]
-        return DurableMethod(self._handle, self._name, terms._replace(**given))  # type: ignore[arg-type]
+        options = self._terms or self._handle._class._method_spec(self._name).options
+        return DurableMethod(self._handle, self._name, options._replace(**given))  # type: ignore[arg-type]
 
     def remote(self, /, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
         """Call the method. Its result comes once the actor's state is on disk. In a workflow, this is a step."""
-        plan, terms = self._checked(args, kwargs)
+        spec, options = self._checked(args, kwargs)
         within = runtime.scope.get()
         if within is not None and within.is_body:
-            step = within.step(plan, (self._handle._key, terms._replace(is_step=True), None, *args), kwargs)
-            step.actor, step.has_own_key = self._handle, terms.call_key is not None
-            if terms.delay is not None:
-                from actorflow._durable.requests import withdraw_step
-
-                step.withdraw = functools.partial(
-                    withdraw_step, step.actor._class.name, step.actor._key, terms.call_key
-                )
-            return step  # type: ignore[no-any-return]
-        if terms.call_key and sys.exception() is not None:
-            terms = terms._replace(in_handler=True)
-        node, call = runtime.active or runtime.current(), new_call(plan, args, kwargs)
+            return self._as_step(within, spec, options, args, kwargs)
+        if options.call_key and sys.exception() is not None:
+            options = options._replace(in_handler=True)
+        node, call = runtime.active or runtime.current(), new_call(spec, args, kwargs)
         if not isinstance(node, LocalNode):
-            return _from_worker(plan, self._handle._key, terms, call)
-        if (stored := self._send(node, terms, call, within).stored) and not node.on_own_loop():
+            return _from_worker(spec, self._handle._key, options, call)
+        stored = self._send(node, options, call, within).stored
+        if stored and not node.on_own_loop():
             waiting.answer(stored)
         return call.ref
 
+    def _as_step(
+        self, body: runtime.Scope, spec: CallSpec, options: CallOptions, args: tuple[Any, ...], kwargs: dict[str, Any]
+    ) -> ObjectRef[Any]:
+        """Make the call as a step of a workflow, which runs `_relay`."""
+        handle = self._handle
+        step = body.step(spec, (handle._key, options._replace(is_step=True), None, *args), kwargs)
+        step.actor = handle
+        step.has_own_key = options.call_key is not None
+        if options.delay is not None:
+            from actorflow._durable.stored_calls import withdraw_step  # It loads the store.
+
+            step.withdraw = functools.partial(withdraw_step, handle._class.name, handle._key, options.call_key)
+        return step  # type: ignore[no-any-return]
+
     async def schedule(self, /, *args: Any, **kwargs: Any) -> ObjectRef[Any]:
         """Store a delayed call, and give its ref once the call is on disk. With no `delay`, it is due at once."""
-        plan, terms = self._checked(args, kwargs)
+        spec, options = self._checked(args, kwargs)
         within, outer = runtime.scope.get(), serving.get()
-        if (within is not None and within.is_body) or (outer and outer.running):
+        if (within is not None and within.is_body) or (outer and outer.is_running):
             raise RuntimeError(
                 f"a workflow's body or a durable actor's method stores a delayed call with its own progress: write "
                 f"{self._name}.options(delay=...).remote(...) in place of `await {self._name}.schedule(...)`"
             )
-        node, call, terms = runtime.current(), new_call(plan, args, kwargs), terms._replace(delay=terms.delay or 0)
+        node, call = runtime.current(), new_call(spec, args, kwargs)
+        options = options._replace(delay=options.delay or 0)
         if not isinstance(node, LocalNode):
-            return (await _from_worker(plan, self._handle._key, terms._replace(until_stored=True), call))[0]  # type: ignore[no-any-return]
-        await self._send(node, terms, call, within).on_disk()
+            refs: list[ObjectRef[Any]] = await _from_worker(
+                spec, self._handle._key, options._replace(until_stored=True), call
+            )
+            return refs[0]
+        await self._send(node, options, call, within).on_disk()
         return call.ref
 
     def _checked(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[CallSpec, CallOptions]:
-        plan, checker, terms = self._handle._class._plan(self._name)
+        """Check that the call may be made with these arguments, and give its spec and options."""
+        spec, checker, options = self._handle._class._method_spec(self._name)
         checker.check(args, kwargs)
         refuse_in_transaction()
-        return plan, self._terms or terms
+        return spec, self._terms or options
 
-    def _send(self, node: LocalNode, terms: CallOptions, call: Call, within: runtime.Scope | None) -> Visit:
-        visit = Visit(self._handle._class, self._handle._key, self._name, terms, call)
-        if (outer := serving.get()) and outer.running:
-            if _joins(outer, visit):
-                return visit
+    def _send(self, node: LocalNode, options: CallOptions, call: Call, within: runtime.Scope | None) -> Invocation:
+        """Hand a call to the node's router, from any thread."""
+        invocation = Invocation(self._handle._class, self._handle._key, self._name, options, call)
+        outer = serving.get()
+        if outer and outer.runner:
+            _attach(outer, invocation)
+            if options.delay is not None:  # It is committed with the outer call's state.
+                outer.runner.watch_for_cycle(invocation)
+                return invocation
         elif within and within.trail:
-            within.trail.join(visit)
-        if terms.delay is not None:
-            visit.hold_until_stored(node)
+            within.trail.join(invocation)
+        if options.delay is not None:
+            invocation.hold_until_stored(node)
         if node.on_own_loop():
-            node.part(Desk).take(visit, outer or within)
-            return visit
-        node.post(lambda: node.part(Desk).take(visit, outer or within))
+            node.part(CallRouter).submit(invocation, outer or within)
+            return invocation
+        node.post(lambda: node.part(CallRouter).submit(invocation, outer or within))
         if node.refusal:
             raise node.refusal.error()
-        return visit
+        return invocation
 
 
-def _joins(outer: Visit, visit: Visit) -> bool:
-    """Tie a call to the durable call that makes it. True if it waits to be stored with that one's state."""
-    if outer.inner and outer.inner.refusal:
-        raise asyncio.CancelledError(*outer.inner.refusal.args)
-    visit.outer = outer
-    if visit.terms.delay is not None:
-        outer.later = outer.later or []
-        outer.later.append(visit)
-        assert outer.call.backend
-        outer.call.backend.mind(visit)  # type: ignore[attr-defined]
-        return True
-    if outer.inner:
-        outer.inner.join(visit)
-    return False
+def _attach(outer: Invocation, invocation: Invocation) -> None:
+    """Tie a call to the durable call whose method makes it."""
+    if outer.inner_calls and outer.inner_calls.refusal:
+        raise asyncio.CancelledError(*outer.inner_calls.refusal.args)
+    invocation.outer = outer
+    if invocation.options.delay is not None:
+        outer.delayed_calls = outer.delayed_calls or []
+        outer.delayed_calls.append(invocation)
+    elif outer.inner_calls:
+        outer.inner_calls.join(invocation)
 
 
-def _from_worker(plan: CallSpec, key: str, terms: CallOptions, call: Call) -> ObjectRef[Any]:
-    """Its refs go nested, so that the node passes it on without waiting for them, in the order sent."""
+def _from_worker(spec: CallSpec, key: str, options: CallOptions, call: Call) -> ObjectRef[Any]:
+    """Send a call from a worker to its node, as a task that runs `_relay`.
+
+    The refs among its arguments go in a list, so the node starts that task without waiting for them, in the order sent.
+    """
     args, kwargs = value_of(call.args)
-    return submit(plan, None, (key, terms, call.deps, *args), kwargs)  # type: ignore[no-any-return]
+    return submit(spec, None, (key, options, call.deps, *args), kwargs)  # type: ignore[no-any-return]
 
 
 def is_durable_call(call: Call) -> bool:
-    return getattr(call.spec.code and call.spec.code._target, "func", None) is _relay
+    """Whether a task merely relays a call to a durable actor."""
+    target = call.spec.code and call.spec.code._target
+    return isinstance(target, functools.partial) and target.func is _relay
 
 
 async def _relay(
-    cls: DurableClass[Any], method: str, key: str, terms: CallOptions, deps: Any, /, *args: Any, **kwargs: Any
+    cls: DurableClass[Any],
+    method: str,
+    key: str,
+    options: CallOptions,
+    deps: Sequence[tuple[int | str, ObjectRef[Any]]] | None,
+    /,
+    *args: Any,
+    **kwargs: Any,
 ) -> Any:
-    """Make a call on the node's loop for a step or a worker."""
-    node: Any = runtime.current()
-    task: Any = runtime.scope.get()
-    if terms.is_step and not terms.call_key:
-        terms = terms._replace(call_key=key_of_step(task.tag.run, task.tag.step_key))
+    """Make a call on the node's loop for a step or a worker, and wait for its result."""
+    node, task = runtime.current(), runtime.scope.get()
+    assert isinstance(node, LocalNode)
+    assert isinstance(task, Call)
+    if options.is_step and not options.call_key:
+        options = options._replace(call_key=key_of_step(task.tag.run, task.tag.step_key))
     call = new_call(task.spec, args, kwargs)
     call.deps = deps or call.deps
-    visit = Visit(cls, key, method, terms, call)
+    invocation = Invocation(cls, key, method, options, call)
     if task.trail:
-        task.trail.join(visit)
-    if terms.is_step:
-        visit.step = task.tag.run, task.tag.epoch, task.tag.step_key
-    elif terms.delay is not None:
-        visit.hold_until_stored(node)
+        task.trail.join(invocation)
+    if options.is_step:
+        invocation.step = CallingStep(task.tag.run, task.tag.epoch, task.tag.step_key)
+    elif options.delay is not None:
+        invocation.hold_until_stored(node)
         task.ref._state = call  # So that `af.cancel` withdraws it, while it outlives the task that made it.
-    node.part(Desk).take(visit, task.tag.run if terms.is_step else task.caller)
-    if terms.until_stored:
-        await visit.on_disk()
+    node.part(CallRouter).submit(invocation, task.tag.run if options.is_step else task.caller)
+    if options.until_stored:
+        await invocation.on_disk()
         return [call.ref]
     try:
         await call.ref._done()
     except asyncio.CancelledError:
-        if terms.delay is None or terms.is_step:  # A step's delayed call stays stored, until `withdraw_step`.
+        if options.delay is None or options.is_step:  # A step's delayed call stays stored, until `withdraw_step`.
             node.calls.cancel(call, False)
         raise
     return value_of(call.ref._outcome or NONE)

@@ -17,8 +17,19 @@ from contextlib import suppress
 from numbers import Number
 from typing import TYPE_CHECKING, Any
 
-from actorflow._durable.call_records import Attempt, Origin, Record, digest_of, key_within, refusal, refusal_in, saving
-from actorflow._durable.review import Past
+from actorflow._durable.call_records import (
+    Attempt,
+    Branch,
+    OuterCall,
+    Record,
+    digest_of,
+    key_within,
+    refusal,
+    refusal_in,
+    saving,
+)
+from actorflow._durable.invocations import Invocation
+from actorflow._durable.retries import EarlierAttempts
 from actorflow._format.fingerprint import fingerprint
 from actorflow._model import runtime
 from actorflow._model.objects import Failure, Outcome, unpack
@@ -27,7 +38,6 @@ from actorflow._store.queries.actors import Address
 from actorflow.workflow._stored import as_payload
 
 if TYPE_CHECKING:
-    from actorflow._durable.invocations import Visit
     from actorflow._store.driver.store import Store
 
 _INDIRECT = range(10**8, 9 * 10**8)  # Where an attempt's indirect numbers may begin. A record's has nine digits.
@@ -45,42 +55,44 @@ def _clean_up_of(error: BaseException) -> dict[int, bool]:
     while link is not None and id(link) not in chain:
         chain[id(link)] = is_direct
         frames = [frame for frame, _ in traceback.walk_tb(link.__traceback__)]
-        has_cause, link = link.__cause__ is not None, link.__cause__ or link.__context__
+        has_cause = link.__cause__ is not None
+        link = link.__cause__ or link.__context__
         handler = link.__traceback__.tb_frame if link is not None and link.__traceback__ else None
         is_direct = is_direct and (has_cause or frames[-1:] == [handler])
     return chain
 
 
 class Trail(runtime.Trail):
-    """An attempt's method or, with a number in `by`, a task or an actor's call that the method made."""
+    """The scope of an attempt's method or, given a `branch`, of a task or an actor's call that the method made."""
 
-    def __init__(self, inner: InnerCalls, by: int = 0, name: str = "", handling: BaseException | None = None) -> None:
-        self.inner, self.by, self.name, self.handling = inner, by, name, handling
+    def __init__(self, inner: InnerCalls, branch: Branch | None = None) -> None:
+        self._inner = inner
+        self._branch = branch
 
     def follow(self, name: str) -> Trail:
-        if self.by or self.inner.is_done:
+        if self._branch or self._inner.is_done:
             return self
-        self._require_unrefused()
-        return self.inner.branch(name, is_call=True)
+        self._raise_if_refused()
+        return Trail(self._inner, self._inner.new_branch(name, is_call=True))
 
     def note_start(self, name: str, has_id: bool) -> None:
-        if not self.inner.is_done:
-            self._require_unrefused()
-            self.inner.note_start(self._branch(), f"the workflow {name}", has_id)
+        if not self._inner.is_done:
+            self._raise_if_refused()
+            self._inner.note_start(self._own_or_new_branch(), f"the workflow {name}", has_id)
 
-    def join(self, visit: Visit) -> None:
+    def join(self, invocation: Invocation) -> None:
         """Take note of an indirect call."""
-        if not self.inner.is_done:
-            self._require_unrefused()
-            self.inner.join(visit, self._branch())
+        if not self._inner.is_done:
+            self._raise_if_refused()
+            self._inner.join(invocation, self._own_or_new_branch())
 
-    def _branch(self) -> Trail:
-        return self if self.by else self.inner.branch("", is_call=False)
+    def _own_or_new_branch(self) -> Branch:
+        return self._branch or self._inner.new_branch("", is_call=False)
 
-    def _require_unrefused(self) -> None:
+    def _raise_if_refused(self) -> None:
         """Raise if the attempt has been refused. In its method, the error is one that `except Exception` lets by."""
-        if error := self.inner.refusal:
-            raise RuntimeError(*error.args) if self.by else asyncio.CancelledError(*error.args)
+        if error := self._inner.refusal:
+            raise RuntimeError(*error.args) if self._branch else asyncio.CancelledError(*error.args)
 
 
 class InnerCalls:
@@ -88,19 +100,23 @@ class InnerCalls:
 
     count = 0  # Of the direct calls.
     recorded = 0  # How many records it has or will have.
-    past = Past()
+    earlier = EarlierAttempts()
     refusal: Exception | None = None  # Why it must not go on.
     is_done = False  # No attempt will follow that could be misled by what its tasks go on to do.
-    stop: Callable[[], object] | None = None  # Cancels the method, while that runs.
+    cancel_method: Callable[[], object] | None = None  # While the method runs.
     _numbers: itertools.count[int] | None = None
-    _lease = 0  # Once it has failed.
+    _lease = 0  # Once it has failed: the number of the record that lets its leftover tasks make calls.
 
     def __init__(self, store: Store, name: str, records: Address, outer: Address, read_only: bool) -> None:
-        self._store, self._name, self._records, self._outer, self._read_only = store, name, records, outer, read_only
-        self._made: list[tuple[Visit, BaseException | None]] = []  # Each with the error that was being handled.
+        self._store = store
+        self._name = name
+        self._records = records
+        self._outer = outer
+        self._read_only = read_only
+        self._made: list[tuple[Invocation, BaseException | None]] = []  # Each with the error that was being handled.
         self._handlers: dict[int, tuple[str, BaseException]] = {}  # The branches that began in one, by number.
         self._starts: list[tuple[str, BaseException | None]] = []  # Of workflows that have ids.
-        self._heard_by: dict[int, int] = {}
+        self._next_after_reply: dict[int, int] = {}
         self._amounts: dict[tuple[str, str, str], dict[bytes, int]] = {}  # By method, then by arguments.
         self._in_handler: set[int] = set()
         self._clean_up: dict[int, bool] = {}  # Once it has failed, as in `Attempt`.
@@ -109,106 +125,118 @@ class InnerCalls:
         self._numbers = self._numbers or itertools.count(secrets.choice(_INDIRECT))
         return next(self._numbers)
 
-    def branch(self, name: str, is_call: bool) -> Trail:
-        """The trail of something that the method sets off now."""
-        trail = Trail(self, self._indirect_number(), name, sys.exception())
-        if trail.handling is not None:
-            self._handlers[trail.by] = name if is_call else "", trail.handling
-        return trail
+    def new_branch(self, name: str, is_call: bool) -> Branch:
+        """Number something that the method starts now."""
+        branch = Branch(self._indirect_number(), name, sys.exception())
+        if branch.handling is not None:
+            self._handlers[branch.number] = name if is_call else "", branch.handling
+        return branch
 
-    def note_start(self, trail: Trail, name: str, has_id: bool) -> None:
+    def note_start(self, branch: Branch, name: str, has_id: bool) -> None:
+        """Note the start of a workflow. With no id, a second attempt would start another, so it counts as a change."""
         if has_id:
-            self._starts.append((name, trail.handling))
+            self._starts.append((name, branch.handling))
         else:
             self.recorded += 1
-            record = Record(self._indirect_number(), "", "", name, "", b"", 0, trail.handling is not None)
-            self._save_as_change(self._by_way_of(trail, record))
+            record = Record(self._indirect_number(), "", "", name, "", b"", 0, branch.handling is not None)
+            self._save_as_change(self._through(branch, record))
 
-    def _by_way_of(self, trail: Trail, record: Record) -> Record:
-        return record._replace(by=trail.by, through=trail.name, follows=self.count)
+    def _through(self, branch: Branch, record: Record) -> Record:
+        return record._replace(by=branch.number, through=branch.name, follows=self.count)
 
     def _save_as_change(self, record: Record) -> None:
         """Record what is about to be stored for later, and so commits no record of its own."""
         self._store.send(saving(self._records, record.number, record._replace(after=digest_of(None))), ())
 
-    def join(self, visit: Visit, trail: Trail | None = None) -> None:
-        """Number a call, as it is made by the method or by way of a `trail`."""
-        handling = trail.handling if trail else sys.exception()
+    def join(self, invocation: Invocation, branch: Branch | None = None) -> None:
+        """Number a call, and give it a key, as the method or one of its branches makes it."""
+        handling = branch.handling if branch else sys.exception()
         if not self._lease:
-            self._made.append((visit, handling))
-        visit.trail = trail
-        if visit.terms.call_key:
+            self._made.append((invocation, handling))
+        invocation.branch = branch
+        if invocation.options.call_key:
             return
-        self.count += not trail
+        if not branch:
+            self.count += 1
         self.recorded += 1
-        visit.maker, visit.number = self, self._indirect_number() if trail else self.count
-        visit.terms = visit.terms._replace(call_key=key_within(self._outer, visit.number, visit.method))
+        invocation.recorder = self
+        invocation.number = self._indirect_number() if branch else self.count
+        invocation.options = invocation.options._replace(
+            call_key=key_within(self._outer, invocation.number, invocation.method)
+        )
         if handling is not None:
-            self._in_handler.add(visit.number)
+            self._in_handler.add(invocation.number)
 
-    def answered(self, visit: Visit, outcome: Outcome) -> None:
-        """Call this before the call's ref has its outcome, so that a refused method is stopped before it hears that."""
-        self._heard_by.setdefault(visit.number, self.count + 1)
-        if self.stop and (error := refusal_in(outcome)):
-            self.refusal, stop, self.stop = self.refusal or error, self.stop, None
-            stop()
+    def answered(self, invocation: Invocation, outcome: Outcome) -> None:
+        """Note an inner call's outcome, before its ref has that, so that a refusal stops the method first."""
+        self._next_after_reply.setdefault(invocation.number, self.count + 1)
+        if self.cancel_method and (error := refusal_in(outcome)):
+            self.refusal = self.refusal or error
+            cancel, self.cancel_method = self.cancel_method, None
+            cancel()
 
-    def _record_of(self, visit: Visit) -> Record:
-        target, arguments, negates = (str(visit.cls.name), str.__str__(visit.key), visit.method), b"", 0
+    def _record_of(self, invocation: Invocation) -> Record:
+        """The record of a call that is about to be made, with the earlier call that it negates, if there is one."""
+        target = (str(invocation.cls.name), str.__str__(invocation.key), invocation.method)
+        arguments, negates = b"", 0
         earlier = self._amounts.setdefault(target, {})
         with suppress(Exception):  # Arguments that cannot be compared are taken to be the same.
-            args, kwargs = unpack(visit.args)
+            args, kwargs = unpack(invocation.args)
             arguments = fingerprint((args, kwargs) if kwargs else args)
             if earlier:
                 args, kwargs = tuple(map(_negated, args)), {name: _negated(item) for name, item in kwargs.items()}
                 if (opposite := fingerprint((args, kwargs) if kwargs else args)) != arguments:
                     negates = earlier.pop(opposite, 0)
         if not negates:
-            earlier[arguments] = visit.number
-        call_key = visit.terms.call_key or ""
-        record = Record(visit.number, *target, call_key, arguments, negates, visit.number in self._in_handler)
-        return self._by_way_of(visit.trail, record) if visit.trail else record
+            earlier[arguments] = invocation.number
+        call_key = invocation.options.call_key or ""
+        record = Record(invocation.number, *target, call_key, arguments, negates, invocation.number in self._in_handler)
+        return self._through(invocation.branch, record) if invocation.branch else record
 
-    def admit(self, visit: Visit) -> Failure | None:
+    def admit(self, invocation: Invocation) -> Failure | None:
         """Compare a call that has its arguments with the earlier ones. Gives its error, if it is not to be made."""
-        record, (kept, changes, attempt, _) = self._record_of(visit), self.past
-        if (old := kept.get(record.number)) and old.address() != record.address():
-            old, instead = None, str(record)
-        else:
-            # After a mere crash they may differ, as a time or a random id does.
-            instead = "it with other arguments" if old and attempt and old.arguments != record.arguments else ""
-        if instead and record.number in changes:
+        record = self._record_of(invocation)
+        old = self.earlier.kept.get(record.number)
+        instead = ""
+        if old and old.address() != record.address():
+            old = None
+            instead = str(record)
+        elif old and self.earlier.attempt and old.arguments != record.arguments:
+            instead = "it with other arguments"  # After a mere crash they may differ, as a time or a random id does.
+        if instead and record.number in self.earlier.changes:
             self.refusal = self.refusal or self._divergence(record.number, f"calls {instead}")
         if self.refusal:
             return Failure.of(self.refusal)
         if old and old.error:
-            return Failure(as_payload(old.error), Failure.FINAL, str(visit))
-        if visit.terms.delay is not None:
+            return Failure(as_payload(old.error), Failure.FINAL, str(invocation))
+        if invocation.options.delay is not None:
             self._save_as_change(record)
         elif self._lease and record.by:
             late = record._replace(in_handler=record.by in self._clean_up)
-            visit.origin = Origin(self._records, late, self._is_read_only(record), self._lease)
+            invocation.outer_call = OuterCall(self._records, late, self._is_read_only(record), self._lease)
         else:
-            visit.origin = Origin(self._records, record, self._is_read_only(record))
+            invocation.outer_call = OuterCall(self._records, record, self._is_read_only(record))
         return None
 
     def _is_read_only(self, record: Record) -> bool:
-        kept, _, attempt, _ = self.past
+        """Whether a call must change nothing, because an earlier attempt relied on its having changed nothing."""
+        kept, attempt = self.earlier.kept, self.earlier.attempt
         if record.by:
             return self._read_only or any(old.by and old.target() == record.target() for old in kept.values())
         return self._read_only or bool(attempt and record.number in attempt.read_only)
 
     def _divergence(self, number: int, how: str) -> Exception:
         return refusal(
-            f"an earlier attempt of {self._name} called {self.past.kept[number]}, whose change still stands, but this "
-            f"attempt {how}"
+            f"an earlier attempt of {self._name} called {self.earlier.kept[number]}, whose change still stands, but "
+            f"this attempt {how}"
         )
 
     def require_complete(self) -> None:
         """Raise unless the method has made every call again whose change still stands."""
         if self.refusal:
             raise self.refusal
-        if self.past.changes and (last := max(self.past.changes)) > self.count:
+        last = max(self.earlier.changes, default=0)
+        if last > self.count:
             raise self._divergence(last, "returned without that call")
 
     def commit_failure(self, error: BaseException, interrupted: bool) -> list[Callable[[Tx], None]]:
@@ -216,7 +244,7 @@ class InnerCalls:
 
         A step that was `interrupted`, as when its run moves to another node, goes on as after a crash.
         """
-        self.is_done = not (self._made or self._numbers or self.past.kept)
+        self.is_done = not (self._made or self._numbers or self.earlier.kept)
         if self.is_done:
             return []
         attempt = self._attempt(_clean_up_of(error))
@@ -224,13 +252,15 @@ class InnerCalls:
         if attempt.clean_up or not interrupted:
             writes.append(saving(self._records, 0, attempt))
         # What it left running may go on making calls for as long as this record stands.
-        self._lease, self._clean_up = self._indirect_number(), dict(attempt.clean_up)
+        self._lease = self._indirect_number()
+        self._clean_up = dict(attempt.clean_up)
         lease = Record(self._lease, "", "", "", "", b"", 0, False, digest_of(None), digest_of(None))
         self.recorded += 1
         return [*writes, saving(self._records, self._lease, lease._replace(by=self._lease, follows=sys.maxsize))]
 
     def _attempt(self, chain: dict[int, bool]) -> Attempt:
-        earlier = self.past.attempt or Attempt()
+        """Describe this failed attempt for the next one. `chain` is from `_clean_up_of`."""
+        earlier = self.earlier.attempt or Attempt()
         in_flight, clean_up = list(earlier.in_flight), {}
         unrecorded = [(name, id(handling) in chain) for name, handling in self._starts]
         for number, (name, error) in self._handlers.items():
@@ -238,15 +268,17 @@ class InnerCalls:
                 clean_up[number] = chain[id(error)]
                 if name:  # It may give things back in ways that leave no record.
                     unrecorded.append((name, True))
-        for visit, handling in self._made:
-            if not visit.number:
-                if type(visit.call.ref._outcome) is not Failure:
-                    cleans_up = id(handling) in chain or bool(visit.trail and visit.terms.in_handler)
-                    unrecorded.append((str(visit), cleans_up))
-            elif visit.origin:  # Else its number may be that of an earlier attempt's call.
+        for invocation, handling in self._made:
+            if not invocation.number:
+                if type(invocation.call.ref._outcome) is not Failure:
+                    cleans_up = id(handling) in chain or bool(invocation.branch and invocation.options.in_handler)
+                    unrecorded.append((str(invocation), cleans_up))
+            elif invocation.outer_call:  # Else its number may be that of an earlier attempt's call.
                 if id(handling) in chain:
-                    clean_up[visit.number] = chain[id(handling)]
-                if visit.sent or not visit.call.settled:
-                    in_flight.append(tuple(visit.origin.record))
-        heard_by = {number: self._heard_by.get(number, sys.maxsize) for number in range(1, self.count + 1)}
-        return Attempt(False, in_flight, earlier.read_only, clean_up, heard_by, unrecorded)
+                    clean_up[invocation.number] = chain[id(handling)]
+                if invocation.may_take_effect or not invocation.call.settled:
+                    in_flight.append(tuple(invocation.outer_call.record))
+        next_after_reply = {
+            number: self._next_after_reply.get(number, sys.maxsize) for number in range(1, self.count + 1)
+        }
+        return Attempt(False, in_flight, earlier.read_only, clean_up, next_after_reply, unrecorded)

@@ -1,51 +1,44 @@
-"""A call to a durable actor on its way, and the desk that keeps such calls in order and on time.
-
-Nothing here imports the store, which is loaded off the loop while the first calls wait.
-"""
+"""One call to a durable actor: its options, and how far it has got."""
 
 from __future__ import annotations
 
 import asyncio
+import enum
 import itertools
-import math
 import os
 import time
-from collections import deque
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
+from actorflow._durable.registry import ActorType
 from actorflow._model.calls import Call
-from actorflow._model.objects import NONE, Failure, ObjectRef, Outcome, pack, unpack, value_of
+from actorflow._model.objects import Failure, ObjectRef, Outcome, pack, unpack, value_of
 from actorflow._node.node import LocalNode
 from actorflow._store.records import RUN_DIGITS, STEP_KEY
-from actorflow.exceptions import NodeDiedError, TaskTimeoutError
-from actorflow.workflow._bridge import load_part
+from actorflow.exceptions import TaskTimeoutError
 from actorflow.workflow._stored import as_payload, await_values, frozen
 
-if TYPE_CHECKING:
-    from actorflow._durable.activations import ActivationTable
-    from actorflow._durable.call_records import Origin
-    from actorflow._durable.classes import DurableClass
-    from actorflow._durable.inner_calls import InnerCalls, Trail
+if TYPE_CHECKING:  # That module loads the store's queries.
+    from actorflow._durable.call_records import Branch, OuterCall
 
 TIMEOUT = 60.0
 DELETE = "delete"
 _serials = itertools.count()
 
-# An actor's class and key, and which of its calls is running.
-Link = tuple[str, str, str]
-
 
 def key_of_step(run: int, step_key: str) -> str:
+    """The idempotency key of the call that a workflow's step makes."""
     return f"{STEP_KEY}{run:0{RUN_DIGITS}}{step_key}"
 
 
 class CallOptions(NamedTuple):
-    call_key: str | None = None
+    """How a call is made. Pickles in stores hold these fields' names."""
+
+    call_key: str | None = None  # The idempotency key, with a prefix that says how long its reply is kept.
     delay: float | None = None
     timeout: float = TIMEOUT
     is_step: bool = False
-    until_stored: bool = False  # A worker's caller is answered, with a ref, once the call is on disk.
+    until_stored: bool = False  # A caller in a worker is answered, with a ref, once the call is on disk.
     in_handler: bool = False  # It has a key, and is made while an error is being handled.
 
     def _fingerprint(self) -> object:
@@ -56,37 +49,125 @@ class CallOptions(NamedTuple):
 CallOptions._v1_name = "Terms"  # type: ignore[attr-defined]
 
 
-class Visit:
-    """A call, made here or found in the inbox. The defaults are on the class, so that the common one is cheap."""
+class RunningCall(NamedTuple):
+    """Names a call whose method is running, in a way that means the same on every node. Stored by position."""
 
-    outer: Visit | None = None  # The call that made this one, on this node.
-    chain: tuple[Link, ...] = ()  # The calls on other nodes that wait for it.
-    stored: ObjectRef[Any] | None = None  # Done once a delayed call is on disk.
-    step: tuple[int, int, str] | None = None  # Its run, the epoch under which this node has that, and its step key.
-    is_of_step = False  # Found in the inbox, where a step delayed it.
-    row = 0  # Its id in the inbox.
-    found = False
-    tries = 0
-    sent = False  # It may take effect, whatever its caller is told.
-    # If a keyed call made it.
-    maker: InnerCalls | None = None
-    trail: Trail | None = None  # If that was by way of a task or an actor.
+    kind: str
+    key: str
+    serial: str
+
+
+class CallingStep(NamedTuple):
+    """The workflow step that makes a call."""
+
+    run: int
+    epoch: int  # Under which this node owns the run.
+    step_key: str
+
+
+class Runner(Protocol):
+    """The activation on which a method is running."""
+
+    def interrupt(self, call: Call, force: bool) -> None:
+        """Cancel the method."""
+
+    def watch_for_cycle(self, blocked: Invocation) -> None:
+        """Fail a call that cannot begin before the method ends, if the method comes to wait for it."""
+
+
+class Recorder(Protocol):
+    """Keeps track of the calls that a keyed call makes to other actors. See `inner_calls.InnerCalls`."""
+
+    refusal: Exception | None  # Why the keyed call must not go on.
+
+    def join(self, invocation: Invocation) -> None:
+        """Number a call as it is made."""
+
+    def admit(self, invocation: Invocation) -> Failure | None:
+        """Check a call that has its arguments. Gives its error if it must not run."""
+
+    def answered(self, invocation: Invocation, outcome: Outcome) -> None:
+        """Note a call's outcome, before its caller gets that."""
+
+
+class InvocationState(enum.Enum):
+    """Whether a call's method is running, and whether the call may take effect whatever its caller is told.
+
+    UNSENT  --begin-->  RUNNING    --end-->  UNSENT
+    UNSENT  --mark_sent-->  SENT
+    SENT    --begin-->  RERUNNING  --end-->  SENT
+    """
+
+    UNSENT = enum.auto()  # Nothing of it has gone to the store, so it has had no effect.
+    RUNNING = enum.auto()
+    SENT = enum.auto()  # Its commit, or its row for the inbox, has gone to the store.
+    RERUNNING = enum.auto()  # Its commit found the actor taken by another node, and this one has claimed it back.
+
+
+_UNSENT, _RUNNING, _SENT, _RERUNNING = InvocationState  # A look-up on an enum is slow for the path of every call.
+
+
+class Invocation:
+    """A call that was made on this node or read from the inbox.
+
+    The defaults are on the class, so that the commonest call is cheap to make.
+    """
+
+    state = _UNSENT
+    outer: Invocation | None = None  # The durable call, on this node, whose method made this one.
+    remote_waiters: tuple[RunningCall, ...] = ()  # The calls on other nodes that wait for it, outermost first.
+    stored: ObjectRef[None] | None = None  # For a delayed call: done once that is on disk, or has failed.
+    step: CallingStep | None = None
+    # In the inbox:
+    row = 0
+    from_inbox = False  # It was read from there, so its caller may be anywhere, or gone.
+    delayed_by_step = False
+    tries = 0  # How often a node has begun it.
+    # If a keyed call made it:
+    recorder: Recorder | None = None
+    branch: Branch | None = None  # The task or plain actor through which it did so.
     number = 0
-    origin: Origin | None = None
-    # While its method runs.
-    running = False
-    inner: InnerCalls | None = None  # If it has a key.
-    later: list[Visit] | None = None  # The delayed calls that it made, which are stored with its state.
+    outer_call: OuterCall | None = None
+    # While its own method runs:
+    runner: Runner | None = None
+    inner_calls: Recorder | None = None  # If it has a key.
+    delayed_calls: list[Invocation] | None = None  # Those that the method made. They are committed with its state.
     _serial = ""
 
-    def __init__(self, cls: DurableClass[Any], key: str, method: str, terms: CallOptions, call: Call) -> None:
-        self.cls, self.key, self.method, self.terms, self.call, self.args = cls, key, method, terms, call, call.args
+    def __init__(self, cls: ActorType, key: str, method: str, options: CallOptions, call: Call) -> None:
+        self.cls = cls
+        self.key = key
+        self.method = method
+        self.options = options
+        self.call = call
+        self.args = call.args
         call.ref._state = call  # For `af.cancel`.
-        if terms.delay:
+        if options.delay:
             call.is_delayed = True
 
     def __str__(self) -> str:
         return f"{self.cls.name}({self.key!r}).{self.method}"
+
+    def begin(self, runner: Runner) -> None:
+        """Note that its method starts. `af.cancel` and a timeout then reach the runner."""
+        self.state = _RUNNING if self.state is _UNSENT else _RERUNNING
+        self.runner = self.call.backend = runner
+
+    def end(self) -> None:
+        """Note that its method has returned or raised."""
+        self.state = _UNSENT if self.state is _RUNNING else _SENT
+        self.runner = self.call.backend = None
+
+    def mark_sent(self) -> None:
+        self.state = _SENT
+
+    @property
+    def is_running(self) -> bool:
+        return self.state is _RUNNING or self.state is _RERUNNING
+
+    @property
+    def may_take_effect(self) -> bool:
+        return self.state is _SENT or self.state is _RERUNNING
 
     def hold_until_stored(self, node: LocalNode) -> None:
         """Keep the node from stopping before this delayed call is on disk."""
@@ -97,28 +178,28 @@ class Visit:
         """Wait until this delayed call is stored. Raises the error that kept it from that."""
         assert self.stored
         try:
-            async with asyncio.timeout(self.terms.timeout):
+            async with asyncio.timeout(self.options.timeout):
                 await self.stored._done()
         except TimeoutError:
-            raise TaskTimeoutError(f"{self} was not stored within {self.terms.timeout:g} s, and may yet be") from None
+            raise TaskTimeoutError(f"{self} was not stored within {self.options.timeout:g} s, and may yet be") from None
         if not self.row:
             value_of(self.call.ref._outcome)
 
-    def link(self) -> Link:
+    def as_running_call(self) -> RunningCall:
         self._serial = self._serial or f"{os.getpid()}-{time.time_ns()}-{next(_serials)}"
-        return self.cls.name, self.key, self._serial
+        return RunningCall(self.cls.name, self.key, self._serial)
 
-    def waiting(self) -> tuple[Link, ...]:
+    def waiters(self) -> tuple[RunningCall, ...]:
         """The running calls that wait for this one, outermost first."""
         outer = self.outer
-        if outer and outer.running and self.call.ref._waiters:
-            return (*outer.waiting(), outer.link())
-        return self.chain
+        if outer and outer.is_running and self.call.ref._waiters:
+            return (*outer.waiters(), outer.as_running_call())
+        return self.remote_waiters
 
-    async def gather_arguments(self) -> None:
-        """Put values in place of refs, since the call may go through the store."""
-        what, call = f"an argument of {self}", self.call
-        if deps := call.deps:
+    async def resolve_arguments(self) -> None:
+        """Wait for the refs among its arguments and put their values in, since the call may go through the store."""
+        what = f"an argument of {self}"
+        if deps := self.call.deps:
             await await_values(ref for _, ref in deps)
             args, kwargs = unpack(self.args)
             args = list(args)
@@ -129,118 +210,5 @@ class Visit:
         self.args = as_payload(await frozen(self.args, what))
 
 
-serving: ContextVar[Visit | None] = ContextVar("actorflow_serving", default=None)
-
-
-class Desk:
-    keeper: ActivationTable | None = None
-
-    def __init__(self, node: LocalNode) -> None:
-        self._node = node
-        self.deadlines: dict[Visit, float] = {}  # Of the calls that have no answer yet.
-        # Calls that wait for their arguments or for the keeper, each with the later calls of its caller to its actor.
-        self.lines: dict[tuple[str, str, object], deque[Visit]] = {}
-        self._gathering: dict[Call, asyncio.Future[None]] = {}
-        self._alarm: asyncio.TimerHandle | None = None
-        self._alarm_at = math.inf
-        self._stopped = False
-
-    def take(self, visit: Visit, caller: object) -> None:
-        terms = visit.terms
-        if self._stopped:
-            return self.fail(visit, NodeDiedError(f"the node was shut down before {visit} was called"))
-        # A step waits as long as it takes, so that its run never records a failure for a call that still takes effect.
-        self.watch(visit, math.inf if terms.is_step or terms.delay is not None else terms.timeout)
-        place = (visit.cls.name, visit.key, caller)
-        if self.lines and place in self.lines:
-            return self.lines[place].append(visit)
-        if self.keeper and type(visit.args) is bytes and not visit.call.deps:
-            return self.keeper.take(visit)
-        self.lines[place] = deque([visit])
-        self._node.spawn(self._let_in(place))
-        return None
-
-    async def _let_in(self, place: tuple[str, str, object]) -> None:
-        line = self.lines[place]
-        while line:
-            try:
-                keeper = await load_part(self._node, "actorflow._durable.activations", "ActivationTable")
-                await keeper.ready()
-                await self._gather(line[0])
-                if not self._stopped:
-                    keeper.take(line[0])
-            except Exception as error:
-                self.fail(line[0], error)
-            line.popleft()
-        del self.lines[place]
-
-    async def _gather(self, visit: Visit) -> None:
-        """A call that is given up stops waiting for its arguments, and lets those behind it go on."""
-        call = visit.call
-        if (call.deps or type(visit.args) is not bytes) and not call.settled:
-            gathering = self._gathering[call] = asyncio.ensure_future(visit.gather_arguments())
-            call.backend = self
-            try:
-                await asyncio.wait([gathering])
-            finally:
-                call.backend = None
-                self._gathering.pop(call).cancel()
-            if not gathering.cancelled():
-                gathering.result()
-
-    def interrupt(self, call: Call, force: bool) -> None:
-        self._gathering[call].cancel()
-
-    def answer(self, visit: Visit, outcome: Outcome) -> None:
-        self.deadlines.pop(visit, None)
-        visit.outer = visit.call.on_stopped = None
-        if visit.maker:
-            visit.maker.answered(visit, outcome)
-            visit.maker = None
-        if not visit.call.settled:
-            visit.call.settle(outcome)
-        elif type(outcome) is Failure:
-            outcome.seen()
-        if visit.stored:
-            visit.stored._settle(NONE)
-
-    def fail(self, visit: Visit, error: BaseException) -> None:
-        self.answer(visit, Failure.of(error, label=None if visit.found else str(visit)))
-
-    def watch(self, visit: Visit, timeout: float) -> None:
-        """One timer serves all calls: a timer for each would cost as much as the rest of the call."""
-        at = self.deadlines[visit] = time.monotonic() + timeout
-        if at < self._alarm_at:
-            self._set_alarm(at)
-
-    def _set_alarm(self, at: float) -> None:
-        if self._alarm:
-            self._alarm.cancel()
-        self._alarm_at = at
-        if at < math.inf:
-            self._alarm = self._node.loop.call_later(max(at - time.monotonic(), 0.01), self._ring)
-
-    def _ring(self) -> None:
-        now = time.monotonic()
-        for visit in [visit for visit, at in self.deadlines.items() if at <= now]:
-            self._time_out(visit)
-        self._set_alarm(min(self.deadlines.values(), default=math.inf))
-
-    def _time_out(self, visit: Visit) -> None:
-        trouble = self.keeper and self.keeper.store.trouble
-        if visit.running:
-            why = "so it was stopped, and changed nothing"
-        elif visit.sent:
-            why = f"and may still take effect: {trouble or 'the actor is busy, or no node has its class'}"
-        else:
-            why = f"and never began: {trouble or 'the actor is busy, perhaps waiting for this very caller'}"
-        self.fail(visit, TaskTimeoutError(f"{visit} did not answer within {visit.terms.timeout:g} s, {why}"))
-        if visit.call.backend:
-            visit.call.backend.interrupt(visit.call, True)
-
-    async def stop(self, grace: float) -> None:
-        self._stopped = True
-        self._set_alarm(math.inf)
-        for visit in list(self.deadlines):
-            effect = "may still take effect" if visit.sent else "had no effect"
-            self.answer(visit, Failure.of(NodeDiedError(f"the node stopped before {visit} answered; it {effect}")))
+# The call whose method the current code is part of. A task that the method started keeps it after the method ends.
+serving: ContextVar[Invocation | None] = ContextVar("actorflow_serving", default=None)

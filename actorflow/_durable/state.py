@@ -6,14 +6,16 @@ Wherever the state refers to the instance, it is stored as "the actor", and load
 from __future__ import annotations
 
 import copyreg
+from collections.abc import Callable
 from contextlib import suppress
+from contextvars import ContextVar
 from types import FunctionType, MethodType
 from typing import Any
 
-from actorflow._durable.classes import DurableClass, restoring
-from actorflow._durable.contents import contents_of, has_own
+from actorflow._durable.containers import contents_of, has_own
+from actorflow._durable.registry import ActorType
 from actorflow._format.stored import pickle_in
-from actorflow._format.values import _Pickler, explain
+from actorflow._format.values import Pickler, explain
 from actorflow._model.objects import SerializedValue
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._stored import decode, freeze
@@ -22,20 +24,27 @@ from actorflow.workflow._stored import decode, freeze
 _EXTENDED = "actorflow: attributes, contents, deleted"
 
 
-class _StatePickler(_Pickler):
+# The instance whose state is being loaded.
+restoring: ContextVar[object] = ContextVar("actorflow_restoring")
+
+
+class _StatePickler(Pickler):
+    """Pickles an actor's state, with the actor and its methods as calls of `restored`."""
+
     actor: object = None
+    restored: Callable[..., Any]
 
     def reducer_override(self, value: Any) -> Any:
         if value is self.actor:
-            return DurableClass._restored, ()
+            return self.restored, ()
         if type(value) is MethodType and (name := self.name_of(value)):
-            return DurableClass._restored, (name,)  # By name, so that it is the class's method as edited since.
+            return self.restored, (name,)  # By name, so that it is the class's method as edited since.
         if isinstance(value, type) and "<locals>" in value.__qualname__ and self._is_enclosed_by(value):
             raise TypeError(f"the class {value.__qualname__} uses the actor's `self`; pass that as an argument")
         return super().reducer_override(value)
 
     def name_of(self, method: MethodType) -> str | None:
-        """Under which the actor's class has this method of the actor's."""
+        """The name of a method in the actor's class. None unless it is bound to the actor."""
         if method.__self__ is not self.actor:
             return None
         cls = type(self.actor)
@@ -43,29 +52,32 @@ class _StatePickler(_Pickler):
         return next((name for name in names if getattr(cls, name, None) is method.__func__), None)
 
     def _is_enclosed_by(self, cls: type) -> bool:
-        """A class is copied apart from the state, where it would get a copy of the actor."""
+        """Whether a local class closes over the actor. It is pickled apart from the state, so it would get a copy."""
         functions = [item for item in vars(cls).values() if isinstance(item, FunctionType)]
         return any(cell.cell_contents is self.actor for item in functions for cell in item.__closure__ or ())
 
     def dump_error(self, recipe: object) -> bytes:
         inner = type(self)(inline=True)
-        inner.actor, inner.shared, inner.open_errors = self.actor, self.shared, self.open_errors
+        inner.actor, inner.restored = self.actor, self.restored
+        inner.shared, inner.open_errors = self.shared, self.open_errors
         inner.dump(recipe)
         return b"".join(inner.chunks)
 
-    def store(self, actor: object, state: object, what: str) -> bytes:
-        self.actor = actor
+    def store(self, cls: ActorType, actor: object, state: object, what: str) -> bytes:
+        """The state as a stored value. `what` names it in errors."""
+        self.actor, self.restored = actor, cls._restored
         try:
             self.dump(state)
         except Exception as error:
             reason = explain(error, [(type(state).__name__, state)])
             raise SerializationError(f"{what} cannot be pickled: {reason}") from None
-        data, self.actor = b"".join(self.chunks), None
+        self.actor = None
+        data = b"".join(self.chunks)
         return freeze(SerializedValue(data, self.shared, None) if self.shared else data, what)
 
 
 class _Format1Pickler(_StatePickler):
-    """Format 1 stored a method of the actor's as bound to a copy of the actor."""
+    """Converts a state of format 1, which stored the actor's methods as bound to a copy of the actor."""
 
     def name_of(self, method: MethodType) -> str | None:
         cls, name = type(self.actor), getattr(method, "__name__", "")
@@ -76,11 +88,12 @@ class _Format1Pickler(_StatePickler):
 _idle: list[_StatePickler] = []  # Making a pickler costs more than pickling a small state.
 
 
-def _store(actor: object, state: object, what: str) -> bytes:
+def _store(cls: ActorType, actor: object, state: object, what: str) -> bytes:
+    """Pickle a state, with an idle pickler if there is one."""
     pickler = _idle.pop() if _idle else None
     if pickler is None or pickler.registered != len(copyreg.dispatch_table):
         pickler = _StatePickler(inline=True)
-    stored = pickler.store(actor, state, what)
+    stored = pickler.store(cls, actor, state, what)
     if len(stored) < 16384 and not (pickler.globals_ref or pickler.shared):
         pickler.chunks.clear()
         pickler.clear_memo()
@@ -94,6 +107,7 @@ def _attribute_names(instance: object) -> set[str]:
 
 
 def _set(instance: object, name: str, value: object) -> None:
+    """Restore one attribute, whether the class now keeps it in `__dict__`, a slot or a property."""
     attributes = getattr(instance, "__dict__", {})
     if name not in attributes:
         with suppress(AttributeError):  # Its slot was removed, or it is now a property.
@@ -103,17 +117,19 @@ def _set(instance: object, name: str, value: object) -> None:
     attributes[name] = value  # Past any descriptor, which has seen the value once already.
 
 
-class Loaded:
+class LoadedActor:
     """An actor's instance, made from its stored state.
 
     The constructor runs each time, so that attributes added to the class since get their first values.
     """
 
-    def __init__(self, cls: DurableClass[Any], key: str, saved: bytes | None) -> None:
-        self.cls, self._what, plain = cls, f"the state of {cls.name}", cls.__wrapped__
+    def __init__(self, cls: ActorType, key: str, saved: bytes | None) -> None:
+        self.cls = cls
+        self._what = f"the state of {cls.name}"
+        plain = cls.__wrapped__
         self.instance = instance = plain(**{"key": key} if cls._takes_key else {})
         self._contents = contents_of(plain)
-        self._first = _attribute_names(instance)
+        self._first = _attribute_names(instance)  # Those that the constructor sets.
         self._gives_state = has_own(plain, "__getstate__")
         self._takes_state = has_own(plain, "__setstate__")
         if saved is not None:
@@ -124,13 +140,15 @@ class Loaded:
         try:
             state = decode(saved)
             if pickle_in(saved) is None:
-                state = decode(_Format1Pickler(inline=True).store(self.instance, state, self._what))
+                state = decode(_Format1Pickler(inline=True).store(self.cls, self.instance, state, self._what))
             return state
         finally:
             restoring.reset(token)
 
     def _restore(self, state: Any) -> None:
-        instance, contents, held, deleted = self.instance, self._contents, None, ()
+        """Put a stored state into the newly constructed instance."""
+        instance, contents = self.instance, self._contents
+        held, deleted = None, ()
         if type(state) is tuple and len(state) == 4 and type(state[0]) is str and state[0] == _EXTENDED:
             _, state, held, deleted = state
         if held is not None:
@@ -153,6 +171,7 @@ class Loaded:
                 object.__delattr__(instance, name)
 
     def save(self) -> bytes:
+        """The instance's present state, as a stored value."""
         instance, contents = self.instance, self._contents
         state: Any = object.__getstate__(instance)
         is_whole = type(state) is dict and state.keys() >= self._first
@@ -164,4 +183,4 @@ class Loaded:
                 raise SerializationError(f"{self._what} is not a dict, so its class needs a __setstate__ to load it")
         if contents or deleted:
             state = (_EXTENDED, state, contents and contents.read(instance), deleted)
-        return _store(instance, state, self._what)
+        return _store(self.cls, instance, state, self._what)

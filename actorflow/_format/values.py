@@ -67,7 +67,7 @@ class Snapshot:
     """A by-value copy of some code, which knows when a global that the code uses has been rebound."""
 
     def __init__(self, code: object) -> None:
-        pickler = _Pickler(self)
+        pickler = Pickler(self)
         self._watched: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         pickler.dump(code)
         self.data, self.shared = stored.mark_copy(b"".join(pickler.chunks)), pickler.shared
@@ -124,7 +124,7 @@ class _Chunks(list[bytes]):
     write = list.append
 
 
-class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
     def __init__(self, snapshot: Snapshot | None = None, *, inline: bool = False) -> None:
         self.snapshot, self.chunks = snapshot, _Chunks()
         self.buffers: list[pickle.PickleBuffer] = []
@@ -174,7 +174,7 @@ class _Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def dump_error(self, recipe: object) -> bytes:
-        inner = _Pickler(self.snapshot, inline=True)
+        inner = Pickler(self.snapshot, inline=True)
         inner.shared, inner.open_errors = self.shared, self.open_errors
         inner.dump(recipe)
         return b"".join(inner.chunks)
@@ -336,16 +336,16 @@ def load_snapshot(data: bytes) -> tuple[Any, Namespace]:
 
 
 # Making a pickler costs more than pickling a small value.
-_idle: list[_Pickler] = []
+_idle: list[Pickler] = []
 
 
 def dumps(value: object) -> bytes | Pickled:
     try:
         pickler = _idle.pop()
         if pickler.registered != len(copyreg.dispatch_table):
-            pickler = _Pickler()
+            pickler = Pickler()
     except IndexError:
-        pickler = _Pickler()
+        pickler = Pickler()
     pickler.dump(value)
     if pickler.shared or pickler.buffers or len(pickler.chunks) > 1:
         chunks = [pickle.PickleBuffer(chunk).raw() for chunk in pickler.chunks]
@@ -373,7 +373,7 @@ def explain(error: Exception, parts: Sequence[tuple[str, object]]) -> str:
 
 def _can_pickle(value: object) -> bool:
     with suppress(Exception):
-        _Pickler(inline=True).dump(value)
+        Pickler(inline=True).dump(value)
         return True
     return False
 

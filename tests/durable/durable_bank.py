@@ -166,19 +166,19 @@ class Peer:
     def tell(self, expression):
         print(expression, file=self.process.stdin, flush=True)
 
-    async def hear(self):
+    async def read_reply(self):
         return json.loads(await asyncio.to_thread(self.process.stdout.readline) or '"dead"')
 
     async def ask(self, expression):
         self.tell(expression)
-        return await self.hear()
+        return await self.read_reply()
 
 
 @asynccontextmanager
 async def peer(project, **options):
     other = Peer(project, **options)
     try:
-        assert await other.hear() == "ready"
+        assert await other.read_reply() == "ready"
         yield other
     finally:
         other.process.kill()
@@ -186,9 +186,9 @@ async def peer(project, **options):
 
 
 async def serve(options):
-    from actorflow._durable import resident
+    from actorflow._durable import instance
 
-    resident.MAX_TRIES = options.pop("max_tries", resident.MAX_TRIES)
+    instance.MAX_TRIES = options.pop("max_tries", instance.MAX_TRIES)
     async with af.Node(**options):
         print('"ready"', flush=True)
         while line := await asyncio.to_thread(sys.stdin.readline):

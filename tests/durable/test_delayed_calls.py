@@ -1,4 +1,4 @@
-"""A delayed call is made unless it was cancelled, and its maker can wait until it is on disk."""
+"""A delayed call is made unless it was cancelled, and its caller can wait until it is on disk."""
 
 import asyncio
 import time
@@ -184,18 +184,18 @@ async def remind(key):
 
 
 @pytest.mark.parametrize("key", [None, "reminder"])
-@pytest.mark.parametrize("heard", ["at once", "by the next owner", "after the call is due"])
-async def test_a_step_that_its_body_drops_takes_back_its_own_call_and_no_other(key, heard):
+@pytest.mark.parametrize("dropped", ["at once", "by the next owner", "after the call is due"])
+async def test_a_step_that_its_body_drops_takes_back_its_own_call_and_no_other(key, dropped):
     async with af.Node(grace=0):
         run = await remind.start(key)
         first = await eventually(stored)
-        if heard == "at once":
+        if dropped == "at once":
             await run.send("postpone")
             await run.get("postponed")
-    if heard != "at once":
+    if dropped != "at once":
         async with af.Node(adopt=False):
             await run.send("postpone")
-    if heard == "after the call is due":
+    if dropped == "after the call is due":
         fall_due()
     async with af.Node(grace=0):
         second = await eventually(lambda: len(rows := stored()) == 1 and rows != first and rows)

@@ -109,7 +109,7 @@ async def test_a_frozen_owner_is_replaced_and_its_write_refused(postgres, projec
         assert await alice.add.remote(2) == 3
         (tmp_path / "gate").touch()
         other.process.send_signal(signal.SIGCONT)
-        assert await other.hear() == "ActorDiedError"
+        assert await other.read_reply() == "ActorDiedError"
         assert await other.ask("Account.get('alice').add.remote(3)") == 6
         assert await alice.read.remote() == [1, 2, 3]
 

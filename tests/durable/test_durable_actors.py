@@ -83,7 +83,7 @@ async def test_a_replaced_owner_of_a_run_cannot_store_a_call(actorflow_node):
     assert await count_calls() == 0
 
 
-async def test_delayed_calls_are_made_in_order_once_and_only_if_their_maker_commits(actorflow_node, caplog):
+async def test_delayed_calls_are_made_in_order_once_and_only_if_their_caller_commits(actorflow_node, caplog):
     late = alice.add.options(delay=300).remote(3)
     for _ in range(2):
         alice.add.options(delay=120, key="early").remote(1)
@@ -92,7 +92,7 @@ async def test_delayed_calls_are_made_in_order_once_and_only_if_their_maker_comm
     await alice.remind.remote(180)
     with pytest.raises(KeyError):
         await alice.remind.remote(180, fail=True)
-    with pytest.raises(CallCycleError, match="stored when its maker returns"):
+    with pytest.raises(CallCycleError, match="stored when its caller returns"):
         await alice.remind.remote(180, wait=True)
     af.cancel(withdrawn)
     await actorflow_node.advance(240)
@@ -128,7 +128,7 @@ async def test_a_call_that_no_node_can_serve_shows_what_it_waits_for(caplog, mon
         with monkeypatch.context() as patch:
             patch.setattr(activations.ActivationTable, "known", lambda self: {})
             patch.setattr(activations, "TIMEOUT", 0)
-            patch.setattr(activations, "_TIDY_PERIOD", 0)
+            patch.setattr(activations, "_CLEAN_UP_PERIOD", 0)
             run = await remind.start()
             await eventually(lambda: workflow.find(waiting_for=f"durable actor {alice!r}"))
             await eventually(lambda: f"a node that has the durable class {Account.name}" in caplog.text)
@@ -169,9 +169,9 @@ async def test_a_circle_raises_at_once_and_a_call_that_is_not_awaited_closes_non
             return getattr(self, "got", "pong")
 
     async with af.Node():
-        for circle in ([alice], [bob, carol, alice]):
+        for cycle in ([alice], [bob, carol, alice]):
             with pytest.raises(CallCycleError, match=r"'alice'\) -> .*'alice'\)$"):
-                await alice.relay.remote(*circle)
+                await alice.relay.remote(*cycle)
         assert await alice.relay.remote(bob, carol) == "carol"
         assert await bob.read.remote() == ["relayed"]
         await Pinger.get("a").start.remote(Pinger.get("b"), 0.1)
@@ -185,7 +185,7 @@ async def test_a_timeout_or_cancel_stops_the_call_and_changes_nothing(tmp_path):
         second = bob.meet.remote("alice", tmp_path)
         with pytest.raises(TaskTimeoutError, match=r"within 0\.5 s, so it was stopped"):
             await first
-        assert await second == []  # The timeout broke the circle of two chains.
+        assert await second == []  # The timeout broke the cycle of two chains.
         stuck = alice.add_when.remote(tmp_path / "never", 5)
         with pytest.raises(TaskTimeoutError, match="never began"):
             await alice.add.options(timeout=0.05).remote(1)

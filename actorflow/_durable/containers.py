@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 
 class Contents(NamedTuple):
-    """Both go past the methods that a subclass overrides, which may count, convert or refuse items."""
+    """Reads and replaces a container's items, bypassing a subclass's methods, which may convert or refuse them."""
 
     read: Callable[[Any], Any]
     replace: Callable[[Any, Any], object]
@@ -44,7 +44,7 @@ _UNDERSTOOD = {*_CONTAINERS, defaultdict, SimpleNamespace, object}
 
 
 def has_own(cls: type, method: str) -> bool:
-    """What `dataclass` adds for slots goes by position, which would not outlive an edit."""
+    """Whether the class's author wrote this method. What `dataclass` adds goes by position, so edits break it."""
     return getattr(getattr(cls, method, None), "__module__", None) not in (None, "dataclasses")
 
 
