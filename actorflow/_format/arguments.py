@@ -70,6 +70,7 @@ def _records(met: Collection[Origin]) -> bytes:
 
 @functools.lru_cache(maxsize=1024)
 def _record(origin: Origin) -> bytes:
+    """What is stored of a class or function in the arguments, as `_read_records` reads it."""
     if not (origin.module or origin.bytecode or origin.fields):
         return b""
     fields = b"".join(_sized(utf8(name)) + _sized(mark) for name, mark in origin.fields)
@@ -77,6 +78,7 @@ def _record(origin: Origin) -> bytes:
 
 
 def _sized(data: bytes) -> bytes:
+    """The data with its length in front."""
     return b"\xff" * (len(data) // 255) + bytes([len(data) % 255]) + data
 
 
@@ -123,7 +125,7 @@ def difference(recorded: bytes, args: tuple[Any, ...], kwargs: dict[str, Any], n
     if present == digests or any(_digests(as_then(way)[0], kwargs) == digests for way in former_names(as_then)):
         # Namesakes within the arguments have their modules and code in the digest.
         namesakes = {label for label, record in stored if record is not records[label]}
-        others = (_other_code(*pair) for pair in pairs if _checksum(pair[0].label) not in namesakes)
+        others = (_other_code(origin, record) for origin, record in pairs if _checksum(origin.label) not in namesakes)
         return next(filter(None, others), None)
     if (fields := _changed_defaults(pairs)) and _digests(tokens_of(values)[0], kwargs) == digests:
         return f"the default of {' or '.join(fields)} has changed"
@@ -134,13 +136,14 @@ def difference(recorded: bytes, args: tuple[Any, ...], kwargs: dict[str, Any], n
 
 
 def _defaults_then(records: dict[bytes, _Record], origin: Origin) -> Defaults:
-    """A field that has been added since is left out while it holds its present default."""
+    """A class's defaults as they were recorded. A field that was added since has its present default."""
     then = record.fields if (record := records.get(_checksum(origin.label))) else {}
     marks = {name: then.get(name, mark) for name, mark in origin.fields}
     return {name: mark for name, mark in marks.items() if mark}
 
 
 def _other_code(origin: Origin, record: _Record) -> str | None:
+    """How a class or function is not the recorded one of its name, if it is not."""
     if not is_same(origin.qualname, record.module, origin.module):
         return f"{origin.qualname} was that of {record.module}, and is now that of {origin.module}"
     if origin.bytecode != record.bytecode and origin.bytecode[:1] == record.bytecode[:1]:  # Under the same Python.
@@ -158,6 +161,7 @@ def _edit_of_class(origin: Origin, record: _Record) -> str | None:
 
 
 def _changed_defaults(pairs: list[tuple[Origin, _Record]]) -> list[str]:
+    """The fields whose defaults are not the recorded ones."""
     return [
         f"{origin.qualname}.{name}"
         for origin, record in pairs
@@ -171,15 +175,22 @@ def _short_digests(fingerprint: bytes) -> list[bytes]:
     return [fingerprint[start : start + 2] for start in range(SIZE + 1, SIZE + 1 + 2 * count, 2)]
 
 
-def differing(recorded: bytes, present: bytes) -> tuple[frozenset[int], int]:
-    """Which arguments differ between two fingerprints, as far as their short digests tell, and how many there are."""
+class Differences(NamedTuple):
+    indexes: frozenset[int]  # Of the arguments that differ.
+    total: int  # How many arguments were compared.
+
+
+def differing(recorded: bytes, present: bytes) -> Differences:
+    """Which arguments differ between two fingerprints, as far as their short digests tell."""
     pairs = list(zip_longest(_short_digests(recorded), _short_digests(present)))
-    return frozenset(index for index, (then, now) in enumerate(pairs) if then != now), len(pairs)
+    return Differences(frozenset(index for index, (then, now) in enumerate(pairs) if then != now), len(pairs))
 
 
 def _other_argument(recorded: bytes, present: bytes, positional: list[str], keywords: list[str]) -> str:
+    """A phrase that names the arguments whose short digests differ."""
     names = positional + [f"the argument `{keyword}`" for keyword in keywords]
     common = min(recorded[SIZE], present[SIZE])
-    found = [names[index] for index in sorted(differing(recorded, present)[0]) if index < common][:5]
-    found += ["the number of arguments"] * (recorded[SIZE] != present[SIZE])
+    found = [names[index] for index in sorted(differing(recorded, present).indexes) if index < common][:5]
+    if recorded[SIZE] != present[SIZE]:
+        found.append("the number of arguments")
     return f"{' and '.join(found)} differ{'s' * (len(found) == 1)}" if found else "the arguments differ"

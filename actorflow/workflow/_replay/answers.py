@@ -14,6 +14,8 @@ Steps = str | int | Iterable[str | int]
 
 
 class Answers(NamedTuple):
+    """The `retry_failed`, `keep` and `rerun` of one resume or fork. Its name is hashed into steps' fingerprints."""
+
     retry_failed: bool = False
     keep: frozenset[str | int] = frozenset()
     rerun: frozenset[str | int] = frozenset()
@@ -41,6 +43,7 @@ def _steps(option: str, given: Steps | None) -> frozenset[str | int]:
 
 
 def answers(retry_failed: bool = False, keep: Steps = (), rerun: Steps = (), strict: bool = True) -> Answers:
+    """Check what a person gave, and make `Answers` of it."""
     given = Answers(bool(retry_failed), _steps("keep", keep), _steps("rerun", rerun), strict)
     if both := given.keep & given.rerun:
         raise ValueError(f"{min(map(repr, both))} is in both keep and rerun")

@@ -1,7 +1,7 @@
-"""One run's body, and the replay of its log. There is no I/O here: facts come in, and steps and timers come out.
+"""One run's body, and the replay of its history. There is no I/O here: events come in, and steps and timers come out.
 
-Recording and replay are the same code. A fact is told to the body only once it is on disk, one at a time, and the body
-runs until it waits again. So the same log always leads the same code the same way.
+Recording and replay are the same code. An event is delivered to the body only once it is on disk, one at a time, and
+the body runs until it waits again. So the same history always leads the same code the same way.
 """
 
 from __future__ import annotations
@@ -9,6 +9,7 @@ from __future__ import annotations
 import asyncio
 import functools
 import itertools
+import math
 import random
 import sys
 from collections import deque
@@ -25,7 +26,7 @@ from actorflow._store.records import SLEEP, TIMEOUT, Event, EventKind, RunRow, S
 from actorflow.exceptions import SerializationError, TaskTimeoutError
 from actorflow.workflow._replay.comparing import ADVICE, Asked, Objection
 from actorflow.workflow._replay.cursor import HANDLING, Cursor
-from actorflow.workflow._replay.loop import Future, call_site, exact_site, is_sleep, within_wait_for
+from actorflow.workflow._replay.loop import BodyTask, Future, call_site, exact_site, is_sleep, within_wait_for
 from actorflow.workflow._replay.steps import Key, Step, StepLoop, Timer, defer
 
 if TYPE_CHECKING:  # `setup.body_for` makes these, so a process that runs no body never loads them.
@@ -35,26 +36,42 @@ if TYPE_CHECKING:  # `setup.body_for` makes these, so a process that runs no bod
 
 
 class Returned(NamedTuple):
+    """The outcome of a body that returned."""
+
     value: Any
 
 
 class Restart(NamedTuple):
+    """The outcome of a body that called `workflow.restart`."""
+
     input: bytes
 
 
+class _Deadline(NamedTuple):
+    at: float
+    order: int  # Timers with one deadline fire in the order in which they were set.
+    timer: Timer
+
+
 class Body(StepLoop, runtime.Scope):
+    """A workflow's function, running on its own loop.
+
+    The engine calls `begin`, then `deliver` for each event. After each, it starts the steps in `fresh`, stops those in
+    `stopped`, and looks at `outcome` and `fault`.
+    """
+
     is_body = True
     outcome: Returned | Restart | BaseException | None = None
     patches: Patches
     matcher: Matcher
     recovery = Recovery()
     carryover: Carryover | None = None
-    mismatch: Mismatch | None = None  # The call that is its fault.
+    mismatch: Mismatch | None = None  # The call that blocked the run.
     undone = False  # Undo steps have run.
-    final_fault = False  # Other code would not fix its fault.
+    final_fault = False  # No change of code would clear its fault.
     check_arguments: Callable[[tuple[Any, ...], dict[str, Any]], None]
-    # The log was written on the other side of Python 3.12, where `wait_for` takes other turns of the loop.
-    foreign_python: str | None = None
+    # Why `wait_for` cannot be replayed, if the history was recorded on the other side of Python 3.12.
+    python_mismatch: str | None = None
 
     def __init__(
         self, row: RunRow, namespace: Namespace, load: Callable[[bytes], Any], on_fault: Callable[[], object]
@@ -63,19 +80,20 @@ class Body(StepLoop, runtime.Scope):
         self.row = row
         self.label = row.name
         self.fresh: list[Step] = []  # New steps, for the engine to start.
-        self.mailboxes: dict[str, deque[Event]] = {}
-        self.receivers: dict[str, dict[Future, Cursor]] = {}
-        self.received: list[int] = []
+        self.mailboxes: dict[str, deque[Event]] = {}  # By topic: delivered messages that no task has received.
+        self.receivers: dict[str, dict[Future, Cursor]] = {}  # By topic: the tasks that wait for a message.
+        self.received: list[int] = []  # The numbers of the messages that it has received.
         self.saga_numbers = itertools.count(1)
         self.sagas_pending: set[int] = set()
-        self.told_at = 0.0  # The time of the last fact. Unlike `now`, it goes back for one that was carried over.
+        self.told_at = 0.0  # The time of the last event. Unlike `now`, it goes back for one that was carried over.
         self._cursor = Cursor()
         self._outer_error = sys.exception()  # The node's loop may itself be running inside an `except` block.
-        self._deadlines: list[tuple[float, int, Timer]] = []
+        self._deadlines: list[_Deadline] = []  # A heap. Cancelled timers stay in it for a while.
         self._order = itertools.count()
 
     @functools.cached_property
     def tag(self) -> StepTag:
+        """The tag for what the body does outside any step."""
         return self.tag_of("", b"", 0)
 
     def tag_of(self, name: str, digest: bytes, repeat: int) -> StepTag:
@@ -87,24 +105,28 @@ class Body(StepLoop, runtime.Scope):
         return random.Random(self.row.seed)
 
     def begin(self, function: Callable[[], Awaitable[Any]]) -> None:
+        """Start the workflow's function, and run it until it first waits."""
         context = runtime.new_context()
         context.run(runtime.scope.set, self)
-        self._root = self.create_task(self._live(function), context=context)
+        self._root = self.create_task(self._run(function), context=context)
         self._root.cursor = self._cursor
         self.settle()
 
-    async def _live(self, function: Callable[[], Awaitable[Any]]) -> None:
+    async def _run(self, function: Callable[[], Awaitable[Any]]) -> None:
+        """Run the function, wind up what it left running, and set `outcome`."""
         outcome: Returned | BaseException
         try:
-            outcome = Returned(await (self._in_time(function) if self.row.timeout is not None else function()))
+            outcome = Returned(await (self._run_with_timeout(function) if self.row.timeout is not None else function()))
         except (GeneratorExit, KeyboardInterrupt):
             raise
         except BaseException as error:
-            self.failures.notice(outcome := error)
+            outcome = error
+            self.failures.notice(error)
         try:
             # As in `asyncio.run`, other tasks are cancelled and may clean up. Steps that nobody awaited finish.
             while len(self.tasks) > 1 and not self.closed:
-                for task in (others := [task for task in self.tasks if task is not self._root]):
+                others = [task for task in self.tasks if task is not self._root]
+                for task in others:
                     task.cancel()
                 await asyncio.wait(others)
             while (self.steps or self.deferred) and type(outcome) is Returned and not self.closed:
@@ -113,7 +135,8 @@ class Body(StepLoop, runtime.Scope):
             outcome = error
         self.outcome = self.outcome or outcome
 
-    async def _in_time(self, function: Callable[[], Awaitable[Any]]) -> Any:
+    async def _run_with_timeout(self, function: Callable[[], Awaitable[Any]]) -> Any:
+        """Run the function under the run's timeout."""
         try:
             async with asyncio.timeout(self.row.timeout) as limit:
                 return await function()
@@ -123,16 +146,18 @@ class Body(StepLoop, runtime.Scope):
             raise
 
     def cursor(self) -> Cursor:
-        """That of the running task. A callback has the body's own."""
-        return getattr(asyncio.current_task(self), "cursor", self._cursor)
+        """The cursor of the running task. A callback has the body's own."""
+        task = asyncio.current_task(self)
+        return task.cursor if isinstance(task, BodyTask) else self._cursor
 
     def _is_handling(self) -> bool:
+        """Whether the running code is in an `except` or `finally` block for an error, which is then noted."""
         if (error := sys.exception()) is None or error is self._outer_error:
             return False
         self.failures.notice(error)
         return True
 
-    def task_began(self, task: Any) -> None:
+    def task_began(self, task: BodyTask) -> None:
         task.cursor = self.cursor().spawn(self.position, self._is_handling())
 
     def task_failed(self, task: asyncio.Task[Any], error: BaseException) -> None:
@@ -146,7 +171,7 @@ class Body(StepLoop, runtime.Scope):
         return self.matcher.draw(Draw(HANDLING * handling, function, make(), self.position, *site), make, cursor)
 
     def new_step(self) -> Step:
-        step: Step = self.ranked(Step(loop=self), Future)
+        step = self.ranked(Step(loop=self), Future)
         step.cursor = self.cursor()
         if sys.exception() is not None:
             step.handling = self._is_handling()
@@ -155,135 +180,156 @@ class Body(StepLoop, runtime.Scope):
         return step
 
     def call(self, asked: Asked, action: Any, step: Step | None = None) -> Step:
-        """Ask for something to be done, unless the log already has its outcome."""
-        step, key = step or self.new_step(), (self.position, asked.name, self.counts.get(asked.name, 0) + 1)
+        """Add a step to the table. `action` is what the engine does for it, unless the history has its outcome."""
+        step = step or self.new_step()
+        occurrence = self.counts.get(asked.name, 0) + 1
+        key = (self.position, asked.name, occurrence)
         if objection := self.matcher.name_step(step, key, asked):
             self.block_for(objection)
-        self.counts[asked.name], step.action, self.steps[key] = key[2], action, step
+        self.counts[asked.name] = occurrence
+        step.action = action
+        self.steps[key] = step
         self.fresh.append(step)
         self.failures.recent_calls.append(step.details.number)
         return step
 
     def block_for(self, objection: Objection | None) -> None:
+        """Block the run for an objection, if there is one and the run is not blocked already."""
         if objection and not self.fault:
             self.mismatch = objection.call
             self.refuse(objection.why)
 
-    def step(self, plan: CallSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if plan.streams or plan.returns > 1:
-            raise TypeError(f"{plan.name} cannot be a step, which has one result; return a list, or use workflow.emit")
-        return defer(self, functools.partial(self._task, plan), args, kwargs)
+    def step(self, spec: CallSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Make a step of a `.remote()` call."""
+        if spec.streams or spec.returns > 1:
+            raise TypeError(f"{spec.name} cannot be a step, which has one result; return a list, or use workflow.emit")
+        return defer(self, functools.partial(self._task, spec), args, kwargs)
 
-    def _task(self, plan: CallSpec, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        call = new_call(plan, args, kwargs)
+    def _task(self, spec: CallSpec, step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+        """Issue a step for a task, unless copying its arguments found unfinished steps in them."""
+        call = new_call(spec, args, kwargs)
         if not self.unfinished:
-            self.call(Asked.of(plan, args, kwargs), call, step)
+            self.call(Asked.of(spec, args, kwargs), call, step)
 
     def call_at(self, when: float, callback: Any, *args: Any, context: Any = None) -> Any:
-        if self.foreign_python and self.replaying and within_wait_for():
-            raise self.refuse(self.foreign_python)
+        """Set a timer, as asyncio does for a sleep or a timeout."""
+        if self.python_mismatch and self.replaying and within_wait_for():
+            raise self.refuse(self.python_mismatch)
         timer = Timer(callback, args, context)
         name = SLEEP if is_sleep(callback) else TIMEOUT
-        timer.body, timer.deadline, timer.fingerprint = self, when, b"%.3f" % (when - self.now)
+        timer.body = self
+        timer.deadline = when
+        timer.fingerprint = b"%.3f" % (when - self.now)
         self.matcher.name_timer(timer, (self.position, name, self.count(name)), self.cursor())
         self.timers[timer.key] = timer
         if name == TIMEOUT and self.row.resumed_at and self.now < self.row.resumed_at:
             timer.deadline += self.row.resumed_at - self.now  # What is tried again gets its full time again.
         if len(self._deadlines) > 2 * len(self.timers) + 64:
-            self._deadlines = sorted(entry for entry in self._deadlines if entry[2].key in self.timers)
-        heappush(self._deadlines, (timer.deadline, next(self._order), timer))
+            self._deadlines = sorted(entry for entry in self._deadlines if entry.timer.key in self.timers)
+        heappush(self._deadlines, _Deadline(timer.deadline, next(self._order), timer))
         return timer
 
     def next_deadline(self) -> float | None:
-        """Of the timers that have not been taken as due."""
-        while self._deadlines and ((first := self._deadlines[0][2]).is_kept or first.key not in self.timers):
+        """The earliest deadline of the timers that have not been taken as due."""
+        while self._deadlines:
+            first = self._deadlines[0]
+            if not first.timer.is_kept and first.timer.key in self.timers:
+                return first.at if first.at < math.inf else None
             heappop(self._deadlines)
-        return self._deadlines[0][0] if self._deadlines and self._deadlines[0][0] < float("inf") else None
+        return None
 
     def take_due(self, now: float) -> Iterator[Timer]:
+        """Remove and yield the timers that are due, for the engine to record."""
         while (deadline := self.next_deadline()) is not None and deadline <= now:
-            yield heappop(self._deadlines)[2]
+            yield heappop(self._deadlines).timer
 
-    def deliver(self, fact: Event) -> None:
+    def deliver(self, event: Event) -> None:
+        """Give the body the next event of its history, and run it until it waits again."""
         self.position += 1
         self.counts.clear()
         self.failures.recent_calls.clear()
-        if fact.kind != EventKind.STOPPED:
-            self.told_at, self.now = fact.at, max(self.now, fact.at)
-        if self.replaying and self.matcher.draws:  # The fact brought those that had been drawn when it was written.
-            self.matcher.draws = [draw for draw in self.matcher.draws if draw.position > fact.seen]
-        while self.dropped and self.dropped[oldest := next(iter(self.dropped))] <= fact.seen:
+        if event.kind != EventKind.STOPPED:
+            self.told_at = event.at
+            self.now = max(self.now, event.at)
+        if self.replaying and self.matcher.draws:  # The event brought those that had been drawn when it was written.
+            self.matcher.draws = [draw for draw in self.matcher.draws if draw.position > event.seen]
+        while self.dropped and self.dropped[oldest := next(iter(self.dropped))] <= event.seen:
             del self.dropped[oldest]
-        kind, key = fact.kind, fact.key
+        kind, key = event.kind, event.key
         if kind <= EventKind.ERROR or kind == EventKind.BEGIN:
-            self._deliver_to_step(fact, key)
+            self._deliver_to_step(event, key)
         elif kind == EventKind.TIMER:
             if timer := self.timers.pop(key, None):
                 self.ready.append(timer)
-                if fact.name == TIMEOUT:
-                    self.failures.last_timeout = fact.position
+                if event.name == TIMEOUT:
+                    self.failures.last_timeout = event.position
             elif key not in self.dropped:
-                self._diverge(fact)
+                self._diverge(event)
         elif kind == EventKind.MESSAGE:
-            self.mailboxes.setdefault(fact.name, deque()).append(fact)
-            self.wake_receiver(fact.name)
+            self.mailboxes.setdefault(event.name, deque()).append(event)
+            self.wake_receiver(event.name)
         elif kind == EventKind.CANCEL:
             self._root.cancel()
         elif kind == EventKind.STOPPED:
             self.interrupted.pop(key, None)
         self.settle()
 
-    def _deliver_to_step(self, fact: Event, key: Key) -> None:
+    def _deliver_to_step(self, event: Event, key: Key) -> None:
+        """Give a step its outcome, or note that it was begun."""
         step = self.steps.get(key)
         if step is None:
             if key not in self.dropped:
-                self._diverge(fact)
-            elif fact.kind != EventKind.BEGIN:
+                self._diverge(event)
+            elif event.kind != EventKind.BEGIN:
                 self.interrupted.pop(key, None)
-                self.failures.unheard += [fact.position] * (fact.kind == EventKind.ERROR)
-        elif fact.kind == EventKind.BEGIN:
+                if event.kind == EventKind.ERROR:
+                    self.failures.undelivered.append(event.position)
+        elif event.kind == EventKind.BEGIN:
             step.begun = True
         else:
             try:
-                value = self.decode(fact.payload)
+                value = self.decode(event.payload)
             except SerializationError as error:
-                why = f"the recorded outcome of the step {fact.name} cannot be loaded: {error}"
-                self.block_for(Objection(Mismatch(unloadable=fact.name), why))
+                why = f"the recorded outcome of the step {event.name} cannot be loaded: {error}"
+                self.block_for(Objection(Mismatch(unloadable=event.name), why))
                 return
             del self.steps[key]
             step.action = None
-            if fact.kind == EventKind.RESULT:
+            if event.kind == EventKind.RESULT:
                 step.set_result(value)
             else:
                 if isinstance(value, StopIteration):  # No future can hold one.
-                    value, cause = RuntimeError(f"{fact.name} raised StopIteration"), value
+                    cause = value
+                    value = RuntimeError(f"{event.name} raised StopIteration")
                     value.__cause__ = cause
-                self.failures.add(value, fact.position)
+                self.failures.add(value, event.position)
                 step.set_exception(value)
 
-    def _diverge(self, fact: Event) -> None:
-        asked = [_spell(key[1]) for key in itertools.islice((*self.steps, *self.timers), 5)]
+    def _diverge(self, event: Event) -> None:
+        """Block the run, because the code has not asked for what this event answers."""
+        asked = [_describe(name) for _, name, _ in itertools.islice((*self.steps, *self.timers), 5)]
         asked += [f"a message on {topic!r}" for topic in self.receivers]
         self.refuse(
-            f"its history has {_spell(fact.name)} at position {fact.position}, but the code now asks for "
-            f"{', '.join(asked) or 'nothing'}{' at another point' if _spell(fact.name) in asked else ''}. {ADVICE}"
+            f"its history has {_describe(event.name)} at position {event.position}, but the code now asks for "
+            f"{', '.join(asked) or 'nothing'}{' at another point' if _describe(event.name) in asked else ''}. {ADVICE}"
         )
 
     def check_finished(self, unread: deque[Event]) -> None:
-        """A body that has ended must not have gone further when its log was written."""
-        for fact in unread:
-            if fact.seen >= self.position and fact.kind not in (EventKind.PATCH, EventKind.STOPPED):
+        """Block the run if its body has ended, but the `unread` events show that it went further before."""
+        for event in unread:
+            if event.seen >= self.position and event.kind not in (EventKind.PATCH, EventKind.STOPPED):
                 how = f"raises {summarize(self.outcome)}" if isinstance(self.outcome, BaseException) else "ends"
-                what = _spell(fact.name) if fact.kind < EventKind.MESSAGE else "more"
-                self.refuse(f"its history has {what} at position {fact.position}, but the code now {how}. {ADVICE}")
+                what = _describe(event.name) if event.kind < EventKind.MESSAGE else "more"
+                self.refuse(f"its history has {what} at position {event.position}, but the code now {how}. {ADVICE}")
 
     def message_for(self, topic: str, cursor: Cursor) -> Event | None:
-        """The next one that this task may receive."""
+        """The next message on a topic that this task may receive."""
         if not (mailbox := self.mailboxes.get(topic)):
             return None
         return self.carryover.receipts.choose(topic, mailbox, cursor) if self.carryover else mailbox[0]
 
     def take_message(self, topic: str, cursor: Cursor) -> Event:
+        """Receive the message that `message_for` gives."""
         message = self.message_for(topic, cursor)
         assert message
         self.mailboxes[topic].remove(message)
@@ -293,6 +339,7 @@ class Body(StepLoop, runtime.Scope):
         return message
 
     def wake_receiver(self, topic: str) -> None:
+        """Wake the first task that waits on a topic and may receive one of its messages."""
         for waiter, cursor in self.receivers.get(topic, {}).items():
             if waiter.done() or not self.mailboxes.get(topic):
                 break
@@ -301,11 +348,12 @@ class Body(StepLoop, runtime.Scope):
                 break
 
 
-def _spell(name: str) -> str:
+def _describe(name: str) -> str:
     return {SLEEP: "a sleep", TIMEOUT: "a timeout"}.get(name, f"the step {name}")
 
 
 def current_body(function: str) -> Body:
+    """The body that the running code is part of. `function` names the caller in the error if there is none."""
     within = runtime.scope.get()
     if not isinstance(within, Body):
         raise RuntimeError(f"workflow.{function} can only be used in the body of a workflow, not in a step or outside")

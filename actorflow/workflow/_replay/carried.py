@@ -16,11 +16,11 @@ class Carried:
     claimed = False  # A call with the same arguments has taken it.
     lent = False  # A call with other arguments has its result, because a person said to keep that.
 
-    def __init__(self, fact: Event, format: int | None) -> None:
-        self.fact = fact
-        self.details = Details.load(fact.details)
-        self.digest = bytes.fromhex(self.details.key) or digest_of(fact.fingerprint, format)
-        self.has_result = fact.kind == EventKind.RESULT or self.details.unfinished
+    def __init__(self, event: Event, format: int | None) -> None:
+        self.event = event
+        self.details = Details.load(event.details)
+        self.digest = bytes.fromhex(self.details.key) or digest_of(event.fingerprint, format)
+        self.has_result = event.kind == EventKind.RESULT or self.details.unfinished
 
 
 def unclaimed(calls: deque[Carried] | None) -> Iterator[Carried]:

@@ -37,13 +37,13 @@ class Asked(NamedTuple):
     child_id: str | None = None  # The `workflow_id` that a child was given.
 
     @classmethod
-    def of(cls, plan: CallSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked:
-        of_plan = plan.identity, plan.options.on_resume, plan.parameter_names
-        return tuple.__new__(cls, (plan.label, args, kwargs, *of_plan, b"", plan.name, False, None))  # Twice as fast.
+    def of(cls, spec: CallSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Asked:
+        of_spec = spec.identity, spec.options.on_resume, spec.parameter_names
+        return tuple.__new__(cls, (spec.label, args, kwargs, *of_spec, b"", spec.name, False, None))  # Twice as fast.
 
 
 def arguments_fingerprint(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], format: int | None) -> bytes:
-    """`format` is the run's, and None for one that format 1 stored."""
+    """The fingerprint of a call's arguments in its run's `format`, which is None for format 1."""
     try:
         if format:
             return arguments.fingerprint_arguments(args, kwargs)
@@ -78,6 +78,7 @@ def start_in_format_1(name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) 
 
 
 def _in_format_1(asked: Asked, hash_of: Callable[[object], bytes]) -> bytes:
+    """The fingerprint that format 1 took of a call, given the function that hashes."""
     if asked.is_child:
         start = start_in_format_1(asked.name.removesuffix(".start"), asked.args, asked.kwargs)
         return hash_of((asked.child_id, hash_of(start)))

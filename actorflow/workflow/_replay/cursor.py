@@ -18,14 +18,14 @@ class Cursor:
     last_same = ""  # The number that its last call had back then, leaving out those that may be new.
     path = ""  # See `Details.task`.
     handling = False  # It began while an error was being handled.
-    sagas: tuple[int, ...] = ()
-    undoes = 0
+    sagas: tuple[int, ...] = ()  # The numbers of the sagas whose blocks it is in.
+    undoes = 0  # The saga whose undo steps it is running.
     in_graph = False
     not_before = 0.0  # For a node of a graph: a result from before this time is out of date.
     diverged = False  # Its last call is not one whose result was kept.
     lost = False  # It has made a new call that no retry explains, as after an edit, so its place says little.
     drew = False  # Since its last kept result, it has drawn a value that may not be the one drawn before.
-    follows_rerun = False  # The one that it follows had succeeded, and has been run again.
+    follows_rerun = False  # The call that it follows had succeeded, and has been run again.
     _tasks = 0
 
     def __init__(self) -> None:
@@ -33,10 +33,12 @@ class Cursor:
         self._made_following: dict[str, int] = {}  # and at the place that it follows.
 
     def move(self, number: int) -> None:
+        """Note that the task has made the call with this number."""
         self.place = str(number)
         self._made.clear()
 
     def follow(self, number: int) -> None:
+        """Note that it has got past the call that had this number in the earlier generation."""
         self.followed = str(number)
         self._made_following.clear()
 
@@ -52,10 +54,15 @@ class Cursor:
         child = Cursor()
         child.place, child.followed = self.branch(TASK)
         child.path = f"{self.path}/{self._tasks}@{position}" if len(self.path) < _LONGEST_PATH else self.path
-        child.handling, child.sagas, child.undoes = self.handling or handling, self.sagas, self.undoes
+        child.handling = self.handling or handling
+        child.sagas = self.sagas
+        child.undoes = self.undoes
         child.last_same = self.last_same
-        child.in_graph, child.not_before = self.in_graph, self.not_before
-        child.diverged, child.drew, child.lost = self.diverged, self.drew, self.lost or self.follows_rerun
+        child.in_graph = self.in_graph
+        child.not_before = self.not_before
+        child.diverged = self.diverged
+        child.drew = self.drew
+        child.lost = self.lost or self.follows_rerun
         return child
 
 

@@ -1,4 +1,4 @@
-"""Following each error through a body: when the body heard of it, whether it looked, and whether it ended the run."""
+"""Following each error through a body: when it was delivered, when the body looked at it, and if it ended the run."""
 
 from __future__ import annotations
 
@@ -36,21 +36,23 @@ def _members(error: BaseException) -> tuple[BaseException, ...]:
 
 
 class Failures:
-    last_timeout = 0
+    """What a body knows of its errors. A resume decides from its `summary` which of them to retry."""
+
+    last_timeout = 0  # The position of the last timeout that fired.
 
     def __init__(self, loop: BodyLoop) -> None:
         self._loop = loop
         self._of_steps: dict[int, _Seen] = {}  # All three are by the error's id.
         self._within_steps: dict[int, BaseException] = {}  # The causes that came with those.
         self._own: dict[int, _Seen] = {}
-        self.unheard: list[int] = []  # The errors of steps that had been cancelled by then.
-        self.recent_calls: list[int] = []  # The numbers of those that it has made since the last fact.
+        self.undelivered: list[int] = []  # The positions of errors whose steps had been cancelled by then.
+        self.recent_calls: list[int] = []  # The numbers of those that it has made since the last event.
         self._calls_before: dict[int, list[int]] = {}  # Those, by position, when an error first showed there.
-        self._heard: dict[int, int] = {}
-        self._overlooked: set[int] = set()
+        self._observed_at: dict[int, int] = {}  # By an error's position: the one at which the body first looked at it.
+        self._overlooked: set[int] = set()  # The positions of errors that a future holds and nobody has asked for.
 
     def has_any(self) -> bool:
-        return bool(self._of_steps or self.unheard or self.last_timeout)
+        return bool(self._of_steps or self.undelivered or self.last_timeout)
 
     def add(self, error: BaseException, position: int) -> None:
         """Note the error of a step."""
@@ -68,19 +70,20 @@ class Failures:
                 self._own.setdefault(id(part), _Seen(part, self._now(), timeout))
         return positions
 
-    def watch(self, future: Any, error: BaseException) -> None:
-        """The errors of steps that this future now holds count as overlooked until someone asks it for them."""
+    def watch(self, future: asyncio.Future[Any], error: BaseException) -> None:
+        """Count the steps' errors that a failed future holds as overlooked, until someone asks it for its outcome."""
         if positions := self.notice(error):
             self._overlooked.update(positions)
-            future.on_look = functools.partial(self._look, positions)
+            future.on_observed = functools.partial(self._observe, positions)  # type: ignore[attr-defined]
             future.__class__ = _watched(future.__class__)
 
-    def _look(self, positions: list[int]) -> None:
+    def _observe(self, positions: list[int]) -> None:
         self._overlooked.difference_update(positions)
         for position in positions:
-            self._heard.setdefault(position, self._now())
+            self._observed_at.setdefault(position, self._now())
 
     def _now(self) -> int:
+        """The present position. The first time, it also notes which calls had been made there so far."""
         if (position := self._loop.position) not in self._calls_before:
             self._calls_before[position] = self.recent_calls.copy()
         return position
@@ -91,16 +94,24 @@ class Failures:
             return None
         return error if isinstance(error, _BUGS) else next(filter(None, map(self.find_bug, _members(error))), None)
 
-    def summary(self, error: BaseException | None, untold: list[int]) -> Summary:
-        """For a body that has ended, perhaps with an error. `untold` are errors that were recorded too late for it."""
+    def summary(self, error: BaseException | None, undelivered: list[int]) -> Summary:
+        """Sum up the errors of a body that has ended, perhaps with `error`.
+
+        `undelivered` has the positions of errors that were recorded too late to be delivered.
+        """
         fatal = self.notice(error) if error is not None else []
         own = [self._own[id(part)] for part in (_chain(error) if error is not None else ()) if id(part) in self._own]
-        told, untold = [seen.position for seen in self._of_steps.values()], [*untold, *self.unheard]
-        times = {*self._heard.values(), *(seen.position for seen in own)}
+        delivered = [seen.position for seen in self._of_steps.values()]
+        undelivered = [*undelivered, *self.undelivered]
+        times = {*self._observed_at.values(), *(seen.position for seen in own)}
         return Summary(
             fatal=sorted({*fatal, *(seen.timeout for seen in own if seen.timeout)}),
-            overlooked=sorted({*self._overlooked, *untold}),
-            heard=[(at, self._heard.get(at, 0)) for at in (*told, *untold) if self._heard.get(at) != at],
+            overlooked=sorted({*self._overlooked, *undelivered}),
+            heard=[
+                (at, self._observed_at.get(at, 0))
+                for at in (*delivered, *undelivered)
+                if self._observed_at.get(at) != at
+            ],
             raised=min((seen.position + 1 for seen in own), default=0),
             before=sorted(number for position in times for number in self._calls_before[position]),
         )
@@ -108,19 +119,19 @@ class Failures:
 
 @functools.cache
 def _watched(kind: Any) -> Any:
-    """A subclass that tells when its outcome is asked for. Only futures that have failed pay for that."""
+    """A subclass of a future that reports when its outcome is asked for. Only futures that have failed pay for that."""
 
     def result(self: Any) -> Any:
-        self.on_look()
+        self.on_observed()
         return None if is_waking_a_task() else kind.result(self)
 
     def exception(self: Any) -> Any:
         if not is_discarding_gather():
-            self.on_look()
+            self.on_observed()
         return kind.exception(self)
 
     def await_(self: Any) -> Any:
-        self.on_look()
+        self.on_observed()
         return kind.__await__(self)
 
     return type(kind.__name__, (kind,), {"result": result, "exception": exception, "__await__": await_})

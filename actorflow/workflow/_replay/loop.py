@@ -1,4 +1,4 @@
-"""The event loop that one workflow body runs on. It has no I/O, and no clock but the log's.
+"""The event loop that one workflow body runs on. It has no I/O, and no clock but the history's.
 
 Every use of asyncio's internals is in this file. They serve one end: `asyncio.wait` and `as_completed` keep futures in
 sets, whose order follows their hashes, so each future here hashes by when it was made and not by its address.
@@ -14,9 +14,10 @@ import sys
 import zlib
 from collections.abc import Callable, Hashable, Iterator
 from types import FrameType
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, TypeVar
 
 from actorflow._format.errors import summarize
+from actorflow.workflow._replay.cursor import Cursor
 
 _MAX_TURNS = 1_000_000
 _UNWIND_ROUNDS = 100
@@ -24,7 +25,7 @@ log = logging.getLogger("actorflow")
 
 
 class Unreplayable(RuntimeError):
-    """The body did something that a replay could not repeat, or no longer fits its log. Its run is blocked."""
+    """The body did something that a replay could not repeat, or no longer fits its history. Its run is blocked."""
 
 
 _result = asyncio.Future.result
@@ -40,6 +41,8 @@ def is_waking_a_task() -> bool:
 
 
 class Future(asyncio.Future[Any]):
+    """A future that hashes by its `rank`, which is the same in every replay."""
+
     rank = 0
 
     def __hash__(self) -> int:
@@ -49,20 +52,25 @@ class Future(asyncio.Future[Any]):
         return None if is_waking_a_task() else _result(self)
 
 
-class _Task(asyncio.Task[Any]):
+class BodyTask(asyncio.Task[Any]):
+    """A task that hashes by its `rank`, and knows its place in the body."""
+
     # Set after construction, so that asyncio's own set of all tasks still files it by address.
     rank = 0
+    cursor: Cursor  # Set by `task_began`, before the task first runs.
     __hash__ = Future.__hash__
     result = Future.result
 
     def cancel(self, msg: Any = None) -> bool:
         loop: Any = self.get_loop()
-        first, cancelled = len(loop.ready), super().cancel(msg)
+        first = len(loop.ready)
+        cancelled = super().cancel(msg)
         if sys._getframe(1).f_code.co_name == _ANYIO_CANCEL:
             loop.wake_in_order(self.rank, first)
         return cancelled
 
 
+RankedT = TypeVar("RankedT", bound=Future | BodyTask)
 _PlainGather: Any = vars(asyncio.tasks)["_GatheringFuture"]
 _Gather = type("_Gather", (_PlainGather,), {"rank": 0, "__hash__": Future.__hash__, "result": Future.result})
 _GATHER_CODE = _PlainGather.__init__.__code__
@@ -74,6 +82,8 @@ _set_running_loop = vars(asyncio.events)["_set_running_loop"]
 
 
 class Handle:
+    """A callback that is ready to run, as in `asyncio.Handle`."""
+
     __slots__ = ("arguments", "callback", "context")
 
     def __init__(self, callback: Any, arguments: tuple[Any, ...], context: contextvars.Context | None) -> None:
@@ -87,23 +97,33 @@ class Handle:
         return self.callback is None
 
 
+class _Woken(NamedTuple):
+    rank: int  # Of the task that the handle wakes.
+    handle: Handle
+
+
 _EventLoop: Any = asyncio.AbstractEventLoop  # Most of whose methods are refused, at the end of this file.
 
 
 class BodyLoop(_EventLoop):  # type: ignore[misc]
-    """Entered with `with`, from a plain callback of the node's loop."""
+    """A deterministic event loop. It runs only inside `settle`, and refuses whatever a replay could not repeat.
+
+    Enter it with `with`, from a plain callback of the node's loop.
+    """
 
     def __init__(self, now: float, on_fault: Callable[[], object]) -> None:
         self.now = now
-        self.position = 0  # How many facts it has been told.
-        self.counts: dict[Hashable, int] = {}  # Of what has been made since the last fact.
+        self.position = 0  # How many events have been delivered to it.
+        self.counts: dict[Hashable, int] = {}  # Of what has been made since the last event.
         self.fault: Unreplayable | None = None
-        self.closed = self._entered = False
+        self.closed = False
+        self._entered = False
         self.ready: list[Handle] = []
         self.tasks: dict[asyncio.Task[Any], None] = {}
         self._generators: list[Any] = []
-        self._on_fault, self._outer_loop = on_fault, asyncio.get_running_loop()
-        self._woken: list[tuple[int, Handle]] = []  # The end of `ready`, with the rank of the task that each is for.
+        self._on_fault = on_fault
+        self._outer_loop = asyncio.get_running_loop()
+        self._woken: list[_Woken] = []  # The end of `ready`, while anyio is cancelling tasks.
 
     def __enter__(self) -> None:
         self._outer_hooks = sys.get_asyncgen_hooks()
@@ -117,7 +137,7 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
         _set_running_loop(self._outer_loop)
 
     def _keep_generator(self, generator: Any) -> None:
-        """If it were collected instead, its `finally` would run at a moment that no replay could repeat."""
+        """Hold an async generator until `unwind`. Were it collected, its `finally` would run at a random moment."""
         if len(self._generators) % 64 == 63:
             self._generators = [known for known in self._generators if known.ag_frame]
         self._generators.append(generator)
@@ -126,31 +146,33 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
         return bool(self._generators)
 
     def count(self, what: Hashable) -> int:
+        """Count one more of these since the last event, and give its number."""
         number = self.counts[what] = self.counts.get(what, 0) + 1
         return number
 
-    def ranked(self, future: Any, family: type) -> Any:
+    def ranked(self, future: RankedT, family: type) -> RankedT:
+        """Give a new future its rank, from the position and how many of its family were made there."""
         future.rank = self.position * 1031 + self.count(family)
         return future
 
     def wake_in_order(self, rank: int, first: int) -> None:
-        """anyio cancels tasks in the order of their scopes' addresses. Sort what that made ready from `first` on."""
+        """Sort the handles from `first` on by task, since anyio cancels tasks in the order of their addresses."""
         added = self.ready[first:]
         del self.ready[first:]
-        if not (self._woken and self.ready and self.ready[-1] is self._woken[-1][1]):
+        if not (self._woken and self.ready and self.ready[-1] is self._woken[-1].handle):
             self._woken = []
         for handle in added:
-            index = bisect.bisect(self._woken, rank, key=lambda woken: woken[0])
+            index = bisect.bisect(self._woken, rank, key=lambda woken: woken.rank)
             self.ready.insert(len(self.ready) - len(self._woken) + index, handle)
-            self._woken.insert(index, (rank, handle))
+            self._woken.insert(index, _Woken(rank, handle))
 
     def refuse(self, why: str) -> Unreplayable:
-        """The fault stays, so catching the error does not help."""
+        """Block the run, and give the error to raise. The first fault stays, so catching the error does not help."""
         self.fault = self.fault or Unreplayable(why)
         return self.fault
 
     def settle(self) -> None:
-        """Run until everything waits."""
+        """Run callbacks until every task waits."""
         for _ in range(_MAX_TURNS):
             if not self.ready:
                 return
@@ -166,7 +188,7 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
         self.refuse("it spins without waiting for a step, a timer or a message")
 
     def unwind(self) -> bool:
-        """Cancel all until nothing is left; nothing that starts meanwhile has an effect. False if it will not end."""
+        """Cancel all tasks and generators. Nothing that starts meanwhile has an effect. False if some will not end."""
         self.closed = True
         if self.tasks or self._generators:
             with self:
@@ -180,6 +202,8 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
                     if not (self.tasks or self._generators):
                         break
         return not self.tasks
+
+    # The rest is the interface that asyncio calls, with its own loose types.
 
     def call_soon(self, callback: Any, *args: Any, context: Any = None) -> Any:
         handle = Handle(callback, args, context)
@@ -202,17 +226,17 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
 
     def create_task(self, coro: Any, **options: Any) -> Any:
         options.pop("eager_start", None)
-        task = self.ranked(_Task(self._in_given_order(coro), loop=self, **options), _Task)
+        task = self.ranked(BodyTask(self._in_given_order(coro), loop=self, **options), BodyTask)
         self.tasks[task] = None
         task.add_done_callback(self._task_ended)
         self.task_began(task)
         return task
 
-    def task_began(self, task: asyncio.Task[Any]) -> None:
-        """For a subclass."""
+    def task_began(self, task: BodyTask) -> None:
+        """Called for each new task, before it runs."""
 
     def task_failed(self, task: asyncio.Task[Any], error: BaseException) -> None:
-        """For a subclass. It is told before anything that waits for the task."""
+        """Called when a task has raised, before anything that waits for it runs."""
 
     def _task_ended(self, task: Any) -> None:
         del self.tasks[task]
@@ -220,7 +244,7 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
             self.task_failed(task, task._exception)
 
     def _in_given_order(self, coroutine: Any) -> Any:
-        """`as_completed` makes tasks of coroutines in address order. Give the n-th task the n-th coroutine instead."""
+        """Give the n-th task of `as_completed` its n-th coroutine, since it takes them in the order of addresses."""
         frame: Any = sys._getframe(2)
         while frame.f_globals is _ASYNCIO_TASKS:
             if name := _AS_COMPLETED.get(frame.f_code.co_qualname):
@@ -234,7 +258,7 @@ class BodyLoop(_EventLoop):  # type: ignore[misc]
         return coroutine
 
     def get_debug(self) -> bool:
-        """Every future's constructor asks this, which is the only chance to get at the one that `gather` makes."""
+        """Return False, and rank the future of a `gather`. Its constructor's call here is the only way to reach it."""
         frame = sys._getframe(1)
         if frame.f_code is _GATHER_CODE:
             self.ranked(frame.f_locals["self"], _Gather).__class__ = _Gather
@@ -270,7 +294,7 @@ def is_sleep(callback: Any) -> bool:
 
 
 def _users_frames() -> Iterator[FrameType]:
-    """Those through which the running task got here."""
+    """The user's frames through which the running task got here, innermost first."""
     frame: FrameType | None = sys._getframe(1)
     while frame and frame.f_code is not _SETTLE_CODE:
         if not frame.f_globals.get("__name__", "").startswith("actorflow."):
@@ -298,6 +322,7 @@ def is_discarding_gather() -> bool:
 
 
 def within_wait_for() -> bool:
+    """Whether the caller was called by `asyncio.wait_for`."""
     frame: Any = sys._getframe(1)
     for _ in range(8):
         if frame.f_globals is _ASYNCIO_TASKS and frame.f_code.co_name == "wait_for":
@@ -307,6 +332,8 @@ def within_wait_for() -> bool:
 
 
 def _refusal(name: str) -> Callable[..., NoReturn]:
+    """A method for `BodyLoop` that blocks the run, in place of one that would do I/O."""
+
     def refuse(self: BodyLoop, *_: object, **__: object) -> NoReturn:
         raise self.refuse(f"it uses the event loop's {name}(), which cannot be replayed; move that code into a step")
 

@@ -1,4 +1,4 @@
-"""Saying which call each step of a body is: its key and place, and whether it is the one that was recorded."""
+"""Identifying each call of a body: its key, its place, and whether it is the call that was recorded."""
 
 from __future__ import annotations
 
@@ -12,7 +12,7 @@ from actorflow._format import arguments
 from actorflow._model import identity
 from actorflow._store.details import RECEIVE, Details, Draw, Mismatch
 from actorflow._store.records import EFFECTS, Event, EventKind
-from actorflow.workflow._replay.carryover import Carryover, Doubt
+from actorflow.workflow._replay.carryover import Carryover, Conflict
 from actorflow.workflow._replay.comparing import (
     ADVICE,
     OTHER_ARGUMENTS,
@@ -29,6 +29,7 @@ _UUID = re.compile("[0-9a-f]{8}(-?[0-9a-f]{4}){3}-?[0-9a-f]{12}")
 
 
 def _if_new(name: str) -> str:
+    """The advice for a blocked call that may be a new one."""
     return (
         f"If it is a new call, resume it with rerun='this' (--rerun this); or with rerun={name!r}, to let every "
         f"call of {name} run that has no result with the very same arguments"
@@ -36,36 +37,49 @@ def _if_new(name: str) -> str:
 
 
 def _looks_drawn(value: object) -> bool:
+    """Whether an argument looks like a value of `workflow.now()`, `random()` or `uuid4()`."""
     if isinstance(value, str):
         return _UUID.search(value[:100]) is not None
     return isinstance(value, UUID | datetime) or (isinstance(value, float) and 0 < value < 1)
 
 
 class Matcher:
-    def __init__(self, format: int | None, log: Sequence[Event], carryover: Carryover | None) -> None:
-        self._format, self._carryover = format, carryover
+    """Names a body's steps and timers, and checks each against the history and the earlier generation."""
+
+    def __init__(self, format: int | None, history: Sequence[Event], carryover: Carryover | None) -> None:
+        self._format = format
+        self._carryover = carryover
         self._recorded = {
-            fact.key: fact for fact in log if fact.kind <= EventKind.ERROR or fact.kind == EventKind.BEGIN
+            event.key: event for event in history if event.kind <= EventKind.ERROR or event.kind == EventKind.BEGIN
         }
         self._repeats: dict[tuple[str, bytes], int] = {}
         self._last_number = carryover.last_number if carryover else 0
-        self.draws: list[Draw] = []  # Those that the log does not have yet.
+        self.draws: list[Draw] = []  # Those that the history does not have yet.
 
     def name_step(self, step: Step, key: Key, asked: Asked) -> Objection | None:
-        """Give a step its fingerprint, key and details. Those of an earlier generation, if that made the same call."""
+        """Give a step its fingerprint, key and details, which it inherits if an earlier generation made the same call.
+
+        Returns an objection if the history has another call under this key.
+        """
         name = asked.name
         step.fingerprint = asked.fingerprint or arguments_fingerprint(name, asked.args, asked.kwargs, self._format)
-        step.key, step.identity, step.digest = key, asked.identity, digest_of(step.fingerprint, self._format)
+        step.key = key
+        step.name = name
+        step.identity = asked.identity
+        step.digest = digest_of(step.fingerprint, self._format)
         if name in EFFECTS:
             step.repeat = self._next_repeat(name, step.digest)
             if self._carryover:
                 self._carryover.match_by_count(step, name)
         else:
             self._place(step, asked)
-        if self._recorded and (fact := self._recorded.pop(key, None)) and (change := self._change(step, asked, fact)):
+        event = self._recorded.pop(key, None) if self._recorded else None
+        if event and (change := self._change(step, asked, event)):
             return Objection(
-                Mismatch(name, step.details.place, sorted(arguments.differing(fact.fingerprint, step.fingerprint)[0])),
-                f"its history has the step {name} at position {fact.position}, but the code now asks for {name} "
+                Mismatch(
+                    name, step.details.place, sorted(arguments.differing(event.fingerprint, step.fingerprint).indexes)
+                ),
+                f"its history has the step {name} at position {event.position}, but the code now asks for {name} "
                 f"{change}. Arguments must not depend on the time, on chance or on the order of a set. {ADVICE}. Or "
                 f"resume it with keep={name!r} (--keep) to use the recorded result all the same, or with "
                 f"rerun={name!r} (--rerun) to let the calls that differ run",
@@ -73,12 +87,17 @@ class Matcher:
         return None
 
     def name_timer(self, timer: Timer, key: Key, cursor: Cursor) -> None:
-        timer.key, timer.repeat, timer.is_kept = key, self._next_repeat(key[1], timer.fingerprint), False
-        (timer.place, followed), timer.path = cursor.branch(TIMER), cursor.path
+        """Give a timer its key and place, and match it with one that fired in an earlier generation."""
+        _, name, _ = timer.key = key
+        timer.repeat = self._next_repeat(name, timer.fingerprint)
+        timer.is_kept = False
+        timer.path = cursor.path
+        timer.place, followed = cursor.branch(TIMER)
         if self._carryover:
-            self._carryover.match_by_count(timer, key[1], followed)
+            self._carryover.match_by_count(timer, name, followed)
 
     def _next_repeat(self, name: str, digest: bytes) -> int:
+        """The next number among the calls with this name and digest, leaving out those of carried-over calls."""
         repeat = self._repeats.get((name, digest), 0) + 1
         while self._carryover and (name, digest, repeat) in self._carryover.repeats:
             repeat += 1
@@ -86,6 +105,7 @@ class Matcher:
         return repeat
 
     def _place(self, step: Step, asked: Asked) -> None:
+        """Give a step its number and details, and move its task's cursor past it."""
         cursor, own_digest = step.cursor, step.digest
         number, inserted = self._follow(self._carryover, step, asked) if self._carryover else (0, False)
         if not step.is_known:
@@ -113,7 +133,8 @@ class Matcher:
 
     def _follow(self, carryover: Carryover, step: Step, asked: Asked) -> tuple[int, bool]:
         """Find the call in the earlier generation. Gives its number there, and whether it is an inserted one."""
-        cursor, change = step.cursor, functools.partial(self._change, step, asked)
+        cursor = step.cursor
+        change = functools.partial(self._change, step, asked)
         step.own_name, step.is_child = asked.own_name, asked.is_child
         values = (*asked.args, *map(asked.kwargs.get, sorted(asked.kwargs)))
         step.drawn = frozenset(index for index, value in enumerate(values) if _looks_drawn(value))
@@ -129,36 +150,41 @@ class Matcher:
                 cursor.last_same = cursor.followed
         # A handler's call had left its task's place as it was, so the same call outside a handler is inserted too.
         inserted = not earlier or earlier.details.inserted or (earlier.details.in_place and not step.handling)
-        return earlier.details.number if earlier and step.is_known else 0, inserted
+        number = earlier.details.number if earlier and step.is_known else 0
+        return number, inserted
 
-    def _change(self, step: Step, asked: Asked, fact: Event) -> str | None:
+    def _change(self, step: Step, asked: Asked, event: Event) -> str | None:
         """How a call differs from a recorded one of its name, if it does."""
-        if step.identity and (other := identity.difference(Details.load(fact.details).step, step.identity)):
+        if step.identity and (other := identity.difference(Details.load(event.details).step, step.identity)):
             return f"as another function ({other})"
-        if step.fingerprint == fact.fingerprint:
+        if step.fingerprint == event.fingerprint:
             return None
-        return change_of_arguments(fact.fingerprint, asked, self._format)
+        return change_of_arguments(event.fingerprint, asked, self._format)
 
     def object_to_running(self, step: Step) -> Objection | None:
-        """For a step that is about to run: it may be one whose result was carried over."""
-        change, step.change = step.change, None  # Which holds on to the arguments.
-        if step.done() or not (self._carryover and step.key and (doubt := self._carryover.doubt(step, step.key[1]))):
+        """Check a step that is about to run. Objects if it might repeat one whose result was carried over."""
+        change = step.change
+        step.change = None  # It holds on to the arguments.
+        if step.done() or not (self._carryover and step.key):
             return None
-        name, (found, kind) = step.key[1], doubt
+        name = step.name
+        if not (conflict := self._carryover.conflict_of(step, name)):
+            return None
+        found, kind = conflict
         call = Mismatch(
-            name, step.details.place, sorted(arguments.differing(found.fact.fingerprint, step.fingerprint)[0])
+            name, step.details.place, sorted(arguments.differing(found.event.fingerprint, step.fingerprint).indexes)
         )
-        if kind is Doubt.OTHER_PATH:
+        if kind is Conflict.OTHER_PATH:
             return Objection(
                 call,
-                f"after a step that was run again it now asks for {name}, where it had called {found.fact.name}. If "
+                f"after a step that was run again it now asks for {name}, where it had called {found.event.name}. If "
                 f"that undid earlier steps, fork the run from before those. Otherwise resume it with rerun={name!r} "
                 f"(--rerun) to let {name} run",
             )
-        if kind is Doubt.RENAMED:
+        if kind is Conflict.RENAMED:
             how = "in its place"
-        elif found is not step.rival:
-            how = (change and change(found.fact)) or OTHER_ARGUMENTS
+        elif found is not step.ambiguous_match:
+            how = (change and change(found.event)) or OTHER_ARGUMENTS
         elif identity.is_ambiguous(step.identity):
             how = "at another point, and several steps that cannot be told apart have that name; give each a name="
         else:
@@ -178,7 +204,7 @@ class Matcher:
             )
         return Objection(
             call,
-            f"it has an unused result of the step {found.fact.name} from before its resume, and {asks}. Only if this "
+            f"it has an unused result of the step {found.event.name} from before its resume, and {asks}. Only if this "
             f"is the same call, resume it with keep={name!r} (--keep) to give it that result. {_if_new(name)}",
         )
 
@@ -186,7 +212,8 @@ class Matcher:
         """The value that an earlier generation drew here, or else a new one. `draw.place` is added to the cursor's."""
         value = draw.value
         if self._carryover and (earlier := self._carryover.draw(draw._replace(place=cursor.followed + draw.place))):
-            value, cursor.drew = earlier.value, cursor.drew or cursor.diverged
+            value = earlier.value
+            cursor.drew = cursor.drew or cursor.diverged
         elif self._carryover:
             cursor.drew = True
             while draw.function != "now" and value in self._carryover.drawn:
@@ -196,7 +223,8 @@ class Matcher:
         return value
 
     def note_receipt(self, message: Event, position: int, cursor: Cursor) -> None:
+        """Record where a message was received, so that a resume gives it to the same `receive`."""
         if self._carryover:
-            self._carryover.receipts.spend(message)
+            self._carryover.receipts.consume(message)
         if self._format:
             self.draws.append(Draw(cursor.place, RECEIVE, message.at, position))

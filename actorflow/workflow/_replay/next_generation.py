@@ -1,4 +1,4 @@
-"""Turning what was decided about a run into the facts and draws with which its next generation begins."""
+"""Turning what was decided about a run into the events and draws with which its next generation begins."""
 
 from __future__ import annotations
 
@@ -19,19 +19,23 @@ from actorflow.workflow._replay.steps import new_repeat
 
 
 def plan_of(decision: Decision, undo_answered: bool, untouched: Container[str]) -> Plan:
-    """`untouched` has the ids of the children that have recorded nothing."""
+    """The plan that the store carries out for a decision. `untouched` has the ids of children that recorded nothing."""
     return _Planner(decision, untouched).plan(undo_answered)
 
 
 class _Planner:
+    """Works out one run's plan."""
+
     def __init__(self, decision: Decision, untouched: Container[str]) -> None:
         self._untouched = untouched
-        self._decision, self._past, self._entries = decision, decision.past, decision.entries
-        self._aftermath = decision.aftermaths[True]
+        self._decision = decision
+        self._past = decision.past
+        self._entries = decision.entries
+        self._timeline = decision.timelines[True]
         # It was blocked, or failed again, before it had got to all that an earlier resume kept.
         is_left = any((e.succeeded or e.details.unfinished) and not e.is_reached for e in self._entries)
-        self._is_midway = is_left and self._past.row.status != "SUCCESSFUL"
-        self._moved = self._moved_places() if self._is_midway else {}
+        self._has_unreached = is_left and self._past.row.status != "SUCCESSFUL"
+        self._moved = self._moved_places() if self._has_unreached else {}
 
     def plan(self, undo_answered: bool) -> Plan:
         decision, again = self._decision, self._decision.again
@@ -40,15 +44,16 @@ class _Planner:
             (entry.fact.position for entry in again if entry.is_reached and entry.is_call), default=math.inf
         )
         carried = [
-            self._carried(entry, min(self._aftermath.first, first_again))
+            self._carried(entry, min(self._timeline.first, first_again))
             for entry in self._entries
             if entry.is_call or not (entry in again or entry in anew or entry.fact.kind == EventKind.CANCEL)
         ]
         return Plan(carried, self._recovery(undo_answered), () if decision.is_fork else sorted(withdrawn))
 
     def _recovery(self, undo_answered: bool) -> Recovery:
+        """What the next generation must know beside its events: the person's answers, and the values to draw again."""
         decision, past, draws = self._decision, self._past, self._draws()
-        earlier = past.recovery if self._is_midway or past.row.status == "BLOCKED" else Recovery()
+        earlier = past.recovery if self._has_unreached or past.row.status == "BLOCKED" else Recovery()
         answered = earlier if past.row.status == "BLOCKED" else Recovery()  # Its children may still need those answers.
         used_up = {THIS, *decision.changed}
         keep, rerun = (names - used_up for names in decision.answers.names())
@@ -75,7 +80,7 @@ class _Planner:
     def _effects_to_redo(self) -> tuple[set[Entry], set[str]]:
         """The publishes and emits from the failure on, or from a step that is rerun, and the keys among them."""
         rerun = (entry.fact.position for entry in self._decision.new_keys if entry.is_reached)
-        first = -1 if self._decision.is_fork else min([self._aftermath.first, *rerun])
+        first = -1 if self._decision.is_fork else min([self._timeline.first, *rerun])
         effects = [entry for entry in self._entries if entry.fact.name in EFFECTS]
         anew = {entry for entry in effects if entry.called_at >= first or not entry.is_reached}
         withdrawn = {entry.details.target for entry in anew if entry.fact.name == PUBLISH and entry.is_reached} - {""}
@@ -83,30 +88,34 @@ class _Planner:
         return anew | set(last_before.values()), withdrawn
 
     def _carried(self, entry: Entry, first_change: float) -> Event:
-        fact, about = entry.fact, entry.details._replace(draws=())
-        if not self._is_midway:
+        """An entry's event as the next generation gets it. `first_change` is where that may first take another path."""
+        event, about = entry.fact, entry.details._replace(draws=())
+        if not self._has_unreached:
             about = about._replace(diverged=False, inserted=False, lost=False)
         if not entry.is_reached:  # If the run succeeded without it, it is kept only for the very same call.
-            about = about._replace(place=self._moved_place(about.place), early=about.early and self._is_midway)
+            about = about._replace(place=self._moved_place(about.place), early=about.early and self._has_unreached)
         if entry in self._decision.new_keys:
-            about = about._replace(is_rerun=fact.kind == EventKind.RESULT)
-            fact = fact._replace(repeat=new_repeat(fact.repeat, self._past.row.generation + 1))
+            about = about._replace(is_rerun=event.kind == EventKind.RESULT)
+            event = event._replace(repeat=new_repeat(event.repeat, self._past.row.generation + 1))
         if entry in self._decision.again:
-            fact = fact._replace(kind=EventKind.STOPPED)
-        if fact.kind == EventKind.STOPPED and about.target:
+            event = event._replace(kind=EventKind.STOPPED)
+        if event.kind == EventKind.STOPPED and about.target:
             goes_on = not (self._decision.is_fork or entry in self._decision.new_keys)
             about = about._replace(
                 target=about.target if goes_on else "", unfinished=goes_on and about.target not in self._untouched
             )
         if entry.is_reached and (about.unfinished or entry not in self._decision.again):
-            late = self._aftermath.is_after(entry)
+            late = self._timeline.is_after(entry)
             is_bodys_own = entry.is_call and not (late or about.task)  # That task makes no new call before it.
             has_no_place = entry.is_call and not self._past.row.format  # So any new call might be this one.
             about = about._replace(early=entry.called_at < first_change or is_bodys_own or has_no_place, late=late)
-        return fact._replace(details=details.dump(about))
+        return event._replace(details=details.dump(about))
 
     def _moved_places(self) -> dict[str, str]:
-        """Where a task stopped among calls that a resume inserted, what was to follow now follows the last of those."""
+        """Map old places to new ones, where a task stopped among calls that a resume had inserted.
+
+        What was to follow the call before them now follows the last of them.
+        """
         calls = [entry.details for entry in self._entries if entry.is_call and entry.is_reached]
         following = {call.place: call for call in calls if not call.in_place}
         inserted, moved = {str(call.number) for call in calls if call.inserted}, {}
@@ -125,13 +134,14 @@ class _Planner:
     def _draws(self) -> list[Draw]:
         """The values that `now()`, `random()` and `uuid4()` should give again."""
         decision = self._decision
-        reached = [Details.load(fact.details).draws for fact in self._past.facts if fact.position > 0]
+        reached = [Details.load(event.details).draws for event in self._past.facts if event.position > 0]
         draws = [Draw._make(draw) for brought in reached for draw in brought]
         counts = Counter((draw.place, draw.function) for draw in draws)
         values = {draw.value for draw in draws if draw.function != "now"}
         calls = [entry for entry in self._entries if entry.is_call and entry.is_reached]
         needed = [e for e in calls if e not in decision.again or (e.succeeded and not decision.is_fork)]
-        needed += [] if decision.is_fork else [call for failure in decision.failures for call in failure.calls]
+        if not decision.is_fork:
+            needed += [call for failure in decision.failures for call in failure.calls]
         until = max((entry.fact.origin for entry in needed), default=-1)
         draws = [draw for draw in draws if draw.position <= until]
         for draw in map(Draw._make, self._past.recovery.draws):
@@ -149,16 +159,19 @@ class _Planner:
         Until there, a retried call that succeeds may lead another way.
         """
         failed = [call for failure in self._decision.failures for call in failure.calls]
-        places = {draw.place for draw in draws if draw.position >= self._aftermath.first and draw.function != RECEIVE}
+        places = {draw.place for draw in draws if draw.position >= self._timeline.first and draw.function != RECEIVE}
         places -= {str(call.details.number) for call in failed}
-        safe = {str(e.details.number) for e in self._entries if e.succeeded and self._aftermath.is_after(e)}
+        safe = {str(e.details.number) for e in self._entries if e.succeeded and self._timeline.is_after(e)}
         calls_before = {place.partition(TASK)[0] for place in places}
         if any(place.endswith(HANDLING) for place in places) or not calls_before <= safe:
             return True
         following = {e.details.place: e for e in self._entries if e.is_call and not e.details.in_place}
-        for call in failed if places else ():
+        if not places:
+            return False
+        for call in failed:
             number = str(call.details.number)
             while (entry := following.pop(number, None)) and entry.fact.name != call.fact.name:
-                if (number := str(entry.details.number)) in calls_before:
+                number = str(entry.details.number)
+                if number in calls_before:
                     return True
         return False

@@ -1,8 +1,7 @@
-"""Reading a run's log for a resume: which calls it made, and which of them came after a failure. There is no I/O."""
+"""Reading a run's history for a resume: which calls it made, and which of them came after a failure."""
 
 from __future__ import annotations
 
-import dataclasses
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
@@ -15,18 +14,19 @@ from actorflow.workflow._replay.comparing import digest_of
 from actorflow.workflow._replay.cursor import ancestry
 from actorflow.workflow._replay.steps import plain_repeat
 
-# Of two facts about one call, an outcome says most. That it was begun matters next: it may be one to run at most once.
+# Of two events about one call, an outcome says most. That it was begun matters next: it may be one to run at most once.
 _WEIGHT = {EventKind.STOPPED: 0, EventKind.BEGIN: 1}
 
 
-@dataclasses.dataclass(eq=False)
 class Entry:
-    """A call, timer or message of the run, by the fact that says most about it."""
+    """A call, timer or message of the run, by the event that says most about it."""
 
-    fact: Event
-    details: Details
-    digest: bytes
     is_before_error: bool = False  # An error showed at the position of its call, but only afterwards.
+
+    def __init__(self, event: Event, details: Details, digest: bytes) -> None:
+        self.fact = event
+        self.details = details
+        self.digest = digest
 
     @property
     def is_reached(self) -> bool:
@@ -52,31 +52,32 @@ class Entry:
 
 
 def entries_of(past: Past) -> list[Entry]:
-    """In the order for the next generation: what this one did, then what it was given and did not get to."""
+    """One entry for each call, timer and message: those of this generation, then carried-over ones not reached."""
     best: dict[object, Entry] = {}
     before = set(past.summary.before)
-    ended = {fact.key for fact in past.facts if fact.position > 0 and fact.is_step}
+    ended = {event.key for event in past.facts if event.position > 0 and event.is_step}
     children: set[str] = set()  # Those that this generation called, perhaps with other arguments than the last.
-    for fact in sorted(past.facts, key=lambda fact: fact.position < 0):
-        details = Details.load(fact.details)
-        if fact.kind == EventKind.BEGIN and details.target:
+    for event in sorted(past.facts, key=lambda event: event.position < 0):
+        details = Details.load(event.details)
+        if event.kind == EventKind.BEGIN and details.target:
             children.add(details.target)
-            if fact.key in ended:
+            if event.key in ended:
                 continue
-            fact = fact._replace(kind=EventKind.STOPPED)
+            event = event._replace(kind=EventKind.STOPPED)
         elif details.unfinished and details.target in children:
             continue
-        entry = Entry(fact, details, bytes.fromhex(details.key) or digest_of(fact.fingerprint, past.row.format))
+        entry = Entry(event, details, bytes.fromhex(details.key) or digest_of(event.fingerprint, past.row.format))
         entry.is_before_error = details.number in before
-        if fact.kind == EventKind.MESSAGE:
-            best.setdefault(fact.origin, entry)
-        elif fact.kind in (EventKind.TIMER, EventKind.PATCH, EventKind.CANCEL):
-            best.setdefault(fact.mark, entry)
+        if event.kind == EventKind.MESSAGE:
+            best.setdefault(event.origin, entry)
+        elif event.kind in (EventKind.TIMER, EventKind.PATCH, EventKind.CANCEL):
+            best.setdefault(event.mark, entry)
         else:
-            call = fact.name, entry.digest, plain_repeat(fact.repeat)
-            if (known := best.setdefault(call, entry)) is not entry and _weight(entry) > _weight(known):
+            call = event.name, entry.digest, plain_repeat(event.repeat)
+            known = best.setdefault(call, entry)
+            if known is not entry and _weight(entry) > _weight(known):
                 best[call] = entry
-    reached = {fact.mark for fact in past.facts if fact.position > 0}
+    reached = {event.mark for event in past.facts if event.position > 0}
     for entry in best.values():
         if not entry.is_reached and entry.fact.mark in reached:  # A call with other arguments has kept it.
             entry.details = entry.details._replace(early=False, late=False)
@@ -90,7 +91,7 @@ def _weight(entry: Entry) -> tuple[int, int]:
 class Failure(NamedTuple):
     """An error that is not to stand: a step's, a timeout, a cancel, or the body's own, which has no entry."""
 
-    heard_at: float  # The position at which the body heard it.
+    heard_at: float  # The position at which the body saw it.
     entry: Entry | None
     calls: Sequence[Entry] = ()  # Those that failed with it.
 
@@ -100,7 +101,8 @@ class Failure(NamedTuple):
 
 
 def failures_of(past: Past, entries: Sequence[Entry], retried: Iterable[Entry]) -> list[Failure]:
-    heard = {position: at or math.inf for position, at in past.summary.heard}
+    """The failures that a resume does not let stand: the `retried` entries, cancels, and the body's own error."""
+    observed_at = {position: at or math.inf for position, at in past.summary.heard}
     interrupted: dict[str, list[Entry]] = defaultdict(list)  # Under each task that they are within.
     for entry in entries:
         if entry.fact.kind in (EventKind.STOPPED, EventKind.BEGIN):
@@ -109,16 +111,19 @@ def failures_of(past: Past, entries: Sequence[Entry], retried: Iterable[Entry]) 
     failures = [Failure(past.summary.raised - 1, None)] if past.summary.raised else []
     failures += [Failure(entry.fact.position, entry) for entry in entries if entry.fact.kind == EventKind.CANCEL]
     for entry in retried:
-        fact, calls = entry.fact, [entry]
-        if fact.kind == EventKind.TIMER:
+        event, calls = entry.fact, [entry]
+        if event.kind == EventKind.TIMER:
             within = interrupted[entry.details.task]
-            calls = [call for call in within if fact.origin <= call.fact.origin < fact.position]
-        failures.append(Failure(heard.get(fact.position, fact.position), entry, calls))
+            calls = [call for call in within if event.origin <= call.fact.origin < event.position]
+        failures.append(Failure(observed_at.get(event.position, event.position), entry, calls))
     return failures
 
 
-class Aftermath:
-    """Sorts calls by how they stand to some failures, all of them reached or all of them not."""
+class FailureTimeline:
+    """Says how a call stands to some failures: before or after them, in a handler, or unaffected.
+
+    The failures are all of this generation, or all carried over, since the positions of the two do not compare.
+    """
 
     def __init__(self, failures: Sequence[Failure]) -> None:
         self.first = min((failure.heard_at for failure in failures), default=math.inf)
@@ -134,13 +139,15 @@ class Aftermath:
                 self._by_arguments[call.fact.name, call.digest].append(failure)
 
     def is_after(self, entry: Entry) -> bool:
+        """Whether a call was made after the body first saw one of the failures."""
         return entry.called_at >= self.first
 
     def _repeats_a_failed_step(self, entry: Entry) -> bool:
+        """Whether a call is of a step that the body had already seen fail."""
         return self._first_by_name.get(entry.fact.name, math.inf) <= entry.called_at
 
-    def made_good(self, entry: Entry) -> list[Failure]:
-        """The earlier failures of the same step with the same arguments, which the body may have retried by this."""
+    def failures_fixed_by(self, entry: Entry) -> list[Failure]:
+        """The earlier failures of the same step with the same arguments, of which this result may be the retry."""
         alike = self._by_arguments.get((entry.fact.name, entry.digest), ()) if entry.succeeded else ()
         return [failure for failure in alike if failure.heard_at <= entry.called_at]
 
@@ -149,14 +156,14 @@ class Aftermath:
         if not (entry.is_call and entry.details.handling and self.is_after(entry)) or entry.details.in_graph:
             return False
         if entry.succeeded:
-            return not self.made_good(entry)
+            return not self.failures_fixed_by(entry)
         # One that failed may have had its effect all the same. But it is no clean-up for its own failure or its like.
         return entry.called_at >= self._first_outside and not self._repeats_a_failed_step(entry)
 
     def is_unaffected(self, entry: Entry) -> bool:
-        """Whether it is a further call of a retried step, by a task that never heard any of the errors.
+        """Whether it is a further call of a retried step, by a task that never saw any of the errors.
 
-        An error counts as heard by the task that made the call, by those that started it, and by those that any of
+        An error counts as seen by the task that made the call, by those that started it, and by those that any of
         them started afterwards.
         """
         if entry.details.in_graph:
@@ -166,4 +173,4 @@ class Aftermath:
         for task, started_next in ancestry(entry.details.task):
             if self._first_by_task.get(task, math.inf) <= min(started_next, entry.called_at):
                 return False
-        return not self.made_good(entry)
+        return not self.failures_fixed_by(entry)

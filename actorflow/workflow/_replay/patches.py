@@ -30,7 +30,7 @@ def count_in(function: Callable[..., Any]) -> int:
             if "patched" in code.co_names:
                 count += sum(op.opname in _LOADS_OF_A_NAME and op.argval == "patched" for op in dis.Bytecode(code))
             used = _used(reached, code.co_names)
-            pending += [item for item in used if isinstance(item, FunctionType) and _is_beside(item, body)]
+            pending += [item for item in used if isinstance(item, FunctionType) and _is_users(item, body)]
     return count
 
 
@@ -52,8 +52,8 @@ def _used(function: FunctionType, names: Sequence[str]) -> Iterator[object]:
             yield cell.cell_contents
 
 
-def _is_beside(function: FunctionType, body: Any) -> bool:
-    """Whether it may be the user's own, and not a library's."""
+def _is_users(function: FunctionType, body: Any) -> bool:
+    """Whether a function may be the user's own, and not a library's."""
     package = (function.__module__ or "").partition(".")[0]
     if package == (body.__module__ or "").partition(".")[0]:
         return True
@@ -64,20 +64,21 @@ def _is_beside(function: FunctionType, body: Any) -> bool:
 class Patches:
     """The answers of one run's `patched` calls.
 
-    A step starts without a write, so after a crash the log alone cannot say whether the last owner had begun the old
-    branch. While its code has patches to come, an owner therefore stores how far it has got before it starts a step.
-    Where that is not stored, the last owner is taken to have acted on the whole log.
+    A step starts without a write, so after a crash the history alone cannot say whether the last owner had begun the
+    old branch. While its code has patches to come, an owner therefore stores how far it has got before it starts a
+    step. Where that is not stored, the last owner is taken to have acted on the whole history.
     """
 
-    retracing = False  # The body is going over what an earlier generation did.
+    retracing = False  # The body is still reusing an earlier generation's events, so it must take the old branches.
 
     def __init__(self, events: Sequence[Event], unreached: int | None, count: int, is_first_owner: bool) -> None:
         self._count = count
-        self._answers = {fact.name: bool(fact.occurrence) for fact in events if fact.kind == EventKind.PATCH}
+        self._answers = {event.name: bool(event.occurrence) for event in events if event.kind == EventKind.PATCH}
         self.unrecorded: list[tuple[str, bool]] = []
         self._unreached = 0 if is_first_owner else _first_unreached(events, unreached)
 
     def answer(self, name: str, position: int) -> bool:
+        """Whether the run takes a patch that it meets at this position. The first answer stands."""
         if name not in self._answers:
             self._answers[name] = position >= self._unreached and not self.retracing
             self.unrecorded.append((name, self._answers[name]))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import shlex
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from actorflow._store.records import EventKind
@@ -18,8 +18,9 @@ _OUTCOMES = {EventKind.ERROR: " failed", EventKind.STOPPED: " was interrupted"}
 
 
 def refusal(workflow_id: str, questions: Sequence[str]) -> WorkflowConflictError:
+    """The error of a resume or fork that needs these questions answered."""
     opening = "cannot go on until you say what holds of the steps that came after its failure. Nothing was changed."
-    more = [f"And {len(questions) - _MOST_LISTED:,} more."] * (len(questions) > _MOST_LISTED)
+    more = [f"And {len(questions) - _MOST_LISTED:,} more."] if len(questions) > _MOST_LISTED else []
     return WorkflowConflictError(workflow_id, "\n".join([opening, *questions[:_MOST_LISTED], *more]))
 
 
@@ -38,6 +39,7 @@ def listed(decision: Decision, entries: Iterable[Entry]) -> str:
 
 
 def _option(answer: str, words: Iterable[str | int | None]) -> str:
+    """An answer as it is written in Python and on the command line."""
     given = [word for word in dict.fromkeys(words) if word is not None]
     if all(isinstance(word, int) for word in given):
         return f"{answer}={given} (--{answer} {','.join(map(str, given))})"
@@ -73,12 +75,16 @@ def _likely_undone(decision: Decision, clean_ups: Sequence[Entry], kept: Sequenc
         entry: Entry | None = clean_up
         while entry and entry not in standing:
             entry = by_number.pop(entry.details.place.partition(TASK)[0], None)
-        found |= {entry: None} if entry else {}
+        if entry:
+            found[entry] = None
     return list(found) or list(kept[-1:])
 
 
 def about_clean_ups(decision: Decision, clean_ups: Sequence[Entry], relatives: Sequence[Decision], is_own: bool) -> str:
-    """`is_own` is false for a child, whose steps' indexes are not those that the person can give."""
+    """Ask what the calls of error handlers undid.
+
+    `is_own` is false for a child, whose steps' indexes are not those that the person can give.
+    """
     is_sure = all(entry.details.handling for entry in clean_ups)  # Format 1 did not note it.
     when = "While it handled the error" if is_sure else "After the error, perhaps while handling it"
     text = f"{when}, it called {listed(decision, clean_ups)}."
@@ -86,15 +92,18 @@ def about_clean_ups(decision: Decision, clean_ups: Sequence[Entry], relatives: S
     elsewhere = [(other, entries) for other in relatives if (entries := other.kept_from_before())][:3]
     if not (kept or elsewhere):
         return "\n".join([text, *_choices(clean_ups), *_retried(decision, clean_ups, is_own)])
-    earlier = [listed(decision, kept)] * bool(kept)
+    earlier = [listed(decision, kept)] if kept else []
     earlier += [f"in {other.past.row.id!r}, {listed(other, entries)}" for other, entries in elsewhere]
-    likely = _likely_undone(decision, clean_ups, kept) or elsewhere[0][1][-1:]
+    likely = _likely_undone(decision, clean_ups, kept)
+    if not likely:
+        _, of_first_relative = elsewhere[0]
+        likely = of_first_relative[-1:]
     example = _by_name(RERUN, likely)
-    if Counter(entry.fact.name for entry in kept if entry.fact.name in {one.fact.name for one in likely}).total() > len(
-        likely
-    ):
+    likely_names = {entry.fact.name for entry in likely}
+    if sum(entry.fact.name in likely_names for entry in kept) > len(likely):
         example = f"{_option(RERUN, map(decision.index, likely[:_MOST_INDEXES]))}. A name would rerun all its calls"
-        example += "" if is_own else f"; give indexes in a resume of {decision.past.row.id!r} itself"
+        if not is_own:
+            example += f"; give indexes in a resume of {decision.past.row.id!r} itself"
     return "\n".join(
         [
             f"{text} That may have undone earlier steps: {'; '.join(earlier)}.",
@@ -106,11 +115,12 @@ def about_clean_ups(decision: Decision, clean_ups: Sequence[Entry], relatives: S
 
 
 def about_others(decision: Decision, is_own: bool) -> str:
+    """Ask whether to keep or rerun the other calls that came after the failure."""
     others = decision.unanswered
-    is_after_error = all(decision.aftermaths[entry.is_reached].is_after(entry) for entry in others)
+    is_after_error = all(decision.timelines[entry.is_reached].is_after(entry) for entry in others)
     when = "After the error" if is_after_error else "Between the step that is to run again and its error"
     lines = [f"{when}, it called {listed(decision, others)}.", *_choices(others)]
-    if retries := [entry for entry in others if decision.aftermaths[entry.is_reached].made_good(entry)]:
+    if retries := [entry for entry in others if decision.timelines[entry.is_reached].failures_fixed_by(entry)]:
         names = ", ".join(dict.fromkeys(entry.fact.name for entry in retries))
         lines.append(
             f"  {names} failed and then succeeded with the same arguments. If that is kept, it is not retried."
@@ -124,6 +134,7 @@ def about_others(decision: Decision, is_own: bool) -> str:
 
 
 def doubt_refusal(workflow_id: str, decision: Decision) -> WorkflowConflictError:
+    """The error for resuming many runs, when one would repeat a step that runs at most once."""
     where = "" if decision.past.row.id == workflow_id else f" in its child {decision.past.row.id!r}"
     return WorkflowConflictError(
         workflow_id,

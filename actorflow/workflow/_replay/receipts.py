@@ -14,7 +14,7 @@ class Receipts:
     """Where the earlier generation received each message: after which call. A message is known by its time."""
 
     def __init__(self, carried: Iterable[Event], draws: Iterable[Draw], is_ahead: Callable[[str], bool]) -> None:
-        topics = {fact.at: fact.name for fact in carried if fact.kind == EventKind.MESSAGE}
+        topics = {event.at: event.name for event in carried if event.kind == EventKind.MESSAGE}
         receipts = (draw for draw in draws if draw.function == RECEIVE and draw.value in topics)
         self._places = {receipt.value: receipt.place.partition(TASK)[0] for receipt in receipts}
         self._due: dict[tuple[str, str], deque[float]] = defaultdict(deque)  # By topic and place.
@@ -35,8 +35,10 @@ class Receipts:
         return next((message for message in mailbox if not (cursor.diverged and self._is_for_later(message))), None)
 
     def _is_for_later(self, message: Event) -> bool:
+        """Whether a message was received after a call that the body has yet to make again."""
         return message.at in self._places and self._is_ahead(self._places[message.at])
 
-    def spend(self, message: Event) -> None:
+    def consume(self, message: Event) -> None:
+        """Note that a message has been received again."""
         if (place := self._places.pop(message.at, None)) is not None:
             self._due[message.name, place].remove(message.at)

@@ -13,10 +13,12 @@ from actorflow._store.queries.resuming import Past
 from actorflow._store.records import EventKind
 from actorflow.workflow._replay.answers import ALL, KEEP, RERUN, Answers
 from actorflow.workflow._replay.cursor import TASK
-from actorflow.workflow._replay.past_calls import Aftermath, Entry, Failure, entries_of, failures_of
+from actorflow.workflow._replay.past_calls import Entry, Failure, FailureTimeline, entries_of, failures_of
 
 
 class Child(NamedTuple):
+    """A child run that the next generation will call again."""
+
     id: str
     entry: Entry
     is_anew: bool  # It is named in `rerun`, so a new run takes its place.
@@ -28,10 +30,13 @@ class Decision:
     def __init__(
         self, past: Past, answers: Answers, on_resume: Mapping[str, str], from_step: int | None = None
     ) -> None:
-        self.past, self.answers, self.is_fork, self._on_resume = past, answers, from_step is not None, on_resume
+        self.past = past
+        self.answers = answers
+        self.is_fork = from_step is not None
+        self._on_resume = on_resume
         self.entries = entries_of(past)
         self._for_all = KEEP if ALL in answers.keep else RERUN if ALL in answers.rerun else ""
-        self._indexes = {fact.mark: index for index, fact in enumerate(past.steps)}
+        self._indexes = {event.mark: index for index, event in enumerate(past.steps)}
         self.changed = self._answers_to_block()
         self.again: set[Entry] = set()  # What is not kept,
         self.new_keys: set[Entry] = set()  # and among that, what is to count as a new call.
@@ -41,16 +46,17 @@ class Decision:
         self._is_declared_undone = False
         retried = self._to_retry() if from_step is None else self._cut_from(from_step)
         self._left_out = set(self.again)  # By a fork.
-        self.failures = self._without_those_made_good(failures_of(past, self.entries, retried))
-        self.aftermaths = _aftermaths(self.failures)
+        self.failures = self._without_fixed(failures_of(past, self.entries, retried))
+        self.timelines = _timelines(self.failures)
         self.again.update(failure.entry for failure in self.failures if failure.entry)
         self._decide()
 
     def index(self, entry: Entry) -> int | None:
-        """In `Run.steps()`."""
+        """The entry's index in `Run.steps()`, if it is listed there."""
         return self._indexes.get(entry.fact.mark)
 
     def names(self) -> set[str]:
+        """The names by which a person may refer to this run's steps."""
         return {entry.fact.name for entry in self.entries if entry.is_call} | self.changed.keys()
 
     def children(self) -> list[Child]:
@@ -68,13 +74,17 @@ class Decision:
         return [entry for entry in self._from_before() if entry not in self.again]
 
     def reruns_from_before(self) -> bool:
+        """Whether the person has named a result from before the failure in `rerun`."""
         return any(self._said(entry) == RERUN for entry in self._from_before())
 
     def _from_before(self) -> list[Entry]:
-        return [e for e in self.entries if e.succeeded and not self.aftermaths[e.is_reached].is_after(e)]
+        return [e for e in self.entries if e.succeeded and not self.timelines[e.is_reached].is_after(e)]
 
     def open_clean_ups(self, is_answered_elsewhere: bool, is_more_kept: bool) -> list[Entry]:
-        """Those of which nobody has said what they undid. The options tell of the run's parents and children."""
+        """The handlers' calls for which nobody has said what they undid.
+
+        The arguments say whether that was answered for, and whether more is kept in, the run's parents and children.
+        """
         named = [entry for entry in self.before_clean_ups if self._said(entry) == RERUN]
         # A name stands for all the calls of its step. An index stands for one, so each handler needs its own.
         handlers = {entry.details.place.partition(TASK)[0] for entry in self.clean_ups}
@@ -87,13 +97,17 @@ class Decision:
         return self.clean_ups
 
     def _answers_to_block(self) -> dict[str, str]:
-        """For a blocked run, an answer about the step that blocked it is about that step's changed calls alone."""
+        """By step, `KEEP` or `RERUN` for its changed calls.
+
+        For a blocked run, an answer about the step that blocked it is about that step's changed calls alone.
+        """
         past, step = self.past, self.past.mismatch.step
         changed = dict(past.recovery.changed) if past.row.status == "BLOCKED" and not self.is_fork else {}
         answer = KEEP if step in self.answers.keep else RERUN if step in self.answers.rerun else self._for_all
         return changed | {step: answer} if step and answer else changed
 
     def _to_retry(self) -> list[Entry]:
+        """The failed entries that a resume tries again."""
         summary = self.past.summary
         chosen = {*summary.fatal, *summary.overlooked}
         if not self.past.row.format and summary.fatal:  # It did not note them: take those that came with the last.
@@ -136,30 +150,32 @@ class Decision:
         return None
 
     def _declared(self, entry: Entry) -> str:
+        """What the step's own `on_resume=` says, in the present code or else when it was called."""
         return self._on_resume.get(entry.details.step or entry.fact.name) or entry.details.on_resume
 
     def _answer(self, entry: Entry, is_left_out: bool) -> str:
-        """For a call that came after the failure. That a fork leaves it out is an answer too."""
+        """`KEEP`, `RERUN` or nothing, for a call after the failure. That a fork leaves it out counts as `RERUN`."""
         return self._said(entry) or self._for_all or (RERUN if is_left_out else self._declared(entry))
 
-    def _without_those_made_good(self, failures: list[Failure]) -> list[Failure]:
-        """A failure stands if the body itself tried again and that result is kept, or the step would succeed twice."""
-        aftermaths, standing = _aftermaths(failures), set[Entry]()
+    def _without_fixed(self, failures: list[Failure]) -> list[Failure]:
+        """Leave out the failures that the body itself retried, if that result is kept. Else it would succeed twice."""
+        timelines, standing = _timelines(failures), set[Entry]()
         for entry in self.entries:
-            made_good = aftermaths[entry.is_reached].made_good(entry)
-            if made_good and self._answer(entry, entry in self.again) == KEEP:
-                standing.update(failure.entry for failure in made_good if failure.entry)
+            fixed = timelines[entry.is_reached].failures_fixed_by(entry)
+            if fixed and self._answer(entry, entry in self.again) == KEEP:
+                standing.update(failure.entry for failure in fixed if failure.entry)
         standing = {entry for entry in standing if self.index(entry) not in self.answers.rerun}
         self.again -= standing
         return [failure for failure in failures if failure.entry not in standing]
 
     def _decide(self) -> None:
+        """Sort the calls after the failure into those that are kept, run again or need an answer."""
         handled, others = list[Entry](), list[Entry]()
         for entry in self.entries:
-            aftermath = self.aftermaths[entry.is_reached]
-            if aftermath.is_clean_up(entry) or self._may_be_old_clean_up(entry):
+            timeline = self.timelines[entry.is_reached]
+            if timeline.is_clean_up(entry) or self._may_be_old_clean_up(entry):
                 handled.append(entry)
-            elif entry.succeeded and aftermath.is_after(entry) and not aftermath.is_unaffected(entry):
+            elif entry.succeeded and timeline.is_after(entry) and not timeline.is_unaffected(entry):
                 others.append(entry)
         redone = {saga for entry in self.again if entry.succeeded for saga in entry.details.sagas}
         self.clean_ups = [e for e in handled if self._answer(e, False) != KEEP and e.details.undoes not in redone]
@@ -182,9 +198,10 @@ class Decision:
         self.unanswered = [entry for entry, answer in answers.items() if not (answer or entry in self.again)]
 
     def _between_rerun_and_error(self) -> list[Entry]:
-        """Where the body raised an error of its own, the result that is rerun may have been the real failure.
+        """The results between one that is rerun and an error that the body raised itself.
 
-        What the body called after that, such as a refund, may then have undone an earlier step.
+        The rerun result may have been the real failure. What the body called after it, such as a refund, may then have
+        undone an earlier step.
         """
         results = [entry for entry in self.entries if entry.succeeded and entry.is_reached]
         first = min((entry.fact.position for entry in results if entry in self.new_keys), default=None)
@@ -195,16 +212,20 @@ class Decision:
         return [entry for entry in results if entry.called_at >= first and not entry.details.in_graph]
 
     def _may_be_old_clean_up(self, entry: Entry) -> bool:
-        """Format 1 did not note which calls were made by a handler. Of those that a fork leaves out, any may be."""
+        """Whether a fork leaves out a call of format 1, which did not note whether a handler made it."""
         is_left_out = self.is_fork and entry.succeeded and entry in self.again
-        return is_left_out and not entry.details.number and self.aftermaths[entry.is_reached].is_after(entry)
+        return is_left_out and not entry.details.number and self.timelines[entry.is_reached].is_after(entry)
 
     def _rerun(self, entry: Entry) -> None:
+        """Have a call run again, under a new step key."""
         self.again.add(entry)
         self.new_keys.add(entry)
 
     def _prepare_clean_ups(self, handled: set[Entry]) -> None:
-        """They run again if they are reached. So does the last call before each of every step that says `rerun`."""
+        """Have the handlers' calls run again if they are reached.
+
+        So does the last call before each of them of every step that has `on_resume="rerun"`.
+        """
         last = max(entry.fact.origin if entry.is_reached else math.inf for entry in self.clean_ups)
         before = (entry for entry in self.entries if entry.succeeded and entry.fact.position <= last)
         self.before_clean_ups = [entry for entry in before if entry not in handled]
@@ -217,8 +238,12 @@ class Decision:
             for key in [key for key in latest if f"{entry.details.task}/".startswith(f"{key[1]}/")]:
                 self._rerun(latest.pop(key))
                 self._is_declared_undone = True
-            self._rerun(entry) if entry.succeeded else self.again.add(entry)
+            if entry.succeeded:
+                self._rerun(entry)
+            else:
+                self.again.add(entry)
 
 
-def _aftermaths(failures: Sequence[Failure]) -> dict[bool, Aftermath]:
-    return {reached: Aftermath([f for f in failures if f.is_reached == reached]) for reached in (True, False)}
+def _timelines(failures: Sequence[Failure]) -> dict[bool, FailureTimeline]:
+    """A timeline for the failures of this generation, under True, and one for carried-over ones, under False."""
+    return {reached: FailureTimeline([f for f in failures if f.is_reached == reached]) for reached in (True, False)}

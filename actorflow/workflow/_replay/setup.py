@@ -1,4 +1,7 @@
-"""Setting a body up for its log, and replaying it with no effects."""
+"""Building a body from a stored run and its code, and replaying it with no effects.
+
+This joins replay to the rest of `workflow`. No other module of this package imports it.
+"""
 
 from __future__ import annotations
 
@@ -23,29 +26,29 @@ from actorflow.workflow._stored import decode
 
 
 def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], object]) -> tuple[Body, Any]:
-    """A body, and the function to begin it with."""
-    row, facts = loaded.row, loaded.facts
-    if facts and facts[-1].position > sum(fact.position > 0 for fact in facts):
+    """A body for a stored run, and the function to begin it with. `fresh` says that no node has owned the run."""
+    row, events = loaded.row, loaded.facts
+    if events and events[-1].position > sum(event.position > 0 for event in events):
         raise StoreError("its history has a gap")
     body = Body(row, code.namespace, decode, on_fault)
-    log = [fact for fact in facts if fact.position > 0]
+    history = [event for event in events if event.position > 0]
     recovery = body.recovery = Recovery.load(loaded.recovery) if loaded.recovery else body.recovery
     is_first_owner = fresh or (bool(loaded.recovery) and row.epoch == recovery.epoch + 1)
     body.replaying = not is_first_owner
-    body.patches = patches.Patches(facts, loaded.unreached, patch_count(code), is_first_owner)
-    if len(facts) > len(log) or recovery.draws:
-        body.carryover = Carryover(row, facts, recovery, functools.partial(_is_defined, code))
-        anew = (fact for fact in log if fact.at >= (row.resumed_at or 0))
+    body.patches = patches.Patches(events, loaded.unreached, patch_count(code), is_first_owner)
+    if len(events) > len(history) or recovery.draws:
+        body.carryover = Carryover(row, events, recovery, functools.partial(_is_defined, code))
+        anew = (event for event in history if event.at >= (row.resumed_at or 0))
         body.patches.retracing = not any(map(is_news, anew))
     if not code.is_graph:
         body.check_arguments = code.definitions[0]._check
     if (code.python == "3.11") != (PYTHON == "3.11"):
-        body.foreign_python = (
+        body.python_mismatch = (
             f"it was recorded on Python {code.python}, where asyncio.wait_for behaves otherwise than on {PYTHON}; "
             f"finish it on {code.python}, or fork it"
         )
     given = body.decode(loaded.input)
-    body.matcher = Matcher(row.format, log, body.carryover)
+    body.matcher = Matcher(row.format, history, body.carryover)
     if not code.is_graph:
         body.check_arguments(*given)
     return body, entry_point(code, given)
@@ -58,18 +61,22 @@ def _is_defined(code: Code, name: str) -> bool:
 
 
 def patch_count(code: Code) -> int:
+    """How many calls of `workflow.patched` the code has."""
     return 0 if code.is_graph else code.definitions[0]._base._patch_count
 
 
-def is_news(fact: Event) -> bool:
-    """Whether recording it takes a run off the path of its earlier generation."""
-    return fact.kind not in (EventKind.PATCH, EventKind.STOPPED) and fact.name not in EFFECTS
+def is_news(event: Event) -> bool:
+    """Whether recording this event takes a run off the path of its earlier generation."""
+    return event.kind not in (EventKind.PATCH, EventKind.STOPPED) and event.name not in EFFECTS
 
 
 def dry_run(loaded: Loaded, code: Code) -> str | None:
-    """Why this code does not fit a run's log, if it does not. Must be called by the loop itself, outside any task."""
+    """Replay a run with no effects, and say why this code does not fit its history, if it does not.
+
+    Call it from a plain callback of the loop, outside any task.
+    """
     body, entry = body_for(loaded, code, False, lambda: None)
-    unread = deque(fact for fact in loaded.facts if fact.position > 0)
+    unread = deque(event for event in loaded.facts if event.position > 0)
     with body:
         body.begin(entry)
         while unread and body.outcome is None and not body.fault:

@@ -1,4 +1,4 @@
-"""What a call gives in a body, and how a call waits for the steps that are among its arguments."""
+"""Steps and timers: the futures that a body waits for, and the table that holds those still pending."""
 
 from __future__ import annotations
 
@@ -19,29 +19,31 @@ from actorflow.workflow._replay.loop import BodyLoop, Future, Handle
 if TYPE_CHECKING:
     from actorflow.workflow._replay.carried import Carried
 
-Key = tuple[int, str, int]  # How many facts came before the call, its name, and which such call it was.
+# The `Event.key` of a call: how many events came before it, its name, and which such call it was.
+Key = tuple[int, str, int]
 Issue = Callable[["Step", tuple[Any, ...], dict[str, Any]], None]
 _UNCHANGING = (asyncio.Future, str, int, float, bytes, type(None))
-_RERUN = 1 << 32
+_RERUN = 1 << 32  # A repeat's bits from here up give the generation in which its step was run again.
 
 
 class Step(Future):
     """What a call gives in a body: a future of its recorded outcome. Cancelling it stops the call."""
 
     key: Key | None = None  # None while it waits for other steps that are among its arguments.
-    identity = ""
-    fingerprint = b""
+    name = ""  # Set with `key`.
+    identity = ""  # Tells its function from others of its name.
+    fingerprint = b""  # Of its arguments.
     digest = b""  # With its name and `repeat`, this makes its step key.
-    repeat = 0
+    repeat = 0  # Which of the run's calls with this name and digest it is.
     cursor: Cursor  # Of the task that made the call.
     handling = False  # That task was in an `except` or `finally` block for an error.
-    site = 0
-    has_own_key = False
+    site = 0  # A checksum of the lines that made the call, if that may be in an error handler.
+    has_own_key = False  # The body chose the durable call's `key`.
     details = Details()
-    action: Any = None  # What the execution should do for it.
-    launched = False
-    begun = False  # The log says that an attempt was started.
-    has_ended = False  # Its outcome, or that it was interrupted, has been sent to the log.
+    action: Any = None  # What the engine should do for it.
+    launched = False  # The engine has started it.
+    begun = False  # The history says that an attempt was started.
+    has_ended = False  # Its outcome, or that it was interrupted, has been sent to the history.
     began_at = 0.0
     note: str | None = None
     needs: Sequence[Any] = ()  # Unrecorded calls whose results are among its arguments.
@@ -51,11 +53,12 @@ class Step(Future):
     # In a resumed or forked run:
     is_known = False  # An earlier generation made this call,
     is_kept = False  # and its outcome stands.
-    followed = ""  # These three are as its cursor had them at the call.
-    was_diverged = drew = False
+    followed = ""  # `Cursor.followed` at the call.
+    was_diverged = False  # `Cursor.diverged` at the call.
+    drew = False  # `Cursor.drew` at the call.
     is_new = False  # A person has said that no earlier generation made it.
     is_lost = False  # See `Cursor.lost`.
-    rival: Carried | None = None  # A result with the same arguments that may be another call's.
+    ambiguous_match: Carried | None = None  # A result with the same arguments that may be another call's.
     follows_rerun = False  # The call before it had succeeded, and has been run again.
     own_name = ""  # Its function's, whatever `name=` says.
     is_child = False
@@ -84,7 +87,10 @@ class Step(Future):
         return self.result()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Inside an argument it stays a ref. Pickling is how such steps are found, at no cost to calls without any."""
+        """Pickle as a ref if it has a result, and otherwise list it in the body's `unfinished`.
+
+        That is how steps nested in an argument are found, at no cost to calls that have none.
+        """
         body = self.get_loop()
         if self.done() and not self.cancelled() and not self.exception() and not body.copying:
             return _ref_to, (self.result(),)
@@ -93,6 +99,8 @@ class Step(Future):
 
 
 class Timer(Handle):
+    """A sleep or a timeout in a body. It fires when its event is delivered."""
+
     __slots__ = ("body", "deadline", "fingerprint", "is_kept", "key", "path", "place", "repeat")
     body: StepLoop
     deadline: float
@@ -147,7 +155,7 @@ class StepLoop(BodyLoop):
         if step.key and self.steps.pop(step.key, None):
             self.dropped[step.key] = self.position
             self.stopped.append(step)
-            if (step.launched or self.replaying) and not step.is_kept and step.key[1] not in EFFECTS:
+            if (step.launched or self.replaying) and not step.is_kept and step.name not in EFFECTS:
                 self.interrupted[step.key] = step
 
     def decode(self, payload: Any, load: Callable[[Any], Any] | None = None) -> Any:
@@ -175,36 +183,55 @@ def _same_step(index: int) -> Step:
     return body.unfinished[index]
 
 
-def defer(body: StepLoop, issue: Issue, args: Any, kwargs: dict[str, Any], step: Step | None = None) -> Step:
-    """Call `issue` once the steps among the arguments are done. It finds nested ones by pickling them."""
-    first, step = step is None, step or body.new_step()
-    needs: list[Any] = []
+def defer(
+    body: StepLoop, issue: Issue, args: tuple[Any, ...], kwargs: dict[str, Any], step: Step | None = None
+) -> Step:
+    """Make a step, and call `issue` once the steps among its arguments are done.
+
+    Steps that are nested in an argument are found when `issue` pickles it. `issue` must then do nothing more, and is
+    called again later.
+    """
+    is_first_try = step is None
+    step = step or body.new_step()
+    needs: list[asyncio.Future[Any]] = []
     for item in (*args, *kwargs.values()) if kwargs else args:
         if isinstance(item, asyncio.Future):
             needs.append(item)
     if not needs:
         body.unfinished = []
         issue(step, args, kwargs)
-        needs = body.unfinished
+        needs += body.unfinished
     if needs:
-        if first:  # The caller goes on, so it is as if a task of its own made this call, with a copy of the values.
-            step.cursor, step.handling = step.cursor.spawn(body.position, step.handling), False
-            args, kwargs = [_copy(body, item) for item in args], {k: _copy(body, v) for k, v in kwargs.items()}
+        if is_first_try:  # The caller goes on, so it is as if a new task made this call, with a copy of the values.
+            step.cursor = step.cursor.spawn(body.position, step.handling)
+            step.handling = False
+            args = tuple([_copy(body, item) for item in args])
+            kwargs = {name: _copy(body, item) for name, item in kwargs.items()}
         _issue_after(body, needs, issue, args, kwargs, step)
     return step
 
 
 def _copy(body: StepLoop, item: Any) -> Any:
+    """Copy an argument of a call that must wait, so that the body's later changes do not reach it."""
     if isinstance(item, _UNCHANGING):
         return item
-    body.copying, body.unfinished = True, []
+    body.copying = True
+    body.unfinished = []
     try:
         return body.decode(pack(item, "an argument of a step"), unpack)
     finally:
         body.copying = False
 
 
-def _issue_after(body: StepLoop, needs: list[Any], issue: Issue, args: Any, kwargs: dict[str, Any], step: Step) -> None:
+def _issue_after(
+    body: StepLoop,
+    needs: list[asyncio.Future[Any]],
+    issue: Issue,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
+    step: Step,
+) -> None:
+    """Try a deferred call again when all that it `needs` is done. It fails or is cancelled if one of those is."""
     pending = set(needs)
 
     def one_done(need: asyncio.Future[Any]) -> None:
