@@ -72,7 +72,7 @@ class PendingCallsLimitExceeded(ActorflowError):
 
 
 class CallCycleError(ActorflowError):
-    """Actors wait for one another in a circle, so none of them could ever answer."""
+    """Actors wait for one another in a cycle, so none of them could ever answer."""
 
 
 class ObjectLostError(ActorflowError):

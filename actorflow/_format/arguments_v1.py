@@ -13,7 +13,7 @@ from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator
 from contextlib import suppress
 from types import FunctionType
-from typing import Any
+from typing import Any, NamedTuple
 
 from actorflow._format import fingerprint_v1, gained, layouts
 from actorflow._format.fields import Field, private_fields_of
@@ -23,6 +23,16 @@ from actorflow._format.fingerprint_v1 import Row
 _Guess = tuple[Any, Any]
 _MOST_FORMS = 256
 _PRIVATE = "__pydantic_private__"
+
+
+class _ObjectRow(NamedTuple):
+    """The row that `fingerprint_v1` makes of what pickle would store of an object."""
+
+    label: str
+    make: object
+    arguments: Any
+    state: Any
+    contents: object
 
 
 def fingerprint(value: object) -> bytes:
@@ -38,13 +48,13 @@ def matches(recorded: bytes, take: Callable[[Callable[[object], bytes]], bytes])
             return take(lambda value: fingerprint_v1.fingerprint(value, form.revise)) == recorded
         return False
 
-    if is_recorded(likeliest := _Form((), surveys=True)):
+    if is_recorded(likeliest := _Form((), lists_guesses=True)):
         return True
     return any(map(is_recorded, map(_Form, itertools.islice(_sets_of(list(likeliest.possible)), _MOST_FORMS))))
 
 
 def _sets_of(guesses: list[_Guess]) -> Iterator[Collection[_Guess]]:
-    """The likeliest first: fields are mostly added at the end of one class, and few at a time."""
+    """The combinations of guesses to try, likeliest first: fields are mostly added at the end, and few at a time."""
     groups = defaultdict(list)
     for guess in guesses:
         groups[guess[0]].append(guess)
@@ -55,10 +65,13 @@ def _sets_of(guesses: list[_Guess]) -> Iterator[Collection[_Guess]]:
 
 
 class _Form:
-    """Revises the rows of objects: to what format 1 most likely hashed, but for the given guesses."""
+    """One form in which format 1 may have hashed the arguments: the likeliest, changed by the given guesses.
 
-    def __init__(self, guesses: Collection[_Guess], surveys: bool = False) -> None:
-        self._guesses, self._surveys = guesses, surveys
+    While it revises rows, it collects in `possible` the other guesses that would have made a difference.
+    """
+
+    def __init__(self, guesses: Collection[_Guess], lists_guesses: bool = False) -> None:
+        self._guesses, self._lists_guesses = guesses, lists_guesses
         self.possible: dict[_Guess, None] = {}
 
     def _is_guessed(self, *guess: Any) -> bool:
@@ -66,20 +79,25 @@ class _Form:
         return guess in self._guesses
 
     def revise(self, value: Any, row: Row) -> Row:
-        cls: Any = type(value)
+        """The row to hash for an object."""
         if row[0] != "object":
             return row
+        return tuple(self._revise_object(value, _ObjectRow._make(row)))  # marshal takes no subclass of tuple.
+
+    def _revise_object(self, value: Any, row: _ObjectRow) -> _ObjectRow:
+        cls: Any = type(value)
         if isinstance(value, BaseException):
-            return row if row[3] else (*row[:3], self._empty_state(cls), row[4])
+            return row if row.state else row._replace(state=self._empty_state(cls))
         if cls is getattr(sys.modules.get("numpy"), "ndarray", None):
             # An array with gaps in memory is pickled another way, and has none once it is loaded.
             if self._is_guessed("had gaps", (value.shape, value.dtype.str)):
                 make, arguments, state = value.__reduce__()
-                return "object", make.__qualname__, arguments, state, None
+                return _ObjectRow("object", make.__qualname__, arguments, state, None)
             return row
-        return self._as_record(value, row) if self._surveys or self._guesses or gained.fields(value) else row
+        return self._as_record(value, row) if self._lists_guesses or self._guesses or gained.fields(value) else row
 
-    def _as_record(self, value: Any, row: Row) -> Row:
+    def _as_record(self, value: Any, row: _ObjectRow) -> _ObjectRow:
+        """Leave out of a row the fields that its class may have gained since."""
         cls: Any = type(value)
         if names := self._lacked(cls, value):
             row = _without(names, value, row)
@@ -87,11 +105,11 @@ class _Form:
             # A model has None for them if its class has none, and an empty dict if none of them has a value.
             had_none = _PRIVATE in gained.fields(value) or names >= private.keys()
             empty: object = None if had_none != self._is_guessed("had private attributes", cls) else {}
-            return *row[:3], row[3] | {_PRIVATE: row[3][_PRIVATE] or empty}, row[4]
+            return row._replace(state=row.state | {_PRIVATE: row.state[_PRIVATE] or empty})
         return row
 
     def _empty_state(self, cls: type[BaseException]) -> dict[str, Any] | None:
-        """An error with no attributes has an empty `__dict__` once that has been read. Format 1 read only some."""
+        """The state that format 1 saw of an error with no attributes: `{}` once `__dict__` had been read, else None."""
         has_own_reduce = any(isinstance(hook, FunctionType) for hook in (cls.__reduce__, cls.__reduce_ex__))
         was_read = isinstance(cls.__init__, FunctionType) and not has_own_reduce
         return {} if was_read != self._is_guessed("was read", cls) else None
@@ -104,7 +122,7 @@ class _Form:
         return {
             field.name
             for field in _with_defaults(cls)
-            if (self._surveys or field.name in given or (cls, field.name) in self._guesses)
+            if (self._lists_guesses or field.name in given or (cls, field.name) in self._guesses)
             and _holds_default(value, field)
             and (field.name in given or self._is_guessed(cls, field.name))
         }
@@ -126,9 +144,9 @@ def _holds_default(instance: object, field: Field) -> bool:
         return False
 
 
-def _without(names: set[str], value: Any, row: Row) -> Row:
+def _without(names: set[str], value: Any, row: _ObjectRow) -> _ObjectRow:
     """The row that the value would have if its class lacked these fields."""
-    label, make, arguments, state, contents = row
+    arguments, state = row.arguments, row.state
     if isinstance(value, tuple):
         arguments = arguments[: 1 + _kept_by_position(type(value), names)]
     elif isinstance(state, list):
@@ -143,7 +161,7 @@ def _without(names: set[str], value: Any, row: Row) -> Row:
         }
     else:
         state = _others(names, state)
-    return label, make, arguments, state, contents
+    return row._replace(arguments=arguments, state=state)
 
 
 def _others(names: set[str], attributes: dict[str, Any] | None) -> dict[str, Any] | None:

@@ -83,7 +83,7 @@ def _parsed(text: str, is_credential: bool, depth: int) -> Iterator[str]:
 
 
 def _parts(text: str, is_credential: bool) -> Iterator[tuple[str, bool]]:
-    """What parsing it gives, each with whether it is a credential."""
+    """The parts that a program might parse out of the text, each with whether it is a credential."""
     if text.startswith(("{", "[")):
         with suppress(ValueError, RecursionError):
             yield from list(_leaves(json.loads(text), None, is_credential))
@@ -118,6 +118,7 @@ def _leaves(data: object, name: str | None, within_credential: bool) -> Iterator
 
 
 def _is_credential_field(name: str, value: str, within_credential: bool) -> bool:
+    """Whether a named part of a variable, such as a key of its JSON, holds a credential."""
     words, is_key = _words(name), _is_generated(value) and "://" not in value
     if re.fullmatch(_LABEL_FIELD, words) or re.fullmatch(_HARMLESS_NAME, words):
         return False
@@ -134,7 +135,8 @@ def _decoded(text: str, depth: int) -> Iterator[str]:
         return
     for decode, encoded in ((binascii.unhexlify, joined), (base64.urlsafe_b64decode, joined + "==")):
         with suppress(ValueError):
-            plain = os.fsdecode(raw := decode(encoded))
+            raw = decode(encoded)
+            plain = os.fsdecode(raw)
             if "".join(plain.split()).isprintable():
                 yield from _parsed(plain, is_distinctive(plain), depth)
             elif len(set(raw)) >= 12:
@@ -152,11 +154,12 @@ def _encoded(value: str) -> list[str]:
 
 
 def _is_generated(value: str) -> bool:
+    """Whether it looks random, and not like words that a person typed."""
     return is_distinctive(value) and not all(re.fullmatch(_WORD, run) for run in re.findall(_RUN, value))
 
 
 def _has_bytes(value: str) -> bool:
-    """JSON can spell characters that the system cannot encode."""
+    """Whether it is non-empty and the system can encode it. JSON can spell characters that it cannot."""
     with suppress(UnicodeError):
         return bool(os.fsencode(value))
     return False

@@ -26,7 +26,7 @@ _RUNNERS = tuple(os.path.join(_STANDARD, name) for name in ("asyncio/", "concurr
 # Through the base class, because a frozen dataclass refuses ordinary assignment.
 _assign = BaseException.__setattr__
 
-Frame = tuple[str, int, str]
+Frame = tuple[str, int, str]  # A file, a line and a function. Pickles hold these as plain tuples.
 AnyFrame = TypeVar("AnyFrame", Frame, traceback.FrameSummary)
 
 
@@ -35,11 +35,12 @@ def _is_users(filename: str) -> bool:
 
 
 def users_frames(frames: Iterable[AnyFrame]) -> list[AnyFrame]:
-    """A frame of asyncio, an executor or a thread belongs to whoever called it."""
+    """The frames of the user's code. One of asyncio, an executor or a thread counts as its caller's."""
     kept, is_users = [], False
     for frame in frames:
-        if not frame[0].startswith(_RUNNERS):
-            is_users = _is_users(frame[0])
+        filename = frame[0]
+        if not filename.startswith(_RUNNERS):
+            is_users = _is_users(filename)
         if is_users:
             kept.append(frame)
     return kept
@@ -79,6 +80,7 @@ def describe(error: BaseException) -> str:
 
 
 def describe_in_full(error: BaseException) -> str:
+    """Like `describe`, at any length."""
     report = traceback.TracebackException.from_exception(error)
     pending = [report]
     while pending:
@@ -105,10 +107,13 @@ class _Recipe:
         if own_reduce or not isinstance(kind.__init__, FunctionType):
             return self.error.__reduce_ex__(5)
         # Pickle would call this __init__ with `args`, which are seldom what it takes.
-        error, fields = self.error, {"args": self.error.args, **vars(self.error)}
+        error = self.error
+        fields = {"args": error.args, **vars(error)}
         for base in kind.__mro__:
+            if base in _NO_FIELDS:
+                continue
             built_in = base.__module__ == "builtins"
-            for name, member in vars(base).items() if base not in _NO_FIELDS else ():
+            for name, member in vars(base).items():
                 # A built-in field that is set to None changes the message. `obj` is whatever lacked an attribute.
                 held = isinstance(member, MemberDescriptorType) and hasattr(error, name)
                 if held and not (built_in and (name == "obj" or getattr(error, name) is None)):
@@ -121,6 +126,7 @@ _NO_FIELDS = (BaseException, BaseExceptionGroup)
 
 
 def _without_init(kind: type[BaseException], parts: tuple[Any, ...], fields: dict[str, Any]) -> BaseException:
+    """Rebuild an exception from its fields, without calling its `__init__`. Pickles name this function."""
     error = BaseExceptionGroup.__new__(kind, *parts) if parts else kind.__new__(kind)  # type: ignore[type-var]
     for name, value in fields.items():
         _assign(error, name, value)
@@ -128,9 +134,10 @@ def _without_init(kind: type[BaseException], parts: tuple[Any, ...], fields: dic
 
 
 def reduce(error: BaseException, enclosing: set[int], dump: Callable[[object], bytes]) -> Any:
-    """Each exception of a chain is pickled alone, so one that cannot travel does not take the others with it.
+    """Reduce an exception for pickling. `enclosing` has the ids of those in its chain that are being pickled.
 
-    The credentials in its HTTP requests stay behind, since any value that has crossed a link may later be stored.
+    Each exception of a chain is pickled alone, so one that cannot be pickled does not lose the others. The credentials
+    in its HTTP requests are masked, since any value that has crossed a link may later be stored.
     """
     frames = [
         (frame.f_code.co_filename, line, frame.f_code.co_name) for frame, line in traceback.walk_tb(error.__traceback__)
@@ -144,12 +151,15 @@ def reduce(error: BaseException, enclosing: set[int], dump: Callable[[object], b
         if error.__cause__ is not None or error.__context__ is not None:
             links = dump((error.__cause__, None if error.__suppress_context__ else error.__context__))
         enclosing.discard(id(error))
-        (masks := Masks()).add_requests(error)
-        data, links = data and masks.in_pickle(data), links and masks.in_pickle(links)
+        masks = Masks()
+        masks.add_requests(error)
+        data = data and masks.in_pickle(data)
+        links = links and masks.in_pickle(links)
     return _revive, (data, type(error).__qualname__, _shorten(message_of(error)), frames, links)
 
 
 def _revive(data: bytes | None, name: str, message: str, frames: list[Frame], links: bytes | None) -> BaseException:
+    """Load what `reduce` gave, or else make a `TaskError` of its text. Pickles name this function."""
     error = None
     try:
         error = data and pickle.loads(data)
@@ -170,6 +180,7 @@ def _revive(data: bytes | None, name: str, message: str, frames: list[Frame], li
 
 
 def _traceback_of(frames: list[Frame]) -> TracebackType | None:
+    """A real traceback object that lists these frames."""
     if not frames:
         return None
     from tblib import Traceback
@@ -183,7 +194,7 @@ def _traceback_of(frames: list[Frame]) -> TracebackType | None:
 
 
 def tamed(error: BaseException) -> Exception:
-    """An error that is safe to raise in a caller: `SystemExit` there would end the wrong program."""
+    """The error in a form that is safe to raise in a caller: `SystemExit` there would end the wrong program."""
     if isinstance(error, Exception):
         return error
     message = f"sys.exit({error.code!r}) was called" if isinstance(error, SystemExit) else message_of(error)

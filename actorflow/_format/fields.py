@@ -15,6 +15,8 @@ _EMPTY = (list, dict, set, frozenset, tuple, bytearray, str, bytes, collections.
 
 
 class Field(NamedTuple):
+    """A field's name, and how to make its default if that is the same each time."""
+
     name: str
     make_default: Callable[[], Any] | None = None
 
@@ -44,7 +46,7 @@ def fields_of(cls: type) -> tuple[Field, ...] | None:
 
 
 def private_fields_of(cls: Any) -> list[Field]:
-    """Those of a pydantic model's private attributes that start with a value. Any other class has none."""
+    """The private attributes of a pydantic model that start with a value. Any other class has none."""
     fields = []
     for name, attribute in getattr(cls, "__private_attributes__", {}).items():
         if attribute.default_factory:
@@ -75,6 +77,7 @@ def _read(cls: Any) -> tuple[Field, ...] | None:
 
 
 def _field(name: str, constant: Any, factory: Any, *, copied: bool = False) -> Field:
+    """A field with the `constant` or the `factory` as its default. Either may be `_NONE`."""
     if constant is _NONE:
         factory = getattr(factory, "__origin__", factory)  # As in `default_factory=list[str]`.
         return Field(name, factory if any(factory is kind for kind in _EMPTY) else None)

@@ -4,8 +4,8 @@ It hashes the names of our own classes and reducers. One that is renamed keeps i
 
 Pickle's bytes will not do: they depend on which strings are shared, and on the order of sets.
 
-Each value is taken apart into a row: a label and its parts. A list of many values is spelled a column of their rows at
-a time, which keeps the loops in C. Nothing that decides the spelling may depend on which objects are shared.
+Each value is taken apart into a row: a label and its parts. A list of many values is encoded a column of their rows at
+a time, which keeps the loops in C. Nothing that decides the encoding may depend on which objects are shared.
 """
 
 from __future__ import annotations
@@ -35,20 +35,21 @@ _SORTABLE: tuple[set[type], ...] = ({str}, {int}, set())
 # Version 2 of marshal's format has no back-references, so equal values give equal bytes.
 _FORMAT = 2
 _MANY = 6
-# Columns spell a shared part again for each item that has it, so they unfold an item to this many parts at most.
+# Columns encode a shared part again for each item that has it, so they unfold an item to this many parts at most.
 _REACH = 512
 _WIDEST = 64
 
 
 def fingerprint(value: object, revise: Revise | None = None) -> bytes:
-    """`revise` is given each object that is no built-in container, with its row, and gives the row to hash."""
+    """Hash a value. `revise` is given each object that is no built-in container with its row, and may change that."""
     if type(value) is tuple and _are_plain(value):  # Most arguments are.
         return sha256(marshal.dumps(value, _FORMAT)).digest()[:16]
-    return sha256(b"*" + _Speller(revise).spell(value)).digest()[:16]
+    return sha256(b"*" + _Encoder(revise).encode(value)).digest()[:16]
 
 
-def _brief(spelling: bytes | memoryview) -> bytes:
-    return bytes(spelling) if len(spelling) < 128 else b"#" + sha256(spelling).digest()
+def _brief(encoding: bytes | memoryview) -> bytes:
+    """An encoding itself if it is short, and otherwise its digest."""
+    return bytes(encoding) if len(encoding) < 128 else b"#" + sha256(encoding).digest()
 
 
 def _are_plain(items: Iterable[Any]) -> bool:
@@ -63,13 +64,15 @@ def _joined(label: bytes, parts: list[bytes]) -> bytes:
     return _brief(b"%b%d:%b" % (label, len(parts), b"".join(parts)))
 
 
-class _Speller:
+class _Encoder:
+    """Encodes one value and its parts as canonical bytes."""
+
     def __init__(self, revise: Revise | None) -> None:
         self._revise = revise
         self._done: dict[int, tuple[object, bytes]] = {}  # Holding a value keeps its id from being used again.
         self._path: dict[int, int] = {}
 
-    def spell(self, value: Any) -> bytes:
+    def encode(self, value: Any) -> bytes:
         kind = type(value)
         if kind in _SCALARS or (kind is tuple and _are_plain(value)):
             return _plain(value)
@@ -79,21 +82,22 @@ class _Speller:
             return b"^%d;" % (len(self._path) - self._path[id(value)])
         self._path[id(value)] = len(self._path)
         if kind is list and _are_plain(value):
-            spelling = _plain(value)
+            encoding = _plain(value)
         elif _are_plain(row := self._row(value)):
-            spelling = b"p" + _plain(row)
+            encoding = b"p" + _plain(row)
         elif len(row) > _MANY:
-            spelling = self._column(row, _REACH)
+            encoding = self._column(row, _REACH)
         else:
             parts = []
             for part in row:  # Not a call or a comprehension, so that a value may be as deep as pickle allows.
-                parts.append(self.spell(part))
-            spelling = _joined(b"r", parts)
+                parts.append(self.encode(part))
+            encoding = _joined(b"r", parts)
         del self._path[id(value)]
-        self._done[id(value)] = value, spelling
-        return spelling
+        self._done[id(value)] = value, encoding
+        return encoding
 
     def _column(self, items: Row, reach: int) -> bytes:
+        """Encode many items a column at a time, unfolding each to at most `reach` parts."""
         parts, kinds = list[bytes](), set(map(type, items))
         if kinds & _SCALARS:
             are_plain = bytes(map(_SCALARS.__contains__, map(type, items)))
@@ -111,11 +115,11 @@ class _Speller:
                     parts.append(self._column(column, reach) if is_deep else _plain(column))
                 return _joined(b"c", parts)
         for item in items:
-            parts.append(self.spell(item))
+            parts.append(self.encode(item))
         return _joined(b"e", parts)
 
     def _rows(self, items: Row, kinds: set[type]) -> tuple[bytes, Sequence[Row]]:
-        """The commonest kinds need no call for each item, and have one label for all."""
+        """A label for all the items, and the row of each. The commonest kinds need no call for each item."""
         if kinds == {list} or kinds == {tuple}:
             return _plain(list in kinds), items
         if kinds == {dict} and 1 < len(items[0]) <= _WIDEST and set(map(len, items)) == {len(items[0])}:
@@ -133,17 +137,18 @@ class _Speller:
         if kind is dict:
             if set(map(type, value)) in _SORTABLE:
                 return (marshal.dumps(keys := sorted(value), _FORMAT), *map(value.__getitem__, keys))
-            return ("dict", *sorted([self.spell(key) + self.spell(item) for key, item in value.items()]))
+            return ("dict", *sorted([self.encode(key) + self.encode(item) for key, item in value.items()]))
         if kind is set or kind is frozenset:
-            return ("set", *sorted(value if set(map(type, value)) == {str} else map(self.spell, value)))
-        row = _taker_apart(cast(Any, kind))(value)
+            return ("set", *sorted(value if set(map(type, value)) == {str} else map(self.encode, value)))
+        row = _row_maker(cast(Any, kind))(value)
         return self._revise(value, row) if self._revise else row
 
 
 @functools.lru_cache(maxsize=1024)
-def _taker_apart(kind: Any) -> Callable[[Any], Row]:
+def _row_maker(kind: Any) -> Callable[[Any], Row]:
+    """The function that takes instances of a class apart into rows."""
     if issubclass(kind, type | Definition):
-        return lambda value: _named(value, _former(value, value.__qualname__))
+        return lambda value: _named(value, _first_name(value, value.__qualname__))
     if issubclass(kind, FunctionType):
         return _function
     if issubclass(kind, CodeType):
@@ -155,16 +160,20 @@ def _taker_apart(kind: Any) -> Callable[[Any], Row]:
     if issubclass(kind, pickle.PickleBuffer | memoryview | bytearray):
         return _buffer
     if (own := getattr(kind, "_fingerprint", None)) is not None:
-        return lambda value: ("own", _former(kind, kind.__name__), own(value))
+        return lambda value: ("own", _first_name(kind, kind.__name__), own(value))
     return _reduced
 
 
-def _former(code: Any, name: Any) -> Any:
+def _first_name(code: Any, name: Any) -> Any:
+    """The name to hash: for one of our own classes or functions that was renamed, the one that it first had."""
     return getattr(code, "__dict__", {}).get("_v1_name", name)
 
 
 def _named(value: Any, name: str) -> Row:
-    """A module that could be a script is left out: one file is `__main__` when run and `app` when imported."""
+    """The row of something that is known by its name.
+
+    A module that could be a script is left out: one file is `__main__` when run and `app` when imported.
+    """
     module = getattr(value, "__module__", None) or ""
     package = module.partition(".")[0]
     return ("named", package.lstrip("_") if "." in module or module in _STANDARD else None, name)
@@ -184,6 +193,7 @@ def _buffer(value: Any) -> Row:
 
 
 def _reduced(value: Any) -> Row:
+    """The row of any other object, from what pickle would store of it."""
     kind = type(value)
     reducer = copyreg.dispatch_table.get(kind) or cloudpickle.Pickler.dispatch_table.maps[0].get(kind)
     reduced = reducer(value) if reducer else value.__reduce_ex__(5)
@@ -192,4 +202,4 @@ def _reduced(value: Any) -> Row:
     make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     entries = pairs and (list(pairs) if isinstance(value, OrderedDict) else dict(pairs))
     contents = (items and list(items), entries) if items or pairs else None
-    return "object", _former(make, getattr(make, "__qualname__", make)), arguments, state, contents
+    return "object", _first_name(make, getattr(make, "__qualname__", make)), arguments, state, contents

@@ -14,7 +14,7 @@ Nest = Callable[[bytes], bytes]  # Makes a pickle of format 1 into one that `pic
 
 
 def stable_name(module: str, qualname: str) -> str | None:
-    """For what format 1 named so. Each area of the stable names was then a package."""
+    """The stable name of what format 1 named by this module. Each area of the stable names was then a package."""
     package, _, rest = module.partition(".")
     if package != "actorflow":
         return None
@@ -24,13 +24,14 @@ def stable_name(module: str, qualname: str) -> str | None:
 
 
 def load(data: bytes, buffers: Sequence[bytes], nest: Nest) -> Any:
+    """Load a pickle of format 1: in C if it is plain data, and otherwise in Python."""
     with suppress(_NotPlain):
         return _PlainReader(io.BytesIO(data), buffers=buffers).load()
     return _Reader(data, buffers, nest).load()
 
 
 class _NotPlain(Exception):
-    pass
+    """The pickle names a class or function."""
 
 
 class _PlainReader(pickle.Unpickler):
@@ -41,7 +42,7 @@ class _PlainReader(pickle.Unpickler):
 
 
 class _Reader(pickle._Unpickler):
-    """The unpickler that is written in Python, since only that one lets us see how each object is built."""
+    """Reads any pickle of format 1. It extends the unpickler in Python, which alone shows how each object is built."""
 
     stack: list[Any]
 
@@ -67,7 +68,7 @@ class _Reader(pickle._Unpickler):
             self._found.add(id(made))
 
     def _call_ours(self, name: str, function: Any, args: tuple[Any, ...]) -> Any:
-        """Some arguments are pickles themselves, or name a module."""
+        """Call one of our functions that the pickle names, converting arguments that are pickles or name a module."""
         nest = self._nest
         match name, args:
             case "format.thaw", _:

@@ -64,6 +64,7 @@ def _has_own(cls: type, *methods: str) -> bool:
 
 
 def _is_model(cls: type) -> bool:
+    """Whether it is a pydantic model."""
     return hasattr(cls, "__pydantic_fields_set__") and hasattr(cls, "__private_attributes__")
 
 
@@ -102,6 +103,7 @@ def reducer_for(cls: type) -> Reducer | None:
 
 
 def _state_reader(cls: Any, names: Sequence[str]) -> Callable[[Any], State]:
+    """The function that reads an instance's attributes into a dict."""
     if _is_model(cls):
         return cls.__getstate__  # type: ignore[no-any-return]
     slots = [name for name in _slots_of(cls) if name in names or cls.__getstate__ is object.__getstate__]
@@ -125,12 +127,13 @@ def _state_reader(cls: Any, names: Sequence[str]) -> Callable[[Any], State]:
 
 
 def _not_in_init(cls: Any) -> list[str]:
+    """The fields that the generated `__init__` does not take."""
     fields = dataclasses.fields(cls) if dataclasses.is_dataclass(cls) else getattr(cls, "__attrs_attrs__", ())
     return [field.name for field in fields if not field.init]
 
 
 def _reduce_member(value: Any) -> Any:
-    """The value is stored too if it is plain, only to be shown where the class is not at hand."""
+    """Reduce an enum member to its name. A plain value is stored too, only to be shown where the class is missing."""
     cls = type(value)
     shown = value._value_ if type(value._value_) in (str, int, float, bool) else None
     is_named = cls.__members__.get(value._name_) is value
@@ -143,6 +146,7 @@ def _reduce_member(value: Any) -> Any:
 
 
 def member(cls: Any, name: str, shown: object = None) -> Any:
+    """Load an enum member by its name. Pickles name this function."""
     try:
         return cls.__members__[name]
     except (AttributeError, KeyError):
@@ -151,6 +155,7 @@ def member(cls: Any, name: str, shown: object = None) -> Any:
 
 
 def flags(cls: Any, names: Iterable[str], shown: object, unnamed: int) -> Any:
+    """Load a combination of flags by its members' names. Pickles name this function."""
     return cls(functools.reduce(operator.or_, (member(cls, name)._value_ for name in names), unnamed))
 
 
@@ -165,6 +170,7 @@ def _added(cls: type, fields: Sequence[Field], stored: Collection[str]) -> list[
 
 
 def _with_defaults(cls: type, state: State, added: Iterable[Field]) -> State:
+    """A copy of the state, with the defaults of the fields that were added since it was stored."""
     state = dict(state)
     for field in added:
         if field.name not in state:
@@ -233,6 +239,7 @@ def _filler(cls: Any, stored: tuple[str, ...], private: tuple[str, ...] | None) 
 
 
 def _setter(cls: Any) -> Fill:
+    """The function that writes a state into a new instance, bypassing `__setattr__`."""
     if _is_model(cls):
         return cls.__setstate__  # type: ignore[no-any-return]
     if not (slots := frozenset(_slots_of(cls))):
@@ -256,6 +263,7 @@ def _setter(cls: Any) -> Fill:
 
 
 def _model_state(cls: Any, state: State, added: Sequence[Field]) -> State:
+    """A pydantic model's stored state, fitted to the class as it now is."""
     extra = dict(state.get("__pydantic_extra__") or {})
     declared = {field.name: extra.pop(field.name) for field in added if field.name in extra}
     values = _with_defaults(cls, state["__dict__"] | declared, added)

@@ -63,6 +63,7 @@ _script_path = functools.lru_cache(maxsize=16)(script_path)  # It is asked for w
 
 
 def origin_of(module: str) -> str:
+    """The first part of an `Address`: the module's name or, for `__main__`, the script's path."""
     if module != "__main__":
         return module
     path = getattr(sys.modules.get("__main__"), "__file__", None)
@@ -89,5 +90,6 @@ def find_here(address: Address) -> Any:
 
 
 def require_python(version: str, what: str) -> None:
+    """Raise unless this is the version of Python that saved some bytecode."""
     if version != PYTHON:
         raise SerializationError(f"{what} was saved by Python {version} and cannot be used by Python {PYTHON}")

@@ -48,7 +48,7 @@ class Masks:
         self._alone: set[str] = set()  # So short that only a string that holds nothing else is taken for one.
 
     def add(self, value: str, before: str = "", after: str = "") -> None:
-        """A credential, and what stands around it where it was found."""
+        """Add a credential, with the text that stood around it where it was found."""
         if not value.strip("*"):
             return
         if before or after:
@@ -60,11 +60,13 @@ class Masks:
                 self._alone.add(form)
 
     def add_environment(self) -> None:
+        """Add the credentials of this process's environment."""
         for _, value in secrets.in_environment():
             if is_distinctive(value):  # A message may have it as `repr` or JSON spell it.
                 self._anywhere |= dict.fromkeys((value, repr(value)[1:-1], json.dumps(value)[1:-1]), MASK)
 
     def add_urls(self, text: str) -> None:
+        """Add the passwords and secret parameters of the URLs in a text."""
         for info in re.findall(_USER_INFO, text):
             user, _, password = info.partition(":")
             if password:
@@ -76,7 +78,7 @@ class Masks:
                 self.add(value, f"{name}=")
 
     def add_requests(self, error: BaseException) -> None:
-        """Those in the HTTP requests that an error or its causes hold."""
+        """Add the credentials of the HTTP requests that an error or its causes hold."""
         for part in _http_parts(error):
             for read in (self._read_url, self._read_headers, self._read_body):
                 with suppress(Exception):  # It is not that kind of part.
@@ -104,7 +106,10 @@ class Masks:
 
     def _add_header(self, value: str) -> None:
         scheme, space, token = value.partition(" ")
-        self.add(*((token, scheme + space) if token else (value,)))
+        if token:
+            self.add(token, scheme + space)
+        else:
+            self.add(value)
         if scheme.lower() == "basic":
             with suppress(ValueError):
                 user, _, password = _text(base64.b64decode(token)).partition(":")
@@ -113,7 +118,8 @@ class Masks:
     def _read_body(self, part: Any) -> None:
         body = vars(part).get("body") or vars(part).get("_content")
         if hasattr(part, "method") and isinstance(body, str | bytes):
-            self.add_urls("?" + (body := _text(body)))
+            body = _text(body)
+            self.add_urls("?" + body)
             for field in re.finditer(_JSON_FIELD, body):
                 if is_credential_name(field[1]) and field[1] not in ("key", "keys"):
                     self.add(field[2], body[field.start() : field.start(2)], '"')
@@ -153,7 +159,8 @@ class Masks:
         if _text(data) in self._alone:
             return MASK.encode()
         for value, masked in self._longest_first():  # Bytes keep their length, which their own format may record.
-            data = data.replace(raw := _bytes(value), _bytes(masked).ljust(len(raw), b"*")[: len(raw)])
+            raw = _bytes(value)
+            data = data.replace(raw, _bytes(masked).ljust(len(raw), b"*")[: len(raw)])
         return data
 
 
@@ -182,7 +189,8 @@ def _http_parts(error: BaseException) -> Iterator[Any]:
     seen: dict[int, object] = {}
     while pending:
         value, depth = pending.popleft()
-        is_error = issubclass(kind := type(value), BaseException)
+        kind = type(value)
+        is_error = issubclass(kind, BaseException)
         if issubclass(kind, _LEAVES) or id(value) in seen or (len(seen) > _MOST_OBJECTS and not is_error):
             continue
         seen[id(value)] = value
@@ -197,6 +205,7 @@ def _http_parts(error: BaseException) -> Iterator[Any]:
 
 
 def _contents(value: Any) -> Any:
+    """The items of a container, or the attributes of an object."""
     if type(value) is dict:
         return list(itertools.islice(value.values(), _WIDEST))
     if issubclass(type(value), tuple | list):
@@ -207,7 +216,7 @@ def _contents(value: Any) -> Any:
 
 
 def masks_for(error: BaseException, text: str) -> Masks:
-    """For the credentials of an error's requests, of the URLs in its text, and of the environment."""
+    """The masks for the credentials of an error's requests, of the URLs in its text, and of the environment."""
     masks = Masks()
     masks.add_requests(error)
     masks.add_urls(text)
@@ -216,7 +225,7 @@ def masks_for(error: BaseException, text: str) -> Masks:
 
 
 def without_credentials(text: str, error: BaseException) -> str:
-    """Text about an error, with credentials masked. In text even one that is an ordinary word can be, at no risk."""
+    """Mask the credentials in text about an error, even those that are ordinary words, which is safe in text."""
     text = masks_for(error, text).in_text(text)
     for _, value in secrets.in_environment():
         text = re.sub(secrets.pattern_of(value), MASK, text) if value in text else text

@@ -23,7 +23,7 @@ class Layout(NamedTuple):
 
 
 def layout_around(folder: Path) -> Layout | None:
-    """None unless the folder is in a release beside others."""
+    """Where a folder lies among releases. None unless it is in a release beside others."""
     for link in current_links(str(folder / _LINK)):
         releases = Path(os.path.realpath(link)).parent
         if releases.name == _RELEASES and releases in folder.parents:

@@ -24,6 +24,8 @@ class MissingSecretError(SerializationError):
 
 
 class Secret(NamedTuple):
+    """A variable's name, and one form of a credential in its value."""
+
     name: str
     value: str
 
@@ -57,10 +59,12 @@ def in_environment() -> list[Secret]:
     """The credentials among this process's variables, longest first."""
     global _last
     seen, found = _last
-    if seen != (raw := getattr(os.environ, "_data", os.environ)):  # Decoding them all takes longer than a step.
+    raw = getattr(os.environ, "_data", os.environ)  # Decoding them all takes longer than a step.
+    if seen != raw:
         seen = dict(raw)
         found = [Secret(name, form) for name, value in sorted(os.environ.items()) for form in forms_in(name, value)]
-        _last = seen, (found := sorted(found, key=lambda secret: -len(secret.value)))
+        found.sort(key=lambda secret: -len(secret.value))
+        _last = seen, found
     return found
 
 
@@ -85,8 +89,11 @@ def withhold(data: bytes, within: Sequence[range] | None = None) -> Withheld | N
     blanked, found = data, dict[str, list[int]]()
     for value in dict.fromkeys(secret.value for secret in secrets):
         starts = [match.start() for match in re.finditer(os.fsencode(pattern_of(value)), blanked)]
-        if starts := [start for start in starts if within is None or any(start in span for span in within)]:
-            blanked, found[value] = _put(blanked, starts, b"*" * len(os.fsencode(value))), starts
+        if within is not None:
+            starts = [start for start in starts if any(start in span for span in within)]
+        if starts:
+            blanked = _put(blanked, starts, b"*" * len(os.fsencode(value)))
+            found[value] = starts
     if not found:
         return None
     salt, blanks = _salt(blanked), []
@@ -102,7 +109,8 @@ def restore(withheld: Withheld) -> bytes:
     for blank in withheld.blanks:
         values = [secret.value for secret in (*in_environment(), *_lent) if secret.name in blank.names]
         values = [value for value in values if len(os.fsencode(value)) == blank.length]  # A digest is expensive.
-        if (value := next((value for value in values if _digest(value, salt) == blank.digest), None)) is None:
+        value = next((value for value in values if _digest(value, salt) == blank.digest), None)
+        if value is None:
             state = "has another value" if os.environ.keys() & blank.names else "is not set"
             raise MissingSecretError(
                 f"the saved code held the value of the environment variable {' or '.join(blank.names)}, which is never "
@@ -113,6 +121,7 @@ def restore(withheld: Withheld) -> bytes:
 
 
 def _put(data: bytes, offsets: Iterable[int], part: bytes) -> bytes:
+    """A copy of the data with `part` written at each offset."""
     edited = bytearray(data)
     for offset in offsets:
         edited[offset : offset + len(part)] = part
@@ -120,7 +129,7 @@ def _put(data: bytes, offsets: Iterable[int], part: bytes) -> bytes:
 
 
 def _salt(blanked: bytes) -> bytes:
-    """Not random, so that the same code is stored once."""
+    """The salt for the digests of a pickle's credentials. It is not random, so that the same code is stored once."""
     return hashlib.blake2b(blanked, digest_size=16).digest()
 
 

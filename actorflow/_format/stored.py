@@ -48,6 +48,8 @@ class Call:
 
 
 class _Own:
+    """Pickles as the class or function with a stable name."""
+
     def __init__(self, name: str) -> None:
         self._name = name
 
@@ -59,12 +61,12 @@ class _Own:
 
 
 def enclose(data: bytes) -> bytes:
-    """A pickle in an envelope, just as it is."""
+    """Put a pickle in an envelope just as it is, with no search for credentials."""
     return _HEADER + data
 
 
 def wrap(data: bytes, is_code: bool = False) -> bytes:
-    """A pickle as a stored value. The environment's credentials are withheld from the code that it is or holds."""
+    """Make a stored value of a pickle. The environment's credentials are withheld from the code that it is or holds."""
     if (is_code or _BYTECODE in data or _VARIABLES in data) and secrets.any_in(data):
         copies = _copies_in(data)
         # A copy is loaded only by a reader that lacks the definition, so others need not have its credentials.
@@ -95,16 +97,21 @@ def mark_copy(data: bytes) -> bytes:
 
 
 def is_copy(data: bytes) -> bool:
+    """Whether these bytes came from `mark_copy`."""
     return data.endswith(_COPY)
 
 
 def _copies_in(data: bytes) -> list[range]:
+    """The spans of a pickle that `mark_copy` marked."""
     ends = [match.start() - _COPY_LENGTH for match in re.finditer(_COPY, data)]
     return [range(end - int.from_bytes(data[end : end + _COPY_LENGTH]), end) for end in ends]
 
 
 def refill(data: bytes, blanks: Sequence[tuple[Any, ...]], is_needed: bool) -> Any:
-    """Load a pickle whose credentials were withheld. Unless they are needed, they lie only in copies."""
+    """Load a pickle whose credentials were withheld, with their values from this process's environment.
+
+    Unless `is_needed`, they lie only in copies of code, so a missing one is an error only if such a copy is loaded.
+    """
     try:
         whole = secrets.restore(secrets.Withheld(data, tuple(map(secrets.Blank._make, blanks))))
     except secrets.MissingSecretError as error:

@@ -8,7 +8,6 @@ from __future__ import annotations
 
 import builtins
 import copyreg
-import dis
 import enum
 import functools
 import importlib
@@ -21,12 +20,14 @@ import weakref
 from collections.abc import Sequence
 from contextlib import suppress
 from contextvars import ContextVar
-from types import CodeType, FunctionType, NoneType
-from typing import Any, NamedTuple, get_args
+from types import CodeType, FunctionType
+from typing import Any, NamedTuple
 
 import cloudpickle
 
 from actorflow._format import class_copies, errors, layouts, names, stored
+from actorflow._format.by_name import generic_parts, goes_by_name, has_copies, is_importable
+from actorflow._format.introspection import globals_used, parts_of
 from actorflow._format.naming import PYTHON, Address, Definition, find, find_here, origin_of, require_python
 from actorflow._format.secrets import MissingSecretError
 
@@ -70,26 +71,22 @@ class Snapshot:
         pickler = Pickler(self)
         self._watched: dict[tuple[int, str], tuple[dict[str, Any], str, object]] = {}
         pickler.dump(code)
-        self.data, self.shared = stored.mark_copy(b"".join(pickler.chunks)), pickler.shared
+        self.data = stored.mark_copy(b"".join(pickler.chunks))
+        self.shared = pickler.shared
 
     def watch(self, function: FunctionType) -> None:
+        """Remember the present values of the globals that a function uses."""
         scope = function.__globals__
-        for name in _globals_used(function.__code__):
+        for name in globals_used(function.__code__):
             if name in scope or not hasattr(builtins, name):
                 self._watched[id(scope), name] = (scope, name, scope.get(name, _MISSING))
 
     def is_stale(self) -> bool:
+        """Whether any of those globals has been rebound."""
         for scope, name, value in self._watched.values():  # noqa: SIM110 - runs for every call; any() is slower
             if scope.get(name, _MISSING) is not value:
                 return True
         return False
-
-
-@functools.lru_cache(maxsize=4096)
-def _globals_used(code: CodeType) -> tuple[str, ...]:
-    names = [op.argval for op in dis.get_instructions(code) if op.opname in ("LOAD_GLOBAL", "LOAD_NAME")]
-    inner = [name for constant in code.co_consts if isinstance(constant, CodeType) for name in _globals_used(constant)]
-    return tuple(dict.fromkeys(names + inner))
 
 
 _class_snapshots: weakref.WeakKeyDictionary[type, Snapshot] = weakref.WeakKeyDictionary()
@@ -99,6 +96,7 @@ _own_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 def _snapshot_of(code: type | Definition) -> Snapshot:
+    """The cached copy of a class or definition, taken again if it is stale."""
     snapshot = _class_snapshots.get(code) if isinstance(code, type) else code._snapshot
     if snapshot is None or snapshot.is_stale():
         snapshot = Snapshot(code)
@@ -110,14 +108,11 @@ def _snapshot_of(code: type | Definition) -> Snapshot:
 
 
 def _class_address(cls: type) -> Address | None:
+    """Where a class of a script was defined, or None if it cannot be found there by its name."""
     if cls in _copied_classes:
         return _copied_classes[cls]
     _own_classes.add(cls)
     return (origin_of("__main__"), cls.__qualname__) if find("__main__", cls.__qualname__) is cls else None
-
-
-def _is_importable(module: str) -> bool:
-    return module != "__main__" and module.partition(".")[0] not in cloudpickle.list_registry_pickle_by_value()
 
 
 class _Chunks(list[bytes]):
@@ -125,8 +120,14 @@ class _Chunks(list[bytes]):
 
 
 class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
+    """cloudpickle, with actorflow's rules for refs, errors, users' classes and the code of scripts.
+
+    With a `snapshot`, it is making a by-value copy of code. With `inline`, large buffers stay inside the pickle.
+    """
+
     def __init__(self, snapshot: Snapshot | None = None, *, inline: bool = False) -> None:
-        self.snapshot, self.chunks = snapshot, _Chunks()
+        self.snapshot = snapshot
+        self.chunks = _Chunks()
         self.buffers: list[pickle.PickleBuffer] = []
         self.shared: list[Any] = []
         self.open_errors: set[int] = set()
@@ -146,7 +147,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return NotImplemented
         if reduce is not _OURS:
             # A class that is being copied cannot have changed, and is not yet whole when its instances are loaded.
-            if kind in self.dispatch_table or (self.snapshot and not _goes_by_name(kind)):
+            if kind in self.dispatch_table or (self.snapshot and not goes_by_name(kind)):
                 return NotImplemented
             return reduce(value)
         if isinstance(value, Shared):
@@ -158,10 +159,10 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
             return _load_bytecode, (PYTHON, _bytecode(value))
         if isinstance(value, Definition):
             return self.reduce_definition(value)
-        if isinstance(value, type) and (parts := _generic_parts(value)) and not (self.snapshot and _has_copies(parts)):
+        if isinstance(value, type) and (parts := generic_parts(value)) and not (self.snapshot and has_copies(parts)):
             return operator.getitem, parts
         named = find(value.__module__ or "", value.__qualname__)
-        if _is_importable(value.__module__ or ""):
+        if is_importable(value.__module__ or ""):
             if named is value:
                 return _by_stable_name(value) or NotImplemented
             if isinstance(named, Definition) and named.__wrapped__ is value:
@@ -174,14 +175,16 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return reduced
 
     def dump_error(self, recipe: object) -> bytes:
+        """Pickle one part of an exception's chain by itself, sharing this pickler's list of refs."""
         inner = Pickler(self.snapshot, inline=True)
         inner.shared, inner.open_errors = self.shared, self.open_errors
         inner.dump(recipe)
         return b"".join(inner.chunks)
 
     def reduce_definition(self, value: Definition) -> Any:
+        """Reduce a decorated function or class: to its name if that can be imported, and otherwise to a copy."""
         named = find(value.__module__, value.__qualname__) is value
-        if named and _is_importable(value.__module__):
+        if named and is_importable(value.__module__):
             return _by_stable_name(value) or (_import, (value.__module__, value.__qualname__))
         address = value._address if named or value._copied else None
         if self.snapshot:
@@ -189,6 +192,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return self.reduce_to_copy(value, address)
 
     def reduce_class(self, cls: type) -> Any:
+        """Reduce a class that the reader may not be able to import."""
         if not self.snapshot and cls in _class_snapshots:
             return self.reduce_to_copy(cls, _class_address(cls))
         reduced = super().reducer_override(cls)
@@ -202,6 +206,7 @@ class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
         return make, arguments, (fill, state, cls.__qualname__, _class_address(cls)), None, None, _fill_class
 
     def reduce_to_copy(self, code: Any, address: Address | None) -> Any:
+        """Reduce code to its address, with a snapshot for a reader that has nothing there."""
         snapshot = _snapshot_of(code)
         self.shared += snapshot.shared
         return _load_copy, (address, PYTHON, snapshot.data)
@@ -212,7 +217,7 @@ _OURS: Any = object()
 
 @functools.lru_cache(maxsize=1024)
 def _reducer_for(kind: type) -> layouts.Reducer | None:
-    """`_OURS` for the kinds that the pickler itself takes apart."""
+    """How to pickle a type's instances: `_OURS` if `Pickler` has a rule of its own, None if pickle's will do."""
     if str(kind.__module__).startswith("multidict.") and kind.__name__.endswith("Proxy"):  # An aiohttp error's headers.
         return lambda proxy: (kind, (proxy.copy(),))
     is_ours = issubclass(kind, (Shared, BaseException, CodeType, Definition, type, FunctionType))
@@ -220,33 +225,13 @@ def _reducer_for(kind: type) -> layouts.Reducer | None:
 
 
 def _by_stable_name(code: Any) -> Any:
+    """The reduction of one of actorflow's own classes or functions to its stable name, if it has one."""
     name = code.__module__.startswith("actorflow.") and names.name_of(code.__module__, code.__qualname__)
     return name and (stored.own, (name,))
 
 
-def _generic_parts(cls: type) -> tuple[type, tuple[Any, ...]] | None:
-    """Of a pydantic model such as `Page[Item]`, which is made on first use and so cannot be imported."""
-    generic = vars(cls).get("__pydantic_generic_metadata__")
-    return (generic["origin"], generic["args"]) if generic and generic["origin"] else None
-
-
-def _has_copies(types: Sequence[Any]) -> bool:
-    """Whether a class that is copied by value is among these types, or within them."""
-    return any(
-        not _goes_by_name(item)
-        if isinstance(item, type)
-        else _has_copies(item if isinstance(item, tuple | list) else get_args(item))
-        for item in types
-    )
-
-
-def _goes_by_name(cls: type) -> bool:
-    if parts := _generic_parts(cls):
-        return not _has_copies(parts)
-    return cls is NoneType or (_is_importable(cls.__module__) and find(cls.__module__, cls.__qualname__) is cls)
-
-
 def _set_aside(buffers: list[pickle.PickleBuffer], buffer: pickle.PickleBuffer) -> bool:
+    """Collect a large buffer, so that it is not copied into the pickle. True for one that is to stay in it."""
     if buffer.raw().nbytes < LARGE:
         return True
     buffers.append(buffer)
@@ -262,7 +247,7 @@ def _import(module: str, qualname: str) -> Any:
 
 
 def _bytecode(code: CodeType) -> bytes:
-    """Version 2 gives equal bytes for equal code, but cannot hold the constant slices of Python 3.14."""
+    """Marshal code, in version 2 if possible: that gives equal bytes for equal code, but lacks 3.14's slices."""
     try:
         return marshal.dumps(code, 2)
     except ValueError:
@@ -280,14 +265,16 @@ def _collect(address: Address | None, code: object) -> None:
 
 
 def _fill_definition(value: Definition, state: tuple[dict[str, Any], Address | None]) -> None:
+    """Give a copied definition its attributes. Pickles name this function."""
     attributes, address = state
     vars(value).update(attributes, _copied=address is not None)
     _collect(address, value)
 
 
 def _fill_class(cls: type, state: tuple[Any, Any, str, Address | None]) -> None:
+    """Give a copied class its attributes. Pickles name this function."""
     fill, attributes, qualname, address = state
-    # cloudpickle finds the live class again when a copy comes home. Filling it would replace its methods.
+    # cloudpickle finds the live class again when a copy comes back. Filling it would replace its methods.
     if cls not in _own_classes:
         fill(cls, attributes)
         class_copies.restore_sentinels(cls)
@@ -297,9 +284,11 @@ def _fill_class(cls: type, state: tuple[Any, Any, str, Address | None]) -> None:
 
 
 def _load_copy(address: Address | None, python: str, data: bytes) -> Any:
+    """This process's own definition at an address, or else the copy in `data`. Pickles name this function."""
     if address:
         namespace = preferred.get()
-        if found := (namespace and namespace.get(address)) or find_here(address) or _find_moved(address):
+        found = (namespace and namespace.get(address)) or find_here(address) or _find_moved(address)
+        if found:
             return found
         require_python(python, f"{address[1]} from {address[0]}")
     if why := stored.missing_secret.get():
@@ -308,9 +297,10 @@ def _load_copy(address: Address | None, python: str, data: bytes) -> Any:
 
 
 def _find_moved(address: Address) -> Any:
-    """The same definition in a script of the same file name, which has taken the place of that one.
+    """Find the same definition in a script of the same file name, which has taken the place of that one.
 
-    The preferred code has, as when a run was moved to it. This process's script has only if that one is gone.
+    The preferred code may be such a script, as when a run was moved to it. This process's own script counts only if the
+    original is gone.
     """
     origin, qualname = address
     if os.sep not in origin:
@@ -340,6 +330,7 @@ _idle: list[Pickler] = []
 
 
 def dumps(value: object) -> bytes | Pickled:
+    """Pickle a value: as plain bytes, unless it is large or holds refs."""
     try:
         pickler = _idle.pop()
         if pickler.registered != len(copyreg.dispatch_table):
@@ -364,32 +355,16 @@ def explain(error: Exception, parts: Sequence[tuple[str, object]]) -> str:
     if isinstance(error, RecursionError):
         return f"it is nested too deeply for Python's recursion limit of {sys.getrecursionlimit()}"
     path, seen = "", set[int]()
-    while culprit := next((part for part in parts if id(part[1]) not in seen and not _can_pickle(part[1])), None):
-        path += culprit[0]
-        seen.add(id(culprit[1]))
-        parts = _parts_of(culprit[1])
+    while culprit := next(((name, part) for name, part in parts if id(part) not in seen and _fails(part)), None):
+        label, value = culprit
+        path += label
+        seen.add(id(value))
+        parts = parts_of(value)
     return f"{path} is at fault: {error}" if path else str(error)
 
 
-def _can_pickle(value: object) -> bool:
+def _fails(value: object) -> bool:
     with suppress(Exception):
         Pickler(inline=True).dump(value)
-        return True
-    return False
-
-
-def _parts_of(value: Any) -> list[tuple[str, object]]:
-    if isinstance(value, Definition):
-        return [("", value.__wrapped__)]
-    if isinstance(value, dict):
-        return [(f"[{key!r}]", item) for key, item in value.items()]
-    if isinstance(value, list | tuple | set | frozenset):
-        return [(f"[{index}]", item) for index, item in enumerate(value)]
-    if isinstance(value, FunctionType):
-        scope = {name: value.__globals__.get(name) for name in _globals_used(value.__code__)}
-        with suppress(ValueError):  # An empty cell.
-            cells = [cell.cell_contents for cell in value.__closure__ or ()]
-            scope.update(zip(value.__code__.co_freevars, cells, strict=True))
-        return [(f"'s variable {name}", item) for name, item in scope.items()]
-    names = [*getattr(value, "__dict__", ()), *getattr(value, "__slots__", ())]
-    return [(f".{name}", getattr(value, name, None)) for name in names if not name.startswith("__")]
+        return False
+    return True

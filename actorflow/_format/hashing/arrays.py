@@ -21,6 +21,7 @@ _WIDE = 32
 
 
 def reader_of(cls: Any) -> Callable[[Any], object] | None:
+    """The function that gives the content of this class's instances, if it is one of those libraries' own."""
     for library, name, read in _READERS:
         base = getattr(sys.modules.get(library), name, None)
         # A subclass from elsewhere that pickles itself in its own way has more to it.
@@ -50,6 +51,7 @@ def _array(value: Any) -> object:
 
 
 def _significant_bytes(flat: Any) -> Any:
+    """The bytes of a flat array, with one form of NaN and without the padding of long doubles."""
     import numpy as np
 
     if flat.dtype.kind in "fc":
@@ -75,7 +77,7 @@ def _masked(value: Any) -> object:
 
 
 def _values(holder: Any) -> object:
-    """Those of a series or an index."""
+    """The content of the values of a series or an index."""
     import numpy as np
 
     return _array(holder.to_numpy()) if isinstance(holder.dtype, np.dtype) else _extension_array(holder.array)
@@ -97,7 +99,7 @@ def _extension_array(array: Any) -> object:
 
 
 def _texts(array: Any) -> object:
-    """The dtype vouches for the type of each item, which spares a pass over them."""
+    """The content of an array of strings. Its dtype vouches for each item's type, which spares a pass over them."""
     import numpy as np
 
     with suppress(TypeError):  # A missing value has no length.
@@ -135,7 +137,7 @@ def _frame(frame: Any) -> object:
 
 
 def _columns(frame: Any) -> object:
-    """Taking out a column costs microseconds, so those of a wide frame's plain dtypes are taken together."""
+    """The content of a frame's columns. Taking one out costs microseconds, so a wide frame's go together by dtype."""
     import numpy as np
 
     if frame.shape[1] < _WIDE:

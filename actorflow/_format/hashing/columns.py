@@ -44,12 +44,15 @@ class _Hasher(Protocol):
 
 
 def digest_of_many(items: Column, hasher: _Hasher) -> bytes:
+    """Hash a long sequence a column at a time."""
     columns = _Columns(hasher, _CELLS_PER_ITEM * len(items))
     columns.add(items, 0)
     return columns.hash.digest()
 
 
 class _Columns:
+    """Feeds columns to one hash, until a budget of cells is spent and the rest go singly."""
+
     def __init__(self, hasher: _Hasher, cells: int) -> None:
         self.hash, self._hasher, self._cells_left = blake3(), hasher, cells
 
@@ -57,6 +60,7 @@ class _Columns:
         self.hash.update(marshal.dumps(plain, VERSION))
 
     def add(self, items: Column, depth: int) -> None:
+        """Hash one column, in the fastest way that its items' types allow."""
         self._cells_left -= len(items)
         types = set(map(type, items))
         if types <= NUMBERS:
@@ -72,10 +76,11 @@ class _Columns:
                 self.add(group, depth)
 
     def _keys_of(self, types: set[type]) -> dict[type, Hashable]:
-        """Not the classes themselves, since a process may hold two copies of one."""
+        """By type, the key to group its items under. That is not a user's class itself, which may have two copies."""
         return {cls: cls if cls in BUILT_IN else self._hasher.kind(cls).origin for cls in types}
 
     def _grouped(self, items: Column, keys: Iterable[Hashable]) -> Iterable[Column]:
+        """Split items by their keys, and hash which group each is in."""
         numbers: dict[Hashable, int] = defaultdict(lambda: len(numbers))
         places = list(map(numbers.__getitem__, keys))
         groups: list[list[Any]] = [[] for _ in numbers]
@@ -144,6 +149,7 @@ class _Columns:
             self.add(columns[name], depth)
 
     def _all_are(self, mark: bytes, items: Column) -> bool:
+        """Whether every item is the default with this mark."""
         first, token = items[0], self._hasher.token
         if default_mark(token(first)) != mark:
             return False

@@ -24,6 +24,7 @@ class Vertex(NamedTuple):
 
 
 def graph_digest(graph: list[Vertex], root: int) -> bytes:
+    """Hash the graph of the vertices in a list, starting from the one at index `root`."""
     while True:  # At most twice: the numbers are canonical once no two nodes have had to be merged.
         numbers = _partition(graph)
         distinct = dict(zip(numbers, graph, strict=True))

@@ -54,6 +54,8 @@ def tokens_of(
 
 
 class _Hasher:
+    """Makes the tokens of one call's arguments, and collects their classes and functions in `met`."""
+
     __slots__ = ("_ambiguous", "_defaults_of", "_has_cycles", "_held", "_kinds", "_rename", "_tokens", "met")
 
     def __init__(
@@ -78,7 +80,7 @@ class _Hasher:
             return self._tokens[id(value)] or self._graph_token(value)
 
     def token(self, value: Any) -> Token:
-        """Raises `_CycleError` if the value leads to a cycle."""
+        """The token of a value. Raises `_CycleError` if the value leads to a cycle."""
         cls = type(value)
         if cls in NUMBERS or (cls is str and len(value) < LONG_TEXT):
             return value  # type: ignore[no-any-return]
@@ -103,13 +105,15 @@ class _Hasher:
             else:
                 tokens = []
                 for part in parts:
-                    is_own = (cls := type(part)) in NUMBERS or (cls is str and len(part) < LONG_TEXT)
+                    cls = type(part)
+                    is_own = cls in NUMBERS or (cls is str and len(part) < LONG_TEXT)
                     tokens.append(part if is_own else self.token(part))
                 token = _joined(label, names, tokens, defaults)
         self._tokens[id(value)] = token
         return token
 
     def _layout(self, value: Any) -> _Layout:
+        """Take a container or an object apart."""
         cls = type(value)
         if cls is dict:
             if set(map(type, value)) not in SORTABLE:
@@ -126,11 +130,14 @@ class _Hasher:
         if cls is Origin:
             return ("name", self._label(value)), None, (), None
         kind = self._kinds.get(cls) or self.kind(cls)
-        if type(content := kind.read(value)) is dict and set(map(type, content)) in SORTABLE:
-            return kind.label, (names := sorted(content)), list(map(content.__getitem__, names)), kind.defaults
+        content = kind.read(value)
+        if type(content) is dict and set(map(type, content)) in SORTABLE:
+            names = sorted(content)
+            return kind.label, names, list(map(content.__getitem__, names)), kind.defaults
         return kind.label, None, content if type(content) is tuple else (content,), None
 
     def kind(self, cls: type) -> Kind:
+        """How to hash a class's instances in this value."""
         if (kind := self._kinds.get(cls)) is None:
             kind, is_cheap = _kind_of(cls)
             self.met.add(kind.origin)
@@ -146,11 +153,12 @@ class _Hasher:
         return kind
 
     def _label(self, origin: Origin) -> Label:
-        """Where two things in one value have the same label, it takes more to say which is where."""
+        """The label of a class or function, or its whole origin if another in this value has the same label."""
         self.met.add(origin)
         return tuple(origin) if origin.label in self._ambiguous else origin.label
 
     def _graph_token(self, root: object) -> bytes:
+        """The token of a value that leads to a cycle, from the graph of the parts that do."""
         self._has_cycles = True
         nodes, numbers, graph = [root], {id(root): 0}, []
         for node in nodes:
@@ -160,7 +168,8 @@ class _Hasher:
                 try:
                     tokens.append(self.token(part))
                 except _CycleError:
-                    if (number := numbers.setdefault(id(part), len(nodes))) == len(nodes):
+                    number = numbers.setdefault(id(part), len(nodes))
+                    if number == len(nodes):
                         nodes.append(part)
                     tokens.append(_UNFINISHED)
                     edges.append((0 if names is _UNORDERED else len(edges), number))
@@ -178,7 +187,8 @@ class _Hasher:
                 raise RecursionError("it is nested without end")
             self._tokens[id(value)] = _UNFINISHED
             self._held.append(value)
-            stack.append((value, iter(self._layout(value)[2])))
+            _, _, parts, _ = self._layout(value)
+            stack.append((value, iter(parts)))
 
         enter(root)
         while stack:
@@ -195,6 +205,7 @@ class _Hasher:
 
 
 def _joined(label: Label, names: Any, tokens: list[Token], defaults: Defaults | None) -> bytes:
+    """The token of a container, from its parts' tokens. Fields that hold their defaults are left out."""
     if names is _UNORDERED:
         tokens = list(sorted([dumps(token, VERSION) for token in tokens]))  # noqa: C413 - widens the type
     elif defaults:
@@ -208,6 +219,7 @@ def _joined(label: Label, names: Any, tokens: list[Token], defaults: Defaults | 
 
 
 def _remembering(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """Wrap a reader so that it reads each object once."""
     known: dict[int, tuple[object, object]] = {}
 
     def remembered(value: object) -> object:
@@ -220,15 +232,17 @@ def _remembering(read: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 @functools.lru_cache(maxsize=1024)
 def _kind_of(cls: type) -> tuple[Kind, bool]:
-    """And whether its instances are cheap to read."""
+    """How to hash a class's instances, and whether they are cheap to read."""
     reader = reader_of(cls)
-    every = (*named, *private_fields_of(cls)) if (named := fields_of(cls)) is not None else ()
+    named = fields_of(cls)
+    every = () if named is None else (*named, *private_fields_of(cls))
     fields = tuple(sorted((field.name, _mark_of(field)) for field in every))
     origin = origins.of_instances(cls)._replace(fields=fields)
     return Kind(origin, origin.label, reader.read, {name: mark for name, mark in fields if mark}), reader.is_cheap
 
 
 def _mark_of(field: Field) -> bytes:
+    """The `default_mark` of a field's default, or nothing if it has no constant one."""
     try:
         return default_mark(tokens_of([field.default()])[0][0]) if field.has_default else b""
     except RecursionError:

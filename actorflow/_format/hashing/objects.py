@@ -85,7 +85,7 @@ _WITH_SUBCLASSES: dict[type, Reader] = {
 
 
 def reader_of(cls: Any) -> Reader:
-    """Known types first, then whatever the class says of how it is pickled, and otherwise its attributes."""
+    """Choose how to read a class's instances: as a known type, as pickle would, or else by their attributes."""
     if reader := _EXACTLY.get(cls) or next((r for base, r in _WITH_SUBCLASSES.items() if issubclass(cls, base)), None):
         return reader
     if origins.is_ours(own := getattr(cls, "_fingerprint", None)):
@@ -164,7 +164,7 @@ def _named_tuple(caches: frozenset[str], value: Any) -> Attributes:
 
 
 def _mapped(caches: frozenset[str], value: Any) -> Attributes:
-    """An object of SQLAlchemy's ORM. Merely reading an unset attribute may fill it with None or an empty collection."""
+    """The content of an object of SQLAlchemy's ORM, without what merely reading an unset attribute fills in."""
     state, fields = value._sa_instance_state, [field.name for field in fields_of(type(value)) or ()]
     # A mapped dataclass leaves its defaults to the class. Reading them is harmless until there is a row to load.
     held = {name: getattr(value, name) for name in fields if state.key is None} | _without(caches, vars(value))
@@ -180,6 +180,7 @@ def _mapped(caches: frozenset[str], value: Any) -> Attributes:
 
 
 def _model_reader(cls: Any, caches: frozenset[str]) -> Reader:
+    """The reader for a pydantic model."""
     parameters = origins.type_parameters(cls)[1]
     is_special = (
         caches != _BOOKKEEPING or parameters or hasattr(cls, "_sa_class_manager") or _overrides(cls, "__getstate__")
@@ -201,7 +202,10 @@ def _model_reader(cls: Any, caches: frozenset[str]) -> Reader:
 
 
 def _error(slots: list[str], caches: frozenset[str], error: BaseException) -> Attributes:
-    """Not its traceback and causes. One that cannot be pickled travels as its message, and is known by that."""
+    """The content of an exception, without its traceback and causes.
+
+    One that cannot be pickled is sent as its message, and so is known by that.
+    """
     attributes = _attributes(slots, caches, error) | {"<arguments>": error.__reduce__()[1]}
     try:
         cloudpickle.dumps(attributes)
@@ -213,7 +217,7 @@ def _error(slots: list[str], caches: frozenset[str], error: BaseException) -> At
 
 
 def _reduced(caches: frozenset[str], value: Any) -> object:
-    """What pickle would store of it."""
+    """The content of any other object: what pickle would store of it."""
     cls = type(value)
     reducer = copyreg.dispatch_table.get(cls) or cloudpickle.Pickler.dispatch_table.maps[0].get(cls)
     reduced: Any = reducer(value) if reducer else value.__reduce_ex__(5)

@@ -62,6 +62,7 @@ def of_instances(cls: type) -> Origin:
 
 
 def ambiguous_labels(origins: Collection[Origin]) -> set[str]:
+    """The labels that several of these origins share."""
     counts = Counter(origin.label for origin in origins)
     return {label for label, count in counts.items() if count > 1}
 
@@ -97,7 +98,7 @@ def function_content(function: FunctionType) -> object:
 
 
 def _has_borrowed_name(function: FunctionType) -> bool:
-    """As `retrying(3)(fetch)` has through `functools.wraps`, while its module's `fetch` is another function."""
+    """Whether it has another function's name through `functools.wraps`, as `retrying(3)(fetch)` has."""
     holder = find(function.__module__, function.__qualname__)
     own_name = function.__code__.co_qualname
     return "<" in own_name and isinstance(holder, FunctionType) and holder.__code__.co_qualname != own_name
@@ -109,13 +110,14 @@ def code_content(code: CodeType) -> object:
 
 @functools.lru_cache(maxsize=1024)
 def _with_code(origin: Origin, code: CodeType) -> Origin:
-    """The label gets the words of the code, which every Python compiles alike. The bytecode says the rest."""
+    """Add code to an origin: to its label the code's words, which every Python compiles alike, and its bytecode."""
     words = blake3(utf8(repr(sorted(set(_words(code)))))).hexdigest(8)
     bytecode = bytes([sys.version_info.minor]) + blake3(utf8(_exactly(code))).digest(8)
     return origin._replace(label=f"{origin.label} {words}", bytecode=bytecode)
 
 
 def _words(constant: object) -> Iterator[str]:
+    """The names, constants and operators in some code."""
     if isinstance(constant, CodeType):
         yield from (name for name in constant.co_names if not name.startswith("__"))
         for instruction in dis.get_instructions(constant):
@@ -135,6 +137,7 @@ def _words(constant: object) -> Iterator[str]:
 
 
 def _exactly(constant: object) -> str:
+    """A text that differs for any two pieces of code that behave differently."""
     if isinstance(constant, CodeType):
         names = constant.co_names, constant.co_varnames, constant.co_freevars
         return repr((constant.co_code, constant.co_exceptiontable, names, list(map(_exactly, constant.co_consts))))
