@@ -4,7 +4,7 @@ BIN := $(VENV)/bin
 # Tests and benchmarks start many interpreters, and each would compile the package anew.
 unexport PYTHONDONTWRITEBYTECODE
 
-.PHONY: install demo test test-pythons lint format soak bench clean
+.PHONY: install demo test test-pythons lint format sql soak bench clean
 
 install: $(VENV)/installed
 
@@ -47,6 +47,11 @@ lint: install
 format: install
 	$(BIN)/ruff check --fix .
 	$(BIN)/ruff format .
+
+# Compiles actorflow/_store/statements and schema.py into actorflow/_store/compiled.
+sql: install
+	$(BIN)/python -m actorflow._store.statements._compiler
+	$(BIN)/ruff format --quiet actorflow/_store/compiled
 
 soak: install
 	$(BIN)/python -m pytest --timeout 3600 --capture no tests/soak

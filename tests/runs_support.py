@@ -8,7 +8,7 @@ from support import until
 
 from actorflow._store import location
 from actorflow._store.driver.database import open_database
-from actorflow._store.driver.sql import Tx
+from actorflow._store.driver.sql import SCHEMA, Tx
 from actorflow._store.queries import lookups, nodes
 
 # For scripts: a step notes that it ran, and waits for the test to let it go on.
@@ -36,17 +36,18 @@ def read(operation, *arguments, url=None):
     if not (database := open_database(location.locate(url), create=False)):
         return None
     with closing(database.connect()) as connection:
-        tx = Tx(database, connection.cursor(), None, database.clock(connection) if database.leases else 0)
-        return operation(tx, *arguments)
+        return operation(Tx(database, connection.cursor(), None, database.clock(connection)), *arguments)
 
 
 def sql(statement, *values, url=None):
-    """Tables are written as {runs}, and values as ?."""
+    """Run SQL on the store, and give its rows. Tables are written as {runs}, and values as ?."""
 
     def run(tx):
-        text, prefix = statement, "actorflow." * tx.database.leases
-        for number in range(len(values) * tx.database.leases):
-            text = text.replace("?", f"${number + 1}", 1)
+        text = statement
+        if tx.dialect == "postgresql":
+            for number in range(len(values)):
+                text = text.replace("?", f"${number + 1}", 1)
+        prefix = f"{SCHEMA}." if tx.dialect == "postgresql" else ""
         cursor = tx.raw(text.replace("{", f"{prefix}af_").replace("}", ""), values)
         return cursor.fetchall() if cursor.description else None
 
@@ -64,7 +65,8 @@ def reaches(workflow_id, status, timeout=60, url=None):
 
 
 def live(*roles, url=None):
-    return [node for node in (read(nodes.list_nodes, url=url) or [[]])[0] if node.role in roles]
+    found = read(nodes.list_nodes, url=url)
+    return [node for node in found.live if node.role in roles] if found else []
 
 
 def kill_managers():

@@ -110,6 +110,21 @@ class Event(NamedTuple):
         return self.kind in EventKind.ENDS_A_STEP and self.name not in EFFECTS
 
 
+class FencingToken(NamedTuple):
+    """What an owner shows with each write to a run's history. The write is refused if the epoch has moved on."""
+
+    run: int
+    epoch: int
+    generation: int
+
+
+class RunEpoch(NamedTuple):
+    """A run's key, and its epoch when it was read or claimed."""
+
+    key: int
+    epoch: int
+
+
 class Message(NamedTuple):
     """A message or a request to cancel, in a run's inbox."""
 

@@ -1,17 +1,30 @@
-"""The tables. `migrations/` makes them, and a test checks that the two agree.
+"""The tables. A new store is made from these, an old one is brought to them by `migrations/`, and a test compares both.
 
 Times are seconds since 1970 on the store's clock. Names begin with `af_` because a SQLite file may be shared with an
-application; on PostgreSQL they are also in a schema of their own.
+application; on PostgreSQL they are also in a schema of their own. Run `make sql` after a change; this module is not
+imported at run time.
 """
 
 from __future__ import annotations
 
 from typing import Any
 
-from sqlalchemy import BigInteger, Column, Double, ForeignKey, Index, Integer, LargeBinary, MetaData, Table, Text
+from sqlalchemy import (
+    BigInteger,
+    Column,
+    Double,
+    ForeignKey,
+    Index,
+    Integer,
+    LargeBinary,
+    MetaData,
+    PrimaryKeyConstraint,
+    String,
+    Table,
+    Text,
+)
 
 metadata = MetaData()
-_indexes: list[tuple[str, tuple[Any, ...], dict[str, Any]]] = []
 Key = BigInteger().with_variant(Integer, "sqlite")  # SQLite's row id, which must be declared INTEGER.
 
 
@@ -30,22 +43,26 @@ def _key(name: str, kind: Any, counted: bool = False) -> Column[Any]:
 
 
 def _index(name: str, *columns: Any, where: Any = None, unique: bool = False) -> None:
-    _indexes.append((f"af_{name}", columns, {"unique": unique, "sqlite_where": where, "postgresql_where": where}))
+    Index(f"af_{name}", *columns, unique=unique, sqlite_where=where, postgresql_where=where)
 
 
-def with_indexes() -> MetaData:
-    """No statement needs them, and making them imports the dialects of both databases."""
-    while _indexes:
-        name, columns, options = _indexes.pop()
-        Index(name, *columns, **options)
-    return metadata
-
+# Alembic's own table, as Alembic makes it. It has the number of the last migration.
+version = Table(
+    "af_version",
+    MetaData(),
+    Column("version_num", String(32), nullable=False),
+    PrimaryKeyConstraint("version_num", name="af_version_pkc"),
+    implicit_returning=False,
+)
 
 settings = _table("settings", _key("name", Text), value=Text)
 
 nodes = _table(
     "nodes", _key("id", Text), role=Text, host=Text, pid=BigInteger, started_at=Double, lease=Double, details=Text
 )
+
+# One row, whose version rises whenever a node joins, describes itself anew or is released.
+membership = _table("membership", _key("id", BigInteger), version=BigInteger)
 
 names = _table("names", _key("namespace", Text), _key("name", Text), node=Text)
 
@@ -66,10 +83,10 @@ runs = _table(
     generation=BigInteger,
     seed=BigInteger,
     wake_at=[Double],  # When somebody should look at it: claim it or, if it has an owner, read its inbox.
-    mail=BigInteger,  # Rises with everything that it should hear of.
+    mail=BigInteger,  # The count of its updates: messages, admissions, and the ends of runs that it waits for.
     crashes=BigInteger,
     tried=[Text],  # The nodes that could not replay it. Null if trying elsewhere is no use.
-    tied=BigInteger,  # 1 if its end concerns a queue or another run.
+    has_dependents=BigInteger,  # 1 if its end concerns a queue or another run.
     parent=[BigInteger],
     queue=[Text],
     queue_key=[Text],
@@ -82,7 +99,7 @@ runs = _table(
     waiting_for=[Text],
     running=[Text],
     metadata=[Text],
-    blame=[Text],  # A `details.Summary`, once it has ended.
+    summary=[Text],  # A `details.Summary`, once it has ended.
     input=[LargeBinary],  # These two are null if they lie in `payloads`.
     result=[LargeBinary],
     error=[Text],
@@ -95,7 +112,7 @@ runs = _table(
     mismatch=[Text],  # A `details.Mismatch`, if one has blocked it.
 )
 _index("runs_id", runs.c.id, unique=True)
-_index("runs_status", runs.c.status, runs.c.key, runs.c.epoch, unique=True)  # With the epoch for `journal._fenced`.
+_index("runs_status", runs.c.status, runs.c.key, runs.c.epoch, unique=True)  # With the epoch for `journal._if_owned`.
 _index("runs_name", runs.c.name, runs.c.key)
 _index("runs_owner", runs.c.owner, where=runs.c.owner.is_not(None))
 _index("runs_due", runs.c.route, runs.c.wake_at, where=runs.c.wake_at.is_not(None))
@@ -146,7 +163,7 @@ items = _table(
     "items",
     _key("run", BigInteger),
     _key("stream", Text),
-    _key("place", BigInteger),
+    _key("position", BigInteger),
     rowid=True,
     step_key=[Text],
     attempt=BigInteger,
@@ -226,6 +243,3 @@ actor_calls = _table(
 _index("actor_calls_key", actor_calls.c.kind, actor_calls.c.key, actor_calls.c.call_key, unique=True)
 _index("actor_calls_due", actor_calls.c.kind, actor_calls.c.due_at, where=actor_calls.c.due_at.is_not(None))
 _index("actor_calls_answered", actor_calls.c.answered_at, where=actor_calls.c.answered_at.is_not(None))
-
-# Every table that holds part of a run.
-OF_A_RUN = (log, payloads, inbox, watchers, published, items, commits, output, tickets)

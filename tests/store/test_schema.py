@@ -1,6 +1,5 @@
-"""The migration makes the tables that the code uses, and the queries find their rows by index."""
+"""A new store, a migrated one and the schema all agree, and the queries find their rows by index."""
 
-import inspect
 import re
 from contextlib import closing
 
@@ -8,71 +7,83 @@ import pytest
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from runs_support import sql
-from sqlalchemy import text
+from sqlalchemy import MetaData, text
 
 from actorflow._store import location, schema
-from actorflow._store.driver.database import FORMAT, open_database
-from actorflow._store.driver.sql import Statement, Tx
-from actorflow._store.queries import inbox, journal, lookups, nodes, runs
+from actorflow._store.compiled import inbox, journal, lookups, nodes, runs
+from actorflow._store.driver.database import FORMAT, migrations_folder, open_database, run_migrations
+from actorflow._store.driver.sql import Tx
+from actorflow._store.statements import _compiler
 
 
 def definitions(connection):
-    """Every column, constraint and index, in the database's own words."""
+    """Every column, constraint and index, in the database's own words, with each table's columns in their order."""
     if connection.dialect.name == "sqlite":
-        rows = connection.execute(text("SELECT sql FROM sqlite_master WHERE tbl_name != 'af_version' AND sql NOT NULL"))
-        return sorted(sorted(re.split(r",?\s*\n\s*|, ", row.sql)) for row in rows)
+        rows = connection.execute(text("SELECT name, sql FROM sqlite_master WHERE sql NOT NULL")).all()
+        # A migration adds a column after the constraints, and the text keeps the whitespace that it was given.
+        parts = {row.name: sorted(re.findall(r"[^,()]*\w[^,()]*", re.sub(r"\s", "", row.sql))) for row in rows}
+        query = """
+            SELECT m.name, c.cid, c.name, c.type, c."notnull", c.pk FROM sqlite_master m, pragma_table_info(m.name) c
+            UNION ALL SELECT m.name, i.seqno, i.name, '', '', '' FROM sqlite_master m, pragma_index_info(m.name) i
+        """
+        return parts, sorted(map(str, connection.execute(text(query))))
     query = """
-        SELECT indexdef FROM pg_indexes WHERE schemaname = 'actorflow' AND tablename != 'af_version'
-        UNION SELECT concat_ws(' ', table_name, column_name, data_type, is_nullable, column_default)
-        FROM information_schema.columns WHERE table_schema = 'actorflow' AND table_name != 'af_version'
+        SELECT indexdef FROM pg_indexes WHERE schemaname = 'actorflow'
+        UNION SELECT concat_ws(' ', table_name, rank() OVER (PARTITION BY table_name ORDER BY ordinal_position),
+            column_name, data_type, character_maximum_length, is_nullable, column_default)
+        FROM information_schema.columns WHERE table_schema = 'actorflow'
+        UNION SELECT conname || ' ' || pg_get_constraintdef(oid) FROM pg_constraint
+        WHERE connamespace = 'actorflow'::regnamespace AND contype != 'n'
     """
     return sorted(connection.scalars(text(query)))
 
 
-def test_the_migrations_give_exactly_the_schema(storage):
+def contents(connection, tables):
+    """Every row, with only the length of the two settings that are random."""
+    rows = {name: set(map(tuple, connection.execute(table.select()))) for name, table in tables.tables.items()}
+    random = ("secret", "store_id")
+    rows["af_settings"] = {name: len(value) if name in random else value for name, value in rows["af_settings"]}
+    return rows
+
+
+def test_a_new_store_is_exactly_what_the_migrations_give(storage):
     database = open_database(location.locate(storage), create=True)
-    assert sql("SELECT value FROM {settings} WHERE name = 'format'") == [(str(FORMAT),)]
     with database.migrating() as connection:
-        connection.dialect.default_schema_name = "actorflow" if database.leases else "main"
+        (tables := MetaData()).reflect(connection)
+        new = definitions(connection), contents(connection, tables)
+        tables.drop_all(connection)
+        run_migrations(database, connection, "head")
+        assert (definitions(connection), contents(connection, tables)) == new
+        connection.dialect.default_schema_name = database.schema or "main"
         context = MigrationContext.configure(connection, opts={"version_table": "af_version"})
-        assert compare_metadata(context, schema.with_indexes()) == []
-        migrated = definitions(connection)  # Alembic's comparison leaves out the conditions of indexes.
-        schema.metadata.drop_all(connection)
-        schema.metadata.create_all(connection)
-        assert definitions(connection) == migrated != []
+        assert compare_metadata(context, schema.metadata) == []
+    assert sql("SELECT value FROM {settings} WHERE name = 'format'") == [(str(FORMAT),)]
 
 
-def searches():
-    plain = dict.fromkeys(inspect.signature(lookups._page).parameters, False)
-    for index, wanted in [
-        ("af_runs_status", ["by_status"]),
-        ("af_runs_status", ["by_status", "unserved"]),
-        ("af_runs_status", ["by_status", "by_wait", "by_name"]),
-        ("af_runs_status", ["by_status", "by_name"]),
-        ("af_runs_name", ["by_status", "by_name", "common"]),
-        ("af_runs_name", ["by_name"]),
-        ("PRIMARY KEY|af_runs_pkey", []),
-    ]:
-        yield index, lookups._page(**plain | dict.fromkeys(wanted, True))
+def test_the_format_is_the_number_of_the_newest_migration():
+    assert max(int(path.name[:4]) for path in migrations_folder().glob("versions/[0-9]*.py")) == FORMAT
 
 
-# Small by nature: a row for each live node.
-SMALL = "af_nodes|af_names"
-SAMPLES = {"Int": 7, "Float": 7.0, "Str": "rare", "Bytes": b"7", "Ints": [7], "Strs": ["rare"]}
+# Small by nature: a row for each live node, or only one.
+SMALL = "af_nodes|af_names|af_membership"
+SAMPLES = {"int": 7, "float": 7.0, "str": "rare", "bytes": b"7", "list[int]": [7], "list[str]": ["rare"]}
 HISTORY = """
     WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 5000)
-    INSERT INTO {runs} (key, id, name, status, home, code, fingerprint, epoch, generation, seed, mail, deaths,
-        tied, priority, created_at)
+    INSERT INTO {runs} (key, id, name, status, route, code, fingerprint, epoch, generation, seed, mail, crashes,
+        has_dependents, priority, created_at)
     SELECT n, 'run' || n, 'common', 'SUCCESSFUL', 'app:common', ?, ?, 1, 0, n, 0, 0, 0, 0, n FROM numbers
 """
 
 
-def plan_of(tx, statement, **given):
-    kinds = inspect.signature(statement._build).parameters.items()
-    values = tuple(given.get(name, SAMPLES[kind.annotation]) for name, kind in kinds if name != "insert")
-    query, arrange = statement.compiled(tx.dialect, tx.style)
-    explain = "EXPLAIN" if tx.database.leases else "EXPLAIN QUERY PLAN"
-    return "\n".join(row[-1] for row in tx.raw(f"{explain} {query}", arrange(values)).fetchall())
+def plans_of(tx, module, **given):
+    """The plan of each statement in a compiled module, by name. Values that are not `given` are samples."""
+    plans = {}
+    for definition in _compiler.definitions(_compiler.areas()[module.__name__.rpartition(".")[2]]):
+        query, arrange = getattr(module, definition.name.upper()).compiled(tx.dialect, tx.style)
+        values = [given.get(value.name, SAMPLES[value.type]) for value in definition.values]
+        explain = "EXPLAIN QUERY PLAN" if tx.dialect == "sqlite" else "EXPLAIN"
+        plans[definition.name] = "\n".join(row[-1] for row in tx.raw(f"{explain} {query}", arrange(values)).fetchall())
+    return plans
 
 
 @pytest.fixture
@@ -85,16 +96,27 @@ def tx(storage):
         yield Tx(database, connection.cursor(), None, 0)
 
 
-def test_the_work_of_a_node_and_searches_never_scan_a_table(tx):
-    modules = (runs, journal, inbox, nodes, lookups)
-    found = [(name, item) for module in modules for name, item in vars(module).items() if isinstance(item, Statement)]
-    assert len(found) > 40
-    plans = {name: plan_of(tx, statement) for name, statement in found}
+def test_the_work_of_a_node_never_scans_a_table(tx):
     scan = re.compile(rf"(SCAN|Seq Scan on) (?!{SMALL})af_")
-    assert {name: plan for name, plan in plans.items() if scan.search(plan)} == {}
-    for name in ("_due", "_claim", "_claim_suspect", "_take_pokes"):
+    for module in (runs, journal, inbox, nodes, lookups):
+        plans = plans_of(tx, module)
+        assert len(plans) > 10
+        assert {name: plan for name, plan in plans.items() if scan.search(plan)} == {}
+    plans = plans_of(tx, runs)
+    for name in ("due", "claim", "claim_quarantined", "take_wakeups"):
         assert "af_runs_due" in plans[name], plans[name]
-    for index, statement in searches():
-        plan = plan_of(tx, statement, before=2**62, floor=0)
-        assert re.search(index, plan), plan
-        assert "TEMP B-TREE" not in plan
+
+
+@pytest.mark.parametrize("filters", [{}, {"page_only_unserved": 1}, {"page_waiting_for": "timer"}])
+def test_a_search_reads_an_index_in_order(tx, filters):
+    plain = {"page_only_unserved": 0, "page_metadata_part": None, "page_waiting_for": None}
+    plans = plans_of(tx, lookups, page_before=2**62, page_floor=0, **plain | filters)
+    for name, index in {
+        "page_of_all": "PRIMARY KEY|af_runs_pkey",
+        "page_by_status": "af_runs_status",
+        "page_by_name": "af_runs_name",
+        "page_by_status_then_name": "af_runs_status",
+        "page_by_name_then_status": "af_runs_name",
+    }.items():
+        assert re.search(index, plans[name]), plans[name]
+        assert "TEMP B-TREE" not in plans[name]

@@ -40,8 +40,8 @@ async def two_steps():
 def test_eight_processes_open_one_new_store_together(storage, project):
     source = """
         import os, sys, time
-        import alembic.command
-        from actorflow._store import location, postgres, sqlite
+        from actorflow._store import location
+        from actorflow._store.driver import postgres, sqlite
         from actorflow._store.driver.database import open_database
 
         reading, writing = os.pipe()

@@ -5,13 +5,10 @@ import json
 import lzma
 from pathlib import Path
 
-from alembic import command
-from alembic.config import Config
 from sqlalchemy import MetaData
 
 from actorflow._store import location
 from actorflow._store.driver import database
-from actorflow._store.driver.sql import SCHEMA
 
 HERE = Path(__file__).parent
 
@@ -25,9 +22,7 @@ def _fill(url, tables):
     old = database.database_at(location.locate(url))
     old.prepare()
     with old.migrating() as connection:
-        config = Config(attributes={"connection": connection, "schema": SCHEMA if old.leases else None})
-        config.set_main_option("script_location", str(database._MIGRATIONS))
-        command.upgrade(config, "0001")
+        database.run_migrations(old, connection, "0001")
         (metadata := MetaData()).reflect(connection)
         for table in metadata.sorted_tables:
             if rows := tables.get(table.name):

@@ -1,94 +1,122 @@
-"""One of the store's threads: its connection, and how it gets a batch of jobs committed."""
+"""One of the store's threads: its connection, and how it gets a batch of requests committed."""
 
 from __future__ import annotations
 
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
-from actorflow._store.driver.sql import Batched, Tx
+from actorflow._store.driver.base import Connection, Database
+from actorflow._store.driver.sql import Batched, Cursor, Tx
 from actorflow.exceptions import StoreError
 
-if TYPE_CHECKING:
-    from actorflow._store.driver.store import Store
-
-
 _TURNS_AT_THE_LOCK = 72  # About a second in all.
-Operation = Batched | Callable[..., Any]
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.02, 0.5  # Between attempts during an outage.
+Operation = Batched[Any, Any] | Callable[..., object]
+
+
+class SessionOwner(Protocol):
+    """What a session needs of its `Store`."""
+
+    database: Database
+    closing: threading.Event
+    node: str | None
+    trouble: str | None
+
+    def now(self) -> float: ...
+
+    def note_trouble(self, trouble: str | None) -> None: ...
 
 
 class Request:
+    """One call of an operation. `done` gets its result."""
+
     __slots__ = ("arguments", "awaited", "done", "operation", "result", "withdrawn")
 
     def __init__(self, operation: Operation, arguments: Any, done: Callable[[Any], object] | None) -> None:
         self.operation, self.arguments, self.done = operation, arguments, done
         self.result: Any = None
-        self.awaited = self.withdrawn = False
+        self.awaited = False  # Somebody must be told if the store closes first.
+        self.withdrawn = False  # Its caller has given up.
 
 
-def _perform(tx: Tx, jobs: list[Request]) -> None:
-    groups: dict[Batched, list[Request]] = {}
-    plain: list[Request] = []
-    for job in jobs:
-        (groups.setdefault(job.operation, []) if isinstance(job.operation, Batched) else plain).append(job)
+def _perform(tx: Tx, requests: list[Request]) -> None:
+    """Run the requests by rank, each batched operation once, and commit."""
+    groups: dict[Batched[Any, Any], list[Request]] = {}
+    plain: list[tuple[Callable[..., object], Request]] = []
+    for request in requests:
+        if isinstance(request.operation, Batched):
+            groups.setdefault(request.operation, []).append(request)
+        else:
+            plain.append((request.operation, request))
     tx.solitary = len(groups) + len(plain) == 1
     for operation in sorted(groups, key=lambda operation: operation.rank) if len(groups) > 1 else groups:
         if operation.rank > 0:
             _perform_plain(tx, plain)
         group = groups[operation]
-        for job, result in zip(group, operation.function(tx, [job.arguments for job in group]), strict=True):
-            job.result = result
+        for request, result in zip(
+            group, operation.function(tx, [request.arguments for request in group]), strict=True
+        ):
+            request.result = result
     _perform_plain(tx, plain)
     tx.commit()
 
 
-def _perform_plain(tx: Tx, jobs: list[Request]) -> None:
-    for job in jobs:
-        job.result = job.operation(tx, *job.arguments)  # type: ignore[operator]
-    jobs.clear()
+def _perform_plain(tx: Tx, requests: list[tuple[Callable[..., object], Request]]) -> None:
+    for operation, request in requests:
+        request.result = operation(tx, *request.arguments)
+    requests.clear()
 
 
 class Session:
     """One thread's connection."""
 
-    def __init__(self, store: Store, writes: bool) -> None:
+    def __init__(self, store: SessionOwner, writes: bool) -> None:
         self.store, self.database, self.writes = store, store.database, writes
-        self._connection: Any = None
-        self._cursor: Any = None
+        self._connection: Connection = None
+        self._cursor: Cursor = None
         self._present_until = 0.0
 
-    def transact(self, jobs: list[Request]) -> list[tuple[Tx | None, list[Request]]]:
-        store, pause, turns = self.store, 0.02, 0
+    def transact(self, requests: list[Request]) -> list[tuple[Tx | None, list[Request]]]:
+        """Commit the requests, however long an outage lasts. Gives each transaction that it took, with its requests.
+
+        A request that fails by its own fault gets a `StoreError` as its result, and None for a transaction.
+        """
+        store = self.store
+        pause = _FIRST_PAUSE
+        turns = 0
         while True:
             try:
-                tx = self._attempt([job for job in jobs if not job.withdrawn])
+                tx = self._attempt([request for request in requests if not request.withdrawn])
             except Exception as error:
                 self._roll_back()
-                for job in jobs:  # A caller may give up before the next attempt, and must not hear of this one.
-                    job.result = None
-                if self.database.is_contended(error) and (turns := turns + 1) < _TURNS_AT_THE_LOCK:
+                for request in requests:  # A caller may give up before the next attempt, and must not hear of this one.
+                    request.result = None
+                if self.database.is_contended(error) and turns < _TURNS_AT_THE_LOCK:
+                    turns += 1
                     time.sleep(0.0001 * 1.1**turns)
                     continue
                 if self.database.is_passing(error) and not store.closing.is_set():
-                    if self.database.leases:  # After a failover, only a new connection finds the new primary.
+                    if self.database.can_fail_over:  # After a failover, only a new connection finds the new primary.
                         self.disconnect()
                     store.note_trouble(self.database.explain(error))
                     store.closing.wait(pause)
-                    pause = min(pause * 2, 0.5)
+                    pause = min(pause * 2, _LONGEST_PAUSE)
                     continue
-                if len(jobs) > 1:  # Find the one at fault, so that it does not fail the others.
-                    return [outcome for job in jobs for outcome in self.transact([job])]
-                jobs[0].result = failure = StoreError(
+                if len(requests) > 1:  # Find the one at fault, so that it does not fail the others.
+                    return [outcome for request in requests for outcome in self.transact([request])]
+                requests[0].result = failure = StoreError(
                     f"the store at {self.database.name}: {self.database.explain(error)}"
                 )
                 failure.__cause__ = error
-                return [(None, jobs)]
-            if store.trouble and (self.writes or pause > 0.02):
+                return [(None, requests)]
+            if store.trouble and (self.writes or pause > _FIRST_PAUSE):
                 store.note_trouble(None)
-            return [(tx, jobs)]
+            return [(tx, requests)]
 
-    def _attempt(self, jobs: list[Request]) -> Tx:
+    def _attempt(self, requests: list[Request]) -> Tx:
         database = self.database
         if time.monotonic() > self._present_until:  # A file that was removed would go on taking writes.
             database.require_present()
@@ -100,7 +128,7 @@ class Session:
         tx.node = self.store.node
         if self.writes:
             database.require_safe(tx)
-        _perform(tx, jobs)
+        _perform(tx, requests)
         return tx
 
     def _roll_back(self) -> None:
@@ -111,6 +139,7 @@ class Session:
             self.disconnect()
 
     def tidy(self) -> None:
+        """Let the database do its maintenance, between transactions."""
         if self.writes and self._connection is not None:
             self.database.committed(self._connection)
 

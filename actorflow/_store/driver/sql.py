@@ -1,117 +1,110 @@
-"""Statements that are written once in SQLAlchemy Core, compiled once for each database, and run on the bare driver.
-
-A statement is a function whose parameters stand for the values. Their annotations give the SQL types.
-"""
+"""Running compiled statements in a transaction, on the bare driver of either database."""
 
 from __future__ import annotations
 
-import importlib
-import inspect
 import itertools
 import json
 import operator
 import re
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple
-
-from sqlalchemy import ColumnElement, Select, literal_column, select, text
-from sqlalchemy.dialects import registry
-from sqlalchemy.sql import column, table
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Protocol, TypeVar
 
 from actorflow._store.records import Topic
 
 if TYPE_CHECKING:
-    from actorflow._store.driver.database import Database
+    import sqlalchemy
 
-Int = ColumnElement[int]
-Float = ColumnElement[float]
-Str = ColumnElement[str]
-Bytes = ColumnElement[bytes]
-# Lists, for `column.in_(...)`.
-Ints = Select[Any]
-Strs = Select[Any]
-Insert = Callable[..., Any]  # The dialect's own `insert`, which has `on_conflict_do_nothing`.
-Row = tuple[Any, ...]
-SCHEMA = "actorflow"
+R = TypeVar("R")
+Item = TypeVar("Item")
+Row = tuple[Any, ...]  # As a driver takes or gives it.
+Cursor = Any  # Of sqlite3 or psycopg.
 
-_TYPES = {"Int": "BIGINT", "Float": "DOUBLE PRECISION", "Str": "TEXT", "Bytes": "BYTEA"}
-_ROWS = "@@rows@@"
+SCHEMA = "actorflow"  # On PostgreSQL.
+ROWS = "<rows>"  # In SQLite's bulk form of a statement, where the rows of values go.
+_NO_TOPICS = Topic(0)
 _MOST_ROWS = 1024  # SQLite takes 32,766 values in a statement.
-_MARK = re.compile(r"@@(\d+)@@")
+_PLACEHOLDER = r"(?<![\w:']):([a-z]\w*)"
+
+scalar: Callable[[Row], Any] = operator.itemgetter(0)
 
 
 class Compiled(NamedTuple):
+    """SQL with a driver's own placeholders, and the function that puts a statement's values in their order."""
+
     sql: str
     arrange: Callable[[Row], Sequence[Any]]
 
 
 class Statement:
-    def __init__(self, build: Callable[..., Any]) -> None:
-        self._build = build
+    """The SQL of one statement for each database, with `:name` for each of its `parameters`.
+
+    Those among them that are `lists` go to SQLite as JSON. A bulk form acts once for each of many rows of values.
+    """
+
+    def __init__(
+        self,
+        *,
+        parameters: Sequence[str],
+        sqlite: str,
+        postgresql: str,
+        lists: Sequence[str] = (),
+        sqlite_bulk: str = "",
+        postgresql_bulk: str = "",
+    ) -> None:
+        self.parameters, self._lists = parameters, lists
+        self._single = {"sqlite": sqlite, "postgresql": postgresql}
+        self._bulk = {"sqlite": sqlite_bulk, "postgresql": postgresql_bulk}
+        self.has_sqlite_bulk = bool(sqlite_bulk)
         self._compiled: dict[tuple[str, str, bool], Compiled] = {}
 
     def compiled(self, dialect: str, style: str, bulk: bool = False) -> Compiled:
-        """With `bulk`, each value is an array, and the statement acts once for each of their rows."""
-        if (compiled := self._compiled.get((dialect, style, bulk))) is None:
+        """The statement for a database and a DB-API `paramstyle`."""
+        compiled = self._compiled.get((dialect, style, bulk))
+        if compiled is None:
             compiled = self._compiled[dialect, style, bulk] = self._compile(dialect, style, bulk)
         return compiled
 
-    def inserts(self) -> bool:
-        return self.compiled("sqlite", "qmark").sql.startswith("INSERT")
+    def _compile(self, dialect: str, style: str, bulk: bool) -> Compiled:
+        lines = (self._bulk if bulk else self._single)[dialect].strip().splitlines()
+        order: list[int] = []
 
-    def _compile(self, name: str, style: str, bulk: bool) -> Compiled:
-        dialect = registry.load(name)(paramstyle="qmark")
-        kinds = {key: item.annotation for key, item in inspect.signature(self._build).parameters.items()}
-        arguments: dict[str, Any] = {}
-        if kinds.pop("insert", None):
-            arguments["insert"] = importlib.import_module(f"sqlalchemy.dialects.{name}").insert
-        given = table("af_given", *(column(f"v{index}") for index in range(len(kinds))), schema="@@given@@")
-        for index, (key, kind) in enumerate(kinds.items()):
-            arguments[key] = given.c[index] if bulk else _placeholder(name, kind, index)
-        statement = self._build(**arguments)
-        if statement.is_insert:  # Else a counted key is left for SQLAlchemy to fetch, and compiled as NULL.
-            statement = statement.inline()
-        sql = str(
-            statement.compile(
-                dialect=dialect,
-                schema_translate_map={None: SCHEMA} if name == "postgresql" else None,
-                render_schema_translate=name == "postgresql",
-                compile_kwargs={"literal_binds": True},
-            )
-        )
-        if bulk:
-            arrays = ", ".join(f"CAST(@@{i}@@ AS {_TYPES[kind]}[])" for i, kind in enumerate(kinds.values()))
-            source = f"unnest({arrays}) AS af_given({', '.join(given.c.keys())})"
-            if name == "sqlite":
-                renamed = ", ".join(f"column{index + 1} AS v{index}" for index in range(len(kinds)))
-                source = f"(SELECT {renamed} FROM (VALUES {_ROWS})) AS af_given"
-            sql = sql.replace('"@@given@@".af_given.', "af_given.").replace('"@@given@@".af_given', source)
-        order = [int(index) for index in _MARK.findall(sql)]
-        lists = {index for index, kind in enumerate(kinds.values()) if kind not in _TYPES and name == "sqlite"}
-        places = iter(range(1, len(order) + 1))
-        sql = _MARK.sub(lambda _: {"qmark": "?", "numeric_dollar": f"${next(places)}"}.get(style, "%s"), sql)
-        if lists or len(order) < 2:
-            return Compiled(sql, lambda row: [json.dumps(row[i]) if i in lists else row[i] for i in order])
+        def placeholder(match: re.Match[str]) -> str:
+            order.append(self.parameters.index(match[1]))
+            return {"qmark": "?", "numeric_dollar": f"${len(order)}"}.get(style, "%s")
+
+        sql = re.sub(_PLACEHOLDER, placeholder, " ".join(map(str.strip, lines)))
+        as_json = {self.parameters.index(name) for name in self._lists if dialect == "sqlite"}
+        if as_json or len(order) < 2:
+            return Compiled(sql, lambda row: [json.dumps(row[i]) if i in as_json else row[i] for i in order])
         return Compiled(sql, operator.itemgetter(*order))
 
 
-def _placeholder(dialect: str, kind: str, index: int) -> Any:
-    mark = f"@@{index}@@"
-    if kind in _TYPES:
-        return literal_column(mark if dialect == "sqlite" else f"CAST({mark} AS {_TYPES[kind]})")
-    if dialect == "sqlite":
-        return select(column("value")).select_from(text(f"json_each({mark})"))
-    return select(literal_column(f"unnest(CAST({mark} AS {_TYPES[kind[:-1]]}[]))"))
+class Query(Statement, Generic[R]):
+    """A statement that gives rows. `make_row` turns each of the driver's into a named one."""
+
+    def __init__(
+        self,
+        make_row: Callable[[Row], R],
+        *,
+        parameters: Sequence[str],
+        sqlite: str,
+        postgresql: str,
+        lists: Sequence[str] = (),
+    ) -> None:
+        super().__init__(parameters=parameters, sqlite=sqlite, postgresql=postgresql, lists=lists)
+        self.make_row = make_row
 
 
 def _with_rows(sql: str, rows: Sequence[Row]) -> tuple[str, Sequence[Any]]:
-    """For SQLite, where `executemany` gives up the GIL for each row and must win it back from a busy loop.
+    """Put a `VALUES` list in SQLite's bulk form. Its `executemany` gives up the GIL for each row, which is slow.
 
     Rows of nulls, which such a statement passes over, round the count up, so that few forms of it are prepared.
     """
-    width, count = len(rows[0]), len(rows) + -len(rows) % (1 << max(len(rows).bit_length() - 3, 0))
-    values = [*itertools.chain.from_iterable(rows), *[None] * (width * (count - len(rows)))]
-    return sql.replace(_ROWS, ",".join([f"({','.join('?' * width)})"] * count)), values
+    width = len(rows[0])
+    step = 1 << max(len(rows).bit_length() - 3, 0)
+    padding = -len(rows) % step
+    values = [*itertools.chain.from_iterable(rows), *[None] * (width * padding)]
+    return sql.replace(ROWS, ",".join([f"({','.join('?' * width)})"] * (len(rows) + padding))), values
 
 
 def _array(values: Sequence[Any]) -> str:
@@ -126,83 +119,123 @@ def _array(values: Sequence[Any]) -> str:
     return f"{{{','.join(parts)}}}"
 
 
-class Tx:
-    """One transaction, begun by its first statement. Operations are plain functions of one."""
+class Driver(Protocol):
+    """What a transaction and its operations need of a `Database`, where each is described."""
 
-    def __init__(self, database: Database, cursor: Any, begin: str | None, now: float) -> None:
+    url: str
+    dialect: str
+    style: str
+    leases: bool
+    lease: float
+    locks_rows: bool
+
+    def durably(self, sql: str) -> str: ...
+
+    def fetch(self, cursor: Cursor, sql: str, values: Sequence[Any]) -> list[Row]: ...
+
+    def run_often(self, cursor: Cursor, sql: str, values: Sequence[Any]) -> int: ...
+
+    def require_present(self) -> None: ...
+
+
+class Tx:
+    """One transaction, which its first statement begins with `begin`. Operations are plain functions of one.
+
+    Without `begin`, each statement commits by itself.
+    """
+
+    def __init__(self, database: Driver, cursor: Cursor, begin: str | None, now: float) -> None:
         self.database, self.now = database, now
         self.dialect, self.style = database.dialect, database.style
         self.begun = False
         self.solitary = False  # It holds one operation, perhaps for many callers.
-        self.topics = Topic(0)  # To ring once it has committed.
-        self.woken: list[int] = []  # Runs that have news.
-        self.node: str | None = None  # The member on whose behalf it runs, which hears of its own runs directly.
+        self.topics = _NO_TOPICS  # To notify once it has committed.
+        self.woken: list[int] = []  # Runs of `node` that have updates.
+        self.node: str | None = None  # The node on whose behalf it runs, which hears of its own runs directly.
         self._cursor, self._begin = cursor, begin
         self._deferred: dict[Callable[[Tx, list[Any]], None], list[Any]] = {}
+        self._last: Callable[[Tx], object] | None = None
 
-    def _begun_cursor(self) -> Any:
+    def _begun_cursor(self) -> Cursor:
         if self._begin and not self.begun:
             self._cursor.execute(self._begin)
             self.begun = True
         return self._cursor
 
-    def raw(self, sql: str, values: Sequence[Any], many: bool = False) -> Any:
+    def raw(self, sql: str, values: Sequence[Any], many: bool = False) -> Cursor:
+        """Run SQL as it is. With `many`, `values` has a row for each execution."""
         cursor = self._begun_cursor()
-        (cursor.executemany if many else cursor.execute)(sql, values)
+        if many:
+            cursor.executemany(sql, values)
+        else:
+            cursor.execute(sql, values)
         return cursor
 
     def _fetch(self, sql: str, values: Sequence[Any]) -> list[Row]:
         return self.database.fetch(self._begun_cursor(), sql, values)
 
     def _change(self, sql: str, values: Sequence[Any]) -> int:
-        return self.raw(sql if self._begin else self.database.durably(sql), values).rowcount  # type: ignore[no-any-return]
+        changed: int = self.raw(sql if self._begin else self.database.durably(sql), values).rowcount
+        return changed
 
-    def run(self, statement: Statement, *values: Any) -> int:
+    def run(self, statement: Statement, *values: object) -> int:
         """Gives the number of rows changed."""
         sql, arrange = statement.compiled(self.dialect, self.style)
         return self._change(sql, arrange(values))
 
-    def all(self, statement: Statement, *values: Any) -> list[Row]:
-        sql, arrange = statement.compiled(self.dialect, self.style)
-        return self._fetch(sql, arrange(values))
+    def all(self, query: Query[R], *values: object) -> list[R]:
+        sql, arrange = query.compiled(self.dialect, self.style)
+        return list(map(query.make_row, self._fetch(sql, arrange(values))))
 
-    def one(self, statement: Statement, *values: Any) -> Any:
-        """The first row, or None."""
-        return next(iter(self.all(statement, *values)), None)
+    def first(self, query: Query[R], *values: object) -> R | None:
+        sql, arrange = query.compiled(self.dialect, self.style)
+        rows = self._fetch(sql, arrange(values))
+        return query.make_row(rows[0]) if rows else None
 
-    def column(self, statement: Statement, *values: Any) -> list[Any]:
-        return [row[0] for row in self.all(statement, *values)]
+    def one(self, query: Query[R], *values: object) -> R:
+        (row,) = self.all(query, *values)
+        return row
 
     def each(self, statement: Statement, rows: Sequence[Row], *, whole: bool = False) -> int:
-        """Run a statement for each row, in one exchange. Gives the number of rows changed.
+        """Run a statement for each row of values, in one exchange. Gives the number of rows changed.
 
         `whole` says that the operation writes nothing else, so that alone it needs no BEGIN and COMMIT.
         """
         if not rows:
             return 0
-        bulk = len(rows) > 1
-        if bulk and self.dialect == "sqlite" and not (whole and statement.inserts() and len(rows) <= _MOST_ROWS):
+        if len(rows) == 1:
             sql, arrange = statement.compiled(self.dialect, self.style)
-            return self.raw(sql, list(map(arrange, rows)), many=True).rowcount  # type: ignore[no-any-return]
-        sql, arrange = statement.compiled(self.dialect, self.style, bulk)
-        if not bulk:
             values = arrange(rows[0])
-        elif self.dialect == "sqlite":
-            sql, values = _with_rows(sql, rows)
-        else:
+        elif self.dialect == "postgresql":
+            sql, arrange = statement.compiled(self.dialect, self.style, True)
             values = arrange(tuple(map(_array, zip(*rows, strict=True))))
+        elif whole and statement.has_sqlite_bulk and len(rows) <= _MOST_ROWS:
+            sql, values = _with_rows(statement.compiled(self.dialect, self.style, True).sql, rows)
+        else:
+            sql, arrange = statement.compiled(self.dialect, self.style)
+            changed: int = self.raw(sql, list(map(arrange, rows)), many=True).rowcount
+            return changed
         if whole and self.solitary and not self.begun:
             return self.database.run_often(self._cursor, self.database.durably(sql), values)
         return self._change(sql, values)
 
-    def defer(self, action: Callable[[Tx, list[Any]], None], item: Any) -> None:
+    def defer(self, action: Callable[[Tx, list[Item]], None], item: Item) -> None:
         """Just before the commit, call `action` once with all the items that were deferred to it."""
         self._deferred.setdefault(action, []).append(item)
+
+    def end_with(self, action: Callable[[Tx], object]) -> None:
+        """Make `action` the one last write, after all that was deferred. Outside a transaction, do it now."""
+        if self._begin:
+            self._last = action
+        else:
+            action(self)
 
     def commit(self) -> None:
         while self._deferred:
             action, items = self._deferred.popitem()
             action(self, items)
+        if self._last:
+            self._last(self)
         if self.begun:
             self._cursor.execute("COMMIT")
 
@@ -210,26 +243,26 @@ class Tx:
 class ForeignTx(Tx):
     """Operations inside a transaction of the application's, on its synchronous SQLAlchemy connection."""
 
-    def __init__(self, database: Database, connection: Any, now: float) -> None:
+    def __init__(self, database: Driver, connection: sqlalchemy.Connection, now: float) -> None:
         super().__init__(database, connection, None, now)
         self.style = connection.dialect.paramstyle
 
-    def raw(self, sql: str, values: Sequence[Any], many: bool = False) -> Any:
+    def raw(self, sql: str, values: Sequence[Any], many: bool = False) -> Cursor:
         return self._cursor.exec_driver_sql(sql, [tuple(row) for row in values] if many else tuple(values))
 
     def _fetch(self, sql: str, values: Sequence[Any]) -> list[Row]:
-        return self.raw(sql, values).fetchall()  # type: ignore[no-any-return]
+        return list(map(tuple, self.raw(sql, values)))
 
 
-class Batched:
+class Batched(Generic[Item, R]):
     """An operation that serves all its callers in a transaction at once: it takes a list and gives a list.
 
     Within a transaction the batched operations run by `rank`, and the others, which have rank 0, in the order sent.
     """
 
-    def __init__(self, function: Callable[[Tx, list[Any]], Sequence[Any]], rank: int) -> None:
+    def __init__(self, function: Callable[[Tx, list[Item]], Sequence[R]], rank: int) -> None:
         self.function, self.rank = function, rank
 
 
-def batched(rank: int) -> Callable[[Callable[[Tx, list[Any]], Sequence[Any]]], Batched]:
+def batched(rank: int) -> Callable[[Callable[[Tx, list[Item]], Sequence[R]]], Batched[Item, R]]:
     return lambda function: Batched(function, rank)

@@ -9,31 +9,36 @@ never put in WAL mode, and is taken out of it if this process's SQLite lacks the
 from __future__ import annotations
 
 import fcntl
+import math
 import os
-import random
 import sqlite3
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from actorflow._store import location
-from actorflow._store.driver.database import Database
-from actorflow._store.driver.sql import Tx
+from actorflow._store.driver.base import Connection, Database
+from actorflow._store.driver.mounts import refuse_network_folder
+from actorflow._store.driver.sql import Cursor, Row, Tx
 from actorflow.exceptions import StoreError
+
+if TYPE_CHECKING:
+    import sqlalchemy
+    from sqlalchemy.ext.asyncio import AsyncEngine
 
 # EXTRA is FULL in WAL mode. With a rollback journal it also syncs the journal's removal, which is the commit.
 _PRAGMAS = """
 PRAGMA synchronous=EXTRA; PRAGMA fullfsync=ON; PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit=16777216;
 """
 _LARGE_WAL = 16 << 20
+_COMMITS_PER_CHECKPOINT = 256
 _FOREIGN_TABLES = (
     "SELECT 1 FROM sqlite_master WHERE type = 'table' AND name NOT GLOB 'af_*' AND name NOT GLOB 'sqlite_*'"
 )
 _LEAVING_WAL = 2.0  # Seconds for other processes that are opening the store to close their connections.
-_NETWORK_FILE_SYSTEMS = ("nfs", "cifs", "smb", "afpfs", "fuse.sshfs", "lustre", "glusterfs", "fuse.glusterfs", "ceph")
 _PASSING = {
     sqlite3.SQLITE_BUSY,
     sqlite3.SQLITE_LOCKED,
@@ -47,6 +52,7 @@ _PASSING = {
 
 
 def _code(error: BaseException) -> int:
+    """SQLite's primary result code, or 0 for an error that did not come from it."""
     return getattr(error, "sqlite_errorcode", 0) & 0xFF
 
 
@@ -60,8 +66,15 @@ def _in_wal_mode(tx: Tx) -> bool:
 
 
 class SQLite(Database):
-    dialect, style, errors, leases = "sqlite", "qmark", sqlite3.Error, False
-    begin_write, begin_read = "BEGIN IMMEDIATE", "BEGIN"
+    """A database in a file, which the processes of one machine share."""
+
+    dialect = "sqlite"
+    style = "qmark"
+    schema = None
+    errors = sqlite3.Error
+    leases = locks_rows = can_fail_over = False
+    begin_write = "BEGIN IMMEDIATE"
+    begin_read = "BEGIN"
 
     def __init__(self, url: str) -> None:
         super().__init__(url)
@@ -82,7 +95,7 @@ class SQLite(Database):
             return
         folder = self.path.parent
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        _refuse_network_folder(folder)
+        refuse_network_folder(folder)
         if self.path.name == location.FILE_NAME and not any(folder.iterdir()):
             folder.chmod(0o700)
             (folder / ".gitignore").write_text("*\n")
@@ -99,7 +112,7 @@ class SQLite(Database):
                     "another connection has it open. Close the others until actorflow has opened the file, and let no "
                     "program set journal_mode=WAL; or upgrade to SQLite 3.51.3"
                 )
-            time.sleep(random.SystemRandom().uniform(0.01, 0.1))
+            time.sleep(0.01 + 0.09 * os.urandom(1)[0] / 255)  # At random, so that two processes do not keep colliding.
         if not location.is_shared(self.url):  # For `_is_in_use`.
             self._unlock = weakref.finalize(self, os.close, folder := os.open(self.path.parent, os.O_RDONLY))
             fcntl.flock(folder, fcntl.LOCK_SH)
@@ -119,9 +132,13 @@ class SQLite(Database):
         return False
 
     def _choose_journal(self) -> bool:
-        """False if the file must leave WAL mode, and another connection keeps it from that."""
+        """Put the file in the journal mode that is safe for it.
+
+        False if the file must leave WAL mode, and another connection keeps it from that.
+        """
         with closing(self.connect()) as connection:
-            tx, named = Tx(self, connection.cursor(), None, 0), location.is_shared(self.url)
+            tx = Tx(self, connection.cursor(), None, 0)
+            named = location.is_shared(self.url)
             shared = bool(tx.raw(_FOREIGN_TABLES, ()).fetchall()) or named
             self._wal = _in_wal_mode(tx)
             may_stay = self._wal and has_wal_fix(sqlite3.sqlite_version_info)
@@ -170,7 +187,7 @@ class SQLite(Database):
         return connection
 
     def connect_writer(self) -> sqlite3.Connection:
-        """In WAL mode it does not wait for the lock, since SQLite's shortest pause is as long as several commits.
+        """A connection that in WAL mode does not wait for the lock: SQLite's shortest pause is several commits long.
 
         With a rollback journal it must: a commit keeps new readers out only while it waits for the present ones.
         """
@@ -185,24 +202,58 @@ class SQLite(Database):
     def has_tables(self, tx: Tx) -> bool:
         return bool(tx.raw("SELECT 1 FROM sqlite_master WHERE name = 'af_settings'", ()).fetchall())
 
-    @contextmanager
-    def migrating(self) -> Iterator[Any]:
-        from sqlalchemy import NullPool, create_engine
+    def use_url(self, url: str) -> None:
+        if url != self.url:
+            raise StoreError(f"{location.shown(url)} is not the store at {self.name}")
 
+    def fetch(self, cursor: Cursor, sql: str, values: Sequence[Any]) -> list[Row]:
+        rows: list[Row] = cursor.execute(sql, values).fetchall()
+        return rows
+
+    def run_often(self, cursor: Cursor, sql: str, values: Sequence[Any]) -> int:
+        changed: int = cursor.execute(sql, values).rowcount
+        return changed
+
+    def clock(self, connection: Connection) -> float:
+        return time.time()
+
+    def uptime(self, connection: Connection) -> float:
+        return math.inf
+
+    def listen(self, on_notification: Callable[[str], None], stopped: Callable[[], bool]) -> None:
+        """SQLite has no notifications. `StoreConnection` sends datagrams instead."""
+
+    def notify(self, tx: Tx, payload: str) -> None:
+        """Does nothing, as nobody can listen."""
+
+    @contextmanager
+    def _migration_lock(self) -> Iterator[None]:
         with open(location.side_folder(self.url) / "migration.lock", "ab") as lock:
             fcntl.flock(lock, fcntl.LOCK_EX)
-            with create_engine("sqlite://", creator=self.connect, poolclass=NullPool).begin() as connection:
-                connection.exec_driver_sql(self.begin_write)
-                yield connection
+            yield
 
-    def async_engine(self) -> Any:
+    @contextmanager
+    def creating(self) -> Iterator[Tx]:
+        with self._migration_lock(), closing(self.connect()) as connection:
+            yield Tx(self, connection.cursor(), self.begin_write, 0)
+
+    @contextmanager
+    def migrating(self) -> Iterator[sqlalchemy.Connection]:
+        from sqlalchemy import NullPool, create_engine
+
+        engine = create_engine("sqlite://", creator=self.connect, poolclass=NullPool)
+        with self._migration_lock(), engine.begin() as connection:
+            connection.exec_driver_sql(self.begin_write)
+            yield connection
+
+    def async_engine(self) -> AsyncEngine:
         from sqlalchemy import URL, event
         from sqlalchemy.ext.asyncio import create_async_engine
 
         engine = create_async_engine(URL.create("sqlite+aiosqlite", database=str(self.path)), pool_timeout=None)
 
         @event.listens_for(engine.sync_engine, "connect")
-        def configure(connection: Any, _: object) -> None:
+        def configure(connection: Connection, _: object) -> None:
             connection.isolation_level = None
             for pragma in filter(str.strip, _PRAGMAS.split(";")):
                 connection.cursor().execute(pragma)
@@ -238,14 +289,14 @@ class SQLite(Database):
             return os.stat(f"{self.path}-wal").st_size > _LARGE_WAL
         return False
 
-    def committed(self, connection: Any) -> None:
+    def committed(self, connection: Connection) -> None:
         """Checkpoint on a second connection while this one holds the write lock, so that no commit can race it."""
         self._commits += 1
-        if self._commits < 256 and time.monotonic() - self._checked_at < 0.5:
+        if self._commits < _COMMITS_PER_CHECKPOINT and time.monotonic() - self._checked_at < 0.5:
             return
         self._checked_at = time.monotonic()
         with suppress(sqlite3.Error, OSError):
-            if self._commits >= 256 or self._has_large_log():
+            if self._commits >= _COMMITS_PER_CHECKPOINT or self._has_large_log():
                 connection.execute(self.begin_write)  # If another writer has the lock, after the next commit.
                 self._commits = 0
                 try:
@@ -253,15 +304,3 @@ class SQLite(Database):
                         second.execute("PRAGMA wal_checkpoint(PASSIVE)").fetchall()
                 finally:
                     connection.execute("ROLLBACK")
-
-
-def _refuse_network_folder(folder: Path) -> None:
-    import psutil
-
-    mounts = [mount for mount in psutil.disk_partitions(all=True) if folder.is_relative_to(mount.mountpoint)]
-    mount = max(reversed(mounts), key=lambda mount: len(mount.mountpoint), default=None)
-    if mount and mount.fstype.startswith(_NETWORK_FILE_SYSTEMS):
-        raise StoreError(
-            f"{folder} is on a network file system ({mount.fstype}), where SQLite can lose data. "
-            "Use a local folder, or a PostgreSQL URL to share a store between machines"
-        )

@@ -26,15 +26,19 @@ P = ParamSpec("P")
 T = TypeVar("T")
 READERS = 2
 MAX_BATCH = 2000
-_WORTH_OVERLAPPING = 24
+_WORTH_OVERLAPPING = 24  # Requests in a batch, from which the loop should work while the batch commits.
 _CLOSED = "the node has stopped, and its store is closed"
 log = logging.getLogger("actorflow")
 
-_LAST = Batched(lambda tx, items: items, rank=9)
+# Does nothing, after all else in its transaction.
+_LAST: Batched[None, None] = Batched(lambda tx, items: items, rank=9)
 
 
 class Store:
-    """An operation that refuses returns its exception, and the caller raises it. So it never fails its batch."""
+    """Runs operations on the database's threads, for callers on one event loop.
+
+    An operation that refuses returns its exception, and the caller raises it. So it never fails its batch.
+    """
 
     def __init__(self, database: Database, timeout: float) -> None:
         self.database, self.timeout = database, timeout
@@ -52,70 +56,83 @@ class Store:
         self._writing = False
         self._taken = threading.Event()
         self._ended: list[asyncio.Future[None]] = []
-        for jobs in (self._writes, *[self._reads] * READERS):
+        for requests in (self._writes, *[self._reads] * READERS):
             self._ended.append(ended := self._loop.create_future())
-            threading.Thread(target=self._serve, args=(jobs, ended), name="actorflow-store", daemon=True).start()
+            threading.Thread(target=self._serve, args=(requests, ended), name="actorflow-store", daemon=True).start()
 
     def now(self) -> float:
         return time.time() + self.offset
 
     def send(self, operation: Operation, arguments: Any, done: Callable[[Any], object] | None = None) -> Request:
         """Write, however long it takes. `done` gets the result once it is on disk, in the order sent."""
-        job = Request(operation, arguments, done)
+        request = Request(operation, arguments, done)
         if not self._gathered and not self._writing:
             self._loop.call_soon(self._hand_over, context=self._context)
-        self._gathered.append(job)
-        return job
+        self._gathered.append(request)
+        return request
 
     def _hand_over(self, halve: bool = True) -> None:
-        """A large batch goes in two halves, so that the loop works on the answers to one while the other commits."""
+        """Give what has gathered to the writer, if it is idle.
+
+        A large batch goes in two halves, so that the loop works on the answers to one while the other commits.
+        """
         if self._gathered and not self._writing:
-            self._writing, count = True, len(self._gathered)
+            self._writing = True
+            count = len(self._gathered)
             count = min(count // 2 if halve and count >= 2 * _WORTH_OVERLAPPING else count, MAX_BATCH)
-            jobs, self._gathered = self._gathered[:count], self._gathered[count:]
-            self._writes.put(jobs)
+            requests, self._gathered = self._gathered[:count], self._gathered[count:]
+            self._writes.put(requests)
 
     def _hand_over_ahead(self) -> None:
-        """Wait until the writer has the GIL. It could not get it from the loop for as long as that is busy."""
+        """Hand over, and wait until the writer has the GIL, which it could not get from a busy loop."""
         self._taken.clear()
         self._hand_over(halve=False)
         self._taken.wait(0.001)
 
     async def write(self, operation: Callable[Concatenate[Tx, P], T | Exception], *args: P.args, **_: P.kwargs) -> T:
         """Write for a caller, who gets `StoreError` after the store's timeout."""
-        return await self._wait(self.send(operation, args))  # type: ignore[no-any-return]
+        result: T = await self._wait(self.send(operation, args))
+        return result
 
-    async def write_one(self, operation: Batched, item: Any, then: Callable[[Any], object] | None = None) -> Any:
-        """`then` gets the result even if the caller has left."""
+    async def write_one(
+        self, operation: Batched[Any, Any], item: Any, then: Callable[[Any], object] | None = None
+    ) -> Any:
+        """Write one item of a batched operation. `then` gets the result even if the caller has left."""
         return await self._wait(self.send(operation, item, then))
 
     async def read(self, operation: Callable[Concatenate[Tx, P], T | Exception], *args: P.args, **_: P.kwargs) -> T:
-        self._reads.put([job := Request(operation, args, None)])
-        return await self._wait(job)  # type: ignore[no-any-return]
+        """Read for a caller, who gets `StoreError` after the store's timeout."""
+        request = Request(operation, args, None)
+        self._reads.put([request])
+        result: T = await self._wait(request)
+        return result
 
     def fetch(self, operation: Callable[..., object], arguments: Any, done: Callable[[Any], object]) -> None:
         """Read, however long it takes."""
         self._reads.put([Request(operation, arguments, done)])
 
-    async def _wait(self, job: Request) -> Any:
+    async def _wait(self, request: Request) -> Any:
         if self.closing.is_set():
             raise StoreError(_CLOSED)
         future: asyncio.Future[Any] = self._loop.create_future()
-
-        then = job.done
+        then = request.done
 
         def done(result: Any) -> None:
             if then:
                 then(result)
-            if not future.done():
-                future.set_exception(result) if isinstance(result, Exception) else future.set_result(result)
+            if future.done():
+                return
+            if isinstance(result, Exception):
+                future.set_exception(result)
+            else:
+                future.set_result(result)
 
         def give_up() -> None:
-            job.withdrawn = True
+            request.withdrawn = True
             why = self.trouble or "it is too slow or too busy"
             done(StoreError(f"the store at {self.database.name} did not answer within {self.timeout:g} s: {why}"))
 
-        job.done, job.awaited = done, True
+        request.done, request.awaited = done, True
         if waits_for_store.get():
             return await future
         timer = self._loop.call_later(self.timeout, give_up, context=self._context)
@@ -125,31 +142,36 @@ class Store:
             timer.cancel()
 
     def _serve(self, source: queue.SimpleQueue[list[Request] | None], ended: asyncio.Future[None]) -> None:
+        """Run one of the store's threads."""
         session = Session(self, writes=source is self._writes)
         with suppress(RuntimeError):  # The loop has closed.
             try:
-                while jobs := source.get():
-                    if session.writes and len(jobs) >= _WORTH_OVERLAPPING:
+                while requests := source.get():
+                    if session.writes and len(requests) >= _WORTH_OVERLAPPING:
                         self._taken.set()
-                    for tx, part in session.transact(jobs):
-                        self._loop.call_soon_threadsafe(self._answer, tx, part, jobs, session, context=self._context)
+                    for tx, part in session.transact(requests):
+                        self._loop.call_soon_threadsafe(
+                            self._answer, tx, part, requests, session, context=self._context
+                        )
                     session.tidy()
-                    del jobs, part
+                    del requests, part
             finally:
                 session.disconnect()
                 self._loop.call_soon_threadsafe(ended.set_result, None)
 
-    def _answer(self, tx: Tx | None, jobs: list[Request], batch: list[Request], session: Session) -> None:
-        if is_last := session.writes and jobs[-1] is batch[-1]:
+    def _answer(self, tx: Tx | None, requests: list[Request], batch: list[Request], session: Session) -> None:
+        """On the loop, give the results of one transaction, which is all of `batch` or a part of it."""
+        is_last = session.writes and requests[-1] is batch[-1]
+        if is_last:
             self._writing = False
-            if min(len(jobs), len(self._gathered)) >= _WORTH_OVERLAPPING:
+            if min(len(requests), len(self._gathered)) >= _WORTH_OVERLAPPING:
                 self._hand_over_ahead()
-        for job in jobs:
+        for request in requests:
             try:
-                if job.done:
-                    job.done(job.result)
-                elif isinstance(job.result, Exception):
-                    log.error("a write to the store failed: %s", job.result)
+                if request.done:
+                    request.done(request.result)
+                elif isinstance(request.result, Exception):
+                    log.error("a write to the store failed: %s", request.result)
             except Exception:
                 log.exception("an internal error in actorflow")
         if tx and (tx.topics or tx.woken):
@@ -158,6 +180,7 @@ class Store:
             self._loop.call_soon(self._hand_over, context=self._context)
 
     def note_trouble(self, trouble: str | None) -> None:
+        """Record why the database is not answering, or with None that it answers again."""
         if trouble and not self.trouble:
             log.warning("the store at %s is not answering, and work waits for it: %s", self.database.name, trouble)
         if self.trouble and not trouble:
@@ -165,11 +188,11 @@ class Store:
                 self._loop.call_soon_threadsafe(recover)
         self.trouble = trouble
 
-    async def flush(self, patience: float) -> None:
-        """Let what was sent be written, if the database takes it within `patience` seconds."""
+    async def flush(self, timeout: float) -> None:
+        """Let what was sent be written, if the database takes it within `timeout` seconds."""
         flushed = self._loop.create_future()
         self.send(_LAST, None, flushed.set_result)
-        await asyncio.wait([flushed], timeout=min(patience, 1) if self.trouble else patience)
+        await asyncio.wait([flushed], timeout=min(timeout, 1) if self.trouble else timeout)
 
     async def close(self) -> None:
         self.closing.set()
@@ -178,6 +201,6 @@ class Store:
         unsent, self._gathered = self._gathered, []
         await asyncio.wait(self._ended, timeout=2)
         self.database.close()
-        for job in unsent:
-            if job.awaited and job.done:
-                job.done(StoreError(_CLOSED))
+        for request in unsent:
+            if request.awaited and request.done:
+                request.done(StoreError(_CLOSED))

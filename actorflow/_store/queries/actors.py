@@ -3,64 +3,37 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import BigInteger, Text, case, cast, delete, func, literal, null, select, update
-
-from actorflow._store.driver.sql import Bytes, Float, Insert, Int, Ints, Statement, Str, Strs, Tx, batched
+from actorflow._store.codes import INNER_CALL_RECORD
+from actorflow._store.compiled import actors as sql
+from actorflow._store.compiled.actors import ActorEpoch as ActorEpoch
+from actorflow._store.compiled.actors import Address as Address
+from actorflow._store.compiled.actors import Posted as Posted
+from actorflow._store.compiled.actors import Posting as Posting
+from actorflow._store.compiled.actors import Reply as Reply
+from actorflow._store.compiled.actors import Unanswered as Unanswered
+from actorflow._store.compiled.actors import Waiting as Waiting
+from actorflow._store.driver.sql import Tx, batched
 from actorflow._store.records import (
-    ENDED,
-    GIVEN_KEY,
     MADE_UP_KEY,
     PASSING_KEY,
-    RUN_DIGITS,
-    STEP_KEY,
-    EventKind,
     Topic,
     new_key,
 )
-from actorflow._store.schema import actor_calls as calls
-from actorflow._store.schema import actors, inbox, nodes, runs
 
 DUE_AT_ONCE = 1000
 # Of a reply that nobody may ever ask for. Only such replies have an `answered_at`.
 _REPLY_LIFE = 7 * 86400
-# In place of `failed`, marks a row that is no call but the record of an inner call. It lies with the outer call's
-# actor, and its key begins as the outer call's does, so that it is kept for as long.
-_RECORD = 2
 _RECORD_DIGITS = 9
 
 
-class Address(NamedTuple):
-    kind: str
-    key: str
-    call_key: str
+class Claim(NamedTuple):
+    """An actor that a node has just taken, with the calls that are due."""
 
-
-class Waiting(NamedTuple):
-    id: int
-    kind: str
-    key: str
-    call_key: str
-    tries: int
-    request: bytes
-
-
-class Reply(NamedTuple):
-    failed: int
-    payload: bytes
-
-
-class Posting(NamedTuple):
-    id: int  # Never used again, as SQLite's own would be, so that nobody reads the reply to another's call.
-    kind: str
-    key: str
-    call_key: str
-    request: bytes
-    due_at: float
-
-    def address(self) -> Address:
-        return Address(self.kind, self.key, self.call_key)
+    epoch: int
+    state: bytes | None
+    waiting: list[Waiting]
 
 
 class Known(NamedTuple):
@@ -71,74 +44,9 @@ class Known(NamedTuple):
     has_records: bool = False
 
 
-class Posted(NamedTuple):
-    """The row of a posting, or of an earlier call with its key."""
-
-    id: int
-    due_at: float | None
-
-
-_WAITING = [calls.c[name] for name in Waiting._fields]
-
-
-def _is(table: Any, kind: Str, key: Str) -> Any:
-    return (table.c.kind == kind) & (table.c.key == key)
-
-
-def _key_is(kind: str) -> Any:
-    return func.substr(calls.c.call_key, 1, 2) == kind
-
-
-@Statement
-def _claim(insert: Insert, kind: Str, key: Str, node: Str, epoch: Int) -> Any:
-    free = actors.c.owner.is_(None) | (actors.c.owner == node)
-    member = select(kind, key, nodes.c.id, epoch).where(nodes.c.id == node)  # None for a node that was taken for dead.
-    statement = insert(actors).from_select(["kind", "key", "owner", "epoch"], member)
-    taking = statement.on_conflict_do_update(
-        index_elements=["kind", "key"], set_={"owner": node, "epoch": epoch}, where=free
-    )
-    return taking.returning(actors.c.state)
-
-
-@Statement
-def _waiting_for(kind: Str, key: Str, now: Float) -> Any:
-    return select(*_WAITING).where(_is(calls, kind, key), calls.c.due_at <= now).order_by(calls.c.due_at, calls.c.id)
-
-
-@Statement
-def _count_try(id: Int) -> Any:
-    return update(calls).where(calls.c.id == id).values(tries=calls.c.tries + 1)
-
-
-def claim(tx: Tx, kind: str, key: str, node: str, now: float) -> tuple[int, bytes | None, list[Waiting]] | None:
-    """The epoch, the state and the calls that wait; or None if another node has the actor."""
-    if not (row := tx.one(_claim, kind, key, node, epoch := new_key())):
-        return None
-    if waiting := list(map(Waiting._make, tx.all(_waiting_for, kind, key, max(now, tx.now)))):
-        tx.run(_count_try, waiting[0].id)  # In case it is what kills the actor's owners.
-        waiting[0] = waiting[0]._replace(tries=waiting[0].tries + 1)
-    return epoch, row[0], waiting
-
-
-@Statement
-def _forget(kind: Str, key: Str, epoch: Int) -> Any:
-    return delete(actors).where(_is(actors, kind, key), actors.c.epoch == epoch, actors.c.state.is_(None))
-
-
-@Statement
-def _release(kind: Str, key: Str, epoch: Int) -> Any:
-    return update(actors).where(_is(actors, kind, key), actors.c.epoch == epoch).values(owner=None, epoch=epoch + 1)
-
-
-@batched(rank=-3)
-def release(tx: Tx, rows: list[tuple[str, str, int]]) -> list[None]:
-    tx.each(_forget, rows)
-    tx.each(_release, rows)
-    tx.topics |= Topic.CALLS
-    return [None] * len(rows)
-
-
 class Commit(NamedTuple):
+    """All that one call of an actor changes."""
+
     kind: str
     key: str
     epoch: int
@@ -150,322 +58,201 @@ class Commit(NamedTuple):
     also: Sequence[Callable[[Tx], object]]  # Further writes, which come before the postings.
 
 
-@Statement
-def _save(kind: Str, key: Str, epoch: Int, state: Bytes) -> Any:
-    return update(actors).where(_is(actors, kind, key), actors.c.epoch == epoch).values(state=state)
+class DueCalls(NamedTuple):
+    waiting: list[Waiting]
+    next_time: float | None
 
 
-@Statement
-def _answer(insert: Insert, id: Int, kind: Str, key: Str, call_key: Str, failed: Int, reply: Bytes, at: Float) -> Any:
-    values = {"due_at": None, "answered_at": at, "failed": failed, "reply": reply, "request": None}
-    statement = insert(calls).values(id=id, kind=kind, key=key, call_key=call_key, tries=0, **values)
-    unanswered = calls.c.reply.is_(None) | (calls.c.failed == 1)
-    saving = statement.on_conflict_do_update(index_elements=["kind", "key", "call_key"], set_=values, where=unanswered)
-    return saving.returning(calls.c.id)
+def claim(tx: Tx, kind: str, key: str, node: str, now: float) -> Claim | None:
+    """Take an actor for a node. None if another node has it."""
+    epoch = new_key()
+    claimed = sql.claim(tx, kind, key, node, epoch)
+    if claimed is None:
+        return None
+    waiting = sql.calls_due_for(tx, kind, key, max(now, tx.now))
+    if waiting:
+        sql.count_try(tx, waiting[0].id)  # In case it is what kills the actor's owners.
+        waiting[0] = waiting[0]._replace(tries=waiting[0].tries + 1)
+    return Claim(epoch, claimed.state, waiting)
 
 
-def _expires(tx: Tx, call_key: str) -> float | None:
-    """The `answered_at` of a row with this key."""
+@batched(rank=-3)
+def release(tx: Tx, actors: list[ActorEpoch]) -> list[None]:
+    """Give actors up. One that has no state is forgotten."""
+    sql.delete_stateless(tx, actors)
+    sql.release(tx, actors)
+    tx.topics |= Topic.CALLS
+    return [None] * len(actors)
+
+
+def _answered_at(tx: Tx, call_key: str) -> float | None:
+    """The time from which a row with this key expires, if it does."""
     return tx.now if call_key.startswith((MADE_UP_KEY, PASSING_KEY)) else None
 
 
 def answer(tx: Tx, kind: str, key: str, call_key: str, reply: Reply) -> None:
-    if tx.column(_answer, row := new_key(), kind, key, call_key, *reply, _expires(tx, call_key)) != [row]:
+    """Store the reply to a call."""
+    new_row = new_key()
+    if sql.answer(tx, new_row, Address(kind, key, call_key), reply, _answered_at(tx, call_key)) != new_row:
         tx.topics |= Topic.REPLIES  # Only a call that was in the inbox has a caller who waits there.
-
-
-@Statement
-def _forget_keys(kind: Str, key: Str, now: Float) -> Any:
-    """The replies stay for a while, since their callers may not have read them yet."""
-    answered = (_is(calls, kind, key), _key_is(GIVEN_KEY), calls.c.due_at.is_(None))
-    return (
-        update(calls).where(*answered).values(call_key=literal(PASSING_KEY) + cast(calls.c.id, Text), answered_at=now)
-    )
 
 
 @batched(rank=-1)
 def commit(tx: Tx, commits: list[Commit]) -> list[Sequence[Posted] | None]:
-    """State, key, reply and delayed calls together. None for a writer that no longer had the actor."""
-    plain = not any(entry.call_key or entry.later or entry.deletes or entry.also for entry in commits)
-    rows = [entry[:4] for entry in commits]
-    results: list[Sequence[Posted] | None] = [()] * len(rows)
-    if tx.each(_save, rows, whole=plain) < len(rows):
-        results = [() if tx.run(_save, *row) else None for row in rows]
-    for index, entry in enumerate(() if plain else commits):
-        if results[index] is None:
-            continue
-        for write in entry.also:
-            write(tx)
-        if entry.deletes:
-            tx.run(_forget_keys, entry.kind, entry.key, tx.now)
-        if entry.call_key and entry.reply:
-            answer(tx, entry.kind, entry.key, entry.call_key, entry.reply)
-        results[index] = [post(tx, posting) for posting in entry.later]
-    return results
+    """Write each call's state, key, reply and delayed calls together. None for a writer that has lost its actor."""
+    only_states = not any(entry.call_key or entry.later or entry.deletes or entry.also for entry in commits)
+    states = [(entry.kind, entry.key, entry.epoch, entry.state) for entry in commits]
+    results: list[Sequence[Posted] | None] = [()] * len(states)
+    if sql.save_state(tx, states, whole=only_states) < len(states):
+        results = [() if sql.save_state(tx, [state]) else None for state in states]
+    if only_states:
+        return results
+    return [None if saved is None else _commit_rest(tx, entry) for entry, saved in zip(commits, results, strict=True)]
 
 
-@Statement
-def _owned(kind: Str, key: Str, epoch: Int) -> Any:
-    return select(actors.c.epoch).where(_is(actors, kind, key), actors.c.epoch == epoch).with_for_update()
+def _commit_rest(tx: Tx, entry: Commit) -> list[Posted]:
+    for write in entry.also:
+        write(tx)
+    if entry.deletes:
+        sql.forget_given_keys(tx, entry.kind, entry.key, tx.now)
+    if entry.call_key and entry.reply:
+        answer(tx, entry.kind, entry.key, entry.call_key, entry.reply)
+    return [post(tx, posting) for posting in entry.later]
 
 
 def owns(tx: Tx, kind: str, key: str, epoch: int) -> bool:
-    return tx.one(_owned, kind, key, epoch) is not None
-
-
-@Statement
-def _lock(kind: Str, key: Str) -> Any:
-    return select(actors.c.epoch).where(_is(actors, kind, key)).with_for_update()
-
-
-@Statement
-def _state(kind: Str, key: Str) -> Any:
-    return select(actors.c.state).where(_is(actors, kind, key))
+    """Whether the actor is still at this epoch. If so, it is locked against a takeover."""
+    return sql.lock_if_owned(tx, ActorEpoch(kind, key, epoch)) is not None
 
 
 def state_of(tx: Tx, kind: str, key: str) -> bytes | None:
-    return next(iter(tx.column(_state, kind, key)), None)
+    return sql.state(tx, kind, key)
 
 
-def _record_key(place: Address, number: int) -> str:
-    return f"{place.call_key}r{number:0{_RECORD_DIGITS}}"
+def _record_address(place: Address, number: int) -> Address:
+    return Address(place.kind, place.key, f"{place.call_key}r{number:0{_RECORD_DIGITS}}")
+
+
+def _record_number(call_key: str) -> int:
+    return int(call_key[-_RECORD_DIGITS:])
 
 
 def _record_range(place: Address) -> tuple[str, str]:
-    return _record_key(place, 0), _record_key(place, 10**_RECORD_DIGITS - 1)
-
-
-def _are_records(kind: Str, key: Str, first: Str, last: Str) -> Any:
-    return _is(calls, kind, key) & calls.c.call_key.between(first, last) & (calls.c.failed == _RECORD)
-
-
-@Statement
-def _records(kind: Str, key: Str, first: Str, last: Str) -> Any:
-    return select(calls.c.call_key, calls.c.reply).where(_are_records(kind, key, first, last))
+    """The first and the last key that a call's records can have."""
+    return _record_address(place, 0).call_key, _record_address(place, 10**_RECORD_DIGITS - 1).call_key
 
 
 def records(tx: Tx, place: Address) -> dict[int, bytes]:
     """The records of a call's inner calls, by number."""
-    rows = tx.all(_records, place.kind, place.key, *_record_range(place))
-    return {int(call_key[-_RECORD_DIGITS:]): record for call_key, record in rows}
+    rows = sql.records(tx, place.kind, place.key, *_record_range(place))
+    return {_record_number(row.call_key): row.record for row in rows}
 
 
 def lock_record(tx: Tx, place: Address, number: int) -> bool:
     """Whether this record exists, once any transaction that `owns` its actor has ended."""
-    tx.all(_lock, place.kind, place.key)
-    return tx.one(_by_key, place.kind, place.key, _record_key(place, number)) is not None
-
-
-@Statement
-def _save_record(insert: Insert, id: Int, kind: Str, key: Str, call_key: Str, record: Bytes, at: Float) -> Any:
-    values = {"reply": record, "answered_at": at}
-    statement = insert(calls).values(id=id, kind=kind, key=key, call_key=call_key, tries=0, failed=_RECORD, **values)
-    return statement.on_conflict_do_update(index_elements=["kind", "key", "call_key"], set_=values)
+    sql.lock(tx, place.kind, place.key)
+    return sql.by_address(tx, _record_address(place, number)) is not None
 
 
 def save_record(tx: Tx, place: Address, number: int, record: bytes) -> None:
-    expires = _expires(tx, place.call_key)
-    tx.run(_save_record, new_key(), place.kind, place.key, _record_key(place, number), record, expires)
-
-
-@Statement
-def _forget_answered(kind: Str, key: Str, call_key: Str) -> Any:
-    return delete(calls).where(_is(calls, kind, key), calls.c.call_key == call_key, calls.c.due_at.is_(None))
+    sql.save_record(tx, new_key(), _record_address(place, number), record, _answered_at(tx, place.call_key))
 
 
 def forget_reply(tx: Tx, address: Address) -> None:
-    tx.run(_forget_answered, *address)
+    sql.delete_answered(tx, [address])
 
 
 def forget_records(tx: Tx, place: Address, numbers: Sequence[int]) -> None:
-    tx.each(_forget_answered, [(place.kind, place.key, _record_key(place, number)) for number in numbers])
-
-
-@Statement
-def _take_records(kind: Str, key: Str) -> Any:
-    found = (_is(calls, kind, key), _key_is(GIVEN_KEY), calls.c.failed == _RECORD)
-    return delete(calls).where(*found).returning(calls.c.call_key, calls.c.reply)
+    sql.delete_answered(tx, [_record_address(place, number) for number in numbers])
 
 
 def take_records_of_given_keys(tx: Tx, kind: str, key: str) -> list[bytes]:
-    """Remove them all, and give all but those numbered 0."""
-    return [record for call_key, record in tx.all(_take_records, kind, key) if int(call_key[-_RECORD_DIGITS:])]
-
-
-@Statement
-def _by_key(kind: Str, key: Str, call_key: Str) -> Any:
-    return select(calls.c.id, calls.c.due_at).where(_is(calls, kind, key), calls.c.call_key == call_key)
-
-
-@Statement
-def _look_up(kind: Str, key: Str, call_key: Str, first: Str, last: Str) -> Any:
-    own = select(calls.c.id, calls.c.failed, calls.c.reply).where(_is(calls, kind, key), calls.c.call_key == call_key)
-    return own.union_all(select(calls.c.id, calls.c.failed, null()).where(_are_records(kind, key, first, last)))
+    """Remove the records of an actor's calls that had the user's keys, and give all but those numbered 0."""
+    return [row.record for row in sql.take_records_of_given_keys(tx, kind, key) if _record_number(row.call_key)]
 
 
 def look_up(tx: Tx, address: Address, place_of_records: Address) -> Known:
-    row, reply, has_records = 0, None, False
-    for found, failed, payload in tx.all(_look_up, *address, *_record_range(place_of_records)):
-        if failed == _RECORD:
-            has_records = True
+    known = Known()
+    for row in sql.call_and_records(tx, address, *_record_range(place_of_records)):
+        if row.failed == INNER_CALL_RECORD:
+            known = known._replace(has_records=True)
         else:
-            row, reply = found, None if payload is None else Reply(failed, payload)
-    return Known(row, reply, has_records)
-
-
-@Statement
-def _post(insert: Insert, id: Int, kind: Str, key: Str, call_key: Str, request: Bytes, due_at: Float) -> Any:
-    values = {"request": request, "due_at": due_at, "tries": 0, "failed": 0, "answered_at": None, "reply": None}
-    statement = insert(calls).values(id=id, kind=kind, key=key, call_key=call_key, **values)
-    # A call that raised changed nothing, so its key may be tried again, though not by repeating this very write.
-    had_failed = (calls.c.failed == 1) & (calls.c.id != id)
-    return statement.on_conflict_do_update(index_elements=["kind", "key", "call_key"], set_=values, where=had_failed)
+            known = known._replace(row=row.id, reply=None if row.reply is None else Reply(row.failed, row.reply))
+    return known
 
 
 def post(tx: Tx, posting: Posting) -> Posted:
-    tx.run(_post, *posting)
+    """Put a call in the inbox, unless one with its key is there or has succeeded."""
+    sql.post(tx, posting)
     tx.topics |= Topic.CALLS
-    return Posted(*tx.one(_by_key, *posting.address()))
+    posted = sql.by_address(tx, posting.address())
+    assert posted
+    return posted
 
 
-@Statement
-def _unanswered(kind: Str, key: Str, call_key: Str) -> Any:
-    found = (_is(calls, kind, key), calls.c.call_key == call_key, calls.c.due_at.is_not(None))
-    return select(calls.c.id, calls.c.due_at, calls.c.request).where(*found)
-
-
-def unanswered(tx: Tx, address: Address) -> tuple[Posted, bytes] | None:
+def unanswered(tx: Tx, address: Address) -> Unanswered | None:
     """The row and the request of a call that waits in the inbox."""
-    row = tx.one(_unanswered, *address)
-    return row and (Posted(row[0], row[1]), row[2])
-
-
-@Statement
-def _withdraw(id: Int) -> Any:
-    return delete(calls).where(calls.c.id == id, calls.c.due_at.is_not(None))
+    return sql.unanswered(tx, address)
 
 
 def withdraw(tx: Tx, row: int) -> None:
     """Remove a call from the inbox. One whose method is already running still takes effect."""
-    if tx.run(_withdraw, row):
+    if sql.withdraw(tx, row):
         tx.topics |= Topic.REPLIES
 
 
-@Statement
-def _postpone(id: Int, due_at: Float) -> Any:
-    return update(calls).where(calls.c.id == id, calls.c.due_at.is_not(None)).values(due_at=due_at, tries=0)
-
-
 def postpone(tx: Tx, row: int, due_at: float) -> None:
-    tx.run(_postpone, row, due_at)
+    sql.postpone(tx, row, due_at)
     tx.topics |= Topic.REPLIES
 
 
-@Statement
-def _repost(id: Int, request: Bytes, due_at: Float) -> Any:
-    return update(calls).where(calls.c.id == id, calls.c.due_at.is_not(None)).values(request=request, due_at=due_at)
-
-
 def repost(tx: Tx, row: int, request: bytes, due_at: float) -> Posted:
-    tx.run(_repost, row, request, due_at)
+    """Replace the request and the time of a call that waits in the inbox."""
+    sql.repost(tx, row, request, due_at)
     tx.topics |= Topic.CALLS
     return Posted(row, due_at)
 
 
-@Statement
-def _due_times(ids: Ints) -> Any:
-    return select(calls.c.id, calls.c.due_at).where(calls.c.id.in_(ids))
-
-
 def due_times(tx: Tx, ids: list[int]) -> dict[int, float | None]:
-    """Of those among these calls that have not been withdrawn."""
-    return dict(tx.all(_due_times, ids))
-
-
-@Statement
-def _generation(run: Int) -> Any:
-    return select(runs.c.generation).where(runs.c.key == run, runs.c.status.not_in(ENDED))
+    """When each of these calls is due, or None if it is answered. One that was withdrawn is absent."""
+    return {call.id: call.due_at for call in sql.by_ids(tx, ids)}
 
 
 def generation_of(tx: Tx, run: int) -> int | None:
-    """None if the run has ended, or is gone."""
-    return next(iter(tx.column(_generation, run)), None)
-
-
-@Statement
-def _sent_to(run: Int, since: Float, until: Float) -> Any:
-    matters = (inbox.c.kind == EventKind.CANCEL) | (inbox.c.at <= until)
-    return select(inbox.c.number).where(inbox.c.run == run, inbox.c.at > since, matters).limit(1)
+    """A run's generation, or None if it has ended or is gone."""
+    return sql.generation_of_unfinished(tx, run)
 
 
 def was_sent_to(tx: Tx, run: int, since: float, until: float) -> bool:
     """Whether a run got a message between these times, or a request to cancel after the first."""
-    return tx.one(_sent_to, run, since, until) is not None
+    return sql.message_since(tx, run, since, until) is not None
 
 
-@Statement
-def _due(kinds: Strs, node: Str, in_hand: Ints, now: Float) -> Any:
-    taken = select(actors.c.key).where(_is(actors, calls.c.kind, calls.c.key), actors.c.owner != node).exists()
-    found = (calls.c.kind.in_(kinds), calls.c.due_at <= now, calls.c.id.not_in(in_hand), ~taken)
-    return select(*_WAITING).where(*found).order_by(calls.c.due_at, calls.c.id).limit(DUE_AT_ONCE)
-
-
-@Statement
-def _next_time(kind: Str, now: Float) -> Any:
-    return select(func.min(calls.c.due_at)).where(calls.c.kind == kind, calls.c.due_at > now)
-
-
-def due(tx: Tx, kinds: list[str], node: str, in_hand: list[int]) -> tuple[list[Waiting], float | None]:
+def due(tx: Tx, kinds: list[str], node: str, in_hand: list[int]) -> DueCalls:
     """The calls that this node could serve now, and when the next delayed one is due."""
-    times = filter(None, (tx.one(_next_time, kind, tx.now)[0] for kind in kinds))  # By kind, each is one look-up.
-    return list(map(Waiting._make, tx.all(_due, kinds, node, in_hand, tx.now))), min(times, default=None)
-
-
-@Statement
-def _overdue(before: Float) -> Any:
-    taken = select(actors.c.key).where(_is(actors, calls.c.kind, calls.c.key), actors.c.owner.is_not(None)).exists()
-    return select(calls.c.kind, func.count()).where(calls.c.due_at < before, ~taken).group_by(calls.c.kind)
+    times = [sql.next_time(tx, kind, tx.now) for kind in kinds]  # By kind, each is one look-up.
+    return DueCalls(sql.due(tx, kinds, node, in_hand, tx.now, DUE_AT_ONCE), min(filter(None, times), default=None))
 
 
 def overdue(tx: Tx, by: float) -> dict[str, int]:
     """By class, how many calls have been due for that many seconds with no node taking them up."""
-    return dict(tx.all(_overdue, tx.now - by))
-
-
-@Statement
-def _replies(ids: Ints) -> Any:
-    return select(calls.c.id, calls.c.failed, calls.c.reply).where(calls.c.id.in_(ids), calls.c.due_at.is_(None))
+    return {row.kind: row.calls for row in sql.overdue(tx, tx.now - by)}
 
 
 def replies(tx: Tx, ids: list[int]) -> dict[int, Reply]:
-    return {row[0]: Reply(*row[1:]) for row in tx.all(_replies, ids)}
-
-
-@Statement
-def _drop_read(ids: Ints) -> Any:
-    return delete(calls).where(calls.c.id.in_(ids), _key_is(MADE_UP_KEY), calls.c.due_at.is_(None))
-
-
-@Statement
-def _drop_expired(before: Float) -> Any:
-    return delete(calls).where(calls.c.answered_at < before)
-
-
-@Statement
-def _drop_of_deleted_runs() -> Any:
-    run = case((_key_is(STEP_KEY), cast(func.substr(calls.c.call_key, 3, RUN_DIGITS), BigInteger)))
-    is_kept = select(runs.c.key).where(runs.c.key == run).exists()
-    return delete(calls).where(_key_is(STEP_KEY), calls.c.due_at.is_(None), ~is_kept)
+    """The replies to those among these calls that have one."""
+    return {call.id: call.reply for call in sql.replies(tx, ids)}
 
 
 def drop_replies(tx: Tx, ids: list[int]) -> None:
-    tx.run(_drop_read, ids)
+    """Forget replies that have been read, unless their keys must still be known."""
+    sql.delete_read_replies(tx, ids)
 
 
 def drop_expired(tx: Tx, before: float | None = None) -> None:
-    tx.run(_drop_expired, tx.now - _REPLY_LIFE if before is None else before)
+    sql.delete_expired(tx, tx.now - _REPLY_LIFE if before is None else before)
 
 
 def prune(tx: Tx) -> None:
     """Forget the calls of runs that are gone."""
-    tx.run(_drop_of_deleted_runs)
+    sql.delete_calls_of_deleted_runs(tx)

@@ -1,52 +1,55 @@
-"""What a run's owner reads: all that it takes to replay the run, and then its news."""
+"""What a run's owner reads: all that it takes to replay the run, and then its updates."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from sqlalchemy import select
-
-from actorflow._store.driver.sql import Int, Ints, Statement, Tx
+from actorflow._store.codes import INPUT_SLOT, RESULT_SLOT
+from actorflow._store.compiled import history as sql
+from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import inbox, journal, queues
-from actorflow._store.queries.runs import COLUMNS
-from actorflow._store.records import ENDED, Event, EventKind, Message, RunRow
-from actorflow._store.schema import runs
+from actorflow._store.records import (
+    Event,
+    EventKind,
+    Message,
+    RunRow,
+)
 
 
 class Loaded(NamedTuple):
+    """All that it takes to replay a run."""
+
     row: RunRow
     input: bytes
-    facts: list[Event]
-    letters: list[Message]
+    facts: list[Event]  # Of its present generation, with the carried-over ones first.
+    letters: list[Message]  # Those in its inbox that are not yet in its history.
     offsets: dict[str, int]  # The next offset of each stream.
     attempts: dict[str, int]  # The last attempt that emitted anything, by step key.
     recovery: str | None = None
     unreached: int | None = None
-    tied: int = 0
-
-
-@Statement
-def _inputs(keys: Ints) -> Any:
-    return select(runs.c.key, runs.c.input, runs.c.recovery, runs.c.unreached, runs.c.tied).where(runs.c.key.in_(keys))
+    tied: int = 0  # 1 if its end concerns a queue or another run.
 
 
 def load(tx: Tx, rows: Sequence[RunRow]) -> list[Loaded]:
     keys = [row.key for row in rows]
-    inputs = {key: rest for key, *rest in tx.all(_inputs, keys)}
-    facts = journal.facts_of(tx, keys)
-    loaded = {}
-    for row in rows:
-        heard = [fact.origin for fact in facts[row.key] if fact.kind in (EventKind.MESSAGE, EventKind.CANCEL)]
-        letters = inbox.letters(tx, row.key, max(heard, default=0)) if row.mail else []
-        inline, *rest = inputs.get(row.key) or [b""]
-        given = journal.get(tx, row.key, journal.INPUT, inline)
-        loaded[row.key] = Loaded(row, given, facts[row.key], letters, {}, {}, *rest)
-    for key, stream, step_key, place, attempt in journal.emitted(tx, keys):
-        run = loaded[key]
-        run.offsets[stream] = max(run.offsets.get(stream, 0), place + 1)
-        run.attempts[step_key] = max(run.attempts.get(step_key, 0), attempt)
+    stored = {row.key: row for row in sql.replay_rows(tx, keys)}
+    events = journal.facts_of(tx, keys)
+    loaded = {row.key: _load(tx, row, stored.get(row.key), events[row.key]) for row in rows}
+    for end in sql.stream_ends(tx, keys):
+        run = loaded[end.run]
+        run.offsets[end.stream] = max(run.offsets.get(end.stream, 0), end.position + 1)
+        run.attempts[end.step_key] = max(run.attempts.get(end.step_key, 0), end.attempt)
     return list(loaded.values())
+
+
+def _load(tx: Tx, row: RunRow, stored: sql.ReplayRow | None, events: list[Event]) -> Loaded:
+    recorded = [event.origin for event in events if event.kind in (EventKind.MESSAGE, EventKind.CANCEL)]
+    messages = inbox.messages(tx, row.key, max(recorded, default=0)) if row.mail else []
+    if stored is None:  # It has just been deleted.
+        return Loaded(row, b"", events, messages, {}, {})
+    given = journal.get(tx, row.key, INPUT_SLOT, stored.input)
+    return Loaded(row, given, events, messages, {}, {}, stored.recovery, stored.unreached, stored.has_dependents)
 
 
 class Outcome(NamedTuple):
@@ -54,31 +57,24 @@ class Outcome(NamedTuple):
     result: bytes
 
 
-@Statement
-def _ended(keys: Ints) -> Any:
-    return select(*COLUMNS, runs.c.result).where(runs.c.key.in_(keys), runs.c.status.concat("").in_(ENDED))
-
-
 def outcomes(tx: Tx, keys: Sequence[int]) -> list[Outcome]:
-    """Of those among the runs that have ended."""
-    rows = tx.all(_ended, list(keys)) if keys else []
-    return [Outcome(RunRow._make(row[:-1]), journal.get(tx, row[0], journal.RESULT, row[-1])) for row in rows]
+    """The outcomes of those among the runs that have ended."""
+    ended = sql.ended(tx, list(keys)) if keys else []
+    return [Outcome(run, journal.get(tx, run.key, RESULT_SLOT, result)) for run, result in ended]
 
 
 class News(NamedTuple):
-    mail: int
+    """A run's updates: what has happened to it in the store that its owner should hear of."""
+
+    mail: int  # The count of all its updates so far.
     letters: list[Message]
     ended: dict[int, Outcome | None]  # The runs that it waits for. None for one that was deleted.
-    admitted: list[str]
-
-
-@Statement
-def _mail(key: Int) -> Any:
-    return select(runs.c.mail).where(runs.c.key == key)
+    admitted: list[str]  # The keys of its steps that their queues have let in.
 
 
 def news(tx: Tx, key: int, after: int, watching: bool, queueing: bool) -> News:
-    count = next(iter(tx.column(_mail, key)), 0)  # First, so that whatever it counts is among what is read next.
+    """Read a run's updates, with its messages after the number `after`."""
+    count = sql.update_count(tx, key) or 0  # First, so that whatever it counts is among what is read next.
     ended: dict[int, Outcome | None] = dict.fromkeys(inbox.ended_for(tx, key) if watching else ())
     ended |= {outcome.row.key: outcome for outcome in outcomes(tx, list(ended))}
-    return News(count, inbox.letters(tx, key, after), ended, queues.admitted_steps(tx, key) if queueing else [])
+    return News(count, inbox.messages(tx, key, after), ended, queues.admitted_steps(tx, key) if queueing else [])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import json
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
 
-from sqlalchemy import func, select
-
-from actorflow._store import schema
-from actorflow._store.driver.sql import Float, Int, Ints, Statement, Str, Strs, Tx
+from actorflow._store.compiled import lookups as sql
+from actorflow._store.compiled.lookups import BlockedChild as BlockedChild
+from actorflow._store.compiled.lookups import Item as Item
+from actorflow._store.compiled.lookups import OutputLine as OutputLine
+from actorflow._store.compiled.lookups import StepIdentity as StepIdentity
+from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import inbox, journal, nodes, runs
 from actorflow._store.records import (
     ACTIVE,
@@ -27,9 +28,10 @@ from actorflow._store.records import (
     moment,
 )
 
-table = schema.runs
+T = TypeVar("T")
 _NEWEST = (1 << 63) - 1
-_PAGE_BYTES = 16 << 20
+_LARGEST_PAGE = 1000
+_CLOCK_SKEW = 3600  # Keys come from the clocks of the nodes, which may differ from the store's.
 _STEP_STATUSES = {
     EventKind.RESULT: Status.SUCCESSFUL,
     EventKind.ERROR: Status.FAILED,
@@ -37,109 +39,139 @@ _STEP_STATUSES = {
 }
 
 
+class Found(NamedTuple, Generic[T]):
+    """What a run has so far of the thing that was asked for. Its row shows whether more may come."""
+
+    row: RunRow
+    found: list[T]
+
+
+class StepResult(NamedTuple):
+    finish: Finish
+    identity: StepIdentity
+
+
+class NewOutput(NamedTuple):
+    lines: dict[int, list[OutputLine]]  # By run.
+    unfinished: set[int]  # The runs that may still print more.
+    children: list[int]
+
+
 class Coverage:
-    """What the live nodes will carry on, and so a run's true status."""
+    """Which routes the live nodes serve, and so a run's true status."""
 
     def __init__(self, tx: Tx) -> None:
-        live = nodes.list_nodes(tx)[0]
+        live = nodes.list_nodes(tx).live
         self.ids = [node.id for node in live]
         self.routes: dict[str, list[str]] = {}
         for node in live:
             for route in node.details.get("homes", ()):
                 self.routes.setdefault(route, []).append(node.id)
 
+    def true_status(self, status: str, route: str, owner: str | None, tried: str | None) -> str:
+        """The status to show for a run with these columns."""
+        if status in ACTIVE and owner not in self.ids and route not in self.routes:
+            return "RESUMABLE"
+        if status == "BLOCKED" and tried and any(node not in tried for node in self.routes.get(route, ())):
+            return "RUNNING"  # A node with other code is about to try it.
+        return status
+
     def applied(self, row: RunRow) -> RunRow:
+        """The run with its true status, and without what only a dead owner or a past block left in it."""
+        status = self.true_status(row.status, row.route, row.owner, row.tried)
         if row.status in ACTIVE and row.owner not in self.ids:
-            return row._replace(
-                status=row.status if row.route in self.routes else "RESUMABLE", owner=None, running=None
-            )
-        if (
-            row.status == "BLOCKED"
-            and row.tried
-            and any(node not in row.tried for node in self.routes.get(row.route, ()))
-        ):
-            return row._replace(status="RUNNING", error=None)  # A node with other code is about to try it.
-        return row
+            return row._replace(status=status, owner=None, running=None)
+        return row if status == row.status else row._replace(status=status, error=None)
 
 
 def look_up(tx: Tx, workflow_id: str) -> RunRow | Exception:
+    """A run with its true status."""
     row = runs.by_id(tx, workflow_id)
     if row is None:
         return inbox.not_found(workflow_id)
     return row if row.status in ENDED else Coverage(tx).applied(row)
 
 
-def _contains(column: Any, text: Str) -> Any:
-    return func.replace(column, text, "") != column
-
-
-@functools.cache
-def _page(by_status: bool, by_name: bool, unserved: bool, by_metadata: bool, by_wait: bool, common: bool) -> Statement:
-    """Of a status and a name, the status picks the index unless it is the `common` one. The other is an expression."""
-    statuses = table.c.status.concat("") if by_name and common else table.c.status
-    names = table.c.name.concat("") if by_status and not common else table.c.name
-
-    def build(
-        before: Int, floor: Int, since: Float, status: Str, name: Str, routes: Strs, pair: Str, wait: Str, count: Int
-    ) -> Any:
-        optional = (
-            (by_status, statuses == status),
-            (by_name, names == name),
-            (unserved, table.c.route.not_in(routes)),
-            (by_metadata, _contains(table.c.metadata, pair)),
-            (by_wait, _contains(table.c.waiting_for, wait)),
-        )
-        found = (table.c.key < before, table.c.key >= floor, table.c.created_at >= since)
-        query = select(*runs.COLUMNS).where(*found, *(test for wanted, test in optional if wanted))
-        return query.order_by(table.c.key.desc()).limit(count)
-
-    return Statement(build)
-
-
 def find(tx: Tx, search: Search) -> list[RunRow] | Exception:
-    """Newest first. SQL narrows the search by an index, one stored status at a time, and the rest is checked here."""
+    """The runs that match, newest first.
+
+    SQL narrows the search by an index, one stored status at a time, and the rest is checked here.
+    """
     before = _NEWEST
     if search.after is not None:
         if (last := runs.by_id(tx, search.after)) is None:
             return inbox.not_found(search.after)
         before = last.key
-    cover, wanted = Coverage(tx), set(search.statuses)
-    stored = wanted - {"RESUMABLE"} | set(ACTIVE if "RESUMABLE" in wanted else ())
-    stored |= {"BLOCKED"} if "RUNNING" in wanted else set()
-    if search.waiting_for:  # The runs that have ended wait for nothing, and there may be millions.
-        stored = stored.difference(ENDED) if stored else set(ACTIVE)
+    coverage = Coverage(tx)
     found: list[RunRow] = []
-    for status in stored if wanted or search.waiting_for else [None]:
-        found += _find_some(tx, search, cover, status, before)
+    for status in _stored_statuses(search):
+        found += _find_some(tx, search, coverage, status, before)
     return sorted(found, reverse=True)[: search.limit]
 
 
-def _find_some(tx: Tx, search: Search, cover: Coverage, status: str | None, before: int) -> list[RunRow]:
-    metadata, wait, since = search.metadata or {}, search.waiting_for, search.since or 0.0
-    unserved = status in ACTIVE and bool(search.statuses) and status not in search.statuses
-    filters = (status is not None, search.name is not None, unserved, bool(metadata), bool(wait))
-    statement = _page(*filters, status == "SUCCESSFUL")
-    pair = metadata_text(dict(list(metadata.items())[:1]))[1:-1]
-    # Keys come from the clocks of the nodes, which may differ from the store's.
-    values = (key_at(since - 3600), since, status, search.name, list(cover.routes), pair, wait)
+def _stored_statuses(search: Search) -> Iterable[str | None]:
+    """The stored statuses under which a search's runs may lie. None stands for any."""
+    if not search.statuses:
+        return ACTIVE if search.waiting_for else [None]
+    stored = set(search.statuses) - {"RESUMABLE"}
+    if "RESUMABLE" in search.statuses:
+        stored.update(ACTIVE)
+    if "RUNNING" in search.statuses:
+        stored.add("BLOCKED")
+    if search.waiting_for:  # The runs that have ended wait for nothing, and there may be millions.
+        stored.difference_update(ENDED)
+    return stored
+
+
+def _find_some(tx: Tx, search: Search, coverage: Coverage, status: str | None, before: int) -> list[RunRow]:
+    since = search.since or 0.0
+    only_resumable = status in ACTIVE and bool(search.statuses) and status not in search.statuses
+    page = sql.Page(
+        before=before,
+        floor=key_at(since - _CLOCK_SKEW),
+        since=since,
+        only_unserved=int(only_resumable),
+        served_routes=list(coverage.routes),
+        metadata_part=_first_pair(search.metadata) if search.metadata else None,
+        waiting_for=search.waiting_for or None,
+        size=min(search.limit or _LARGEST_PAGE, _LARGEST_PAGE),
+    )
     found: list[RunRow] = []
-    count = min(search.limit or 1000, 1000)
     while search.limit is None or len(found) < search.limit:
-        rows = [cover.applied(RunRow._make(row)) for row in tx.all(statement, before, *values, count)]
-        found += [
-            row
-            for row in rows
-            if (not search.statuses or row.status in search.statuses)
-            and (not metadata or metadata.items() <= json.loads(row.metadata or "{}").items())
-            and (not wait or f", {wait}, " in f", {row.waiting_for}, ")
-        ]
-        if len(rows) < count:
+        rows = _read_page(tx, page, status, search.name)
+        found += [row for row in map(coverage.applied, rows) if _matches(row, search)]
+        if len(rows) < page.size:
             break
-        before, count = rows[-1].key, 1000
+        page = page._replace(before=rows[-1].key, size=_LARGEST_PAGE)
     return found
 
 
+def _first_pair(metadata: Mapping[str, Any]) -> str:
+    """The first key and value, as they stand in the stored JSON of any run that has them."""
+    key = next(iter(metadata))
+    return metadata_text({key: metadata[key]})[1:-1]
+
+
+def _read_page(tx: Tx, page: sql.Page, status: str | None, name: str | None) -> list[RunRow]:
+    if status is None:
+        return sql.page_of_all(tx, page) if name is None else sql.page_by_name(tx, page, name)
+    if name is None:
+        return sql.page_by_status(tx, page, status)
+    if status == "SUCCESSFUL":  # Most runs are, so the name is the better index.
+        return sql.page_by_name_then_status(tx, page, name, status)
+    return sql.page_by_status_then_name(tx, page, status, name)
+
+
+def _matches(row: RunRow, search: Search) -> bool:
+    if search.statuses and row.status not in search.statuses:
+        return False
+    if search.metadata and not search.metadata.items() <= json.loads(row.metadata or "{}").items():
+        return False
+    return not search.waiting_for or f", {search.waiting_for}, " in f", {row.waiting_for}, "
+
+
 def _may_be_used(carried: Event, row: RunRow) -> bool:
+    """Whether an event that was carried over and not yet used still may be."""
     return carried.kind != EventKind.STOPPED and row.status != "SUCCESSFUL"
 
 
@@ -148,15 +180,10 @@ def steps(tx: Tx, workflow_id: str) -> list[StepInfo] | Exception:
     if isinstance(row := look_up(tx, workflow_id), Exception):
         return row
     generations = journal.generations(tx, row.key)
-    # What was carried over and not used may still be, until the run has succeeded.
-    kept = {f.mark for f in generations.get(row.generation, ()) if f.position > 0 or _may_be_used(f, row)}
-    found: list[StepInfo] = []
-    for fact in journal.steps_of(generations):
-        error, metadata = (None, json.loads(fact.note or "{}")) if fact.kind == EventKind.RESULT else (fact.note, {})
-        times, status = (moment(fact.began_at), moment(fact.at)), _STEP_STATUSES[fact.kind]
-        found.append(
-            StepInfo(len(found), fact.name, status, fact.attempts, *times, error, metadata, fact.mark not in kept)
-        )
+    current = generations.get(row.generation, ())
+    kept = {event.mark for event in current if event.position > 0 or _may_be_used(event, row)}
+    recorded = journal.steps_of(generations)
+    found = [_step_info(index, event, event.mark not in kept) for index, event in enumerate(recorded)]
     ended = {(step.name, step.started_at) for step in found}
     for name, began_at, attempts, error in json.loads(row.running or "[]"):
         if (name, moment(began_at)) not in ended:
@@ -164,127 +191,74 @@ def steps(tx: Tx, workflow_id: str) -> list[StepInfo] | Exception:
     return found
 
 
-@Statement
-def _step_results(key: Int, generation: Int, name: Str) -> Any:
-    log = schema.log
-    found = (log.c.run == key, log.c.generation == generation, log.c.position > 0, log.c.name == name)
-    return (
-        select(log.c.kind, log.c.note, log.c.slot, log.c.payload, log.c.name, log.c.fingerprint, log.c.repeat)
-        .where(*found, log.c.kind <= EventKind.ERROR)
-        .order_by(log.c.position)
+def _step_info(index: int, event: Event, superseded: bool) -> StepInfo:
+    succeeded = event.kind == EventKind.RESULT
+    return StepInfo(
+        index=index,
+        name=event.name,
+        status=_STEP_STATUSES[event.kind],
+        attempts=event.attempts,
+        started_at=moment(event.began_at),
+        ended_at=moment(event.at),
+        error=None if succeeded else event.note,
+        metadata=json.loads(event.note or "{}") if succeeded else {},
+        superseded=superseded,
     )
 
 
-def step_result(tx: Tx, workflow_id: str, name: str) -> tuple[RunRow, list[tuple[Finish, Any]]] | Exception:
-    """The outcome, and the name, fingerprint and repeat, of a step. The second of a name is `name_1`, and so on."""
+def step_result(tx: Tx, workflow_id: str, name: str) -> Found[StepResult] | Exception:
+    """The outcome of a step, if it has ended. The second step of a name is `name_1`, and so on."""
     if isinstance(row := look_up(tx, workflow_id), Exception):
         return row
-    found = tx.all(_step_results, row.key, row.generation, name)
-    if not found and (stem := name.rpartition("_"))[2].isdecimal():
-        found = tx.all(_step_results, row.key, row.generation, stem[0])[int(stem[2]) :]
-    if not found:
-        return row, []
-    kind, note, slot, payload, *identity = found[0]
-    status = "FAILED" if kind == EventKind.ERROR else "SUCCESSFUL"
-    return row, [(Finish(workflow_id, status, note, journal.get(tx, row.key, slot, payload)), identity)]
-
-
-@Statement
-def _count_steps(key: Int, generation: Int) -> Any:
-    log = schema.log
-    found = (log.c.run == key, log.c.generation == generation, log.c.position > 0, log.c.kind == EventKind.RESULT)
-    return select(func.count()).where(*found)
+    outcomes = sql.step_outcomes(tx, row.key, row.generation, name)
+    stem, _, number = name.rpartition("_")
+    if not outcomes and number.isdecimal():
+        outcomes = sql.step_outcomes(tx, row.key, row.generation, stem)[int(number) :]
+    if not outcomes:
+        return Found(row, [])
+    step = outcomes[0]
+    status = "FAILED" if step.kind == EventKind.ERROR else "SUCCESSFUL"
+    finish = Finish(workflow_id, status, step.note, journal.get(tx, row.key, step.slot, step.payload))
+    return Found(row, [StepResult(finish, step.identity)])
 
 
 def count_steps(tx: Tx, row: RunRow) -> int:
-    return int(tx.one(_count_steps, row.key, row.generation)[0])
-
-
-@Statement
-def _rows(keys: Ints) -> Any:
-    return select(*runs.COLUMNS).where(table.c.key.in_(keys))
+    """How many steps have succeeded in the run's present generation."""
+    return sql.count_steps(tx, row.key, row.generation)
 
 
 def standing(tx: Tx, keys: Sequence[int]) -> dict[int, RunRow]:
-    """The runs as they truly stand. A deleted one is absent."""
-    cover = Coverage(tx)
-    return {row[0]: cover.applied(RunRow._make(row)) for row in tx.all(_rows, list(keys))}
-
-
-class BlockedChild(NamedTuple):
-    ancestor: int
-    id: str
-    error: str
-
-
-@Statement
-def _blocked_below(keys: Ints) -> Any:
-    blocked = select(table.c.parent, table.c.id, table.c.error).where(table.c.status == "BLOCKED")
-    line = blocked.cte(recursive=True)
-    line = line.union(select(table.c.parent, line.c.id, line.c.error).where(table.c.key == line.c.parent))
-    return select(line).where(line.c.parent.in_(keys))
+    """The runs with their true statuses. A deleted one is absent."""
+    coverage = Coverage(tx)
+    return {row.key: coverage.applied(row) for row in sql.by_keys(tx, list(keys))}
 
 
 def blocked_below(tx: Tx, keys: Sequence[int]) -> list[BlockedChild]:
     """The blocked children of these runs, at any depth."""
-    return list(map(BlockedChild._make, tx.all(_blocked_below, list(keys))))
+    return sql.blocked_below(tx, list(keys))
 
 
-@Statement
-def _published(key: Int, name: Str) -> Any:
-    return select(schema.published.c.payload).where(schema.published.c.run == key, schema.published.c.name == name)
-
-
-def published(tx: Tx, workflow_id: str, name: str) -> tuple[RunRow, list[bytes]] | Exception:
+def published(tx: Tx, workflow_id: str, name: str) -> Found[bytes] | Exception:
+    """The value that a run has published under a name, if it has."""
     row = look_up(tx, workflow_id)
-    return row if isinstance(row, Exception) else (row, tx.column(_published, row.key, name))
+    return row if isinstance(row, Exception) else Found(row, sql.published_value(tx, row.key, name))
 
 
-@Statement
-def _items(key: Int, stream: Str, offset: Int) -> Any:
-    c = schema.items.c
-    found = (c.run == key, c.stream == stream, c.place >= offset)
-    page = select(c.place, func.length(c.payload).label("size")).where(*found).order_by(c.place).limit(256).subquery()
-    before = func.sum(page.c.size).over(order_by=page.c.place) - page.c.size
-    sums = select(page.c.place, before.label("before")).subquery()
-    last = select(func.max(sums.c.place)).where(sums.c.before < _PAGE_BYTES).scalar_subquery()
-    return select(c.place, c.payload, c.step_key, c.attempt).where(*found, c.place <= last).order_by(c.place)
-
-
-def items(tx: Tx, workflow_id: str, stream: str, offset: int) -> tuple[RunRow, list[Any]] | Exception:
+def items(tx: Tx, workflow_id: str, stream: str, offset: int) -> Found[Item] | Exception:
+    """A page of a stream, from an offset on."""
     row = look_up(tx, workflow_id)
-    return row if isinstance(row, Exception) else (row, tx.all(_items, row.key, stream, offset))
+    return row if isinstance(row, Exception) else Found(row, sql.stream_page(tx, row.key, stream, offset))
 
 
-@Statement
-def _output(key: Int, after: Int) -> Any:
-    c = schema.output.c
-    return (
-        select(c.number, c.at, c.descriptor, c.label, c.pid, c.text)
-        .where(c.run == key, c.number > after)
-        .order_by(c.number)
-    )
-
-
-@Statement
-def _last_output(keys: Ints) -> Any:
-    c = schema.output.c
-    last = select(func.max(c.number)).where(c.run == table.c.key).scalar_subquery()
-    return select(table.c.key, func.coalesce(last, -1), table.c.status).where(table.c.key.in_(keys))
-
-
-def output(tx: Tx, workflow_id: str, after: int) -> tuple[RunRow, list[Any]] | Exception:
+def output(tx: Tx, workflow_id: str, after: int) -> Found[OutputLine] | Exception:
+    """The lines that a run has printed after that number."""
     row = look_up(tx, workflow_id)
-    return row if isinstance(row, Exception) else (row, tx.all(_output, row.key, after))
+    return row if isinstance(row, Exception) else Found(row, sql.lines_after(tx, row.key, after))
 
 
-@Statement
-def _children(keys: Ints, floor: Int) -> Any:
-    return select(table.c.key).where(table.c.parent.in_(keys), table.c.key.op("+")(0) >= floor)
-
-
-def new_output(tx: Tx, cursors: dict[int, int], floor: int) -> tuple[dict[int, list[Any]], set[int], list[int]]:
+def new_output(tx: Tx, cursors: dict[int, int], floor: int) -> NewOutput:
     """The lines after each run's cursor, the runs that may still print more, and their children from a key on."""
-    rows = tx.all(_last_output, list(cursors))
-    lines = {key: tx.all(_output, key, cursors[key]) for key, last, _ in rows if last > cursors[key]}
-    return lines, {key for key, _, status in rows if status not in ENDED}, tx.column(_children, list(cursors), floor)
+    last = sql.last_lines(tx, list(cursors))
+    lines = {run.key: sql.lines_after(tx, run.key, cursors[run.key]) for run in last if run.number > cursors[run.key]}
+    unfinished = {run.key for run in last if run.status not in ENDED}
+    return NewOutput(lines, unfinished, sql.children_from(tx, list(cursors), floor))

@@ -2,26 +2,25 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import NamedTuple
 
-from sqlalchemy import select
-
-from actorflow._store.driver.sql import Int, Statement, Tx
+from actorflow._store.compiled import publications as sql
+from actorflow._store.compiled.publications import Publication as Publication
+from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import lookups
-from actorflow._store.schema import published
 
 
-@Statement
-def _of_run(key: Int) -> Any:
-    return select(published.c.name, published.c.payload).where(published.c.run == key).order_by(published.c.name)
+class Emitted(NamedTuple):
+    offset: int
+    payload: bytes
 
 
-def of_run(tx: Tx, key: int) -> list[tuple[str, bytes]]:
+def of_run(tx: Tx, key: int) -> list[Publication]:
     """Each published name, with its value."""
-    return tx.all(_of_run, key)
+    return sql.of_run(tx, key)
 
 
-def emitted(tx: Tx, workflow_id: str, stream: str, offset: int) -> list[tuple[int, bytes]]:
+def emitted(tx: Tx, workflow_id: str, stream: str, offset: int) -> list[Emitted]:
     """A page of a stream's offsets and values. Empty at its end, or if the run has been deleted."""
-    found = lookups.items(tx, workflow_id, stream, offset)
-    return [] if isinstance(found, Exception) else [(place, payload) for place, payload, *_ in found[1]]
+    page = lookups.items(tx, workflow_id, stream, offset)
+    return [] if isinstance(page, Exception) else [Emitted(item.position, item.payload) for item in page.found]

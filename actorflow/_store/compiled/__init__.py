@@ -1,0 +1,1 @@
+"""SQL for each database, which `make sql` generates from `statements/`. Do not edit the other files here."""

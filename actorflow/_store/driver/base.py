@@ -1,0 +1,167 @@
+"""What the store needs of a database. `sqlite.py` and `postgres.py` provide it."""
+
+# ruff: noqa: B027 - the methods that do nothing are hooks, which only one database needs.
+
+from __future__ import annotations
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, suppress
+from typing import TYPE_CHECKING, Any
+
+from actorflow._store import location
+from actorflow._store.driver.sql import Cursor, Row, Tx
+from actorflow.exceptions import StoreError
+
+if TYPE_CHECKING:
+    import sqlalchemy
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+Connection = Any  # Of sqlite3 or psycopg.
+LEASE_VARIABLE = "ACTORFLOW_LEASE"
+
+
+def _lease() -> float:
+    given = os.environ.get(LEASE_VARIABLE) or "10"
+    with suppress(ValueError):
+        if 1 <= float(given) <= 3600:
+            return float(given)
+    raise StoreError(f"{LEASE_VARIABLE} must be a number of seconds from 1 to 3600, not {given!r}")
+
+
+class Database(ABC):
+    """One store's database: how to connect to it, and all in which SQLite and PostgreSQL differ."""
+
+    dialect: str  # As SQLAlchemy names it.
+    style: str  # The DB-API `paramstyle` of its connections.
+    schema: str | None  # The one that has the store's tables.
+    begin_write: str
+    begin_read: str | None
+    errors: type[Exception]  # The base of the driver's exceptions.
+    leases: bool  # Whether nodes show that they are alive by a lease, and not only by a lock file.
+    locks_rows: bool  # Whether several transactions write at once, so that the order of their locks matters.
+    can_fail_over: bool  # Whether a new connection may succeed where an open one keeps failing.
+
+    def __init__(self, url: str) -> None:
+        self.url = url  # As it was opened. It names the store's lock files, so `use_url` leaves it.
+        self.name = location.shown(url)
+        self.offset = 0.0  # Its clock minus this machine's, when it was opened.
+        self.lease = _lease()  # In seconds.
+
+    # Opening
+
+    def prepare(self) -> None:
+        """Make room for a new store."""
+
+    def configure(self) -> None:
+        """Change what must be changed for commits to last, or raise `StoreError`."""
+
+    def close(self) -> None:
+        """Release what `configure` took."""
+
+    @abstractmethod
+    def has_tables(self, tx: Tx) -> bool: ...
+
+    @abstractmethod
+    def creating(self) -> AbstractContextManager[Tx]:
+        """A transaction in which to make the tables, while no other process makes or migrates them."""
+
+    @abstractmethod
+    def migrating(self) -> AbstractContextManager[sqlalchemy.Connection]:
+        """The same, as a SQLAlchemy connection."""
+
+    # Connections
+
+    @abstractmethod
+    def connect(self) -> Connection:
+        """A connection that begins no transaction by itself."""
+
+    def connect_writer(self) -> Connection:
+        return self.connect()
+
+    @abstractmethod
+    def async_engine(self) -> AsyncEngine:
+        """An engine for the user's own SQL."""
+
+    @abstractmethod
+    def use_url(self, url: str) -> None:
+        """Make all later connections with a URL that differs only in its password. This blocks, to try it first.
+
+        Raises `StoreError` and changes nothing if the URL differs otherwise, or does not connect.
+        """
+
+    # Statements
+
+    def durably(self, sql: str) -> str:
+        """A statement as it must be outside `begin_write`, for its commit to wait for the disk."""
+        return sql
+
+    @abstractmethod
+    def fetch(self, cursor: Cursor, sql: str, values: Sequence[Any]) -> list[Row]:
+        """Run a statement, and give its rows with exact values."""
+
+    @abstractmethod
+    def run_often(self, cursor: Cursor, sql: str, values: Sequence[Any]) -> int:
+        """Run one of the few statements that most commits consist of. Gives the number of rows changed."""
+
+    def committed(self, connection: Connection) -> None:
+        """Do any maintenance that is due between the writer's transactions."""
+
+    # Hazards
+
+    def require_safe(self, tx: Tx) -> None:
+        """Raise `StoreError` if somebody has undone `configure`, so that this transaction's commit could be lost."""
+
+    def require_shareable(self, tx: Tx) -> None:
+        """Raise `StoreError` if the application's own connection, which `tx` is on, could make it lose a commit."""
+
+    def is_gone(self) -> bool:
+        """Whether it has been removed or replaced since it was opened."""
+        return False
+
+    def require_present(self) -> None:
+        if self.is_gone():
+            raise StoreError(
+                "it was removed while this process used it; call af.shutdown(), or start the program again"
+            )
+
+    # Errors
+
+    @abstractmethod
+    def is_passing(self, error: BaseException) -> bool:
+        """Whether the error is transient, so that the same work may succeed later."""
+
+    @abstractmethod
+    def is_outage(self, error: BaseException) -> bool:
+        """Whether an error from the user's own SQL is no fault of that SQL."""
+
+    def is_locked(self, error: BaseException) -> bool:
+        """Whether another connection has locked the whole database."""
+        return False
+
+    def is_contended(self, error: BaseException) -> bool:
+        """Whether another writer merely had its turn just then."""
+        return False
+
+    def explain(self, error: BaseException) -> str:
+        """The error on one line, with no password."""
+        return " ".join(str(error).split())
+
+    # Time and notifications
+
+    @abstractmethod
+    def clock(self, connection: Connection) -> float:
+        """The store's time, in seconds since 1970."""
+
+    @abstractmethod
+    def uptime(self, connection: Connection) -> float:
+        """For how many seconds the database has been running."""
+
+    @abstractmethod
+    def listen(self, on_notification: Callable[[str], None], stopped: Callable[[], bool]) -> None:
+        """Pass on the payload of each notification until `stopped()`. Returns at once if the database has none."""
+
+    @abstractmethod
+    def notify(self, tx: Tx, payload: str) -> None:
+        """Send a notification to those who `listen`."""

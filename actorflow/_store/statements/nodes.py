@@ -1,0 +1,136 @@
+"""Statements on nodes, their leases and the names of actors."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from sqlalchemy import (
+    delete,
+    literal,
+    select,
+    tuple_,
+    update,
+)
+
+from actorflow._store.codes import STOPPING
+from actorflow._store.schema import (
+    actor_calls,
+    actors,
+    membership,
+    names,
+    nodes,
+    runs,
+    settings,
+)
+from actorflow._store.statements._runs import UNOWNED
+from actorflow._store.statements._types import (
+    Count,
+    Float,
+    Given,
+    Insert,
+    Int,
+    Many,
+    Maybe,
+    One,
+    Str,
+    Strs,
+    columns,
+)
+
+
+class StoredNode(NamedTuple):
+    id: str
+    role: str
+    host: str
+    pid: int
+    started_at: float
+    details: str
+    lease: float
+
+
+class VersionAndLease(NamedTuple):
+    version: int
+    lease: float | None  # None if there is no such node.
+
+
+def join(insert: Insert, node: Given[StoredNode]) -> Count:
+    values = {name: value for name, value in node._asdict().items() if name != "id"}
+    return insert(nodes).values(id=node.id, **values).on_conflict_do_update(index_elements=["id"], set_=values)
+
+
+def describe(id: Str, details: Str) -> Count:
+    return update(nodes).where(nodes.c.id == id).values(details=details)
+
+
+def renew(id: Str, lease: Float) -> Count:
+    return update(nodes).where(nodes.c.id == id).values(lease=lease)
+
+
+def renew_leases(ids: Strs, lease: Float) -> Count:
+    return update(nodes).where(nodes.c.id.in_(ids)).values(lease=lease)
+
+
+def all_nodes() -> Many[StoredNode]:
+    return select(*columns(nodes, StoredNode)).order_by(nodes.c.started_at)
+
+
+def raise_version() -> Count:
+    return update(membership).values(version=membership.c.version + 1)
+
+
+def version_and_lease(id: Str | None) -> One[VersionAndLease]:
+    return select(membership.c.version, select(nodes.c.lease).where(nodes.c.id == id).label("lease"))
+
+
+def first_lapsed(now: Float) -> Maybe[str]:
+    return select(nodes.c.id).where(nodes.c.lease < now).limit(1)
+
+
+def note_stop(insert: Insert, ids: Strs) -> Count:
+    rows = select(literal(STOPPING) + nodes.c.id, literal("")).where(nodes.c.id.in_(ids))
+    return insert(settings).from_select(["name", "value"], rows).on_conflict_do_nothing()
+
+
+def delete_setting(name: Str) -> Count:
+    return delete(settings).where(settings.c.name == name)
+
+
+def lock_if_lapsed(id: Str, before: Float) -> Maybe[str]:
+    return select(nodes.c.id).where(nodes.c.id == id, nodes.c.lease < before).with_for_update()
+
+
+def free_runs(id: Str, now: Float, crashed: Int) -> Count:
+    values = {"wake_at": now, "crashes": runs.c.crashes + crashed}
+    return update(runs).where(runs.c.owner == id).values(UNOWNED | values)
+
+
+def refund_tries(id: Str) -> Count:
+    """Take back the try that was counted for each call that the node's durable actors were serving."""
+    calls = actor_calls.c
+    owned = select(actors.c.kind, actors.c.key).where(actors.c.owner == id)
+    interrupted = (tuple_(calls.kind, calls.key).in_(owned), calls.due_at.is_not(None), calls.tries > 0)
+    return update(actor_calls).where(*interrupted).values(tries=calls.tries - 1)
+
+
+def free_actors(id: Str) -> Count:
+    return update(actors).where(actors.c.owner == id).values(owner=None, epoch=actors.c.epoch + 1)
+
+
+def free_names(id: Str) -> Count:
+    return delete(names).where(names.c.node == id)
+
+
+def remove(id: Str) -> Count:
+    return delete(nodes).where(nodes.c.id == id)
+
+
+def take_name(insert: Insert, namespace: Str, name: Str, node: Str) -> Count:
+    return insert(names).values(namespace=namespace, name=name, node=node).on_conflict_do_nothing()
+
+
+def holder(namespace: Str, name: Str) -> Maybe[str]:
+    return select(names.c.node).where(names.c.namespace == namespace, names.c.name == name)
+
+
+def drop_name(namespace: Str, name: Str, node: Str) -> Count:
+    return delete(names).where(names.c.namespace == namespace, names.c.name == name, names.c.node == node)
