@@ -200,5 +200,5 @@ def before_stop(hook: _StopHook) -> None:
 
 
 def at_stop(hook: _StopHook) -> None:
-    """Await `hook(grace)` when the node stops, after its running steps have had their time, before its actors end."""
+    """Await `hook(grace)` when the node stops, later than `before_stop` but before its actors end."""
     _node().part(_Libraries).stop_hooks.append(hook)

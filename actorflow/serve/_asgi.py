@@ -7,7 +7,7 @@ import json
 import math
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Iterable
 from contextlib import aclosing
-from typing import Any
+from typing import Any, NamedTuple
 
 from starlette.exceptions import HTTPException
 from starlette.responses import Response
@@ -17,29 +17,52 @@ from actorflow.serve._pipe import Pipe
 from actorflow.serve.exceptions import BackPressureError, DeploymentUnavailableError
 
 Headers = list[tuple[str, str]]
-# The status, the headers, the body or its start, and whether more of it is to be pulled.
-Reply = tuple[int, Headers, bytes, bool]
 _TEXT = [("Content-Type", "text/plain; charset=utf-8")]
 _BYTES = [("Content-Type", "application/octet-stream")]
 _JSON = [("Content-Type", "application/json")]
 # From version 2.4 on, a response leaves it to the server to notice that the client has gone.
 _ASGI = {"version": "3.0", "spec_version": "2.4"}
-CRASHED: Reply = (500, _TEXT, b"Internal Server Error", False)
 
 
-def scope_of(head: tuple[Any, ...], client: Any, server: Any, state: dict[str, Any]) -> Scope:
-    method, path, raw_path, query, root, minor, headers = head
+# These two cross between the proxy and a replica as plain tuples, which are much cheaper to pickle.
+class RequestHead(NamedTuple):
+    """An HTTP request without its body."""
+
+    method: str
+    path: str
+    raw_path: str
+    query: str
+    root: str  # The application's prefix.
+    minor_version: int
+    headers: Iterable[tuple[bytes, bytes]]
+
+
+class Reply(NamedTuple):
+    """An HTTP response, or the start of one."""
+
+    status: int
+    headers: Headers
+    body: bytes
+    more: bool = False  # Whether more of the body is to be pulled.
+
+
+Address = tuple[Any, ...] | None  # As a socket gives it.
+CRASHED = Reply(500, _TEXT, b"Internal Server Error")
+
+
+def scope_of(head: RequestHead, client: Address, server: Address, state: dict[str, Any]) -> Scope:
+    """A request's ASGI scope."""
     return {
         "type": "http",
         "asgi": _ASGI,
-        "http_version": "1.1" if minor else "1.0",
-        "method": method,
+        "http_version": "1.1" if head.minor_version else "1.0",
+        "method": head.method,
         "scheme": "http",
-        "path": path,
-        "raw_path": raw_path.encode(errors="surrogateescape"),
-        "query_string": query.encode(errors="surrogateescape"),
-        "root_path": root,
-        "headers": [(name.lower(), value) for name, value in headers],
+        "path": head.path,
+        "raw_path": head.raw_path.encode(errors="surrogateescape"),
+        "query_string": head.query.encode(errors="surrogateescape"),
+        "root_path": head.root,
+        "headers": [(name.lower(), value) for name, value in head.headers],
         "client": client and client[:2],
         "server": server and server[:2],
         "state": state.copy(),
@@ -87,12 +110,12 @@ def whole_reply(value: Any) -> Reply | None:
             return None
         if (b"content-length", b"%d" % len(value.body)) not in value.raw_headers:  # `Exchange` judges that.
             return None
-        return value.status_code, _headers(value.raw_headers), bytes(value.body), False
+        return Reply(value.status_code, _headers(value.raw_headers), bytes(value.body))
     if value is None or isinstance(value, str):
-        return 200, _TEXT, (value or "").encode(), False
+        return Reply(200, _TEXT, (value or "").encode())
     if isinstance(value, bytes | bytearray):
-        return 200, _BYTES, bytes(value), False
-    return 200, _JSON, _as_json(value), False
+        return Reply(200, _BYTES, bytes(value))
+    return Reply(200, _JSON, _as_json(value))
 
 
 async def chunks_of(items: AsyncGenerator[Any, None]) -> AsyncIterator[Any]:
@@ -104,12 +127,12 @@ async def chunks_of(items: AsyncGenerator[Any, None]) -> AsyncIterator[Any]:
 
 
 def refusal(error: BaseException) -> Reply | None:
-    """The reply for an error that is no fault."""
+    """The reply for an error that stands for an HTTP status, or None for one that is a crash."""
     if isinstance(error, HTTPException):
         raw = [(name.encode(), value.encode()) for name, value in (error.headers or {}).items()]
-        return error.status_code, _JSON + _headers(raw), _as_json({"detail": error.detail}), False
+        return Reply(error.status_code, _JSON + _headers(raw), _as_json({"detail": error.detail}))
     if isinstance(error, BackPressureError | DeploymentUnavailableError):
-        return 503, _TEXT, str(error).encode(), False
+        return Reply(503, _TEXT, str(error).encode())
     return None
 
 
@@ -135,28 +158,32 @@ class Exchange:
 
     async def send(self, message: Message) -> None:
         if message["type"] == "http.response.start":
-            self._start = int(message["status"]), _headers(message.get("headers", ()))
-            lengths = (int(value) for name, value in self._start[1] if name.lower() == "content-length")
-            is_bare = self._is_head or self._start[0] in (204, 304)  # The length is that of a body which is left out.
+            status, headers = int(message["status"]), _headers(message.get("headers", ()))
+            self._start = status, headers
+            lengths = (int(value) for name, value in headers if name.lower() == "content-length")
+            is_bare = self._is_head or status in (204, 304)  # The length is that of a body which is left out.
             self._unsent = math.inf if is_bare else next(lengths, math.inf)
             return
         if self.is_answered or not self._start:
             return
         # Middleware sends even a small body as a stream. A client that has it all may leave before that is ended.
-        self._unsent -= len(body := bytes(message.get("body", b"")))
+        body = bytes(message.get("body", b""))
+        self._unsent -= len(body)
         # The client would wait for the rest, or take a part for the whole.
         if self._unsent < 0 or (0 < self._unsent < math.inf and not message.get("more_body")):
             raise ValueError("the response's body is not as long as its Content-Length says")
-        if not (more := bool(message.get("more_body")) and self._unsent > 0):
+        more = bool(message.get("more_body")) and self._unsent > 0
+        if not more:
             self.is_answered = True
             self.on_answered()
         if self.pipe:
             await self.pipe.put(body, len(body), last=not more)
         elif not self.reply.done():
             self.pipe = Pipe() if more else None
-            self.reply.set_result((*self._start, body, more))
+            self.reply.set_result(Reply(*self._start, body, more))
 
     async def fail(self, reply: Reply) -> None:
+        """Send this reply instead, or abort the one that has begun."""
         if not self.reply.done():
             self.reply.set_result(reply)
         elif self.pipe and not self.pipe.closed:
@@ -175,7 +202,7 @@ class Lifespan:
         self._task.add_done_callback(lambda _: self._answers.put_nowait(None))
 
     async def enter(self, stage: str) -> None:
-        """`stage` is "startup" or "shutdown". An application that just raises or returns has no lifespan."""
+        """Run "startup" or "shutdown". An application that just raises or returns has no lifespan."""
         if self._task.done():
             return
         self._events.put_nowait({"type": f"lifespan.{stage}"})

@@ -10,12 +10,13 @@ from collections.abc import Callable, Coroutine
 from contextlib import suppress
 from typing import Any, NamedTuple, overload
 
-from actorflow._format.naming import Definition
 from actorflow._library import checks
+from actorflow._library.checks import Definition
+from actorflow._library.node import new_context
 from actorflow._library.reporting import tamed
-from actorflow._model import runtime
 
 Function = Callable[..., Coroutine[Any, Any, Any]]
+_Measure = Callable[[list[Any]], int]
 
 
 class _Item(NamedTuple):
@@ -47,7 +48,7 @@ class Batcher:
         if (size := self._size([item])) > self._max_size:
             raise ValueError(f"one item has the size {size}, above the max_batch_size of {self._max_size}")
         self._waiting.append(item)
-        self._look()
+        self._dispatch()
         return await item.answer
 
     def _size(self, batch: list[_Item]) -> int:
@@ -55,7 +56,7 @@ class Batcher:
         return measure([next(iter(item.arguments.values())) for item in batch]) if measure else len(batch)
 
     def _fill(self) -> bool:
-        """Move the items that fit to the next batch. Says whether waiting could add no more."""
+        """Move the items that fit to the next batch. Returns whether that is full."""
         batch, waiting = self._next, self._waiting
         while waiting:
             if (item := waiting.popleft()).answer.done():
@@ -70,6 +71,7 @@ class Batcher:
         return False
 
     def _is_due(self, overdue: bool) -> bool:
+        """Whether the next batch should run now, because it is full or has waited long enough."""
         if not (self._fill() or overdue):
             return False
         # Callers may have left since it began to fill, and its limit may have changed.
@@ -80,7 +82,8 @@ class Batcher:
                 return False
         return bool(self._next)
 
-    def _look(self, overdue: bool = False) -> None:
+    def _dispatch(self, overdue: bool = False) -> None:
+        """Start the batches that are due, as far as the limit allows, and set a timer for the next."""
         loop = asyncio.get_running_loop()
         if self._timer:
             self._timer.cancel()
@@ -92,15 +95,17 @@ class Batcher:
                 _fail(self._next, error)
             else:
                 # In a context of its own, so that what it calls is not cancelled along with any one request.
-                self._running.add(task := loop.create_task(self._run(self._next), context=runtime.new_context()))
+                self._running.add(task := loop.create_task(self._run(self._next), context=new_context()))
                 task.add_done_callback(self._ended)
             self._next, overdue = [], False
         if self._next:
-            self._timer = loop.call_later(max(self._next[0].arrived + self._wait - loop.time(), 0), self._look, True)
+            self._timer = loop.call_later(
+                max(self._next[0].arrived + self._wait - loop.time(), 0), self._dispatch, True
+            )
 
     def _ended(self, task: asyncio.Task[None]) -> None:
         self._running.discard(task)
-        self._look()
+        self._dispatch()
 
     async def _run(self, batch: list[_Item]) -> None:
         lists = {name: [item.arguments[name] for item in batch] for name in batch[0].arguments}
@@ -128,10 +133,14 @@ def _fail(batch: list[_Item], error: Exception) -> None:
 
 
 class Batched(Definition):
+    """What `@serve.batch` makes of a function. As a method, it gives each instance a `Batcher` of its own."""
+
     _caches = (*Definition._caches, "_batcher")
     _batcher: Batcher | None = None
 
-    def __init__(self, function: Function, size: int, wait: checks.Duration, at_once: int, measure: Any) -> None:
+    def __init__(
+        self, function: Function, size: int, wait: checks.Duration, at_once: int, measure: _Measure | None
+    ) -> None:
         if not inspect.iscoroutinefunction(function):
             raise TypeError(f"@serve.batch goes on an `async def` that returns a list, which {function!r} is not")
         parameters = inspect.signature(function).parameters.values()
@@ -141,7 +150,7 @@ class Batched(Definition):
         self.max_batch_size = checks.whole(1)("max_batch_size", size)
         self.batch_wait_timeout_s = checks.seconds("batch_wait_timeout_s", wait)
         self.max_concurrent_batches = checks.whole(1)("max_concurrent_batches", at_once)
-        self.batch_size_fn: Callable[[list[Any]], int] | None = measure
+        self.batch_size_fn = measure
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         if instance is None:

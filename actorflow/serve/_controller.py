@@ -1,306 +1,237 @@
-"""What to start and stop, so that what runs becomes what is wanted. There is no I/O here, and the time is an argument.
+"""Serve's controller: the one actor that holds the HTTP proxy, the routers and every application's state.
 
-Events come in as method calls, and `plan` gives the orders that follow from them. The rules:
-
-- A replica goes from STARTING to RUNNING to STOPPING, and takes requests only while RUNNING.
-- Each place in a deployment gets `max_constructor_retry_count` tries in a row. Then the deployment starts no more.
-- In an update, no old replica stops until every deployment has a new one running, and then one for each new one.
-  The exception is a new replica that cannot get its resources.
-- An update that fails turns into an update back to the last version that was ready.
-- A deployment that is no longer wanted stays while any replica has its handle.
+It runs on a node's loop. `_application_state` decides what to do, `_supervision` does it, and this module joins the two
+and answers the API and the handles. Other processes call its methods by name, so those names stay.
 """
 
 from __future__ import annotations
 
-import itertools
-import math
-from collections import Counter
-from collections.abc import Callable
-from enum import Enum
-from typing import NamedTuple
+import asyncio
+import time
+from collections.abc import AsyncIterator, Callable, Sequence
+from contextlib import suppress
+from typing import Any, Self
 
-from actorflow._library.node import back_off
-from actorflow.serve._autoscaling import Autoscaler
-from actorflow.serve._router import Replica, Router
-from actorflow.serve._specs import AppSpec, DeploymentSpec
-from actorflow.serve.schema import (
-    ApplicationStatus,
-    ApplicationStatusOverview,
-    DeploymentStatus,
-    DeploymentStatusOverview,
-    ReplicaState,
-)
+from actorflow._library import node
+from actorflow._library import public as af
+from actorflow._library.values import Secret, lend_secrets, until_ready
+from actorflow.serve._application_state import ApplicationState
+from actorflow.serve._dispatch import RoutedRequest
+from actorflow.serve._proxy import Proxy, Route
+from actorflow.serve._specs import AppSpec, DesiredState, Invocation, Outcome, Save
+from actorflow.serve._supervision import ReplicaSupervisor
+from actorflow.serve.config import HTTPOptions
+from actorflow.serve.exceptions import DeploymentFailedError, ServeError
+from actorflow.serve.schema import ApplicationStatus, ReplicaState, ServeStatus
 
-STARTING, RUNNING, STOPPING = ReplicaState.STARTING, ReplicaState.RUNNING, ReplicaState.STOPPING
-FIRST_DELAY, LONGEST_DELAY = 0.2, 30.0
-SHORT_LIFE = 10.0  # Replicas that keep ending sooner than this are replaced more and more slowly.
-ROOM_PATIENCE = 3.0
-_SPOILED = -1  # The version of a replica that may have taken half of a user_config.
-Verb = Enum("Verb", "START RECONFIGURE STOP")
+TICK = 0.1  # How often it plans while the passing of time matters.
 
 
-class Order(NamedTuple):
-    verb: Verb
-    pool: Pool
-    replica: Replica
+class ServeController:
+    """Starts from `desired`, and gives each later desired state to `save`, if there is one."""
 
+    def __init__(self, desired: DesiredState, save: Save | None) -> None:
+        self._save = save
+        self._saving = asyncio.Lock()
+        self._serial = 0
+        self._apps: dict[str, ApplicationState] = {}
+        self._awaited: dict[str, AppSpec] = {}  # The versions that a `deploy` call is waiting for.
+        self._due = asyncio.Event()  # Set to ask for a plan.
+        self._planned = asyncio.Event()  # Wakes its waiters after each plan.
+        self._closing = False
+        self._proxy = Proxy(desired.http)
+        self._supervisor = ReplicaSupervisor(self._due.set, lambda app: app in self._awaited)
+        self._restore(desired)
 
-class _Retry(NamedTuple):
-    due: float
-    failed_tries: int
+    async def __aenter__(self) -> Self:
+        await self._proxy.open()
+        self._planning = node.supervise("planning Serve's replicas", self._keep_planning)
+        return self
 
+    async def __aexit__(self, *_: object) -> None:
+        await self.stop_planning()
+        await self._proxy.close(0)
 
-class Pool:
-    """The replicas of one deployment."""
+    async def stop_planning(self) -> None:
+        """Start, stop and watch no more replicas."""
+        self._planning.cancel()
+        self._supervisor.close()
 
-    spec: DeploymentSpec
-    target = 0
-    failure: str | None = None  # Why it has given up.
-    trouble = ""  # The last thing that went wrong, until it is made good.
-    retired_at: float | None = None  # Since when nothing needs it.
-    autoscaler: Autoscaler | None = None
+    async def _keep_planning(self) -> None:
+        while True:
+            self._due.clear()
+            try:
+                self._plan()
+            finally:
+                self._planned.set()
+                self._planned.clear()
+            with suppress(TimeoutError):
+                async with asyncio.timeout(TICK if any(app.needs_time() for app in self._apps.values()) else None):
+                    await self._due.wait()
 
-    def __init__(self, spec: DeploymentSpec, router: Router) -> None:
-        self.router = router
-        self.replicas: list[Replica] = []
-        self._retries: list[_Retry] = []
-        self._short_lives = 0
-        self.want(spec)
+    def _plan(self) -> None:
+        """Carry out each application's actions, and give the proxy the routes as they now are."""
+        routes = {}
+        for name, app in list(self._apps.items()):
+            for action in app.plan(time.monotonic()):
+                self._supervisor.carry_out(action, name)
+            if app.is_gone():
+                del self._apps[name]
+            prefix = None if app.status is ApplicationStatus.DELETING else app.live.route_prefix
+            # One that never ran answers 503 until another takes its route.
+            if prefix and (prefix not in routes or app.last_ready or app.is_deploying):
+                routes[prefix] = Route.of(prefix, name, app.deployments[app.live.ingress].router)
+        self._proxy.set_routes(routes.values())
 
-    def want(self, spec: DeploymentSpec) -> None:
-        self.spec, self.failure, self.trouble, self.retired_at, self._retries = spec, None, "", None, []
-        if config := spec.settings.autoscaling_config:
-            self.autoscaler = Autoscaler(config)
-            self.target = self.autoscaler.bounded(self.target or config.initial_replicas or 0)
+    async def _until(self, condition: Callable[[], object]) -> None:
+        """Ask for a plan, and wait until the condition holds after one."""
+        self._due.set()
+        await self._planned.wait()
+        while not condition():
+            await self._planned.wait()
+
+    def _set_spec(self, spec: AppSpec) -> ApplicationState:
+        if app := self._apps.get(spec.name):
+            app.deploy(spec, time.time())
         else:
-            self.autoscaler, self.target = None, spec.settings.num_replicas
+            app = self._apps[spec.name] = ApplicationState(spec, time.time(), self._due.set)
+        return app
 
-    def started(self, replica: Replica, now: float) -> None:
-        replica.state, replica.since, replica.has_run = RUNNING, now, True
+    def _restore(self, desired: DesiredState) -> None:
+        """Aim for a stored state. Its applications have run before, so each counts as ready."""
+        self._serial = desired.serial
+        for app in self._apps.values():
+            app.delete()
+        for spec in desired.apps:
+            app = self._set_spec(spec)
+            app.last_ready = app.spec
+        self._due.set()
 
-    def failed_to_start(self, replica: Replica, why: str, now: float) -> None:
-        replica.state, tries = STOPPING, replica.failed_tries + 1
-        if replica.version != self.spec.version:
-            return
-        self.trouble = f"a replica of {self.spec.name} failed to start:\n{why}"
-        if tries < self.spec.settings.max_constructor_retry_count:
-            self._retries.append(_Retry(now + back_off(FIRST_DELAY, LONGEST_DELAY, tries), tries))
-        else:
-            count = "once" if tries == 1 else f"{tries} times in a row"
-            self.failure = f"a replica of {self.spec.name} failed to start {count}:\n{why}"
+    async def _store(self) -> None:
+        """Save the last ready version of each application."""
+        if self._save and not self._closing:
+            async with self._saving:
+                self._serial += 1
+                apps = [app.last_ready for app in self._apps.values() if app.last_ready]
+                await asyncio.shield(self._save(DesiredState(self._proxy.bound_options, apps, self._serial)))
 
-    def reconfigured(self, replica: Replica, config: bytes | None, why_not: str | None) -> None:
-        replica.reconfiguring, replica.user_config = False, config
-        if why_not is None:
-            return
-        wanted = (replica.version, config) == (self.spec.version, self.spec.user_config)
-        replica.version = _SPOILED
-        if wanted:
-            self.failure = f"a replica of {self.spec.name} failed to take its user_config:\n{why_not}"
+    async def hold(self, desired: DesiredState) -> None:
+        """Catch up with what the store has, and never return: the caller learns of this actor's end."""
+        if desired.serial > self._serial:
+            self._restore(desired)
+        await self.live()
 
-    def lost(self, replica: Replica, why: str, now: float) -> None:
-        """It died or is unhealthy."""
-        replica.state, self.trouble = STOPPING, why
-        self._short_lives = self._short_lives + 1 if now - replica.since < SHORT_LIFE else 0
-        if self._short_lives > 1:
-            self._retries.append(_Retry(now + back_off(FIRST_DELAY, LONGEST_DELAY, self._short_lives - 1), 0))
+    async def live(self) -> None:
+        """Never return, so that the caller learns of this actor's end."""
+        await asyncio.Event().wait()
 
-    def gone(self, replica: Replica) -> None:
-        self.replicas.remove(replica)
+    async def address(self) -> tuple[HTTPOptions, str]:
+        """The proxy's options and its URL."""
+        return self._proxy.bound_options, self._proxy.url
 
-    def _those(self, state: ReplicaState, current: bool) -> list[Replica]:
-        return [one for one in self.replicas if one.state is state and (one.version == self.spec.version) == current]
+    async def deploy(self, spec: AppSpec, secrets: Sequence[Secret] = ()) -> str:
+        """Deploy an application, and return the proxy's URL once it is ready.
 
-    def is_proven(self) -> bool:
-        return bool(self._those(RUNNING, True))
+        The `secrets` were withheld from the spec. They are kept in memory, and never stored.
+        """
+        if self._closing:
+            raise ServeError("Serve is shutting down")
+        lend_secrets(secrets)
+        for name, other in self._apps.items():
+            taken = (other.last_ready and other.last_ready.route_prefix, other.is_deploying and other.spec.route_prefix)
+            if name != spec.name and spec.route_prefix and spec.route_prefix in taken:
+                raise ValueError(
+                    f"the application {name!r} has the route_prefix {spec.route_prefix!r}; give another, or delete it"
+                )
+        app = self._set_spec(spec)
+        version = self._awaited[spec.name] = app.spec
+        # Not cancelled with its caller: a version that takes over must also get into the store.
+        return await asyncio.shield(self._finish_deploying(app, version))
 
-    def is_ready(self) -> bool:
-        running = self._those(RUNNING, True)
-        configured = all(one.user_config == self.spec.user_config and not one.reconfiguring for one in running)
-        return configured and len(running) >= max(self.target, 1) and not self._those(RUNNING, False)
+    async def _finish_deploying(self, app: ApplicationState, version: AppSpec) -> str:
+        await self._until(lambda: app.spec is not version or not app.is_deploying)
+        latest = self._awaited.get(version.name) is version
+        if latest:
+            del self._awaited[version.name]
+        if app.last_ready is not version:
+            why = app.message if latest and app.message else "it was deleted or deployed again meanwhile"
+            raise DeploymentFailedError(f"the application {version.name!r} was not deployed: {why}")
+        await self._store()
+        return self._proxy.url
 
-    def needs_time(self) -> bool:
-        if self.retired_at is not None:
-            return bool(self.replicas)
-        return bool(self.autoscaler or (self._retries and not self.failure) or self._those(STARTING, True))
+    async def delete(self, name: str) -> None:
+        """Delete an application, and wait until its replicas are gone."""
+        if app := self._apps.get(name):
+            app.delete()
+            self._due.set()
+            await self._store()
+            await self._until(lambda: app.is_gone() or app.status is not ApplicationStatus.DELETING)
 
-    def _wanted(self, deploying: bool, now: float) -> int:
-        if self.retired_at is not None:
-            in_time = now - self.retired_at < self.spec.settings.graceful_shutdown_timeout_s
-            return len(self.router.replicas) if self.router.waiting and in_time else 0
-        if self.autoscaler and not deploying:
-            load = len(self.router.waiting) + sum(replica.ongoing for replica in self.replicas)
-            self.target = self.autoscaler.decide(self.target, load, self.router.requests, now)
-        return max(self.target, deploying)  # Only a replica that has started shows that the code works.
+    async def close_proxy(self, grace: float) -> None:
+        await self._proxy.close(grace)
 
-    def plan(self, now: float, deploying: bool, rolling: bool) -> list[Order]:
-        """`rolling` says that new replicas may take over from old ones."""
-        wanted = self._wanted(deploying, now)
-        orders = [Order(Verb.STOP, self, replica) for replica in self._surplus(wanted, rolling, now)]
-        for order in orders:
-            order.replica.state = STOPPING
-        new, old = self._those(RUNNING, True), self._those(RUNNING, False)
-        if not self.failure and self.retired_at is None:
-            orders += self._starts(wanted, len(new), len(old), rolling, now)
-            behind = [replica for replica in new if replica.user_config != self.spec.user_config]
-            if behind and not any(replica.reconfiguring for replica in new):
-                behind[0].reconfiguring = True
-                orders.append(Order(Verb.RECONFIGURE, self, behind[0]))
-        if len(new) >= wanted:
-            self.trouble = ""
-        serving = old + new if rolling or not old else old
-        hopeless = self.retired_at is not None or (self.failure and not self._those(STARTING, True))
-        refusal = f"{self.spec.name} has no replica; see `serve.status()`" if hopeless and not serving else None
-        self.router.update(serving, self.spec.settings, refusal)
-        return orders
+    async def drain(self) -> None:
+        """Let requests end and replicas clean up, before this actor is killed."""
+        self._closing = True
+        deployments = [state for app in self._apps.values() for state in app.deployments.values()]
+        await self._proxy.close(
+            max((state.spec.settings.graceful_shutdown_timeout_s for state in deployments), default=0)
+        )
+        await asyncio.gather(*map(self.delete, list(self._apps)))
 
-    def _surplus(self, wanted: int, rolling: bool, now: float) -> list[Replica]:
-        new, old = (sorted(self._those(RUNNING, current), key=lambda one: one.ongoing) for current in (True, False))
-        starting = self._those(STARTING, True)
-        surplus = self._those(STARTING, False) + (starting + new)[: max(len(starting) + len(new) - wanted, 0)]
-        surplus += [replica for replica in old if replica.version == _SPOILED]
-        old = [replica for replica in old if replica.version != _SPOILED]
-        if rolling or not wanted:
-            surplus += old[: max(len(old) + len(new) - wanted, 0)]
-        cramped = [one for one in starting if not one.placed and now - one.since > ROOM_PATIENCE]
-        holders = [one for one in old if one.spec.reserved()]
-        stopping = surplus or any(replica.state is STOPPING for replica in self.replicas)
-        if cramped and holders and self.spec.reserved() and not stopping:
-            surplus.append(holders[0])
-        for replica in cramped if surplus or stopping else ():
-            replica.since = now  # The room that is being made may be enough.
-        return surplus
+    async def status(self) -> ServeStatus:
+        return ServeStatus(self._proxy.url, {name: app.overview() for name, app in self._apps.items()})
 
-    def _starts(self, wanted: int, new: int, old: int, rolling: bool, now: float) -> list[Order]:
-        starting = len(self._those(STARTING, True))
-        places = wanted - new - starting
-        if old:
-            at_once = max(math.ceil(wanted * self.spec.settings.rolling_update_percentage), wanted - new - old)
-            places = min(places, at_once - starting - (0 if rolling else new))
-        retries = self._retries[: max(places, 0)]
-        due = [retry.failed_tries for retry in retries if retry.due <= now] + [0] * (places - len(retries))
-        self._retries = [retry for retry in retries if retry.due > now]
-        self.replicas += (replicas := [Replica(self.spec, now, failed_tries) for failed_tries in due])
-        return [Order(Verb.START, self, replica) for replica in replicas]
+    async def waits(self, name: str, seconds: float) -> list[str]:
+        """For each replica of an application that has been starting for `seconds`, what it is waiting for."""
+        before = time.monotonic() - seconds
+        return [
+            f"{own} of {name!r} is still waiting for {replica.waiting_for()}"
+            for own, state in (self._apps[name].deployments.items() if name in self._apps else ())
+            for replica in state.replicas
+            if replica.state is ReplicaState.STARTING and replica.began < before
+        ]
 
-    def overview(self, deploying: bool) -> DeploymentStatusOverview:
-        status, message = DeploymentStatus.HEALTHY, self.failure or self.trouble
-        if not message and (starting := self._those(STARTING, True)):
-            message = f"waiting for {min(starting, key=lambda replica: replica.placed).awaited()}"
-        if self.failure:
-            status = DeploymentStatus.UNHEALTHY if self.retired_at is None else DeploymentStatus.DEPLOY_FAILED
-        elif self.retired_at is not None or (deploying and not self.is_ready()) or self._those(RUNNING, False):
-            status = DeploymentStatus.UPDATING
-        elif len(self._those(RUNNING, True)) < self.target:
-            status = DeploymentStatus.UNHEALTHY if self.trouble else DeploymentStatus.UPSCALING
-        states = dict(Counter(replica.state for replica in self.replicas))
-        ongoing = sum(replica.ongoing for replica in self.replicas)
-        return DeploymentStatusOverview(status, message, states, self.target, ongoing, len(self.router.waiting))
+    async def require(self, name: str, deployment: str | None) -> str:
+        """Raise unless the deployment exists, and return its name. None stands for the ingress."""
+        app = self._apps.get(name)
+        if not app or (app.status is ApplicationStatus.DELETING and deployment in (None, app.live.ingress)):
+            raise ServeError(f"no application is named {name!r}; there are {sorted(self._apps) or 'none'}")
+        if (deployment := deployment or app.live.ingress) not in app.deployments:
+            raise ServeError(
+                f"the application {name!r} has no deployment {deployment!r}, only {sorted(app.deployments)}"
+            )
+        return deployment
 
+    async def _route(self, invocation: Invocation) -> RoutedRequest:
+        """Wait for a call's pending arguments, and then for a replica to run it on."""
+        for _, ref, _ in invocation.pending:  # First, since they may need the slot that this call would hold.
+            await until_ready(ref)
+        app, deployment, _ = invocation.target
+        deployment = await self.require(app, deployment)
+        router = self._apps[app].deployments[deployment].router
+        return RoutedRequest(router, router.take() or await router.queue())
 
-class App:
-    status = ApplicationStatus.DEPLOYING
-    message = ""
-    good: AppSpec | None = None  # The last version that was ready.
+    async def call(self, invocation: Invocation) -> Outcome:
+        """Route a handle's call to a replica."""
+        with await self._route(invocation) as request:
+            outcome: Outcome = await request.actor.call.remote(request.number, invocation)
+            return outcome
 
-    def __init__(self, spec: AppSpec, clock_time: float, on_change: Callable[[], None]) -> None:
-        self.pools: dict[str, Pool] = {}
-        self._on_change, self._versions = on_change, itertools.count(1)
-        self.deploy(spec, clock_time)
-
-    @property
-    def live(self) -> AppSpec:
-        """The version whose route and ingress hold."""
-        return self.good or self.spec
-
-    @property
-    def is_deploying(self) -> bool:
-        return self.status is ApplicationStatus.DEPLOYING
-
-    def deploy(self, spec: AppSpec, clock_time: float) -> None:
-        """Replicas stay if only their settings differ. Deploying with no difference at all replaces them."""
-        old = self.good.deployments if self.good else {}
-        again = self.good is not None and _essence(self.good) == _essence(spec)
-
-        def versioned(new: DeploymentSpec) -> DeploymentSpec:
-            last = old.get(new.name)
-            if last and not again and last.digest == new.digest and (new.user_config or not last.user_config):
-                return new._replace(version=last.version)
-            return new._replace(version=next(self._versions))
-
-        self._want(spec._replace(deployments={name: versioned(new) for name, new in spec.deployments.items()}))
-        self.status, self.message, self.deployed_at = ApplicationStatus.DEPLOYING, "", clock_time
-
-    def _want(self, spec: AppSpec) -> None:
-        self.spec = spec
-        for name, wanted in spec.deployments.items():
-            if name in self.pools:
-                self.pools[name].want(wanted)
-            else:
-                self.pools[name] = Pool(wanted, Router(name, self._on_change))
-
-    def delete(self) -> None:
-        self.status, self.message, self.good = ApplicationStatus.DELETING, "", None
-
-    def is_gone(self) -> bool:
-        return self.status is ApplicationStatus.DELETING and not any(pool.replicas for pool in self.pools.values())
-
-    def needs_time(self) -> bool:
-        """Whether the passing of time alone could lead to an order."""
-        return any(pool.needs_time() for pool in self.pools.values())
-
-    def plan(self, now: float) -> list[Order]:
-        if self.is_deploying and (failure := next(filter(None, (pool.failure for pool in self._current())), None)):
-            self._fail(failure)
-        orders = self._plan_pools(now)
-        if self.is_deploying and all(pool.is_ready() for pool in self._current()):
-            self.status, self.good = ApplicationStatus.RUNNING, self.spec
-            orders += self._plan_pools(now)
-        return orders
-
-    def _current(self) -> list[Pool]:
-        return [self.pools[name] for name in self.spec.deployments]
-
-    def _fail(self, failure: str) -> None:
-        self.status, self.message = ApplicationStatus.DEPLOY_FAILED, failure
-        if self.good and self.good is not self.spec:
-            self.message = f"the earlier version goes on serving, because {failure}"
-            self._want(self.good)
-
-    def _needed(self) -> set[str]:
-        needed = {*(self.spec.deployments if self.is_deploying else ()), *(self.good.deployments if self.good else ())}
-        calls = {
-            name: {other for one in pool.replicas for other in one.spec.calls} for name, pool in self.pools.items()
-        }
-        # Only from the top down: two versions may call each other's deployments in a circle, which must not keep them.
-        callers = list(needed | calls.keys() - set().union(*calls.values()))
-        while callers:
-            callers += (called := calls.get(callers.pop(), set()) - needed)
-            needed |= called
-        return needed
-
-    def _plan_pools(self, now: float) -> list[Order]:
-        needed = self._needed()
-        rolling = not self.is_deploying or all(pool.is_proven() for pool in self._current())
-        orders = []
-        for name, pool in list(self.pools.items()):
-            if name not in needed and pool.retired_at is None:
-                pool.retired_at = now
-            orders += pool.plan(now, self.is_deploying and name in self.spec.deployments, rolling)
-            if name not in needed and name not in self.spec.deployments and not pool.replicas:
-                del self.pools[name]
-        return orders
-
-    def overview(self) -> ApplicationStatusOverview:
-        deployments = {name: pool.overview(self.is_deploying) for name, pool in self.pools.items()}
-        status, message = self.status, self.message
-        sick = [one.message for one in deployments.values() if one.status is DeploymentStatus.UNHEALTHY]
-        if sick and status is ApplicationStatus.RUNNING:
-            status, message = ApplicationStatus.UNHEALTHY, sick[0]
-        return ApplicationStatusOverview(status, message, self.live.route_prefix, self.deployed_at, deployments)
+    async def stream(self, invocation: Invocation) -> AsyncIterator[list[Outcome]]:
+        """Route a handle's streaming call, and yield its items in batches."""
+        with await self._route(invocation) as request:
+            await request.actor.open_stream.remote(request.number, invocation)
+            more = True
+            while more:
+                outcomes, more = await request.pull()
+                yield outcomes
 
 
-def _essence(spec: AppSpec) -> object:
-    return spec.route_prefix, {
-        name: (one.digest, one.settings, one.user_config) for name, one in spec.deployments.items()
-    }
+def start_controller(
+    desired: DesiredState, save: Save | None, name: str, namespace: str, detached: bool
+) -> af.ActorHandle[Any]:
+    lifetime = "detached" if detached else None
+    # The routers limit its requests, so it needs no limit of its own.
+    actor_class = af.remote(ServeController).options(mode="loop", max_concurrency=2**30)
+    return actor_class.options(name=name, namespace=namespace, lifetime=lifetime).remote(desired, save)

@@ -15,10 +15,12 @@ from typing import Any, Self, overload
 from actorflow._library import checks
 from actorflow._library.checks import Definition
 from actorflow._library.node import resolve_runtime_env
+from actorflow._library.values import Sealed, seal_for_store
 from actorflow.serve._batching import Batched
+from actorflow.serve._deploying import deploy
 from actorflow.serve._ingress import make_portable
-from actorflow.serve._specs import AppSpec, DeploymentSpec, Sealed, Settings, Target, seal_for_store
-from actorflow.serve.config import AutoscalingConfig, built, positive
+from actorflow.serve._specs import AppSpec, DeploymentSpec, Settings, Target
+from actorflow.serve.config import AutoscalingConfig, as_config, positive
 from actorflow.serve.handle import DeploymentHandle
 
 _ACTOR_OPTIONS = ("num_cpus", "num_gpus", "memory", "resources", "runtime_env", "scheduling_strategy", "mode")
@@ -35,14 +37,14 @@ def _actor_options(name: str, value: Any) -> dict[str, Any]:
 
 
 def _autoscaling(name: str, value: Any) -> Any:
-    built(AutoscalingConfig, name, _AUTO | dict(value) if isinstance(value, Mapping) else value)
+    as_config(AutoscalingConfig, name, _AUTO | dict(value) if isinstance(value, Mapping) else value)
     return value  # As given, since what a dict leaves unsaid depends on num_replicas.
 
 
-def _share(name: str, value: Any) -> float:
-    if (share := positive(name, value)) > 1:
+def _fraction(name: str, value: Any) -> float:
+    if (fraction := positive(name, value)) > 1:
         raise ValueError(f"{name} must be above 0 and at most 1, not {value!r}")
-    return share
+    return fraction
 
 
 _CHECKS: dict[str, checks.Check] = {
@@ -59,7 +61,7 @@ _CHECKS: dict[str, checks.Check] = {
     "health_check_period_s": positive,
     "health_check_timeout_s": positive,
     "graceful_shutdown_timeout_s": checks.seconds,
-    "rolling_update_percentage": _share,
+    "rolling_update_percentage": _fraction,
 }
 
 
@@ -78,6 +80,7 @@ class Deployment(Definition):
         self._configure(given)
 
     def _configure(self, given: dict[str, Any]) -> None:
+        """Check these options, lay them over the earlier ones, and work out the settings."""
         given = checks.checked(given, _CHECKS, "a deployment")
         if "ray_actor_options" in given:
             if "actor_options" in given:
@@ -98,12 +101,12 @@ class Deployment(Definition):
             del fields["num_replicas"]
             scaling = scaling if isinstance(scaling, AutoscalingConfig) else _AUTO | dict(scaling or {})
         if scaling is not None:
-            fields["autoscaling_config"] = built(AutoscalingConfig, "autoscaling_config", scaling)
+            fields["autoscaling_config"] = as_config(AutoscalingConfig, "autoscaling_config", scaling)
         self._settings = Settings(**fields)
 
     @property
     def name(self) -> str:
-        return self._given.get("name", self.__name__)  # type: ignore[no-any-return]
+        return str(self._given.get("name", self.__name__))
 
     @property
     def func_or_class(self) -> Any:
@@ -125,9 +128,7 @@ class Deployment(Definition):
 
     def deploy(self, *args: Any, **kwargs: Any) -> DeploymentHandle:
         """Run this deployment alone, as the application `<name>` at `/<name>`."""
-        from actorflow.serve._api import run
-
-        return run(self.bind(*args, **kwargs), name=self.name, route_prefix=f"/{self.name}")
+        return deploy(spec_of(self.bind(*args, **kwargs), self.name, f"/{self.name}"))
 
     def get_handle(self) -> DeploymentHandle:
         """The handle of what `deploy` runs."""
@@ -178,6 +179,7 @@ class Application:
 
 
 def spec_of(root: Application, name: str, route_prefix: str | None) -> AppSpec:
+    """Describe an application as plain data: a spec for each deployment that `root` reaches through its arguments."""
     if not isinstance(root, Application):
         hint = f"; write {root.__name__}.bind(...)" if isinstance(root, Deployment) else ""
         raise TypeError(f"serve.run takes what a deployment's .bind() gives, not {root!r}{hint}")
@@ -188,11 +190,13 @@ def spec_of(root: Application, name: str, route_prefix: str | None) -> AppSpec:
     specs: dict[str, DeploymentSpec] = {}
 
     def add(app: Application) -> str:
+        """Add its spec, after those of the applications in its arguments, and return the name that it gets."""
         calls: set[str] = set()
 
         def with_handles(value: Any) -> Any:
             if isinstance(value, Application):
-                calls.add(called := names.get(value) or add(value))
+                called = names.get(value) or add(value)
+                calls.add(called)
                 return DeploymentHandle(Target(name, called))
             if type(value) is dict:
                 return {key: with_handles(item) for key, item in value.items()}
@@ -201,11 +205,14 @@ def spec_of(root: Application, name: str, route_prefix: str | None) -> AppSpec:
         args, kwargs = with_handles((app.args, app.kwargs))
         own, copies = app.deployment.name, 0
         while own in specs:
-            own = f"{app.deployment.name}_{(copies := copies + 1)}"
-        make_portable(target := app.deployment.__wrapped__)
+            copies += 1
+            own = f"{app.deployment.name}_{copies}"
+        target = app.deployment.__wrapped__
+        make_portable(target)
         parts = [(own, target), *((f"argument {n + 1}", value) for n, value in enumerate(args)), *kwargs.items()]
         code = seal_for_store((target, args, kwargs), f"the deployment {own}", lambda _: parts)
-        names[app], specs[own] = own, _deployment_spec(app.deployment, own, code, frozenset(calls))
+        names[app] = own
+        specs[own] = _deployment_spec(app.deployment, own, code, frozenset(calls))
         return own
 
     return AppSpec(name, route_prefix, add(root), specs)

@@ -1,4 +1,4 @@
-"""One request's stay on a replica, from getting its place there to giving that back."""
+"""A request that holds a slot on a replica."""
 
 from __future__ import annotations
 
@@ -12,16 +12,22 @@ from actorflow.exceptions import ActorDiedError, ActorflowError, NodeDiedError
 from actorflow.serve._router import Replica, Router
 
 _numbers = itertools.count()
-_leaving: set[asyncio.Task[None]] = set()
+_aborting: set[asyncio.Task[None]] = set()
 
 
-class Visit:
-    """If its block ends with an error, the request is cancelled, and keeps its place until it has really stopped."""
+class RoutedRequest:
+    """A context manager that gives the slot back.
+
+    If its block ends with an error, the request is cancelled, and keeps its slot until it has really stopped.
+    """
 
     __slots__ = ("_replica", "_router", "actor", "is_dropped", "number")
 
     def __init__(self, router: Router, replica: Replica) -> None:
-        self._router, self._replica, self.actor, self.number = router, replica, replica.actor, next(_numbers)
+        self._router = router
+        self._replica = replica
+        self.actor = replica.actor
+        self.number = next(_numbers)  # By which the replica knows it.
         self.is_dropped = False  # Set to cancel the request without an error.
 
     def __enter__(self) -> Self:
@@ -35,10 +41,10 @@ class Visit:
         if error is None and not self.is_dropped:
             self._router.release(self._replica)
         else:
-            _leaving.add(task := asyncio.create_task(self._leave()))
-            task.add_done_callback(_leaving.discard)
+            _aborting.add(task := asyncio.create_task(self._abort()))
+            task.add_done_callback(_aborting.discard)
 
-    async def _leave(self) -> None:
+    async def _abort(self) -> None:
         try:
             with suppress(ActorflowError):
                 await self.actor.abort.remote(self.number)
@@ -47,4 +53,5 @@ class Visit:
 
     async def pull(self) -> tuple[list[Any], bool]:
         """What a streaming request has made since the last pull, and whether more will come."""
-        return await self.actor.pull.remote(self.number)  # type: ignore[no-any-return]
+        batch: tuple[list[Any], bool] = await self.actor.pull.remote(self.number)
+        return batch

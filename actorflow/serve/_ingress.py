@@ -46,16 +46,20 @@ def make_portable(cls: Any) -> None:
         for route in router.routes:
             if dataclasses.is_dataclass(route):  # An included router, whose private fields are caches and their lock.
                 copyreg.pickle(type(route), _without_caches)
-                calls += [depends.dependency for depends in route.include_context.dependencies]  # type: ignore[union-attr]
+                calls += [depends.dependency for depends in vars(route)["include_context"].dependencies]
         while dependants:
-            calls.append((dependant := dependants.pop()).call)
+            dependant = dependants.pop()
+            calls.append(dependant.call)
             dependants += dependant.dependencies
         for call in calls:
             _evaluate_annotations(call)
 
 
 def _evaluate_annotations(call: Any) -> None:
-    """FastAPI reads them again in the replica, and a copy of a function lacks the globals that only they name."""
+    """Replace the annotations of a script's function by their values.
+
+    FastAPI reads them again in the replica, and a copy of a function lacks the globals that only they name.
+    """
     function = call if inspect.isfunction(call) else call.__init__ if inspect.isclass(call) else type(call).__call__
     if inspect.isfunction(function) and function.__module__ == "__main__":
         with suppress(NameError):
@@ -72,6 +76,7 @@ def _construct(route: Any, fields: dict[str, Any]) -> None:
 
 
 def app_of(cls: Any) -> ASGIApp | None:
+    """In a replica: the ASGI application of a class under `@serve.ingress`, ready to call, or else None."""
     if not hasattr(cls, _APP):
         return None
     (app,) = getattr(cls, _APP)
@@ -82,7 +87,7 @@ def app_of(cls: Any) -> ASGIApp | None:
     if "fastapi" in sys.modules:
         methods = {member for base in cls.__mro__ for member in vars(base).values() if inspect.isfunction(member)}
         _bind_routes(app, methods | {inspect.unwrap(method) for method in methods})
-    return app  # type: ignore[no-any-return]
+    return typing.cast(ASGIApp, app)
 
 
 async def _unavailable(connection: HTTPConnection, error: Exception) -> PlainTextResponse:
@@ -94,7 +99,7 @@ async def _instance(connection: HTTPConnection) -> Any:
 
 
 def _routers(app: Any) -> Iterator[Any]:
-    """It, and the routers and applications that it includes, mounts or wraps."""
+    """An application's router, and those of the applications that it includes, mounts or wraps."""
     if hasattr(router := getattr(app, "router", app), "routes"):
         yield router
         for route in router.routes:

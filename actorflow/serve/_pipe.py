@@ -1,15 +1,17 @@
-"""What a streaming request has made and nobody has fetched yet."""
+"""The buffer between a streaming handler and the controller, which pulls its items in batches."""
 
 from __future__ import annotations
 
 import asyncio
 from typing import Any
 
-# Past either, the maker waits for its reader.
+# Past either, the producer waits for its reader.
 MAX_ITEMS, MAX_BYTES = 256, 256 * 1024
 
 
 class Pipe:
+    """A bounded buffer with one producer and one reader."""
+
     def __init__(self) -> None:
         self._items: list[Any] = []
         self._size = 0
@@ -26,14 +28,14 @@ class Pipe:
             self._emptied.clear()
             await self._emptied.wait()
         else:
-            await asyncio.sleep(0)  # A maker that never waits would hold its items back.
+            await asyncio.sleep(0)  # A producer that never waits would hold its items back.
 
     def close(self) -> None:
         self.closed = True
         self._filled.set()
 
     async def take(self) -> tuple[list[Any], bool]:
-        """All that is there, once there is any, and whether more may come."""
+        """Wait for items, and return all that there are, and whether more may come."""
         if not self.closed:
             await self._filled.wait()
         items, self._items, self._size = self._items, [], 0

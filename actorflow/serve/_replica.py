@@ -20,11 +20,12 @@ from starlette.requests import Request
 from starlette.responses import StreamingResponse
 from starlette.types import ASGIApp, Scope
 
-from actorflow._api.functions import signature_of
+from actorflow._library.checks import signature_of
 from actorflow._library.reporting import describe, printable, tamed
+from actorflow._library.values import seal, unseal, unseal_stored
 from actorflow.serve import _asgi, _ingress, _startup
 from actorflow.serve._pipe import Pipe
-from actorflow.serve._specs import DeploymentSpec, Invocation, Outcome, opened, seal, unseal, unseal_stored
+from actorflow.serve._specs import DeploymentSpec, Invocation, Outcome, result_of
 from actorflow.serve.exceptions import ServeError
 from actorflow.util.queue import Queue
 
@@ -49,12 +50,13 @@ def get_replica_context() -> ReplicaContext:
 
 
 def _is_cancelling(error: BaseException) -> bool:
-    """A handler may also raise `CancelledError` because something that it awaited was cancelled."""
+    """Whether this task is being cancelled. A handler may also raise that error because what it awaited was."""
     task = asyncio.current_task() if isinstance(error, asyncio.CancelledError) else None
     return isinstance(error, GeneratorExit) or bool(task and task.cancelling())
 
 
-async def _why_not(work: Coroutine[Any, Any, Any]) -> str | None:
+async def _failure_of(work: Coroutine[Any, Any, Any]) -> str | None:
+    """Run the user's code, and return its traceback if it raises."""
     try:
         await work
     except BaseException as error:
@@ -64,19 +66,33 @@ async def _why_not(work: Coroutine[Any, Any, Any]) -> str | None:
     return None
 
 
-def _is_plain(function: Any) -> bool:
+def _may_block(function: Any) -> bool:
     """Whether calling it may block."""
     kinds = (inspect.iscoroutinefunction, inspect.isasyncgenfunction, inspect.isgeneratorfunction)
     return not any(is_kind(candidate) for candidate in (function, type(function).__call__) for is_kind in kinds)
 
 
+class _Method(NamedTuple):
+    function: Callable[..., Any]
+    needs_thread: bool
+    takes_arguments: bool
+
+
+def _this_task() -> asyncio.Task[Any]:
+    task = asyncio.current_task()
+    assert task is not None
+    return task
+
+
 class ServeReplica:
+    """The actor. The controller gives each request a number, by which it can later `pull` from it or `abort` it."""
+
     def __init__(self) -> None:
         self._instance: Any = None
         self._app: ASGIApp | None = None
         self._lifespan: _asgi.Lifespan | None = None
         self._state: dict[str, Any] = {}
-        self._methods: dict[str, tuple[Any, bool, bool]] = {}
+        self._methods: dict[str, _Method] = {}
         self._requests: dict[int, asyncio.Task[Any]] = {}
         self._pipes: dict[int, Pipe] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -92,15 +108,16 @@ class ServeReplica:
         await self.close()
 
     async def start(self, spec: DeploymentSpec, context: ReplicaContext, delays: Queue[_startup.Delay]) -> str | None:
-        with _startup.watched(spec.settings.startup_timeout_s, delays):
-            return await _why_not(self._start(spec, context))
+        """Build the user's instance. Like `check` and `reconfigure`, it returns the traceback if that fails."""
+        with _startup.reporting_delays(spec.settings.startup_timeout_s, delays):
+            return await _failure_of(self._start(spec, context))
 
     async def _start(self, spec: DeploymentSpec, context: ReplicaContext) -> None:
         global in_process
         self._name = spec.name
         if spec.actor_options["mode"] == "process":
             in_process = context
-            _startup.move_in(spec)
+            _startup.use_script_paths(spec)
         target, args, kwargs = await unseal_stored(spec.code)
         self._is_class = inspect.isclass(target)
         if self._is_class and inspect.iscoroutinefunction(target.__init__):
@@ -117,7 +134,7 @@ class ServeReplica:
         await self._hook("check_health")
 
     async def _hook(self, name: str, *args: Any) -> None:
-        """On the loop, where no async handler runs in the middle of a plain one."""
+        """Call a method of the instance, if it has that. It runs on the loop, so no async handler interrupts it."""
         if (hook := getattr(self._instance, name, None)) and inspect.isawaitable(result := hook(*args)):
             await result
 
@@ -126,25 +143,25 @@ class ServeReplica:
         await asyncio.Event().wait()
 
     async def check(self) -> str | None:
-        if (hook := getattr(self._instance, "check_health", None)) and _is_plain(hook):
-            return await _why_not(self._in_thread(hook))
-        return await _why_not(self._hook("check_health"))
+        if (hook := getattr(self._instance, "check_health", None)) and _may_block(hook):
+            return await _failure_of(self._in_thread(hook))
+        return await _failure_of(self._hook("check_health"))
 
     async def reconfigure(self, config: bytes) -> str | None:
         async def apply() -> None:
             await self._hook("reconfigure", await unseal_stored(config))
 
-        return await _why_not(apply())
+        return await _failure_of(apply())
 
     async def close(self) -> None:
         """Let background tasks end, and then clean up. Doing it again does nothing."""
         if self._tasks:
             await asyncio.wait(self._tasks)
         lifespan, self._lifespan = self._lifespan, None
-        if lifespan and (why := await _why_not(lifespan.enter("shutdown"))):
+        if lifespan and (why := await _failure_of(lifespan.enter("shutdown"))):
             log.error("the lifespan of %s failed while it was ending:\n%s", self._name, printable(why))
         if hasattr(kind := type(self._instance), "__del__"):
-            if why := await _why_not(self._hook("__del__")):
+            if why := await _failure_of(self._hook("__del__")):
                 log.error("%s failed while it was ending:\n%s", self._name, printable(why))
             with suppress(Exception):  # Or else Python would call it again.
                 self._instance.__class__ = type(kind.__name__, (kind,), {"__del__": lambda _: None, "__slots__": ()})
@@ -152,15 +169,17 @@ class ServeReplica:
         self._methods.clear()
         self._threads.shutdown(wait=False)
 
-    def _method(self, name: str) -> tuple[Any, bool, bool]:
-        """The callable, whether it needs a thread, and whether it takes any argument."""
+    def _method(self, name: str) -> _Method:
+        """Look up a handler, and cache it in `_methods`."""
         if not self._is_class and name == "__call__":
             function = self._instance
         elif not callable(function := getattr(self._instance, name, None)):
             hint = "; define it, or use @serve.ingress" if name == "__call__" else ""
             raise AttributeError(f"the deployment {self._name} has no method {name!r}{hint}")
         signature = signature_of(function)
-        found = self._methods[name] = function, _is_plain(function), signature is None or bool(signature.parameters)
+        found = self._methods[name] = _Method(
+            function, _may_block(function), signature is None or bool(signature.parameters)
+        )
         return found
 
     async def _in_thread(self, function: Callable[[], Any]) -> Any:
@@ -179,8 +198,8 @@ class ServeReplica:
                     await asyncio.wait([running])
 
     async def _run(self, name: str, args: Any, kwargs: dict[str, Any]) -> Any:
-        function, plain, _ = self._methods.get(name) or self._method(name)
-        if plain:
+        function, needs_thread, _ = self._methods.get(name) or self._method(name)
+        if needs_thread:
             result = await self._in_thread(functools.partial(function, *args, **kwargs))
         else:
             result = function(*args, **kwargs)
@@ -214,14 +233,21 @@ class ServeReplica:
             self._pipes.pop(number, None)
         return items, more
 
-    async def http(self, number: int, head: tuple[Any, ...], client: Any, server: Any, body: bytes) -> _asgi.Reply:
-        scope, exchange = _asgi.scope_of(head, client, server, self._state), _asgi.Exchange(head[0], body)
+    async def http(
+        self, number: int, head: tuple[Any, ...], client: _asgi.Address, server: _asgi.Address, body: bytes
+    ) -> tuple[Any, ...]:
+        """Answer an HTTP request. It takes a `RequestHead` and returns a `Reply`, both as plain tuples."""
+        request = _asgi.RequestHead._make(head)
+        scope = _asgi.scope_of(request, client, server, self._state)
+        return tuple(await self._answer(number, scope, _asgi.Exchange(request.method, body)))
+
+    async def _answer(self, number: int, scope: Scope, exchange: _asgi.Exchange) -> _asgi.Reply:
         if app := self._app:
             scope[_ingress.INSTANCE] = self._instance
         else:
-            self._requests[number] = asyncio.current_task()  # type: ignore[assignment]
+            self._requests[number] = _this_task()
             try:
-                takes_request = (self._methods.get("__call__") or self._method("__call__"))[2]
+                takes_request = (self._methods.get("__call__") or self._method("__call__")).takes_arguments
                 app = await self._run("__call__", (Request(scope, exchange.receive),) if takes_request else (), {})
                 if inspect.isgenerator(app) or inspect.isasyncgen(app):
                     app = StreamingResponse(_asgi.chunks_of(self._items(app)))
@@ -256,6 +282,7 @@ class ServeReplica:
             await exchange.fail(self._reply_to(error, scope))
 
     async def _items(self, generator: Any) -> AsyncGenerator[Any, None]:
+        """The items of the user's generator. One that is not async runs on a thread."""
         if inspect.isasyncgen(generator):
             async with aclosing(generator):
                 async for item in generator:
@@ -268,10 +295,14 @@ class ServeReplica:
             generator.close()
 
     async def _invoke(self, invocation: Invocation, streams: bool) -> Any:
+        """Unseal a call's arguments, and run its handler."""
         args, kwargs = await unseal(invocation.arguments)
         for place, ref, is_outcome in invocation.pending:
-            (args if isinstance(place, int) else kwargs)[place] = await opened(await ref) if is_outcome else await ref
-        result = await self._run(method := invocation.target.method, args, kwargs)
+            value = await ref
+            holder = args if isinstance(place, int) else kwargs
+            holder[place] = await result_of(value) if is_outcome else value
+        method = invocation.target.method
+        result = await self._run(method, args, kwargs)
         if streams != (inspect.isgenerator(result) or inspect.isasyncgen(result)):
             kind, advice = ("not a", "without") if streams else ("a", "with")
             raise TypeError(f"{self._name}.{method} is {kind} generator, so call it {advice} .options(stream=True)")
@@ -283,7 +314,7 @@ class ServeReplica:
         return False, seal(tamed(error), "the error")
 
     async def call(self, number: int, invocation: Invocation) -> Outcome:
-        self._requests[number] = asyncio.current_task()  # type: ignore[assignment]
+        self._requests[number] = _this_task()
         try:
             return True, seal(await self._invoke(invocation, False), f"the result of {self._name}")
         except BaseException as error:
@@ -292,9 +323,10 @@ class ServeReplica:
             del self._requests[number]
 
     async def open_stream(self, number: int, invocation: Invocation) -> None:
+        """Start a streaming call, whose items go to a pipe for `pull`."""
         pipe = self._pipes[number] = Pipe()
 
-        async def pour() -> None:
+        async def produce() -> None:
             try:
                 async with aclosing(self._items(await self._invoke(invocation, True))) as items:
                     async for item in items:
@@ -304,4 +336,4 @@ class ServeReplica:
                 await pipe.put(self._failure(error, invocation), 0, last=True)
             pipe.close()
 
-        self._spawn(number, pour())
+        self._spawn(number, produce())

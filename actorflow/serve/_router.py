@@ -7,6 +7,7 @@ from collections import OrderedDict
 from collections.abc import Callable
 from typing import Any
 
+from actorflow._library import public as af
 from actorflow.serve._specs import DeploymentSpec, Settings
 from actorflow.serve.exceptions import BackPressureError, DeploymentUnavailableError
 from actorflow.serve.schema import ReplicaState
@@ -15,26 +16,34 @@ from actorflow.serve.schema import ReplicaState
 class Replica:
     """What the controller and the router know of one replica."""
 
-    actor: Any = None
+    actor: af.ActorHandle[Any]  # Set once it `has_actor`.
+    has_actor = False
     state = ReplicaState.STARTING
     placed = False  # It has its resources and its process.
     stuck_at = ""  # The stack of a start that is slow.
     has_run = reconfiguring = False
-    ongoing = 0
-    last_request = 0
+    ongoing = 0  # The requests that hold a slot on it.
+    last_request = 0  # The router's count of requests when it last got one.
 
     def __init__(self, spec: DeploymentSpec, now: float, failed_tries: int) -> None:
-        self.spec, self.version, self.user_config = spec, spec.version, spec.user_config
-        self.began, self.since, self.failed_tries = now, now, failed_tries
+        self.spec = spec
+        self.version = spec.version
+        self.user_config = spec.user_config
+        self.began = now
+        self.since = now  # When it began to run, or to wait for resources.
+        self.failed_tries = failed_tries  # Of those that it replaces.
 
-    def awaited(self) -> str:
-        """What a replica that is starting lacks."""
+    def waiting_for(self) -> str:
+        """What a replica that is starting is waiting for."""
         if not self.placed:
             return str(self.spec.reserved() or "a process")
-        return "a replica's constructor" + f", which is at:\n{self.stuck_at}" * bool(self.stuck_at)
+        where = f", which is at:\n{self.stuck_at}" if self.stuck_at else ""
+        return f"a replica's constructor{where}"
 
 
 class Router:
+    """Gives each request a slot on a replica, which has `max_ongoing_requests` of them, or queues it."""
+
     def __init__(self, name: str, on_change: Callable[[], None]) -> None:
         self.name, self._on_change = name, on_change
         self.settings = Settings()
@@ -44,7 +53,7 @@ class Router:
         self._refusal: str | None = None
 
     def update(self, replicas: list[Replica], settings: Settings, refusal: str | None) -> None:
-        """`refusal` says why no replica is to be waited for."""
+        """Route to these replicas from now on. With a `refusal`, requests that find none fail with that message."""
         self.replicas, self.settings, self._refusal = replicas, settings, refusal
         self._hand_out()
         while refusal and self.waiting:
@@ -52,7 +61,7 @@ class Router:
                 turn.set_exception(DeploymentUnavailableError(refusal))
 
     def take(self) -> Replica | None:
-        """A place on the least busy replica, if any has room. Equals take turns."""
+        """Take a slot on the least busy replica, if any has one free. Equals take turns."""
         best, least = None, self.settings.max_ongoing_requests
         for replica in self.replicas:
             if replica.ongoing < least or (
@@ -65,7 +74,7 @@ class Router:
         return best
 
     async def queue(self) -> Replica:
-        """Wait for a place, after `take` has found none."""
+        """Wait for a slot, after `take` has found none."""
         if self._refusal:
             raise DeploymentUnavailableError(self._refusal)
         if not self.replicas:
@@ -84,12 +93,16 @@ class Router:
             raise
 
     def release(self, replica: Replica) -> None:
+        """Give a slot back."""
         replica.ongoing -= 1
         if self.waiting:
             self._hand_out()
 
     def lose(self, replica: Replica) -> None:
-        """A request found it dead. The controller will hear too, but too late for the requests that wait."""
+        """Stop routing to a replica that a request found dead.
+
+        The controller will hear too, but too late for the requests that wait.
+        """
         self.replicas = [other for other in self.replicas if other is not replica]
 
     def _hand_out(self) -> None:

@@ -1,49 +1,45 @@
-"""What is wanted, and what is asked: plain data in which the user's code and values stay pickled.
+"""The desired state and handles' requests, as plain data in which the user's code and values stay pickled.
 
-The process that routes requests may lack the user's modules or have older ones, so it never opens what is sealed.
+The process that routes requests may lack the user's modules or have older ones, so it never unseals them.
 """
 
 from __future__ import annotations
 
 import dataclasses
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NamedTuple
 
-from actorflow._format import secrets
-from actorflow._format.stored import as_pickle, enclose
-from actorflow._model import runtime
-from actorflow._model.objects import ObjectRef, pack, unpack
+from actorflow._library import public as af
+from actorflow._library.values import (
+    Sealed,
+    Secret,
+    Withheld,
+    restore_secrets,
+    unseal,
+    unseal_blocking,
+    withhold_secrets,
+)
+from actorflow._library.values import unseal_stored as unseal_stored
 from actorflow.serve.config import AutoscalingConfig, HTTPOptions
 
-Sealed = bytes | ObjectRef[Any]
-# Whether a handler returned or raised, and its value or error.
+# Whether a handler returned, and its value or else its error. A plain pair, which is the cheapest to send.
 Outcome = tuple[bool, Sealed]
 
 
-def seal(value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, object]]] | None = None) -> Sealed:
-    payload = pack(value, what, parts)
-    return payload if isinstance(payload, bytes) else runtime.current().put(payload)
+async def result_of(outcome: Outcome) -> Any:
+    """Return the handler's value, or raise its error."""
+    returned, sealed = outcome
+    value = await unseal(sealed)
+    if returned:
+        return value
+    raise value
 
 
-async def unseal(sealed: Sealed) -> Any:
-    return unpack(sealed) if isinstance(sealed, bytes) else await sealed
-
-
-def seal_for_store(
-    value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, object]]] | None = None
-) -> Sealed:
-    """Like `seal`, for a part of the wanted state. That may be stored, so its bytes are a stored value."""
-    sealed = seal(value, what, parts)
-    return enclose(sealed) if isinstance(sealed, bytes) else sealed
-
-
-async def unseal_stored(sealed: Sealed) -> Any:
-    return await unseal(as_pickle(sealed) if isinstance(sealed, bytes) else sealed)
-
-
-async def opened(outcome: Outcome) -> Any:
-    returned, value = outcome[0], await unseal(outcome[1])
+def blocking_result_of(outcome: Outcome) -> Any:
+    """`result_of`, for code that is not on an event loop."""
+    returned, sealed = outcome
+    value = unseal_blocking(sealed)
     if returned:
         return value
     raise value
@@ -66,7 +62,10 @@ class Settings:
 
 
 class DeploymentSpec(NamedTuple):
-    """On a cluster, its code, user_config and variables may each be `Withheld` until a replica is given them."""
+    """All that it takes to start the replicas of one deployment.
+
+    On a cluster, its code, user_config and variables may each be `Withheld` until a replica is given them.
+    """
 
     name: str
     code: Sealed  # The class or function, with its arguments.
@@ -80,18 +79,18 @@ class DeploymentSpec(NamedTuple):
     version: int = 0  # Given by the controller. Replicas of another version are replaced.
 
     def reserved(self) -> dict[str, Any]:
+        """The options by which each replica reserves resources."""
         names = ("num_cpus", "num_gpus", "memory", "resources")
         return {name: self.actor_options[name] for name in names if self.actor_options.get(name)}
 
-    def without_secrets(self) -> tuple[DeploymentSpec, list[secrets.Secret]]:
+    def without_secrets(self) -> tuple[DeploymentSpec, list[Secret]]:
         """A form that may be stored, and the credentials of this process's environment that were taken out of it."""
-        taken: list[secrets.Secret] = []
+        taken: list[Secret] = []
 
         def withhold(part: Any) -> Any:
-            if part is None or not (withheld := secrets.withhold(data := os.fsencode(part))):
-                return part
-            taken.extend(secrets.any_in(data))
-            return withheld
+            if part is None:
+                return None
+            return withhold_secrets(os.fsencode(part), taken) or part
 
         return self._changed(withhold, withhold), taken
 
@@ -99,11 +98,12 @@ class DeploymentSpec(NamedTuple):
         """Undo `without_secrets`. Raises `SerializationError`, naming the variable, if one is not to be had."""
 
         def restore(part: Any) -> Any:
-            return secrets.restore(part) if isinstance(part, secrets.Withheld) else part
+            return restore_secrets(part) if isinstance(part, Withheld) else part
 
         return self._changed(restore, lambda value: os.fsdecode(restore(value)))
 
     def _changed(self, sealed: Callable[[Any], Any], variable: Callable[[Any], Any]) -> DeploymentSpec:
+        """A copy with `sealed` applied to its code and user_config, and `variable` to its environment variables."""
         options = self.actor_options
         if env := options.get("runtime_env"):
             variables = {name: variable(value) for name, value in env["env_vars"].items()}
@@ -112,6 +112,8 @@ class DeploymentSpec(NamedTuple):
 
 
 class AppSpec(NamedTuple):
+    """One version of an application. `ingress` names the deployment that takes its requests."""
+
     name: str
     route_prefix: str | None
     ingress: str
@@ -123,17 +125,25 @@ class DesiredState(NamedTuple):
 
     http: HTTPOptions
     apps: Sequence[AppSpec] = ()
-    serial: int = 0
+    serial: int = 0  # Grows with each change that is stored.
+
+
+# Stores a desired state.
+Save = Callable[[DesiredState], Awaitable[None]]
 
 
 class Target(NamedTuple):
+    """What a handle calls."""
+
     app: str
     deployment: str | None = None  # None is the application's ingress.
     method: str = "__call__"
 
 
 class Invocation(NamedTuple):
+    """One call through a handle."""
+
     target: Target
     arguments: Sealed
     # Arguments that are still to come: the place of each, its ref, and whether that holds an `Outcome`.
-    pending: Sequence[tuple[int | str, ObjectRef[Any], bool]]
+    pending: Sequence[tuple[int | str, af.ObjectRef[Any], bool]]

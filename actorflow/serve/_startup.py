@@ -1,4 +1,4 @@
-"""A replica's process before it is ready: moving in, and telling where its start is stuck."""
+"""A replica's process before it is ready: setting its paths, and reporting where a slow start is."""
 
 from __future__ import annotations
 
@@ -18,16 +18,18 @@ from actorflow.exceptions import ActorflowError
 from actorflow.serve._specs import DeploymentSpec
 from actorflow.util.queue import Queue
 
-_TELL_EVERY = 5.0
+_REPORT_INTERVAL = 5.0
 _MOST_FRAMES = 20
 
 
 class Delay(NamedTuple):
+    """Where a start is, and whether it is past its `startup_timeout_s`."""
+
     stack: str
     is_overdue: bool
 
 
-def move_in(spec: DeploymentSpec) -> None:
+def use_script_paths(spec: DeploymentSpec) -> None:
     """Import from where the deploying script did. On a cluster, this process descends from some other one."""
     env = spec.actor_options["runtime_env"] or {}
     own = bool(env.get("working_dir")) + len(env.get("py_modules", ()))
@@ -38,7 +40,7 @@ def move_in(spec: DeploymentSpec) -> None:
 
 
 def _frames(task: asyncio.Task[Any], thread: int) -> list[FrameType]:
-    """Those of a task that blocks its thread, or else of what it awaits."""
+    """The stack of a task: that of its thread if it is running, or else the chain of what it awaits."""
     awaited: Any = task.get_coro()
     if awaited.cr_running:
         stack = [frame for frame, _ in traceback.walk_stack(sys._current_frames()[thread])]
@@ -51,7 +53,7 @@ def _frames(task: asyncio.Task[Any], thread: int) -> list[FrameType]:
 
 
 @contextmanager
-def watched(limit: float, delays: Queue[Delay]) -> Iterator[None]:
+def reporting_delays(limit: float, delays: Queue[Delay]) -> Iterator[None]:
     """While the block lasts, tell `delays` where the current task is. From a thread, since it may block its loop."""
     task, thread, ended = asyncio.current_task(), threading.get_ident(), threading.Event()
     deadline = time.monotonic() + limit
@@ -59,11 +61,12 @@ def watched(limit: float, delays: Queue[Delay]) -> Iterator[None]:
     def watch() -> None:
         assert task
         is_overdue = False
-        while not (is_overdue or ended.wait(min(_TELL_EVERY, deadline - time.monotonic()))):
+        while not (is_overdue or ended.wait(min(_REPORT_INTERVAL, deadline - time.monotonic()))):
             stack = traceback.StackSummary.extract((frame, frame.f_lineno) for frame in _frames(task, thread))
             text = "".join(traceback.format_list(users_frames(stack)[:_MOST_FRAMES])).rstrip()
+            is_overdue = time.monotonic() >= deadline
             with suppress(ActorflowError):
-                delays.put(Delay(text, is_overdue := time.monotonic() >= deadline))
+                delays.put(Delay(text, is_overdue))
 
     threading.Thread(target=watch, name="actorflow-startup", daemon=True).start()
     try:

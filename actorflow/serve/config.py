@@ -1,4 +1,4 @@
-"""The settings of the front end and of autoscaling."""
+"""The settings of the HTTP proxy and of autoscaling."""
 
 from __future__ import annotations
 
@@ -14,19 +14,21 @@ T = TypeVar("T")
 
 
 def positive(name: str, value: Any) -> float:
+    """Check for a number or a duration above 0."""
     if not (number := checks.seconds(name, value)):
         raise ValueError(f"{name} must be above 0")
     return number
 
 
 def _normalise(config: Any, by_name: Mapping[str, checks.Check]) -> None:
+    """Check each field of a frozen dataclass, and replace it with what its check returns."""
     for field in dataclasses.fields(config):
         if (value := getattr(config, field.name)) is not None or field.default is not None:
             object.__setattr__(config, field.name, by_name[field.name](field.name, value))
 
 
-def built(kind: type[T], name: str, given: Any) -> T:
-    """A config from itself or from a dict."""
+def as_config(kind: type[T], name: str, given: Any) -> T:
+    """`given` if it is a `kind`, or else a `kind` made from that dict."""
     if isinstance(given, kind):
         return given
     if not isinstance(given, Mapping):

@@ -7,41 +7,34 @@ from collections import deque
 from collections.abc import AsyncIterator, Generator
 from typing import Any, NoReturn, Self
 
-from actorflow._library import checks
+from actorflow._library import checks, node
 from actorflow._library import public as af
 from actorflow._library.reporting import hide_frames
-from actorflow._model import runtime
-from actorflow._model.objects import unpack
+from actorflow._library.values import seal
 from actorflow.exceptions import ActorDiedError, NodeDiedError
-from actorflow.serve._hosting import on_node, require_hub
-from actorflow.serve._specs import Invocation, Outcome, Target, opened, seal
+from actorflow.serve._discovery import locator, node_task
+from actorflow.serve._specs import Invocation, Outcome, Target, blocking_result_of, result_of
 
 __all__ = ["DeploymentHandle", "DeploymentResponse", "DeploymentResponseGenerator"]
 
 
-@on_node
-async def _call(invocation: Invocation) -> Any:
-    return await (await require_hub()).call.remote(invocation)
+@node_task
+async def _call(invocation: Invocation) -> Outcome:
+    outcome: Outcome = await (await locator().require()).call.remote(invocation)
+    return outcome
 
 
-@on_node
+@node_task
 async def _stream(invocation: Invocation) -> AsyncIterator[list[Outcome]]:
-    async for outcomes in (await require_hub()).stream.remote(invocation):
+    async for outcomes in (await locator().require()).stream.remote(invocation):
         yield await outcomes
 
 
 # The loss of a replica or of the controller interrupts a step, and an interrupted step runs again.
 @af.remote(mode="loop", max_retries=3, retry_exceptions=[ActorDiedError, NodeDiedError], retry_delay=0.5)
 async def _step(target: Target, /, *args: Any, **kwargs: Any) -> Any:
+    """A call through a handle, as a step of a workflow."""
     return await DeploymentHandle(target).remote(*args, **kwargs)
-
-
-def _opened(outcome: Outcome) -> Any:
-    returned, sealed = outcome
-    value = unpack(sealed) if isinstance(sealed, bytes) else af.get(sealed)
-    if returned:
-        return value
-    raise value
 
 
 class DeploymentHandle:
@@ -75,7 +68,7 @@ class DeploymentHandle:
     def remote(self, /, *args: Any, **kwargs: Any) -> Any:
         """Make the call. Responses and refs among the arguments arrive as values. In a workflow, this is a step."""
         target = self._target
-        if (within := runtime.scope.get()) and within.is_body:
+        if node.is_in_body():
             if self._stream:
                 raise TypeError("a stream cannot be a step, which has one result; read it in a task")
             return _step.options(name=".".join(filter(None, target))).remote(target, *args, **kwargs)
@@ -107,16 +100,16 @@ class DeploymentResponse:
 
     def result(self, *, timeout_s: checks.Duration | None = None) -> Any:
         """Raises the handler's own error, or `TimeoutError` after `timeout_s`, when the call goes on."""
-        runtime.refuse_on_loop("response.result()", "await response")
+        node.refuse_on_loop("response.result()", "await response")
         try:
-            return _opened(af.get(self._ref, timeout=timeout_s))
+            return blocking_result_of(af.get(self._ref, timeout=timeout_s))
         except Exception as error:
             hide_frames(error)
             raise
 
     async def _value(self) -> Any:
         try:
-            return await opened(await self._ref)
+            return await result_of(await self._ref)
         except asyncio.CancelledError:
             self.cancel()
             raise
@@ -149,7 +142,7 @@ class DeploymentResponseGenerator:
     def __next__(self) -> Any:
         while not self._outcomes:
             self._outcomes += af.get(next(self._batches))
-        return _opened(self._outcomes.popleft())
+        return blocking_result_of(self._outcomes.popleft())
 
     def __aiter__(self) -> Self:
         return self
@@ -161,7 +154,7 @@ class DeploymentResponseGenerator:
         except asyncio.CancelledError:
             self.cancel()
             raise
-        return await opened(self._outcomes.popleft())
+        return await result_of(self._outcomes.popleft())
 
     def cancel(self) -> None:
         af.cancel(self._batches)

@@ -68,7 +68,7 @@ class ApplicationStatusOverview:
 
 @dataclasses.dataclass(frozen=True)
 class ServeStatus:
-    """`url` is where the front end listens, or None if Serve is not running."""
+    """`url` is where the HTTP proxy listens, or None if Serve is not running."""
 
     url: str | None = None
     applications: dict[str, ApplicationStatusOverview] = dataclasses.field(default_factory=dict)

@@ -224,7 +224,7 @@ class Search:
             self._start(self._waiting.popleft(), resources)
 
     def _fits(self, resources: dict[str, float]) -> bool:
-        """Whether another such trial fits. The first always does, so that a request that can never be met fails and says so."""
+        """Whether another such trial fits. The first always does, so that an impossible request fails and says so."""
         if not any(resources.values()):
             return len(self._running) < max(self._capacity.get("CPU", 0), 1)
         free = (self._capacity.get(name, 0) - self._used[name] - amount for name, amount in resources.items())

@@ -83,7 +83,7 @@ class Sampling:
         return draws
 
     def state(self) -> bytes:
-        """The encoded sampler. With the trials, it is all that it takes to draw next what an undisturbed search would."""
+        """The encoded sampler. With it and the trials, `restore` draws next what an undisturbed search would."""
         return encode((self._study.sampler, self._storage.get_study_system_attrs(self._study_id)), "the sampler")
 
     def restore(self, state: bytes, trials: Iterable[tuple[Trial, dict[str, Any]]]) -> None:

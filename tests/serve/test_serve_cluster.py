@@ -126,10 +126,10 @@ def test_replicas_spread_over_nodes_and_serve_moves_when_its_own_is_lost():
         handle = serve.run(where.bind())
         assert {fetch(url).text for _ in range(4)} == {machine.node_id for machine in machines}
 
-        def is_front(process):
+        def is_proxy(process):
             return any(one.laddr.port == urlsplit(url).port for one in process.net_connections("tcp"))
 
-        machines.sort(key=lambda machine: any(map(is_front, psutil.Process(machine.pid).children())))
+        machines.sort(key=lambda machine: any(map(is_proxy, psutil.Process(machine.pid).children())))
         survivor, host = machines
         cluster.remove_node(host, allow_graceful=False)
         assert until(lambda: text_at(url, "/") == survivor.node_id, 60)

@@ -85,8 +85,8 @@ def test_constructors_that_hang_die_or_fail_in_part(node, tmp_path):
 
 
 async def test_a_slow_constructor_shows_where_it_waits(monkeypatch, caplog, tmp_path):
-    monkeypatch.setattr("actorflow.serve._api._SAY_AFTER", 0.05)
-    monkeypatch.setattr("actorflow.serve._startup._TELL_EVERY", 0.01)
+    monkeypatch.setattr("actorflow.serve._deploying._WARN_AFTER", 0.05)
+    monkeypatch.setattr("actorflow.serve._startup._REPORT_INTERVAL", 0.01)
 
     async def load_weights():
         await eventually((tmp_path / "go").exists, 100)

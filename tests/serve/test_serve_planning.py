@@ -1,11 +1,12 @@
-"""The controller's rules, under random events and a clock of our own."""
+"""The rules of applications and deployments, under random events and a clock of our own."""
 
 import random
 
 import pytest
 
+from actorflow.serve._application_state import ApplicationState
 from actorflow.serve._autoscaling import Autoscaler
-from actorflow.serve._controller import App, Verb
+from actorflow.serve._deployment_state import ActionKind
 from actorflow.serve._specs import AppSpec, DeploymentSpec, Settings
 from actorflow.serve.config import AutoscalingConfig
 
@@ -28,29 +29,29 @@ def random_spec(rng, number, broken):
 
 
 class World:
-    """Carries out the orders in a random order, and late."""
+    """Carries out the actions in a random order, and late."""
 
     def __init__(self, rng, spec):
         self.rng, self.now, self.pending, self.broken_starts = rng, 0.0, [], 0
-        self.app = App(spec, 0, lambda: None)
+        self.app = ApplicationState(spec, 0, lambda: None)
 
     def step(self):
         self.now += 0.05
         self.pending += self.app.plan(self.now)
         if not self.pending or self.rng.random() < 0.3:
             return
-        verb, pool, replica = self.pending.pop(self.rng.randrange(len(self.pending)))
-        if verb is Verb.STOP:
-            pool.gone(replica)
-        elif verb is Verb.RECONFIGURE:
-            pool.reconfigured(replica, pool.spec.user_config, None)
+        kind, state, replica = self.pending.pop(self.rng.randrange(len(self.pending)))
+        if kind is ActionKind.STOP:
+            state.gone(replica)
+        elif kind is ActionKind.RECONFIGURE:
+            state.reconfigured(replica, state.spec.user_config, None)
         elif replica.state == "STARTING":
             if replica.spec.code == b"broken" or (not replica.failed_tries and self.rng.random() < 0.2):
                 self.broken_starts += replica.spec.code == b"broken"
-                pool.failed_to_start(replica, "the reason", self.now)
-                pool.gone(replica)
+                state.failed_to_start(replica, "the reason", self.now)
+                state.gone(replica)
             else:
-                pool.started(replica, self.now)
+                state.started(replica, self.now)
 
     def settle(self, check=lambda: None):
         for _ in range(2000):
@@ -65,33 +66,34 @@ class World:
 @pytest.mark.parametrize("seed", range(8))
 def test_updates_keep_capacity_and_end_in_the_last_good_version(seed):
     rng = random.Random(seed)
-    world = World(rng, good := random_spec(rng, 0, broken=False))
+    world = World(rng, last_ready := random_spec(rng, 0, broken=False))
     world.settle()
     app = world.app
     for number in range(1, 40):
         spec, world.broken_starts = random_spec(rng, number, broken := rng.random() < 0.4), 0
 
-        def check(good=good, spec=spec, broken=broken):
+        def check(last_ready=last_ready, spec=spec, broken=broken):
             for name, wanted in app.live.deployments.items():
-                counts = [one.deployments.get(name, wanted).settings.num_replicas for one in (good, spec)]
-                assert len(app.pools[name].router.replicas) >= min(counts)
-            for pool in app.pools.values():
-                assert all(replica.state == "RUNNING" for replica in pool.router.replicas)
-                if broken and pool.spec.name in good.deployments:
+                counts = [one.deployments.get(name, wanted).settings.num_replicas for one in (last_ready, spec)]
+                assert len(app.deployments[name].router.replicas) >= min(counts)
+            for state in app.deployments.values():
+                assert all(replica.state == "RUNNING" for replica in state.router.replicas)
+                if broken and state.spec.name in last_ready.deployments:
                     assert all(
-                        one.spec.digest == good.deployments[one.spec.name].digest for one in pool.router.replicas
+                        one.spec.digest == last_ready.deployments[one.spec.name].digest for one in state.router.replicas
                     )
 
         app.deploy(spec, 0)
         world.settle(check)
-        good = good if broken else spec
+        last_ready = last_ready if broken else spec
         assert app.status == ("DEPLOY_FAILED" if broken else "RUNNING")
         assert world.broken_starts <= 3 * 6
         assert {
-            name: [(replica.spec.digest, replica.user_config) for replica in pool.replicas]
-            for name, pool in app.pools.items()
+            name: [(replica.spec.digest, replica.user_config) for replica in state.replicas]
+            for name, state in app.deployments.items()
         } == {
-            name: [(one.digest, one.user_config)] * one.settings.num_replicas for name, one in good.deployments.items()
+            name: [(one.digest, one.user_config)] * one.settings.num_replicas
+            for name, one in last_ready.deployments.items()
         }
     app.deploy(random_spec(rng, 40, broken=False), 0)
     for _ in range(rng.randrange(20)):
@@ -104,10 +106,10 @@ def test_updates_keep_capacity_and_end_in_the_last_good_version(seed):
 def test_a_replacement_that_cannot_start_is_given_up_and_shows():
     world = World(random.Random(0), AppSpec("app", "/", "a", {"a": DeploymentSpec("a", b"", b"", Settings())}))
     world.settle()
-    pool = world.app.pools["a"]
-    pool.spec = pool.spec._replace(code=b"broken")
-    pool.lost(replica := pool.replicas[0], "it died", world.now)
-    pool.gone(replica)
+    state = world.app.deployments["a"]
+    state.spec = state.spec._replace(code=b"broken")
+    state.lost(replica := state.replicas[0], "it died", world.now)
+    state.gone(replica)
     world.settle()
     status = world.app.overview()
     assert (world.broken_starts, status.status) == (3, "UNHEALTHY")

@@ -1,20 +1,22 @@
-"""The HTTP server. It reads a request whole, makes one call to a replica, and writes what that returns."""
+"""The HTTP proxy. It reads a request whole, makes one call to a replica, and writes what that returns."""
 
 from __future__ import annotations
 
 import asyncio
+import dataclasses
 import logging
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any, NamedTuple
 
 from aiohttp import web
 
-from actorflow._http import server_log
+from actorflow._library.http import server_log
 from actorflow._library.reporting import printable
 from actorflow.exceptions import ActorflowError
-from actorflow.serve._dispatch import Visit
+from actorflow.serve._asgi import RequestHead
+from actorflow.serve._dispatch import RoutedRequest
 from actorflow.serve._router import Router
 from actorflow.serve.config import HTTPOptions
 from actorflow.serve.exceptions import BackPressureError, DeploymentUnavailableError, ServeError
@@ -23,21 +25,32 @@ log = logging.getLogger("actorflow.serve")
 
 
 class Route(NamedTuple):
+    """Where the requests under one prefix go."""
+
+    root: str  # The prefix without a slash at its end.
+    below: str  # With one.
     app: str
     router: Router
 
+    @classmethod
+    def of(cls, prefix: str, app: str, router: Router) -> Route:
+        root = prefix.rstrip("/")
+        return cls(root, root + "/", app, router)
 
-class _Cut(ConnectionError):
+
+class _ReplyAborted(ConnectionError):
     """A reply that has begun cannot be finished. The connection is dropped, so that it does not pass for whole."""
 
 
-class Front:
+class Proxy:
+    """An aiohttp server that routes each request to the application with the longest matching prefix."""
+
     url = ""
     port = 0
 
     def __init__(self, options: HTTPOptions) -> None:
         self.options = options
-        self._routes: list[tuple[str, str, Route]] = []
+        self._routes: list[Route] = []
         handler: Callable[..., Any] = self._answer if options.request_timeout_s is None else self._answer_in_time
         self._server = web.Server(
             handler,
@@ -47,6 +60,11 @@ class Front:
             auto_decompress=False,
             keepalive_timeout=options.keep_alive_timeout_s,
         )
+
+    @property
+    def bound_options(self) -> HTTPOptions:
+        """Its options, with the port that it really has."""
+        return dataclasses.replace(self.options, port=self.port)
 
     async def open(self) -> None:
         host, port = self.options.host, self.options.port
@@ -68,16 +86,15 @@ class Front:
         self._server.pre_shutdown()
         await self._server.shutdown(max(grace / 2, 0.01))  # It waits twice, and for ever if given 0.
 
-    def route(self, routes: dict[str, Route]) -> None:
-        roots = sorted(((prefix.rstrip("/"), route) for prefix, route in routes.items()), key=lambda r: -len(r[0]))
-        self._routes = [(root, root + "/", route) for root, route in roots]
+    def set_routes(self, routes: Iterable[Route]) -> None:
+        self._routes = sorted(routes, key=lambda route: -len(route.root))
 
     async def _answer_in_time(self, request: web.BaseRequest) -> web.StreamResponse:
         with suppress(TimeoutError):
             async with asyncio.timeout(self.options.request_timeout_s):
                 return await self._answer(request)
         if request.writer.output_size:
-            raise _Cut
+            raise _ReplyAborted
         return web.Response(status=408, text=f"No reply within {self.options.request_timeout_s:g} s")
 
     async def _answer(self, request: web.BaseRequest) -> web.StreamResponse:
@@ -85,7 +102,7 @@ class Front:
         if path == "/-/healthz":
             return web.Response(text="success")
         if path == "/-/routes":
-            return web.json_response({root or "/": route.app for root, _, route in self._routes})
+            return web.json_response({route.root or "/": route.app for route in self._routes})
         if request.headers.get("Upgrade", "").lower() == "websocket":
             return web.Response(status=501, text="Serve does not carry WebSockets")
         if request.body_exists:
@@ -93,29 +110,38 @@ class Front:
                 body = await self._read(request)
             except web.RequestPayloadError:
                 return web.Response(status=400, text="The request's body is malformed")
-        for root, below, (app, router) in self._routes:  # noqa: B007
-            if path.startswith(below) or path == root:
+        for route in self._routes:
+            if path.startswith(route.below) or path == route.root:
                 break
         else:
             return web.Response(status=404, text="No application has this path; /-/routes lists those that exist")
-        url, version, protocol = request.rel_url, request.version, request.protocol
-        head = (request.method, path, url.raw_path, url.raw_query_string, root, version.minor, request.raw_headers)
+        url, protocol, router = request.rel_url, request.protocol, route.router
+        head = RequestHead(
+            request.method,
+            path,
+            url.raw_path,
+            url.raw_query_string,
+            route.root,
+            request.version.minor,
+            request.raw_headers,
+        )
         try:
-            with Visit(router, router.take() or await router.queue()) as visit:
-                call = visit.actor.http.remote(visit.number, head, protocol.peername, protocol.sockname, body)
+            with RoutedRequest(router, router.take() or await router.queue()) as routed:
+                call = routed.actor.http.remote(routed.number, tuple(head), protocol.peername, protocol.sockname, body)
                 status, headers, content, more = await call
                 if not more:
                     return web.Response(status=status, headers=headers, body=content)
-                return await _stream(request, web.StreamResponse(status=status, headers=headers), content, visit)
+                return await _stream(request, web.StreamResponse(status=status, headers=headers), content, routed)
         except (BackPressureError, DeploymentUnavailableError) as error:
             return web.Response(status=503, text=str(error))
         except ActorflowError as error:
-            log.error("%s %s of %r failed: %s", request.method, printable(repr(path)), app, error)
+            log.error("%s %s of %r failed: %s", request.method, printable(repr(path)), route.app, error)
             if request.writer.output_size:
-                raise _Cut from None
+                raise _ReplyAborted from None
             return web.Response(status=500, text="Internal Server Error")
 
     async def _read(self, request: web.BaseRequest) -> bytes:
+        """Read a request's body, or raise a 413 if it is past the limit."""
         limit, size, chunks = self.options.max_request_body_size, request.content_length or 0, []
         if size <= limit:
             if request.headers.get("Expect", "").lower() == "100-continue" and request.version >= (1, 1):
@@ -133,11 +159,12 @@ class Front:
 
 
 async def _stream(
-    request: web.BaseRequest, reply: web.StreamResponse, first: bytes, visit: Visit
+    request: web.BaseRequest, reply: web.StreamResponse, first: bytes, routed: RoutedRequest
 ) -> web.StreamResponse:
+    """Write a reply's chunks as the replica makes them. A chunk of None says that its handler failed."""
     await reply.prepare(request)
     if request.method == "HEAD":  # The client has all it asked for, and the stream may never end.
-        visit.is_dropped = True
+        routed.is_dropped = True
         return reply
     chunks: list[bytes | None]
     chunks, more = [first], True
@@ -145,7 +172,7 @@ async def _stream(
         if data := b"".join(filter(None, chunks)):
             await reply.write(data)
         if None in chunks:
-            raise _Cut
+            raise _ReplyAborted
         if not more:
             return reply
-        chunks, more = await visit.pull()
+        chunks, more = await routed.pull()
