@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import functools
 import os
 import threading
 from collections.abc import Awaitable
 from contextlib import suppress
 
-from actorflow._cluster.directory import Directory
-from actorflow._manager.pruning import keep_pruning
 from actorflow._model import runtime
 from actorflow._model.settings import Settings
 from actorflow._node.node import LocalNode
@@ -20,32 +19,42 @@ from actorflow.exceptions import NoClusterError
 
 
 def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
-    if settings.joined:  # Before the node, whose watchdog would take a slow import for a blocked loop.
+    """Make a node on the running loop, with the parts that its settings ask for, and make it this process's."""
+    # These come before the node, whose watchdog would take a slow import for a blocked loop.
+    from actorflow._cluster.directory import Directory
+
+    if settings.joined:
         from actorflow._cluster.job_peers import JobPeers
     decimals.capture()
     node = LocalNode(settings, node_id)
-    node.directory = Directory(node)
-    runtime.active = node
+    node.names.directory = Directory(node)
+    runtime.activate(node)
     if settings.joined:
         node.part(JobPeers)
     if settings.executor:
         from actorflow._execution.executors import ExecutorBackend
 
-        node.part(ExecutorBackend)
+        backend = ExecutorBackend(settings.executor, node, node.calls)
+        node.intercept_calls(backend.intercept)
+        node.after_parts.append(backend.stop)
     if settings.retention is not None:
-        node.spawn(keep_pruning(node, settings.retention))
+        from actorflow._manager.pruning import keep_pruning
+
+        node.tasks.supervise("deleting old runs", functools.partial(keep_pruning, node, settings.retention))
     return node
 
 
 async def close_node(node: LocalNode, grace: float) -> None:
+    """Stop a node, and leave this process without one."""
     try:
         await node.stop(grace)
     finally:
         if runtime.active is node:
-            runtime.active = None
+            runtime.activate(None)
 
 
 async def or_close(node: LocalNode, starting: Awaitable[None]) -> None:
+    """Await a step of a node's start, and close the node if that fails."""
     try:
         await starting
     except BaseException:
@@ -56,12 +65,12 @@ async def or_close(node: LocalNode, starting: Awaitable[None]) -> None:
 async def _join(node: LocalNode) -> None:
     from actorflow._cluster.job_peers import JobPeers
 
-    if not await node.part(JobPeers).enter():
+    if not await node.part(JobPeers).servers.enter():
         raise NoClusterError(f"no node is running on {location.shown(node.settings.storage)}; run `actorflow start`")
 
 
 class Background:
-    """A node on a daemon thread."""
+    """A node on a daemon thread. It is `unasked` if a call needed one before the user had opened any."""
 
     def __init__(self, settings: Settings, unasked: bool = False) -> None:
         import uvloop
@@ -95,11 +104,12 @@ class Background:
         self.loop.close()
 
     def stop(self) -> None:
+        """Stop the node and its thread. If user code blocks the loop, only its processes and files are removed."""
         stopping = asyncio.run_coroutine_threadsafe(close_node(self.node, 0), self.loop)
         while not concurrent.futures.wait([stopping], timeout=0.5).done:
             if self.node.watchdog.stuck_for() > 3:  # User code blocks the loop, and must not block the exit too.
                 self.node.janitor.close()
-                runtime.active = None
+                runtime.activate(None)
                 return
         self._end_loop()
 

@@ -12,10 +12,10 @@ from actorflow._execution import waiting
 from actorflow._format.naming import ClassDefinition
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import CREATE
 from actorflow._model.graph import Bound
 from actorflow._model.objects import ObjectRef, pack
 from actorflow._model.settings import Job
+from actorflow._model.specs import CREATE
 
 if TYPE_CHECKING:
     from actorflow._api.signatures import ManyReturnsMethod, Method, MethodDecorator
@@ -73,7 +73,9 @@ class ActorClass(Configurable, ClassDefinition, Generic[T]):
 
     def _resolve(self, job: Job) -> opts.Options:
         given = dict(self._given)
-        calling = given.pop("max_task_retries", None) or 0, (given.get("max_pending_calls") or 0) > 0
+        retries = given.pop("max_task_retries", None) or 0
+        bounded = (given.get("max_pending_calls") or 0) > 0
+        calling = retries, bounded
         if calling not in self._interfaces:
             data = pack((self.__name__, self._methods, *calling), f"an option of a method of {self.__name__}")
             assert isinstance(data, bytes)

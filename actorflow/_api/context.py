@@ -5,25 +5,29 @@ from __future__ import annotations
 import os
 import socket
 from collections import Counter
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from actorflow._api.handles import ActorHandle
 from actorflow._execution import waiting
 from actorflow._model import runtime
-from actorflow._model.calls import Call, ask, service_call
-from actorflow._node.actors import Actor
+from actorflow._model.call_state import ActorBase, Call
+from actorflow._model.calls import ask, service_call
 
 if TYPE_CHECKING:
-    from collections.abc import Callable
+    from collections.abc import Awaitable, Callable
 
     from actorflow._node.node import LocalNode
 
 
-def inquire(service: Callable[..., Any]) -> Any:
-    """The answer of a service that needs no waiting, from any thread or process."""
-    node: Any = runtime.current()
+T = TypeVar("T")
+
+
+def inquire(service: Callable[[Any, Call], T]) -> T:
+    """Run a service that answers at once, and give its answer. Unlike `ask`, this works on the node's loop too."""
+    node = runtime.current()
     if not node.on_own_loop():
-        return waiting.answer(ask(None, service))
+        answer: T = waiting.answer(ask(None, service))
+        return answer
     request = service_call(service)
     if isinstance(within := runtime.scope.get(), Call):
         request.parent, request.caller = within, within.actor
@@ -31,6 +35,7 @@ def inquire(service: Callable[..., Any]) -> Any:
 
 
 def describe_node(node: LocalNode) -> dict[str, Any]:
+    """A lone node's entry in `nodes()`."""
     scheduler = node.dispatcher.scheduler
     return {
         "NodeID": node.site_id,
@@ -47,14 +52,14 @@ def _nodes(node: LocalNode, request: Call) -> list[dict[str, Any]]:
     return node.placer.remote_nodes.nodes() if node.placer.remote_nodes else [describe_node(node)]
 
 
-def _look(node: LocalNode, request: Call) -> Any:
-    return node.placer.remote_nodes and node.placer.remote_nodes.look()
+def _refresh(node: LocalNode, request: Call) -> Awaitable[None] | None:
+    return node.placer.remote_nodes.refresh() if node.placer.remote_nodes else None
 
 
 def nodes() -> list[dict[str, Any]]:
     """One dict for each live node, with `NodeID`, `Alive`, `NodeManagerHostname`, `Resources` and `Available`."""
     if not runtime.current().on_own_loop():
-        waiting.answer(ask(None, _look))
+        waiting.answer(ask(None, _refresh))
     return list(inquire(_nodes))
 
 
@@ -75,23 +80,35 @@ def available_resources() -> dict[str, float]:
     return _total("Available")
 
 
-def _caller(node: LocalNode, request: Call) -> dict[str, Any]:
-    allocation, call = node.allocation_of(request), request.parent
-    facts: dict[str, Any] = {
-        "gpus": list(allocation.gpus if allocation else ()),
-        "resources": allocation and allocation.needs.amounts(),
-    }
-    facts["task"] = call and call.ref.hex()
-    if isinstance(actor := request.caller, Actor):
-        options = actor.options
-        facts |= {"actor": actor.id, "name": options.name, "restarts": actor.restarts}
-        facts["handle"] = ActorHandle(actor.token(), options.interface, options.name, options.namespace)
-    return facts
+class _Caller(NamedTuple):
+    """What the node knows of the task or actor that asks."""
+
+    gpus: list[str]
+    resources: dict[str, float]
+    task_id: str | None
+    actor_id: str | None = None
+    actor_name: str | None = None
+    restarts: int = 0
+    handle: ActorHandle[Any] | None = None
+
+
+def _caller(node: LocalNode, request: Call) -> _Caller:
+    allocation, actor = node.waits.allocation_of(request), request.caller
+    caller = _Caller(
+        gpus=list(allocation.gpus) if allocation else [],
+        resources=allocation.needs.amounts() if allocation else {},
+        task_id=request.parent.ref.hex() if request.parent else None,
+    )
+    if not isinstance(actor, ActorBase):
+        return caller
+    options = actor.options
+    handle = ActorHandle[Any](actor.token(), options.interface, options.name, options.namespace)
+    return caller._replace(actor_id=actor.id, actor_name=options.name, restarts=actor.restarts, handle=handle)
 
 
 def get_gpu_ids() -> list[int | str]:
     """The GPUs that the calling task or actor was given."""
-    return [int(name) if name.isdigit() else name for name in inquire(_caller)["gpus"]]
+    return [int(name) if name.isdigit() else name for name in inquire(_caller).gpus]
 
 
 class RuntimeContext:
@@ -104,19 +121,19 @@ class RuntimeContext:
         return runtime.current().job.id
 
     def get_task_id(self) -> str | None:
-        return inquire(_caller).get("task")  # type: ignore[no-any-return]
+        return inquire(_caller).task_id
 
     def get_actor_id(self) -> str | None:
-        return inquire(_caller).get("actor")  # type: ignore[no-any-return]
+        return inquire(_caller).actor_id
 
     def get_actor_name(self) -> str | None:
-        return inquire(_caller).get("name")  # type: ignore[no-any-return]
+        return inquire(_caller).actor_name
 
     def get_assigned_resources(self) -> dict[str, float]:
-        return inquire(_caller)["resources"] or {}
+        return inquire(_caller).resources
 
     def get_accelerator_ids(self) -> dict[str, list[str]]:
-        return {"GPU": inquire(_caller)["gpus"]}
+        return {"GPU": inquire(_caller).gpus}
 
     node_id, job_id = property(get_node_id), property(get_job_id)
     task_id, actor_id = property(get_task_id), property(get_actor_id)
@@ -128,14 +145,14 @@ class RuntimeContext:
 
     @property
     def was_current_actor_reconstructed(self) -> bool:
-        return bool(inquire(_caller).get("restarts"))
+        return bool(inquire(_caller).restarts)
 
     @property
     def current_actor(self) -> ActorHandle[Any]:
         """The calling actor's own handle. An actor that keeps it lives until it is killed."""
-        if (handle := inquire(_caller).get("handle")) is None:
+        if (handle := inquire(_caller).handle) is None:
             raise RuntimeError("current_actor can only be used by an actor")
-        return handle  # type: ignore[no-any-return]
+        return handle
 
 
 def get_runtime_context() -> RuntimeContext:

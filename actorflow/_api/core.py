@@ -5,6 +5,7 @@ from __future__ import annotations
 import inspect
 import operator
 from collections.abc import Callable, Coroutine, Sequence
+from types import UnionType
 from typing import TYPE_CHECKING, Any, NoReturn, ParamSpec, TypeVar, overload
 
 from actorflow._api.classes import ActorClass
@@ -16,13 +17,14 @@ from actorflow._execution.streams import ObjectRefGenerator
 from actorflow._format.errors import hide_frames
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import METHOD, Call, ask
+from actorflow._model.call_state import ActorBase, Call
+from actorflow._model.calls import Args, ask
 from actorflow._model.objects import Failure, ObjectRef, pack, unpack, value_of
-from actorflow._node.actors import EXIT_GRACE, Actor
+from actorflow._model.specs import METHOD
 from actorflow.exceptions import GetTimeoutError
 
 if TYPE_CHECKING:
-    from actorflow._api.signatures import Actors, Class, Decorator, ManyReturns, Yields
+    from actorflow._api.decorator_types import Actors, Class, Decorator, ManyReturns, Yields
     from actorflow._node.node import LocalNode
 
 P = ParamSpec("P")
@@ -55,7 +57,7 @@ def remote(target: Any = None, /, **options: Any) -> Any:
     return decorate if target is None else decorate(target)
 
 
-def _require_refs(function: str, refs: object, kinds: Any) -> None:
+def _require_refs(function: str, refs: object, kinds: type | UnionType) -> None:
     if not isinstance(refs, list | tuple):
         raise TypeError(f"af.{function} takes a list of ObjectRefs, not {type(refs).__name__}")
     for ref in refs:
@@ -65,13 +67,13 @@ def _require_refs(function: str, refs: object, kinds: Any) -> None:
 
 
 def _catch_up(refs: Sequence[ObjectRef[Any]]) -> None:
-    """Before giving up on borrowed refs, hear what their home knows by now."""
+    """Fetch what the owners of these borrowed refs know by now, before giving up on them."""
     for ref in {ref._owner: ref for ref in refs if ref._owner and ref._outcome is None}.values():
         waiting.answer(ask(ref, _nothing))
 
 
 def _nothing(node: LocalNode, request: Call) -> None:
-    return None
+    """Do nothing. Its reply shows that the node has handled all earlier requests."""
 
 
 @overload
@@ -81,27 +83,33 @@ def get(object_refs: Sequence[ObjectRef[T]], *, timeout: opts.Duration | None = 
 def get(object_refs: Any, *, timeout: opts.Duration | None = None) -> Any:
     """Wait for a ref, or a list of them, and give the values. Raises the task's own error as soon as one has failed."""
     runtime.refuse_on_loop("af.get(ref)", "await ref")
-    refs, limit = object_refs, None if timeout is None else opts.optional_seconds("timeout", timeout)
+    refs = object_refs
+    limit = None if timeout is None else opts.optional_seconds("timeout", timeout)
     try:
         if type(refs) is not ObjectRef:
             return _get_all(refs, limit)
         if refs._outcome is None:
             waiting.block((refs,), 1, limit)
-        return value_of(refs._outcome) if refs._outcome is not None else _get_all([refs], 0, limit)[0]
+        if refs._outcome is None:  # The time is up.
+            return _get_all([refs], 0, limit)[0]
+        return value_of(refs._outcome)
     except Exception as error:
         hide_frames(error)
         raise
 
 
-def _stored_values(given: Any) -> tuple[Any] | None:
-    """What were refs in a step's arguments are values once stored, so code that fetches them gets them as they are."""
+def _are_stored_values(given: object) -> bool:
+    """Whether `get` was given values in a step. What were refs in its arguments are values once they are stored."""
+    if not getattr(runtime.scope.get(), "tag", None):
+        return False
     items = given if isinstance(given, list | tuple) else [given]
-    return None if any(isinstance(item, ObjectRef | ObjectRefGenerator) for item in items) else (given,)
+    return not any(isinstance(item, ObjectRef | ObjectRefGenerator) for item in items)
 
 
-def _get_all(refs: Sequence[ObjectRef[Any]], limit: float | None, waited: float | None = None) -> list[Any]:
-    if getattr(runtime.scope.get(), "tag", None) and (values := _stored_values(refs)) is not None:
-        return values[0]  # type: ignore[no-any-return]
+def _get_all(refs: Sequence[ObjectRef[Any]], limit: float | None, waited: float | None = None) -> Any:
+    """`get` for a list. `waited` is the timeout to report, if the caller has waited that long itself."""
+    if _are_stored_values(refs):
+        return refs
     _require_refs("get", refs if isinstance(refs, list | tuple) else [refs], ObjectRef)
     pending = [ref for ref in refs if ref._outcome is None]
     if pending and Failure not in {type(ref._outcome) for ref in refs}:
@@ -142,7 +150,8 @@ def wait(
     A generator counts as done when its next item, or its end, is at hand.
     """
     runtime.refuse_on_loop("af.wait(refs)", "await asyncio.wait([ref.as_future() for ref in refs])")
-    _require_refs("wait", refs := ray_waitables, ObjectRef | ObjectRefGenerator)
+    refs = ray_waitables
+    _require_refs("wait", refs, ObjectRef | ObjectRefGenerator)
     limit = opts.optional_seconds("timeout", timeout)
     if not refs:
         return [], []
@@ -181,8 +190,8 @@ def cancel(
     _do(ref if isinstance(ref, ObjectRef) else ref.completed(), _cancel, force, recursive)
 
 
-def _do(about: ObjectRef[Any] | None, service: Callable[..., Any], *args: Any) -> None:
-    """Make a request, and unless that would block the node's loop, see it carried out."""
+def _do(about: ObjectRef[Any] | None, service: Callable[[Any, Call, *Args], object], *args: *Args) -> None:
+    """Run a service, and wait for it to end unless that would block the node's loop."""
     request = ask(about, service, *args)
     if not runtime.current().on_own_loop():
         waiting.park([request], 1, None, False)
@@ -190,7 +199,7 @@ def _do(about: ObjectRef[Any] | None, service: Callable[..., Any], *args: Any) -
 
 def _cancel(node: LocalNode, request: Call, force: bool, recursive: bool) -> None:
     if request.about and isinstance(call := request.about._state, Call):
-        node.calls.cancel(call, force and call.spec.kind != METHOD, recursive)
+        node.calls.cancel(call, force and call.spec.kind is not METHOD, recursive)
 
 
 def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
@@ -203,9 +212,8 @@ def kill(actor: ActorHandle[Any], *, no_restart: bool = True) -> None:
 
 
 def _kill(node: LocalNode, request: Call, no_restart: bool) -> None:
-    if request.about and isinstance(actor := request.about._state, Actor):
-        grace = EXIT_GRACE if actor.options.is_context_manager else 0
-        (actor.end if no_restart else actor.crash)("was killed by af.kill", grace, expected=True)
+    if request.about and isinstance(actor := request.about._state, ActorBase):
+        actor.kill(restart=not no_restart)
 
 
 def exit_actor() -> NoReturn:

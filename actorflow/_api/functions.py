@@ -11,11 +11,13 @@ from actorflow._execution import streams
 from actorflow._format.naming import Definition
 from actorflow._model import observing, runtime
 from actorflow._model import options as opts
-from actorflow._model.calls import TASK, Call, CallSpec, Code, new_call
+from actorflow._model.call_state import Call
+from actorflow._model.calls import new_call
 from actorflow._model.graph import Bound
 from actorflow._model.identity import identify
 from actorflow._model.objects import ObjectRef
 from actorflow._model.settings import Job
+from actorflow._model.specs import TASK, CallKind, CallSpec, Code
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -54,6 +56,7 @@ def signature_of(function: Any) -> inspect.Signature | None:
 
 
 def facts_about(function: Any) -> dict[str, bool]:
+    """The options that follow from a function's own kind."""
     asynchronous_generator = inspect.isasyncgenfunction(function)
     return {
         "is_async": asynchronous_generator or inspect.iscoroutinefunction(function),
@@ -62,6 +65,7 @@ def facts_about(function: Any) -> dict[str, bool]:
 
 
 def step_name(function: Definition) -> str:
+    """The name under which a function's calls are recorded as steps."""
     return str(getattr(function, "_given", {}).get("name") or function.__name__)
 
 
@@ -104,12 +108,15 @@ class Configurable(Definition):
         self._resolve(Job(""))
 
     def _kind(self) -> str:
+        """What messages about its options call it."""
         raise NotImplementedError
 
     def _resolve(self, job: Job) -> opts.Options:
+        """Its options over the job's defaults. Raises if they contradict one another."""
         raise NotImplementedError
 
     def _variant(self, given: dict[str, Any]) -> Self:
+        """A copy with further options. Copies are cached, since `.options` is often called in a loop."""
         try:
             key: Any = tuple((name, type(value), value) for name, value in given.items())
             if known := (self._variants or {}).get(key):
@@ -125,8 +132,8 @@ class Configurable(Definition):
             self._variants[key] = variant
         return variant
 
-    def _current_spec(self, kind: int) -> CallSpec:
-        """The plan under the running job's defaults, with the code as it is now."""
+    def _current_spec(self, kind: CallKind) -> CallSpec:
+        """The spec under the running job's defaults, with the code as it is now."""
         job, base = (runtime.active or runtime.current()).job, self._base
         if base._snapshot and base._snapshot.is_stale():
             base._snapshot = base._code = None

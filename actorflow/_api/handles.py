@@ -12,12 +12,14 @@ from actorflow._execution import waiting
 from actorflow._execution.runner import ActorExit
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import METHOD, TASK, Call, CallSpec, Code, ask
+from actorflow._model.call_state import ActorBase, Call
+from actorflow._model.calls import ask
 from actorflow._model.graph import Bound
 from actorflow._model.objects import ObjectRef
-from actorflow._node.names import Found
+from actorflow._model.specs import METHOD, TASK, CallSpec, Code
 
 if TYPE_CHECKING:
+    from actorflow._node.names import Found
     from actorflow._node.node import LocalNode
 
 T = TypeVar("T")
@@ -41,6 +43,8 @@ _BUILT_IN = {"__ray_ready__": Code(_ready), "__ray_terminate__": Code(_terminate
 
 
 class MethodInfo(NamedTuple):
+    """What a handle knows of one method: its signature, its own options, and those that follow from its kind."""
+
     signature: inspect.Signature | None = None
     given: dict[str, Any] = {}  # noqa: RUF012
     facts: dict[str, bool] = {}  # noqa: RUF012
@@ -59,6 +63,7 @@ class Interface:
         self._specs: dict[str, tuple[CallSpec, Checker]] = {}
 
     def spec(self, name: str, given: dict[str, Any] | None = None) -> tuple[CallSpec, Checker]:
+        """The spec of a method's calls, with these further options, and the checker of their arguments."""
         if given or name not in self._specs:
             info = (self.methods or {}).get(name, MethodInfo())
             options = opts.resolve(info.given | (given or {}), mode="loop", max_retries=self.retries, **info.facts)
@@ -72,7 +77,7 @@ _interface = functools.lru_cache(maxsize=256)(Interface)
 
 
 def _bare_signature(function: Any, skip_first: bool) -> inspect.Signature | None:
-    """Without annotations and default values, which may not travel."""
+    """A function's signature without annotations and default values, which may not be picklable."""
     if (signature := signature_of(function)) is None:
         return None
     parameters = [
@@ -84,6 +89,7 @@ def _bare_signature(function: Any, skip_first: bool) -> inspect.Signature | None
 
 
 def methods_of(cls: type) -> dict[str, MethodInfo]:
+    """Describe the methods that can be called through a handle."""
     methods = {}
     for name, member in inspect.getmembers(cls, inspect.isroutine):
         if name != "__init__" and (inspect.isfunction(member) or inspect.ismethod(member) or name[0] != "_"):
@@ -102,6 +108,7 @@ class ActorHandle(Generic[T]):
         self._ref, self._interface, self._name, self._namespace = token, _interface(interface), name, namespace
 
     def _token(self) -> ObjectRef[Any]:
+        """The ref that stands for the actor. A handle that has only a name looks it up first."""
         if self._ref is None:  # It came from the store, or from a workflow's body.
             self._ref = get_actor(self._name or "", self._namespace)._ref
             assert self._ref is not None
@@ -113,12 +120,8 @@ class ActorHandle(Generic[T]):
             raise AttributeError(f"the actor {self._interface.name} has no method {name!r}")
         # Kept for next time. It has a copy of the handle, since a cycle would keep the actor alive past its last use.
         twin = object.__new__(ActorHandle)
-        twin._ref, twin._interface, twin._name, twin._namespace = (
-            self._ref,
-            self._interface,
-            self._name,
-            self._namespace,
-        )
+        twin._ref, twin._interface = self._ref, self._interface
+        twin._name, twin._namespace = self._name, self._namespace
         method = vars(self)[name] = ActorMethod(twin, name, None)
         return method
 
@@ -160,6 +163,8 @@ class HandleMethod:
 
 
 class ActorMethod(HandleMethod):
+    """A method of an actor: `.remote(...)` calls it."""
+
     __slots__ = ("_given", "_planned")
     _handle: ActorHandle[Any]
 
@@ -185,6 +190,7 @@ class ActorMethod(HandleMethod):
         return submit(spec, handle._ref or handle._token(), args, kwargs)
 
     def _step(self, body: runtime.Scope, spec: CallSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        """Record the call as a step of a workflow, which finds the actor by its name."""
         handle = self._handle
         if not handle._name:
             raise body.refuse(f"it calls {spec.name} on an actor with no name, which a replay could not find again")
@@ -220,7 +226,8 @@ _CALL_BY_NAME = Code(_call_by_name)
 
 
 def _require_room(node: LocalNode, request: Call) -> None:
-    if request.about and (overflow := getattr(request.about._state, "overflow", None)) and (error := overflow()):
+    actor = request.about._state if request.about else None
+    if isinstance(actor, ActorBase) and (error := actor.overflow()):
         raise error
 
 
@@ -233,11 +240,14 @@ def get_actor(name: str, namespace: str | None = None) -> ActorHandle[Any]:
     opts.text("name", name)
     if (within := runtime.scope.get()) and within.is_body:
         return ActorHandle(None, b"", name, namespace)
-    node: Any = runtime.current()
-    node.catch_up()
-    if not node.on_own_loop():
+    current = runtime.current()
+    current.catch_up()
+    if not current.on_own_loop():
         found = waiting.answer(ask(None, _find, name, namespace))
-    elif not (found := node.names.find_here(name, namespace)):
-        # Asking the other nodes would block the loop, so it is the first call that fails if none has it.
-        return ActorHandle(node.names.token_to_come(name, namespace), b"", name, namespace)
+    else:
+        names = cast("LocalNode", current).names  # Only a node has a loop of its own.
+        found = names.find_here(name, namespace)
+        if not found:
+            # Asking the other nodes would block the loop, so it is the first call that fails if none has it.
+            return ActorHandle(names.pending_token(name, namespace), b"", name, namespace)
     return ActorHandle(found.token, found.interface, name, namespace)

@@ -1,4 +1,4 @@
-"""What type checkers see of `remote`. None of it exists at run time, where `starts_task` changes nothing."""
+"""What type checkers see of `.remote` and `@method`. None of it exists at run time, where `starts_task` changes nothing."""
 
 from __future__ import annotations
 
@@ -8,9 +8,6 @@ if TYPE_CHECKING:
     from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
     from typing import Any, Concatenate, Generic, ParamSpec, Protocol, TypeAlias, TypeVar, overload
 
-    from actorflow._api.classes import ActorClass
-    from actorflow._api.functions import RemoteFunction
-    from actorflow._api.handles import ActorHandle
     from actorflow._execution.streams import ObjectRefGenerator
     from actorflow._model.graph import Bound
     from actorflow._model.objects import ObjectRef
@@ -24,7 +21,6 @@ if TYPE_CHECKING:
     D = TypeVar("D")
     E = TypeVar("E")
     F = TypeVar("F")
-    Class = TypeVar("Class", bound=type)
     T_co = TypeVar("T_co", covariant=True)
     Out_co = TypeVar("Out_co", covariant=True)  # What `.remote` gives: a ref, a generator of refs, or a handle.
     Arg: TypeAlias = T | ObjectRef[T]
@@ -73,33 +69,6 @@ if TYPE_CHECKING:
         def __call__(*args: Any, **kwargs: Any) -> Any: ...
 
     def starts_task(remote: Callable[Concatenate[Any, P], T]) -> Start[P, Callable[P, Any], T]: ...
-
-    class Construct:
-        def __get__(self, actors: Actors[Callable[P, T]], _: object) -> Start[P, Callable[P, Any], ActorHandle[T]]: ...
-
-    class Actors(ActorClass[Any], Generic[T_co]):
-        """An actor class, by the type of the class itself, from which both checkers can read its constructor."""
-
-        remote: Construct
-
-    class Decorator(Protocol):
-        """What `@remote(...)` is, once it has its options."""
-
-        @overload
-        def __call__(self, target: Class, /) -> Actors[Class]: ...
-        @overload
-        def __call__(self, target: Callable[P, Coroutine[Any, Any, T]], /) -> RemoteFunction[P, ObjectRef[T]]: ...
-        @overload
-        def __call__(self, target: Yields[P, T], /) -> RemoteFunction[P, ObjectRefGenerator[T]]: ...
-        @overload
-        def __call__(self, target: Callable[P, T], /) -> RemoteFunction[P, ObjectRef[T]]: ...
-
-    class ManyReturns(Protocol):
-        """With `num_returns`, the number of refs is a value, which a type cannot follow."""
-
-        def __call__(self, target: Callable[P, Any], /) -> RemoteFunction[P, Any]: ...
-
-    Yields: TypeAlias = Callable[P, Iterator[T] | AsyncIterator[T]]
 
     class Method(Generic[P, T_co, Out_co]):
         """A method under `@af.method`: called directly by its actor, and with `.remote` through `af.actor.typed`."""

@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from contextlib import suppress
 
-from actorflow._cluster.links import Links
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._node.names import Found, Key
 from actorflow._node.node import LocalNode
 from actorflow._transport.peer import Peer
@@ -13,19 +12,24 @@ from actorflow.exceptions import NodeDiedError
 
 
 def _find_here(node: LocalNode, request: Call, key: Key) -> Found | None:
-    return node.names.find_here(key[1], key[0])
+    namespace, name = key
+    return node.names.find_here(name, namespace)
 
 
 class Directory:
-    """It imports the store only when it needs it, so that a program of tasks and actors alone never does."""
+    """Implements `names.Directory` with the store.
+
+    It imports the store and the links only when it needs them, so that a program of tasks and actors alone never does.
+    """
 
     def __init__(self, node: LocalNode) -> None:
         self._node = node
         self._registered: set[Key] = set()
 
-    async def keeper(self) -> Peer | None:
+    async def detached_owner(self) -> Peer | None:
         if not self._node.settings.kind.uses_manager:
             return None
+        from actorflow._cluster.links import Links
         from actorflow._manager.contexts import Context
 
         await self._node.storage.open()
@@ -35,11 +39,14 @@ class Directory:
         return (await self._node.part(Links).to(node_id or "")).peer
 
     def _is_private(self, key: Key) -> bool:
-        return key[0] == self._node.job.id and not self._node.settings.joined
+        """Whether only this node can have the name."""
+        namespace, _ = key
+        return namespace == self._node.job.id and not self._node.settings.joined
 
     async def find(self, key: Key) -> Found | None:
         if self._is_private(key) or not (store := await self._node.storage.existing()):
             return None
+        from actorflow._cluster.links import Links
         from actorflow._store.queries import nodes
 
         if (holder := await store.read(nodes.holder, *key)) and holder.id != self._node.node_id:
@@ -51,6 +58,7 @@ class Directory:
         if not (detached or self._node.settings.joined):
             return key is None or await self.find(key) is None
         await self._node.storage.open()
+        from actorflow._cluster.links import Links
         from actorflow._manager.membership import Membership
         from actorflow._store.queries import nodes
 

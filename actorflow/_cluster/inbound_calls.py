@@ -7,65 +7,71 @@ import copy
 import functools
 import time
 from collections.abc import Callable
-from typing import TYPE_CHECKING, Any
+from typing import cast
 
-from actorflow._cluster import shipping
+from actorflow._cluster import messages, shipping
+from actorflow._cluster.job_state import JobState
 from actorflow._cluster.links import Connection
-from actorflow._cluster.messages import CLOSE, DIED, EXPIRED, FILES, GONE, MODULES, REFUSED, RETURNED, WANT
-from actorflow._model.calls import CREATE, METHOD, TASK, Call, CallSpec, SpecKey
+from actorflow._model.call_state import Call, Result, Tag, Trace
 from actorflow._model.objects import NONE, Failure, ObjectRef
 from actorflow._model.options import RuntimeEnv
+from actorflow._model.specs import CREATE, METHOD, TASK, CallSpec, SpecKey
 from actorflow._model.strategies import Pinned, PoolKey
 from actorflow._node.actors import EXIT_GRACE, Actor
 from actorflow._node.node import LocalNode
 from actorflow._scheduling.scheduler import ResourceRequest
-from actorflow._transport.peer import CANCEL, RESULT, RUN
-
-if TYPE_CHECKING:
-    from actorflow._cluster.job_peers import JobPeers
+from actorflow._transport.link import Message
+from actorflow._transport.messages import CANCEL, RUN, Encoded, EncodedDeps, result
 
 # A call that has queued here this long goes back, since another node may be idle by now.
 RETURN_AFTER = 0.1
 
 
 class InboundActor(Actor):
-    """It has one life here. Its owner hears how that ended, and decides whether it has another."""
+    """One life of another node's actor. Its owner is told how that ended, and decides whether to restart it."""
 
-    _crashed = quiet = False
+    _crashed = False
+    closed_by_owner = False
 
-    def __init__(self, guests: InboundCalls, number: int, request: Call) -> None:
-        self._guests, self._number, self._token = guests, number, request.ref
-        super().__init__(guests.node, request)
+    def __init__(self, inbound: InboundCalls, number: int, request: Call) -> None:
+        self._inbound, self._number, self._token = inbound, number, request.ref
+        super().__init__(inbound.node.actor_table, request)
 
     def crash(self, why: str, grace: float, *, expected: bool = False) -> None:
         self._crashed = True
         self.end(why, grace)
 
     def end(self, why: str, grace: float, cause: Exception | None = None, *, expected: bool = True) -> None:
-        if not (self.death or self.quiet):
-            guests, unstarted = self._guests, {call for call in self._mailbox if not call.settled}
-            guests.give_back([number for number, call in guests.calls.items() if call in unstarted])
-            wire = cause and guests.connection.peer.encode(Failure.of(cause))
-            guests.send((DIED, self._number, why, self._crashed, wire))
+        if not (self.death or self.closed_by_owner):
+            inbound = self._inbound
+            unstarted = {call for call in self._mailbox if not call.settled}
+            inbound.give_back([number for number, call in inbound.calls.items() if call in unstarted])
+            encoded = inbound.connection.peer.encode(Failure.of(cause)) if cause else None
+            inbound.send(messages.died(self._number, why, self._crashed, encoded))
         super().end(why, grace, cause)
 
-    def _give_up_host(self, grace: float, then: Callable[[], object]) -> list[Call]:
+    def _close_backend(self, grace: float, then: Callable[[], object]) -> list[Call]:
         def gone() -> None:
             then()
-            del self._guests.actors[self._number], self._token
-            self._guests.send((GONE, self._number))
+            del self._inbound.actors[self._number], self._token
+            self._inbound.send(messages.gone(self._number))
 
-        return super()._give_up_host(grace, gone)
+        return super()._close_backend(grace, gone)
 
 
 class InboundCalls:
+    """Runs what one other node sends, an attempt at a time, and answers it. The other node does the retrying."""
+
     seen = 0  # The number of the last call that came.
-    wanted_at = 0.0
-    owes_report = False
+    wanted_at = 0.0  # When the other node last said that work may come.
+    owes_report = False  # The other node's idea of this one's load is out of date.
+    _last_report: Message = ()
+    _identity = ("", 0)  # The id and the restarts of the actor that is created next.
     _refusing = False
 
-    def __init__(self, team: JobPeers, connection: Connection) -> None:
-        self.team, self.node, self.connection, self.send = team, team.node, connection, connection.link.send
+    def __init__(self, node: LocalNode, job: JobState, connection: Connection) -> None:
+        self.node, self._job, self.connection = node, job, connection
+        self.send = connection.link.send
         self.calls: dict[int, Call] = {}
         self.actors: dict[int, InboundActor] = {}
         self.bundles: set[tuple[str, int]] = set()
@@ -74,19 +80,37 @@ class InboundCalls:
         connection.handlers |= {
             RUN: self._on_run,
             CANCEL: self._on_cancel,
-            CLOSE: self._on_close,
-            FILES: self._on_files,
-            MODULES: self._on_modules,
-            WANT: lambda: setattr(self, "wanted_at", time.monotonic()),
+            messages.IDENTIFY: self._on_identify,
+            messages.CLOSE: self._on_close,
+            messages.FILES: self._on_files,
+            messages.MODULES: self._on_modules,
+            messages.WANT: self._on_want,
         }
 
     def is_busy(self) -> bool:
         return bool(self.calls or self.actors or self.bundles & self.node.placer.here.pools.keys())
 
+    def report(self, force: bool = False) -> None:
+        """Send this node's load, if that has changed since the last report."""
+        here = self.node.placer.here
+        self.owes_report = False
+        loads = {} if self._job.draining else {key: pool.scheduler.load() for key, pool in here.pools.items()}
+        report = messages.report(self.seen, loads, dict(here.groups))
+        if force or report != self._last_report:
+            self._last_report = report
+            self.send(report)
+
+    def _on_want(self) -> None:
+        self.wanted_at = time.monotonic()
+
+    def _on_identify(self, actor_id: str, restarts: int) -> None:
+        self._identity = actor_id, restarts
+
     def _make_spec(self, key: SpecKey, pool: PoolKey) -> CallSpec:
         spec = copy.copy(self.connection.peer.spec(key))
-        # In a lane of its own, so that it is not passed on.
-        spec.strategy, spec.needs = Pinned(pool), spec.needs._replace(group=(spec.needs.group, Pinned))
+        # In a ready queue of its own, so that it is not passed on.
+        spec.strategy = Pinned(pool)
+        spec.needs = spec.needs._replace(group=(spec.needs.group, Pinned))
         return spec
 
     def _on_run(
@@ -94,84 +118,106 @@ class InboundCalls:
         number: int,
         key: SpecKey,
         pool: PoolKey,
-        args: Any,
-        values: Any,
+        args: Encoded,
+        deps: EncodedDeps,
         attempt: int,
         depth: int,
-        step: Any,
-        trace: Any,
-        whose: Any,
+        tag: Tag,
+        run_owner: str,
+        trace: Trace | None,
+        actor: int,
     ) -> None:
-        node, peer, self.seen = self.node, self.connection.peer, number
-        if key[0] != METHOD:
+        node, peer = self.node, self.connection.peer
+        self.seen = number
+        is_constructor = actor == number
+        if is_constructor or not actor:
             node.dispatcher.wake()  # For the report, whatever becomes of the call.
         try:
-            call = Call(self._spec(key, pool), args if type(args) is bytes else peer.decode(args), ObjectRef())
-            if values:
-                call.deps = [(place, ObjectRef(peer.decode(wire))) for place, wire in values]
+            spec = self._spec(key, pool)
+            call = Call(spec, args if type(args) is bytes else peer.decode_value(args), ObjectRef())
+            if deps:
+                call.deps = peer.decode_deps(deps)
         except Exception as error:
-            self.send((RESULT, number, peer.encode(Failure.of(error, label=key[2]))))
-            return self.send((GONE, number)) if key[0] == CREATE else None
-        spec, call.depth = call.spec, depth
-        if spec.kind != METHOD and (self._refusing or self.team.draining or pool not in node.placer.here.pools):
-            return self.send((RETURNED, [number]))
-        if spec.kind == CREATE:
-            actor = self.actors[number] = InboundActor(self, number, call)
-            _, actor.id, actor.restarts = whose
-            assert actor.creation
-            call = actor.creation
-        self.calls[number], call.attempt, call.trace = call, attempt, trace
+            self.send(result(number, peer.encode(Failure.of(error, label=CallSpec.name_in(key)))))
+            if is_constructor:
+                self.send(messages.gone(number))
+            return
+        call.depth = depth
+        if spec.kind is not METHOD and (self._refusing or self._job.draining or pool not in node.placer.here.pools):
+            self.send(messages.returned([number]))
+            return
+        if is_constructor:
+            call = self._create_actor(number, call)
+        self.calls[number] = call
+        call.attempt, call.trace = attempt, trace
         call.on_stopped = functools.partial(self._answer, number)
-        if step:
-            call.tag = self.team.step_came(step[0], step[1], self.connection)
+        if tag:
+            call.tag = tag
+            self._job.routes.add(tag, run_owner, self.connection)
         if spec.returns > 1:
             call.extra_refs = [ObjectRef() for _ in range(spec.returns - 1)]
         if spec.timeout is not None:
             call.ref._when_done(functools.partial(self._settled, number, call))
         if not self._timer:
             self._timer = node.loop.call_later(RETURN_AFTER, self._return_waiting, number)
-        if spec.kind == TASK:
+        if spec.kind is TASK:
             node.calls.admit(call)
-            self.owes_report |= call.ready_queue is None  # An executor has it, so it takes none of the room.
-        elif spec.kind == METHOD:
-            # If it has ended, its owner has been told so, and takes no notice of this answer.
-            self.actors[whose[0]].take(call) if whose[0] in self.actors else node.calls.finish(call, NONE)
-        return None
+            self.owes_report |= call.ready_queue is None  # An executor has it, so it adds nothing to the load.
+        elif spec.kind is METHOD:
+            if actor in self.actors:
+                self.actors[actor].take(call)
+            else:  # It has ended. Its owner has been told so, and takes no notice of this answer.
+                node.calls.finish(call, NONE)
+
+    def _create_actor(self, number: int, request: Call) -> Call:
+        """Create an actor, and give the call of its constructor."""
+        actor = self.actors[number] = InboundActor(self, number, request)
+        actor.id, actor.restarts = self._identity
+        assert actor.creation
+        return actor.creation
 
     def _answer(self, number: int) -> None:
         call = self._drop(number)
-        result: Any = call.ref._outcome
-        if call.extra_refs and type(result) is not Failure:
-            result = [result, *(ref._outcome for ref in call.extra_refs)]
+        outcome = call.ref._outcome
         self.owes_report |= call.allocation is not None
-        self.send((RESULT, number, result if type(result) is bytes else self.connection.peer.encode(result)))
+        if type(outcome) is bytes and not call.extra_refs:
+            self.send(result(number, outcome))
+            return
+        several = call.extra_refs and type(outcome) is not Failure
+        whole = [ref._outcome for ref in (call.ref, *call.extra_refs)] if several else outcome
+        self.send(result(number, self.connection.peer.encode(cast("Result", whole))))
 
     def _drop(self, number: int) -> Call:
         call = self.calls.pop(number)
         if call.tag:
-            self.team.step_left(call.tag)
+            self._job.routes.remove(call.tag)
         return call
 
     def _settled(self, number: int, call: Call) -> None:
-        if call.verdict and call.verdict.kind == Failure.ERROR:  # Its time is up, though it may not have stopped.
-            self.send((EXPIRED, number))
+        """Tell the owner at once if a call was answered by its timeout."""
+        if (
+            call.stop_reason and call.stop_reason.kind == Failure.ERROR
+        ):  # Its time is up, though it may not have stopped.
+            self.send(messages.expired(number))
 
     def _return_waiting(self, up_to: int) -> None:
         self._timer = self.node.loop.call_later(RETURN_AFTER, self._return_waiting, self.seen) if self.calls else None
         self.return_queued(up_to)
 
     def return_queued(self, up_to: int) -> None:
+        """Give back the calls up to this number that still wait for resources."""
         self.give_back([number for number, call in self.calls.items() if call.ready_queue and number <= up_to])
 
     def give_back(self, numbers: list[int]) -> None:
+        """Return calls that have not started to their owner."""
         if numbers:
-            self.send((RETURNED, numbers))
+            self.send(messages.returned(numbers))
             self.owes_report = True
             self.node.dispatcher.wake()
         for number in numbers:
             call = self._drop(number)
             call.on_stopped = None
-            if call.spec.kind == CREATE:
+            if call.spec.kind is CREATE:
                 self._on_close(number, 0)
             else:
                 if call.ready_queue:
@@ -184,24 +230,47 @@ class InboundCalls:
 
     def _on_close(self, number: int, grace: float) -> None:
         if actor := self.actors.get(number):
-            actor.quiet = True
+            actor.closed_by_owner = True
             actor.end("was ended by its owner", grace)
 
-    def _on_files(self, path: str, files: shipping.Files) -> None:
+    def _on_files(self, path: str, files: messages.Files) -> None:
         try:
-            shipping.write_files(self.node, path, files)
+            if path not in self.node.copies:
+                self.node.copies[path] = shipping.write_files(self.node.janitor, files)
         except OSError as error:
             self._refuse(f"cannot keep a copy of {path}: {error}")
 
     def _on_modules(self, digests: dict[str, bytes], env: RuntimeEnv | None) -> None:
-        if file := self.team.modules.differing(digests, env.on(self.node.copies).roots() if env else ()):
+        if file := self._job.modules.differing(digests, env.on(self.node.copies).roots() if env else ()):
             self._refuse(f"refuses this job, since its {file} differs; copy that there, or send it in runtime_env")
 
     def _refuse(self, why: str) -> None:
         self._refusing = True
-        self.send((REFUSED, why))
+        self.send(messages.refused(why))
+
+    def reserve(self, group: str, bundles: dict[int, ResourceRequest], depth: int) -> bool:
+        """Reserve all these bundles for the other node, or none."""
+        placer = self.node.placer
+        answers: list[bool] = []
+        if not self._job.draining and group not in placer.groups.ended:
+            placer.here.reserve(group, bundles, depth, answers.append)
+        if any(answers):
+            self.bundles &= placer.here.pools.keys()
+            self.bundles |= {(group, index) for index in bundles}
+        self.report(force=True)  # The other node has already counted the bundles as taken.
+        return any(answers)
+
+    def release(self, group: str, indexes: list[int]) -> None:
+        self.owes_report = True
+        self.bundles -= {(group, index) for index in indexes}
+        self.node.placer.here.release(group, indexes)
+
+    def end_group(self, group: str, why: str) -> None:
+        self.owes_report = True
+        self.node.placer.groups.end_here(group, why)
 
     def lost(self) -> None:
+        """Stop all that runs for the other node, whose link has closed."""
         if self._timer:
             self._timer.cancel()
         self._spec.cache_clear()
@@ -211,32 +280,3 @@ class InboundCalls:
             self.node.calls.cancel(call, True)
         for group, index in self.bundles:
             self.node.placer.here.release(group, [index])
-
-
-def _guests_of(request: Call) -> InboundCalls:
-    assert isinstance(request.caller, Connection)
-    guests: InboundCalls = request.caller.mate.guests
-    guests.owes_report = True
-    return guests
-
-
-def reserve_bundles(
-    node: LocalNode, request: Call, group: str, bundles: dict[int, ResourceRequest], depth: int
-) -> bool:
-    guests, answers = _guests_of(request), list[bool]()
-    if not guests.team.draining and group not in node.placer.groups.ended:
-        node.placer.here.reserve(group, bundles, depth, answers.append)
-    if any(answers):
-        guests.bundles = guests.bundles & node.placer.here.pools.keys() | {(group, index) for index in bundles}
-    guests.team.report_to(guests.connection.mate, force=True)  # Its owner has reckoned with the bundles already.
-    return any(answers)
-
-
-def release_bundles(node: LocalNode, request: Call, group: str, indexes: list[int]) -> None:
-    _guests_of(request).bundles -= {(group, index) for index in indexes}
-    node.placer.here.release(group, indexes)
-
-
-def end_group(node: LocalNode, request: Call, group: str, why: str) -> None:
-    _guests_of(request)
-    node.placer.groups.end_here(group, why)

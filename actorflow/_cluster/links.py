@@ -7,10 +7,12 @@ import os
 import socket
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Any
+from typing import Any, Protocol
 
+from actorflow._cluster import messages
 from actorflow._format.naming import PYTHON
-from actorflow._model.calls import Call, service_call
+from actorflow._model.call_state import Call
+from actorflow._model.calls import service_call
 from actorflow._model.objects import Failure, value_of
 from actorflow._node.node import LocalNode
 from actorflow._store.records import NodeRow
@@ -18,7 +20,8 @@ from actorflow._system.janitor import private, socket_path
 from actorflow._system.output import Printed
 from actorflow._transport import tls
 from actorflow._transport.link import Link, Message
-from actorflow._transport.peer import HEARTBEAT, OUTPUT, READY, Peer
+from actorflow._transport.messages import HEARTBEAT, OUTPUT, READY
+from actorflow._transport.peer import Peer
 from actorflow._version import __version__
 from actorflow.exceptions import NodeDiedError
 
@@ -26,9 +29,23 @@ _KIND = "link"
 BEATS_IN_A_LEASE = 10
 # A node that only gives us work may just be blocking its loop, and nothing here waits for it.
 _LEASES_FORGIVEN = 6
+# How much printed output may wait for a node that does not read, in characters. Each write counts for a little more.
+OUTPUT_BACKLOG = 1 << 20
+_WRITE_OVERHEAD = 100
+
+
+class JobPeer(Protocol):
+    """The node at the other end of a link, when the two run one job together."""
+
+    id: str
+
+    def only_serves(self) -> bool:
+        """Whether this node runs work for it, and waits for none from it."""
 
 
 class _CountingLink(Link):
+    """A link that counts the heartbeats for which the other side has been silent."""
+
     silence = 0  # In heartbeats. Counted, not timed, so that a node that was itself held up blames nobody.
 
     def data_received(self, data: bytes) -> None:
@@ -42,7 +59,10 @@ class Connection:
     python, is_script, pid = PYTHON, False, 0
     watched = ended = False
     shared = True  # Else whoever made it will close it.
-    mate: Any = None  # Set when the two nodes run one job together.
+    job_peer: JobPeer | None = None
+    _output_backlog = 0  # Sent since the link became congested.
+    _dropped_lines = 0
+    _last_dropped: Printed | None = None
 
     def __init__(self, links: Links, other: str = "", *, local: bool = True) -> None:
         self.node, self.other, self.local, self._links = links.node, other, local, links
@@ -56,8 +76,26 @@ class Connection:
             HEARTBEAT: lambda: None,
         }
         self._why = "is gone, or the link to it was lost"
-        self.link.send((READY, self.node.node_id, __version__, PYTHON, not self.node.settings.role, os.getpid()))
+        self.link.on_drain.append(self._report_dropped)
+        self.link.send(messages.ready(self.node.node_id, __version__, PYTHON, not self.node.settings.role, os.getpid()))
         links.connections.add(self)
+
+    def send_output(self, printed: Printed) -> None:
+        """Pass on printed output. If the other node does not read, all past `OUTPUT_BACKLOG` is dropped."""
+        if self.link.congested:
+            self._output_backlog += len(printed.text) + _WRITE_OVERHEAD
+        if self._output_backlog <= OUTPUT_BACKLOG:
+            self.link.send(messages.output(printed))
+        else:
+            self._dropped_lines += printed.text.count("\n") or 1
+            self._last_dropped = printed
+
+    def _report_dropped(self) -> None:
+        if self._last_dropped:
+            text = f"[{self._dropped_lines:,} lines of output were dropped, because they were not read in time]\n"
+            self.link.send(messages.output(self._last_dropped._replace(descriptor=2, text=text)))
+        self._output_backlog = self._dropped_lines = 0
+        self._last_dropped = None
 
     def tell(self, service: Callable[..., Any], *args: Any) -> Call:
         """Run `service(node, request, *args)` on the other node."""
@@ -65,6 +103,7 @@ class Connection:
         return call
 
     async def ask(self, service: Callable[..., Any], *args: Any) -> Any:
+        """Run a service on the other node, and give its reply."""
         await (ref := self.tell(service, *args).ref)._done()
         return value_of(ref._outcome)
 
@@ -72,10 +111,10 @@ class Connection:
         call.caller = self
         self.node.calls.accept(call)
 
-    def _receive(self, messages: list[Message]) -> None:
+    def _receive(self, received: list[Message]) -> None:
         handlers = self.handlers
         with self.node.turn:
-            for message in messages:
+            for message in received:
                 if self.link.closed:
                     break
                 if handler := handlers.get(message[0]):
@@ -83,22 +122,26 @@ class Connection:
                 else:
                     self.peer.receive(message)
 
-    def _on_ready(self, other: str, version: str, *facts: Any) -> None:
+    def _on_ready(self, other: str, version: str, *details: Any) -> None:
         if version == __version__:
-            self.other, (self.python, self.is_script, self.pid) = other, facts
+            self.other = other
+            self.python, self.is_script, self.pid = details
         else:
             self.cut(f"runs actorflow {version}, and this is {__version__}; `actorflow stop` ends it")
 
     def cut(self, why: str) -> None:
+        """Abort the link. `why` completes a sentence about the other node."""
         self._why = why
         self.link.abort()
 
-    def beat(self, lease: float) -> None:
-        self.link.send((HEARTBEAT,))
+    def send_heartbeat(self, lease: float) -> None:
+        """Send a heartbeat, and cut the link if the other side has been silent for too long."""
+        if not self.link.congested:  # What waits there will show just as well that this node lives.
+            self.link.send(messages.heartbeat())
         self.link.silence += 1
         if self.local and self.link.silence > 2 and (self.is_script or not _is_stopped(self.pid)):
             self.link.silence = 0  # A unix socket is never cut, so it is only busy, or held in a debugger.
-        forgiven = self.is_script or (self.mate and self.mate.only_serves() and not self.peer.is_waiting())
+        forgiven = self.is_script or (self.job_peer and self.job_peer.only_serves() and not self.peer.is_waiting())
         leases = _LEASES_FORGIVEN if forgiven else 1
         if self.link.silence > leases * BEATS_IN_A_LEASE:
             self.cut(f"has been silent for {leases * lease:g} s: it is frozen, or the link to it is cut")
@@ -113,9 +156,11 @@ class Connection:
         self.on_close, self.handlers = [], {}
 
     def loss(self) -> str:
-        return f"the node {self.mate.id if self.mate else self.other} {self._why}"
+        """What to tell those whose calls were lost with this link."""
+        return f"the node {self.job_peer.id if self.job_peer else self.other} {self._why}"
 
     async def made_by(self, connecting: Awaitable[object]) -> None:
+        """Await the connecting of this link, and close it if that fails."""
         try:
             await connecting
         except BaseException:
@@ -134,31 +179,34 @@ def _is_stopped(pid: int) -> bool:
 
 
 class Links:
+    """A node's links to other nodes, and its ends of new ones."""
+
     def __init__(self, node: LocalNode) -> None:
-        self.node, self._access = node, node.storage
+        self.node, self._storage = node, node.storage
         self.connections: set[Connection] = set()
         self._server: asyncio.Future[asyncio.Server] | None = None
-        self._door: socket.socket | None = None
-        self._strangers = tls.PendingHandshakes(node)
+        self._handoff: socket.socket | None = None
+        self._handshakes = tls.PendingHandshakes(node)
         self._keys: tls.Keys | None = None
-        self._beat: asyncio.TimerHandle | None = None
+        self._heartbeat_timer: asyncio.TimerHandle | None = None
 
     async def listen(self) -> None:
-        """Only this user can enter the sockets' folder, so nobody else reaches the unpickler without the secret."""
+        """Start taking links. Only this user can enter the sockets' folder, and anybody else needs the secret."""
         if not self._server:
             path = self.node.janitor.socket_path(_KIND)
             self._server = self.node.spawn(self.node.loop.create_unix_server(lambda: Connection(self).link, path))
-            door = self._door = private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-            door.bind(self.node.janitor.socket_path(tls.DOOR))
-            door.setblocking(False)
-            self.node.loop.add_reader(door.fileno(), self._open_door, door)
+            handoff = self._handoff = private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
+            handoff.bind(self.node.janitor.socket_path(tls.DOOR))
+            handoff.setblocking(False)
+            self.node.loop.add_reader(handoff.fileno(), self._receive_handoff, handoff)
         await asyncio.shield(self._server)
 
-    def _open_door(self, door: socket.socket) -> None:
+    def _receive_handoff(self, handoff: socket.socket) -> None:
+        """Take a connection that this machine's server has accepted for this node."""
         with suppress(BlockingIOError):
-            for descriptor in socket.recv_fds(door, 1, 1)[1]:
+            for descriptor in socket.recv_fds(handoff, 1, 1)[1]:
                 os.set_inheritable(descriptor, False)
-                self._strangers.add(self._admit(socket.socket(fileno=descriptor)))
+                self._handshakes.add(self._admit(socket.socket(fileno=descriptor)))
 
     async def _admit(self, sock: socket.socket) -> None:
         try:
@@ -172,7 +220,7 @@ class Links:
         if not self._keys:
             from actorflow._store.driver.database import read_settings
 
-            store = await self._access.open()
+            store = await self._storage.open()
             secret = (await store.read(read_settings))["secret"]
             self._keys = await asyncio.to_thread(tls.Keys, secret, store.database.lease)
         return self._keys
@@ -185,28 +233,28 @@ class Links:
         return await self.open(node_id, near)
 
     async def open(self, node_id: str, near: NodeRow | None = None) -> Connection:
-        """`near` is the row of the node or of its manager, if the caller has one."""
+        """Make a new link. `near` is the row of the node or of its manager, if the caller has one."""
         path = socket_path(node_id, _KIND)
         local = (not near or near.host == socket.gethostname()) and os.path.exists(path)
-        gate = None if local else await self._gate_to(node_id, near)
-        keys = gate and await self._tls()
+        address = None if local else await self._address_of(node_id, near)
+        keys = address and await self._tls()
         connection = Connection(self, node_id, local=local)
         try:
-            if gate and keys:
-                await connection.made_by(keys.connect(gate, node_id, connection.link))
+            if address and keys:
+                await connection.made_by(keys.connect(address, node_id, connection.link))
                 self.watch(connection)
             else:
                 await connection.made_by(self.node.loop.create_unix_connection(lambda: connection.link, path))
         except OSError as error:
-            where = f" at {gate[0]}:{gate[1]}" if gate else ""
+            where = f" at {address[0]}:{address[1]}" if address else ""
             why = error.strerror or str(error) or "it does not answer"
             raise NodeDiedError(f"the node {node_id} cannot be reached{where}: {why}") from None
         return connection
 
-    async def _gate_to(self, node_id: str, near: NodeRow | None) -> tuple[str, int]:
+    async def _address_of(self, node_id: str, near: NodeRow | None) -> tuple[str, int]:
         """The address of a server on the node's machine, which passes connections on."""
         rows = [near] if near else []
-        if not (near and near.details.get("address")) and (store := await self._access.existing()):
+        if not (near and near.details.get("address")) and (store := await self._storage.existing()):
             from actorflow._store.queries import nodes
 
             live = (await store.read(nodes.list_nodes))[0]
@@ -223,39 +271,40 @@ class Links:
     def watch(self, connection: Connection) -> None:
         """Send heartbeats on a link, and cut it when the other side's stop."""
         connection.watched = True
-        if not self._beat:
-            self._send_beats()
+        if not self._heartbeat_timer:
+            self._send_heartbeats()
 
-    def _send_beats(self) -> None:
-        self._beat = None
-        if (watched := [connection for connection in self.connections if connection.watched]) and self._access.store:
-            lease = self._access.store.database.lease
-            self._beat = self.node.loop.call_later(lease / BEATS_IN_A_LEASE, self._send_beats)
+    def _send_heartbeats(self) -> None:
+        self._heartbeat_timer = None
+        if (watched := [connection for connection in self.connections if connection.watched]) and self._storage.store:
+            lease = self._storage.store.database.lease
+            self._heartbeat_timer = self.node.loop.call_later(lease / BEATS_IN_A_LEASE, self._send_heartbeats)
             for connection in watched:
-                connection.beat(lease)
+                connection.send_heartbeat(lease)
 
     def has_clients(self) -> bool:
-        """The nodes of a job do not count, or they would keep one another alive."""
-        return any(connection.is_script or not connection.mate for connection in self.connections)
+        """Whether anybody is linked. The nodes of a job do not count, or they would keep one another alive."""
+        return any(connection.is_script or not connection.job_peer for connection in self.connections)
 
     def show_to_all(self, printed: Printed) -> None:
+        """Send printed output to every linked script."""
         for connection in self.connections:
             if connection.is_script:
-                connection.link.send((OUTPUT, *printed))
+                connection.send_output(printed)
 
     async def stop(self, grace: float) -> None:
         if self._server and self._server.done() and not self._server.exception():
             self._server.result().close()
-        if self._door:
-            self.node.loop.remove_reader(self._door.fileno())
-            self._door.close()
+        if self._handoff:
+            self.node.loop.remove_reader(self._handoff.fileno())
+            self._handoff.close()
         for connection in list(self.connections):
-            connection.peer.say_goodbye()
+            connection.peer.send_unfetched()
             connection.link.close()
         for _ in range(int(max(grace, 5) * 100)):
             if self.connections:
                 await asyncio.sleep(0.01)
         for connection in list(self.connections):
             connection.link.abort()
-        if self._beat:
-            self._beat.cancel()
+        if self._heartbeat_timer:
+            self._heartbeat_timer.cancel()

@@ -11,28 +11,25 @@ import logging
 import time
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import cast
 
-from actorflow._cluster import shipping
-from actorflow._cluster.inbound_calls import InboundCalls, end_group, release_bundles, reserve_bundles
+from actorflow._cluster import messages, shipping
+from actorflow._cluster.inbound_calls import InboundCalls
+from actorflow._cluster.job_state import JobState
 from actorflow._cluster.links import BEATS_IN_A_LEASE, Connection
-from actorflow._cluster.messages import CLOSE, DIED, EXPIRED, FILES, GONE, MODULES, REFUSED, REPORT, RETURNED
 from actorflow._format.naming import PYTHON
-from actorflow._model.calls import CREATE, METHOD, Call, CallSpec
+from actorflow._model.call_state import RUNNING, Call, Result, Wait
 from actorflow._model.objects import Failure, unpack
 from actorflow._model.options import RuntimeEnv
+from actorflow._model.specs import CREATE, METHOD, CallSpec
 from actorflow._model.strategies import PoolKey
 from actorflow._node.actors import Actor
 from actorflow._node.node import LocalNode
-from actorflow._node.views import AHEAD, LENT
+from actorflow._node.views import AHEAD, LENT, Eagerness
 from actorflow._scheduling.capacity import Capacity
-from actorflow._scheduling.deadlocks import Wait, check_wait
 from actorflow._scheduling.scheduler import Load, ReadyQueue, ResourceRequest
-from actorflow._transport.peer import CANCEL, RESULT, RUN
+from actorflow._transport.messages import RESULT, Encoded
 from actorflow.exceptions import NodeDiedError
-
-if TYPE_CHECKING:
-    from actorflow._cluster.job_peers import JobPeers
 
 # Tasks are sent ahead for as long as they come back within this time, which hides the network's delay.
 HORIZON = 0.04
@@ -47,71 +44,83 @@ class Batch:
 
     def __init__(self, pool: RemotePool | None, actor: RemoteActor | None, needs: ResourceRequest, depth: int) -> None:
         self.pool, self.actor, self.needs, self.depth = pool, actor, needs, depth
-        self.sent_at, self.count, self.last = time.monotonic(), 0, 0
+        self.sent_at = time.monotonic()
+        self.count = 0
+        self.last = 0  # The number of its last call.
 
 
 class RemotePool:
-    used_at = 0
-    flying = 0  # Tasks that have been sent and not answered.
-    window = 0
-    brisk: ResourceRequest | None = None  # The tasks that the window is for.
+    """A pool of another node: its last reported load, less what has been sent to it since."""
 
-    def __init__(self, mate: RemoteNode, key: PoolKey, load: Load) -> None:
-        self._mate, self.key = mate, key
-        self._unseen: deque[Batch] = deque()
+    used_at = 0
+    in_flight = 0  # Tasks that have been sent and not answered.
+    window = 0  # How many may be in flight when they are sent ahead.
+    window_for: ResourceRequest | None = None  # The tasks that the window is for.
+
+    def __init__(self, remote: RemoteNode, key: PoolKey, load: Load) -> None:
+        self._remote, self.key = remote, key
+        self._unseen: deque[Batch] = deque()  # Those that the last report does not count.
         self.update(load, 0)
 
     def update(self, load: Load, seen: int) -> None:
-        self._room = Capacity(load)
-        self.size = self._room.size
+        self._capacity = Capacity(load)
+        self.size = self._capacity.size
         while self._unseen and self._unseen[0].last <= seen:
             self._unseen.popleft()
         for batch in self._unseen:
-            self._room.take(batch.needs, batch.depth, batch.count)
+            self._capacity.take(batch.needs, batch.depth, batch.count)
 
-    def room(self) -> Capacity:
-        return self._room
+    def capacity(self) -> Capacity:
+        return self._capacity
 
-    def offer(self, queue: ReadyQueue, most: int, eagerness: int) -> bool:
-        needs, mate = queue.needs, self._mate
-        if eagerness == AHEAD:
-            count = min(most, self.window - self.flying) if needs == self.brisk else 0
+    def offer(self, queue: ReadyQueue, most: int, eagerness: Eagerness) -> bool:
+        needs, remote = queue.needs, self._remote
+        if eagerness is AHEAD:
+            count = min(most, self.window - self.in_flight) if needs == self.window_for else 0
         else:
-            count = self._room.fits(needs, queue.depth, borrow=eagerness == LENT)
-        if count <= 0 or mate.is_doubtful():
+            count = self._capacity.fits(needs, queue.depth, borrow=eagerness is LENT)
+        if count <= 0 or remote.is_unresponsive() or remote.connection.link.congested:
             return False
         batch, calls = Batch(self, None, needs, queue.depth), queue.scheduler.take(queue, count)
         if needs.for_life:
-            batch.actor = RemoteActor(mate, calls[0].actor, batch)
-            calls[0].actor.launch_on(batch.actor)
+            actor = calls[0].actor
+            assert isinstance(actor, Actor)
+            batch.actor = RemoteActor(remote, actor, batch)
+            actor.launch_on(batch.actor)
         else:
-            mate.send(calls, batch)
-            self.flying += batch.count
+            remote.send(calls, batch)
+            self.in_flight += batch.count
         if batch.count:
             self._unseen.append(batch)
-            self._room.take(needs, queue.depth, batch.count)
+            self._capacity.take(needs, queue.depth, batch.count)
         return True
 
 
 class RemoteActor:
-    """The host of one life of an actor."""
+    """The back end of one life of an actor that runs on another node."""
 
-    closed = gone = False
+    closed = False  # Its owner has given it up.
+    gone = False  # The other node has nothing left of it.
 
-    def __init__(self, mate: RemoteNode, actor: Actor, first: Batch) -> None:
-        self._mate, self.actor, self._first = mate, actor, first
-        self.number = mate.sent + 1  # That of its constructor's call.
+    def __init__(self, remote: RemoteNode, actor: Actor, first: Batch) -> None:
+        self._remote, self.actor, self._first = remote, actor, first
+        self.number = remote.sent + 1  # That of its constructor's call.
         self._when_gone: Callable[[], object] | None = None
-        mate.actors[self.number] = self
+        remote.actors[self.number] = self
+
+    def accepts_calls(self) -> bool:
+        return not self._remote.connection.link.congested
 
     def start(self, calls: Sequence[Call]) -> None:
-        creating = calls[0].spec.kind == CREATE
-        self._mate.send(calls, self._first if creating else Batch(None, self, self._first.needs, 0))
+        creating = calls[0].spec.kind is CREATE
+        if creating:
+            self._remote.connection.link.send(messages.identify(self.actor.id, self.actor.restarts))
+        self._remote.send(calls, self._first if creating else Batch(None, self, self._first.needs, 0))
         if creating and not self._first.count:  # It could not be sent.
-            self.went()
+            self.mark_gone()
 
     def interrupt(self, call: Call, force: bool) -> None:
-        self._mate.interrupt(call, force)
+        self._remote.interrupt(call, force)
 
     def close(self, grace: float, done: Callable[[], object]) -> None:
         self.closed = True
@@ -119,28 +128,29 @@ class RemoteActor:
             done()
         else:
             self._when_gone = done
-            self._mate.connection.link.send((CLOSE, self.number, grace))
+            self._remote.connection.link.send(messages.close(self.number, grace))
 
-    def went(self) -> None:
+    def mark_gone(self) -> None:
         self.gone = True
-        if self._mate.actors.get(self.number) is self:
-            del self._mate.actors[self.number]
+        if self._remote.actors.get(self.number) is self:
+            del self._remote.actors[self.number]
         if self._when_gone:
             self._when_gone()
 
 
 class RemoteNode:
-    """A `Site`, and the `Host` of the tasks that run there."""
+    """The placer's view of another node, and the back end of the tasks that run there."""
 
     gone = False
 
-    def __init__(self, team: JobPeers, connection: Connection, site_id: str) -> None:
-        self.team, self.node, self.connection, self.id = team, team.node, connection, site_id
+    def __init__(self, node: LocalNode, job: JobState, connection: Connection, site_id: str) -> None:
+        self.node, self._job, self.connection = node, job, connection
+        self.id = site_id
         self.pools: dict[PoolKey, RemotePool] = {}
         self.groups: dict[str, bool] = {}
         self.actors: dict[int, RemoteActor] = {}
         self.sent = 0
-        self.guests = InboundCalls(team, connection)
+        self.inbound = InboundCalls(node, job, connection)
         self._calls: dict[int, tuple[Call, Batch]] = {}
         self._refused: str | None = None
         self._latest: dict[RemotePool, tuple[Batch, int]] = {}
@@ -149,68 +159,84 @@ class RemoteNode:
         self._prepared = functools.lru_cache(maxsize=256)(self._prepare)
         connection.handlers |= {
             RESULT: self._on_result,
-            REPORT: self._on_report,
-            RETURNED: self._on_returned,
-            EXPIRED: self._on_expired,
-            REFUSED: self._on_refused,
-            DIED: self._on_died,
-            GONE: lambda number: self.actors[number].went() if number in self.actors else None,
+            messages.REPORT: self._on_report,
+            messages.RETURNED: self._on_returned,
+            messages.EXPIRED: self._on_expired,
+            messages.REFUSED: self._on_refused,
+            messages.DIED: self._on_died,
+            messages.GONE: self._on_gone,
         }
+        connection.link.on_drain.append(self._resume_sending)
+
+    def _resume_sending(self) -> None:
+        """Go on with the calls that were held back while the link was congested."""
+        self.node.dispatcher.wake()
+        for backend in self.actors.values():
+            backend.actor.wake()
 
     @property
     def refusal(self) -> str | None:
         python = self.connection.python
         return self._refused if python == PYTHON else f"runs Python {python}, and this job runs Python {PYTHON}"
 
-    def is_doubtful(self) -> bool:
+    def is_unresponsive(self) -> bool:
+        """Whether it has been silent for half a lease, and so should get no more calls."""
         link = self.connection.link
         return link.closed or link.silence > BEATS_IN_A_LEASE // 2
 
     def only_serves(self) -> bool:
-        return self.guests.is_busy() and not self._calls
+        return self.inbound.is_busy() and not self._calls
 
     def _prepare(self, spec: CallSpec) -> CallSpec:
-        """Send what the other node needs before it can run a plan, and give the plan for one attempt."""
+        """Send the files and digests that the other node needs for a spec, and give the spec of a single attempt."""
         env, send, copies = spec.options.runtime_env, self.connection.link.send, self.node.copies
-        if spec.kind != METHOD:
+        if spec.kind is not METHOD:
             for path in shipping.paths_of(env):
                 source = copies.setdefault(path, path)
                 if path not in self._shipped and not (self.connection.local and source == path):
-                    send((FILES, path, shipping.read_files(source)))
+                    send(messages.files(path, shipping.read_files(source)))
                     self._shipped.add(path)
-            compared = self._compared.setdefault(env := env and env._replace(env_vars=()), set())
-            if new := {name: digest for name, digest in self.team.modules.imported().items() if name not in compared}:
+            env = env._replace(env_vars=()) if env else None
+            compared = self._compared.setdefault(env, set())
+            if new := {name: digest for name, digest in self._job.modules.imported().items() if name not in compared}:
                 compared.update(new)
-                send((MODULES, new, env))
+                send(messages.modules(new, env))
         once = spec.changed(max_retries=0, retry_exceptions=False, retry_delay=None, queue=None, max_pending_calls=-1)
         once.key  # noqa: B018 - pickles the code, so that a failure to do so is raised here
         return once
 
     def send(self, calls: Sequence[Call], batch: Batch) -> None:
+        """Send attempts. One that cannot be encoded fails by itself."""
         peer, send, actor = self.connection.peer, self.connection.link.send, batch.actor
-        pool, spec, key = batch.pool and batch.pool.key, None, None
+        pool = batch.pool.key if batch.pool else None
+        actor_number = actor.number if actor else 0
+        spec = None
         for call in calls:
             try:
                 if call.spec is not spec:
                     key, spec = peer.key(self._prepared(call.spec)), call.spec
                 args = call.args if type(call.args) is bytes else peer.encode(call.args)
-                values = call.deps and [(place, peer.encode(ref._outcome or b"")) for place, ref in call.deps]
+                deps = peer.encode_deps(call) if call.deps else ()
             except Exception as error:
                 self.node.later(functools.partial(self._end, call, batch, Failure.of(error, label=call.spec.label)))
                 continue
             number = call.number = self.sent = self.sent + 1
             self._calls[number] = call, batch
             batch.count += 1
-            call.backend = actor or self
-            step = call.tag and (call.tag, self.team.home_of(call.tag))
-            whose = actor and (actor.number, actor.actor.id, actor.actor.restarts)
-            send((RUN, number, key, pool, args, values, call.attempt, call.depth, step, call.trace, whose))
+            call.state, call.backend = RUNNING, actor or self
+            tag = call.tag
+            owner = self._job.routes.run_owner(tag) if tag else None
+            send(
+                messages.run(
+                    number, key, pool, args, deps, call.attempt, call.depth, tag, owner, call.trace, actor_number
+                )
+            )
         batch.last = self.sent
 
     def interrupt(self, call: Call, force: bool) -> None:
-        self.connection.link.send((CANCEL, call.number, force, call.recursive))
+        self.connection.link.send(messages.cancel(call.number, force, call.recursive))
 
-    def _end(self, call: Call, batch: Batch, result: Any) -> None:
+    def _end(self, call: Call, batch: Batch, result: Result) -> None:
         if not batch.actor:
             self.node.calls.ended(call, result)
         elif not batch.actor.closed:
@@ -218,59 +244,68 @@ class RemoteNode:
         elif type(result) is Failure:
             result.seen()
 
-    def _on_result(self, number: int, result: Any) -> None:
+    def _on_result(self, number: int, outcome: Encoded) -> None:
         call, batch = self._calls.pop(number)
-        if type(result) is not bytes:
+        if type(outcome) is bytes:
+            result: Result = outcome
+        else:
             try:
-                result = self.connection.peer.decode(result)
+                result = self.connection.peer.decode(outcome)
             except Exception as error:  # No room for it here.
                 result = Failure.of(error, label=call.spec.label)
-        if batch.actor or not (pool := batch.pool):
+        pool = batch.pool
+        if batch.actor or not pool:
             return self._end(call, batch, result)
         if pool not in self._latest:
-            self._latest[pool] = batch, pool.flying
+            self._latest[pool] = batch, pool.in_flight
             self.node.later(self._adjust_windows)
-        pool.flying -= 1
+        pool.in_flight -= 1
         return self.node.calls.ended(call, result)
 
     def _adjust_windows(self) -> None:
+        """Size each pool's window so that what is sent ahead takes about `HORIZON` to come back."""
         latest, self._latest = self._latest, {}
-        for pool, (batch, flying) in latest.items():
+        for pool, (batch, in_flight) in latest.items():
             growth = min(HORIZON / (time.monotonic() - batch.sent_at + 1e-6), 4)
-            pool.brisk, pool.window = batch.needs, min(int(flying * growth), MAX_AHEAD)
+            pool.window_for, pool.window = batch.needs, min(int(in_flight * growth), MAX_AHEAD)
         self.node.dispatcher.wake()
 
     def _on_returned(self, numbers: list[int]) -> None:
-        """These never started."""
+        """Queue again the attempts that never started there."""
         for call, batch in map(self._calls.pop, reversed(numbers)):
             if batch.actor and batch.actor.closed:
                 continue
             call.backend = None
-            if batch.actor and call.spec.kind == CREATE:
-                batch.actor.went()
+            if batch.actor and call.spec.kind is CREATE:
+                batch.actor.mark_gone()
                 batch.actor.actor.place_again()
             elif batch.actor:
                 batch.actor.actor.calls_returned([call])
             elif batch.pool:
-                batch.pool.flying -= 1
+                batch.pool.in_flight -= 1
                 batch.pool.window = 0
                 self.node.dispatcher.calls_returned([call])
 
     def _on_expired(self, number: int) -> None:
         call, batch = self._calls[number]
-        if not (call.verdict or (batch.actor and batch.actor.closed)):
+        if not (call.stop_reason or (batch.actor and batch.actor.closed)):
             self.node.calls.time_out(call)
 
-    def _on_died(self, number: int, why: str, crashed: bool, cause: Any) -> None:
-        cause = cause and self.connection.peer.decode(cause)
+    def _on_died(self, number: int, why: str, crashed: bool, cause: Encoded | None) -> None:
+        failure = cast("Failure", self.connection.peer.decode(cause)) if cause else None
         if (backend := self.actors.get(number)) and not backend.closed:
             if crashed:
                 backend.actor.crash(why, 0)
             else:
-                backend.actor.end(why, 0, cause and unpack(cause.payload), expected=not cause)
+                backend.actor.end(why, 0, unpack(failure.payload) if failure else None, expected=not failure)
+
+    def _on_gone(self, number: int) -> None:
+        if backend := self.actors.get(number):
+            backend.mark_gone()
 
     def _on_report(self, seen: int, loads: dict[PoolKey, Load], groups: dict[str, bool]) -> None:
-        self.groups, known, self.pools = groups, self.pools, {}
+        self.groups = groups
+        known, self.pools = self.pools, {}
         for key, load in loads.items():
             if pool := known.get(key):
                 pool.update(load, seen)
@@ -285,8 +320,8 @@ class RemoteNode:
         self, group: str, bundles: Mapping[int, ResourceRequest], depth: int, done: Callable[[bool], None]
     ) -> None:
         for needs in bundles.values():
-            self.pools[None].room().take(needs, depth)
-        answer = self.connection.tell(reserve_bundles, group, dict(bundles), depth).ref
+            self.pools[None].capacity().take(needs, depth)
+        answer = self.connection.tell(_reserve, group, dict(bundles), depth).ref
 
         def answered() -> None:
             if isinstance(outcome := answer._outcome, Failure):
@@ -296,29 +331,54 @@ class RemoteNode:
         answer._when_done(answered)
 
     def release(self, group: str, indexes: list[int]) -> None:
-        self.connection.tell(release_bundles, group, indexes)
+        self.connection.tell(_release, group, indexes)
 
     def end_group(self, group: str, why: str) -> None:
-        self.connection.tell(end_group, group, why)
+        self.connection.tell(_end_group, group, why)
 
     def lost(self) -> None:
+        """Deal with the loss of the node: its actors crash, and its tasks fail as if their worker had."""
         self.gone, self.pools, self.groups = True, {}, {}
         calls, self._calls = self._calls, {}
         self._prepared.cache_clear()
-        self.guests.lost()
+        self.inbound.lost()
         for backend in list(self.actors.values()):
-            backend.went()
+            backend.mark_gone()
             if not backend.closed:
                 backend.actor.crash(f"died: {self.connection.loss()}", 0)
         for call, batch in calls.values():
             if not batch.actor:
                 label = call.spec.label
                 error = NodeDiedError(f"{label} may or may not have run: {self.connection.loss()}")
-                self.node.calls.ended(call, Failure.of(error, Failure.CRASH, None if self.team.draining else label))
+                self.node.calls.ended(call, Failure.of(error, Failure.CRASH, None if self._job.draining else label))
+
+    def check_wait(self, number: int, wait: Wait | None) -> None:
+        """Record what a call that runs there blocks on. Raises `CallCycleError` for a deadlock."""
+        if number in self._calls:
+            call, batch = self._calls[number]
+            if not (batch.actor and batch.actor.closed):
+                self.node.waits.check(call, wait)
+
+
+# The services that the nodes of a job run for one another.
+
+
+def _asker(request: Call) -> RemoteNode:
+    assert isinstance(request.caller, Connection) and isinstance(request.caller.job_peer, RemoteNode)
+    return request.caller.job_peer
+
+
+def _reserve(node: LocalNode, request: Call, group: str, bundles: dict[int, ResourceRequest], depth: int) -> bool:
+    return _asker(request).inbound.reserve(group, bundles, depth)
+
+
+def _release(node: LocalNode, request: Call, group: str, indexes: list[int]) -> None:
+    _asker(request).inbound.release(group, indexes)
+
+
+def _end_group(node: LocalNode, request: Call, group: str, why: str) -> None:
+    _asker(request).inbound.end_group(group, why)
 
 
 def note_wait_of(node: LocalNode, request: Call, number: int, wait: Wait | None) -> None:
-    assert isinstance(request.caller, Connection)
-    call, batch = request.caller.mate._calls.get(number, (None, None))
-    if call and not (batch.actor and batch.actor.closed):
-        check_wait(node, call, wait)
+    _asker(request).check_wait(number, wait)

@@ -13,12 +13,12 @@ from contextlib import suppress
 from importlib.machinery import PathFinder
 from pathlib import Path
 
+from actorflow._cluster.messages import Files
 from actorflow._model.options import RuntimeEnv
-from actorflow._node.node import LocalNode
+from actorflow._system.janitor import Janitor
 
 SIZE_LIMIT = 100 << 20
 _LEFT_OUT = {".git", ".actorflow", "__pycache__"}
-Files = list[tuple[str, int, bytes]]  # Path, mode and content.
 
 
 def paths_of(env: RuntimeEnv | None) -> list[str]:
@@ -33,12 +33,15 @@ def _walk(root: Path) -> Iterator[Path]:
 
 
 def read_files(path: str) -> Files:
-    """A file or a folder, without virtual environments, `.git` and caches."""
-    root, files, size = Path(path), Files(), 0
+    """Read a file or a folder, without virtual environments, `.git` and caches."""
+    root = Path(path)
+    files: Files = []
+    size = 0
     for entry in _walk(root):
         if entry == root or entry.is_file() or entry.is_dir():
             status = entry.stat()
-            if (size := size + status.st_size) > SIZE_LIMIT:
+            size += status.st_size
+            if size > SIZE_LIMIT:
                 limit = f"{SIZE_LIMIT >> 20} MB, the most that a runtime_env sends to another machine"
                 raise ValueError(f"{path} holds more than {limit}; move the data out of it")
             content = b"" if entry.is_dir() else entry.read_bytes()
@@ -46,14 +49,18 @@ def read_files(path: str) -> Files:
     return files
 
 
-def write_files(node: LocalNode, path: str, files: Files) -> None:
-    if path not in node.copies:
-        node.janitor.start()
-        folder = Path(tempfile.mkdtemp(prefix="files-", dir=node.janitor.scratch))
-        for name, mode, content in files:
-            (folder / name).mkdir() if stat.S_ISDIR(mode) else (folder / name).write_bytes(content)
-            (folder / name).chmod(stat.S_IMODE(mode) | stat.S_IWUSR)
-        node.copies[path] = str(folder / files[0][0])
+def write_files(janitor: Janitor, files: Files) -> str:
+    """Write what `read_files` gave into the node's scratch folder, and give its path there."""
+    janitor.start()
+    folder = Path(tempfile.mkdtemp(prefix="files-", dir=janitor.scratch))
+    for name, mode, content in files:
+        if stat.S_ISDIR(mode):
+            (folder / name).mkdir()
+        else:
+            (folder / name).write_bytes(content)
+        (folder / name).chmod(stat.S_IMODE(mode) | stat.S_IWUSR)
+    root_name, _, _ = files[0]
+    return str(folder / root_name)
 
 
 def _digest(file: str) -> bytes | None:
@@ -83,11 +90,11 @@ class Modules:
     def imported(self) -> dict[str, bytes]:
         for name in sys.modules.copy().keys() - self._seen:
             self._seen.add(name)
-            facts = getattr(sys.modules.get(name), "__dict__", {})
-            file = str(facts.get("__file__"))
+            attributes = getattr(sys.modules.get(name), "__dict__", {})
+            file = str(attributes.get("__file__"))
             installed = file.startswith(self._standard) or "site-packages" in file or "dist-packages" in file
             ours = name.partition(".")[0] in ("actorflow", "__main__")
-            if file.endswith(".py") and facts.get("__name__") == name and not (installed or ours):
+            if file.endswith(".py") and attributes.get("__name__") == name and not (installed or ours):
                 self._digests.setdefault(name, _digest(file) or b"")
         return self._digests
 

@@ -10,12 +10,12 @@ from typing import Any
 from actorflow._cluster.links import Links
 from actorflow._cluster.remote_node import RemoteActor
 from actorflow._execution.worker import Worker
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode
 from actorflow._store.records import NodeRow
 from actorflow.exceptions import NodeDiedError
 
-_PATIENCE = 5.0
+_ANSWER_TIMEOUT = 5.0
 
 
 async def live_nodes(node: LocalNode) -> list[NodeRow]:
@@ -27,6 +27,7 @@ async def live_nodes(node: LocalNode) -> list[NodeRow]:
 
 
 async def note_stop(node: LocalNode, node_ids: list[str]) -> None:
+    """Record that these nodes are being stopped on purpose, so that their end does not count as a crash."""
     from actorflow._store.queries import nodes
 
     await (await node.storage.open()).write(nodes.note_stop, node_ids)
@@ -39,7 +40,7 @@ def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:
             "name": actor.options.name,
             "namespace": actor.options.namespace,
             "class": actor.label,
-            "state": actor.state,
+            "state": actor.state.name,
             "lifetime": actor.options.lifetime,
             "pid": actor.backend.process.pid if isinstance(actor.backend, Worker) else os.getpid(),
             "restarts": actor.restarts,
@@ -56,7 +57,7 @@ async def actors(node: LocalNode) -> list[dict[str, Any]]:
 
     async def of(row: NodeRow) -> list[dict[str, Any]]:
         with suppress(NodeDiedError, TimeoutError):
-            async with asyncio.timeout(_PATIENCE):
+            async with asyncio.timeout(_ANSWER_TIMEOUT):
                 return list(await (await node.part(Links).to(row.id, row)).ask(_own_actors))
         return []
 

@@ -13,9 +13,9 @@ from collections.abc import Callable, Generator, Sequence
 from contextlib import closing
 from typing import Any
 
-from actorflow._execution.runner import CallRunner, Result, failure_of, run_blocking
+from actorflow._execution.runner import CallRunner, failure_of, run_blocking
 from actorflow._model import runtime
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call, Result
 from actorflow._model.objects import Failure
 
 OnEnd = Callable[[Call, Result], None]
@@ -27,7 +27,16 @@ def _pause() -> Generator[None, None, None]:
     yield
 
 
-class LoopBackend(CallRunner):
+class InProcessBackend(CallRunner):
+    """The base of the two back ends that run attempts in their owner's own process."""
+
+    on_end: OnEnd
+
+    def accepts_calls(self) -> bool:
+        return True
+
+
+class LoopBackend(InProcessBackend):
     """Runs each attempt as a task on the running loop."""
 
     def __init__(self, on_end: OnEnd) -> None:
@@ -60,7 +69,7 @@ class LoopBackend(CallRunner):
             task.cancel()
 
     def close(self, grace: float, done: Callable[[], object]) -> None:
-        """Cancel what still runs, let the actor leave, and then call `done`."""
+        """Cancel what still runs, run the actor's `__aexit__`, and then call `done`."""
         if self._tasks or self.entered:
             self._closing = self._loop.create_task(self._close(grace, done), context=runtime.new_context())
         else:
@@ -72,7 +81,7 @@ class LoopBackend(CallRunner):
             task.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=grace)
-        await asyncio.wait([leaving := asyncio.ensure_future(self.leave())], timeout=grace)
+        await asyncio.wait([leaving := asyncio.ensure_future(self.exit_instance())], timeout=grace)
         leaving.cancel()
         done()
 
@@ -85,7 +94,7 @@ def scope_of(task: asyncio.Task[Any]) -> runtime.Scope | None:
     return context.get(runtime.scope) if context else None
 
 
-class ThreadBackend(CallRunner):
+class ThreadBackend(InProcessBackend):
     """Runs attempts on daemon threads, which cannot be stopped and so must not keep the process from ending.
 
     Its owner limits how many run at once. Threads are used again, so an actor that takes one call at a time stays on
@@ -119,7 +128,7 @@ class ThreadBackend(CallRunner):
         if call is None:
             return False
         result = run_blocking(self, call, runner)
-        if call.verdict and isinstance(result, Failure):
+        if call.stop_reason and isinstance(result, Failure):
             result.seen()  # The caller has its answer, and the node may be gone.
         with self._lock:
             self._idle += 1

@@ -11,25 +11,51 @@ import sys
 from collections.abc import Callable, Sequence
 from concurrent.futures import Executor, Future
 from contextlib import closing
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
-from actorflow._execution.runner import CallRunner, Result, run_blocking
+from actorflow._execution.runner import CallRunner, run_blocking
 from actorflow._format.naming import PYTHON, require_python
-from actorflow._format.values import LARGE, dumps
-from actorflow._model.calls import TASK, Call, CallSpec, Code, SpecKey
-from actorflow._model.objects import Failure, ObjectRef, Payload, SerializedValue
+from actorflow._format.values import LARGE
+from actorflow._model.call_state import RUNNING, Call, Result, Tag
+from actorflow._model.objects import Failure, FailureKind, InlineSegment, ObjectRef, Payload, SerializedValue, pack
+from actorflow._model.runtime import Runtime
 from actorflow._model.settings import ExecutorFactory
+from actorflow._model.specs import TASK, CallSpec, Code, SpecKey
 from actorflow._model.strategies import InGroup
 from actorflow._system import decimals
 from actorflow.exceptions import SerializationError, TaskCancelledError, WorkerCrashedError
 
-if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
-
 Parts = list[bytes]  # A pickle and its buffers.
 
 
+class _Request(NamedTuple):
+    """One attempt, as it goes to the executor."""
+
+    key: SpecKey
+    digest: bytes
+    code: tuple[bytes, ...]
+    args: Parts
+    deps: list[tuple[int | str, Parts]]
+    attempt: int
+    tag: Tag
+    decimal_settings: str | None
+
+
+class _Reply(NamedTuple):
+    failure: FailureKind | None
+    values: list[Parts]  # The results, or the error.
+
+
+class AttemptOwner(Protocol):
+    """The node's call table, which hears when attempts start and end."""
+
+    def started(self, call: Call) -> None: ...
+
+    def ended(self, call: Call, result: Result) -> None: ...
+
+
 def load_factory(factory: ExecutorFactory) -> Callable[[], object]:
+    """Import the function that `--executor` names."""
     module, _, attribute = factory.name.partition(":")
     if factory.folder not in sys.path:
         sys.path.append(factory.folder)
@@ -46,107 +72,103 @@ def require_executor(given: object) -> Executor:
     return given
 
 
-def _parts(payload: Any) -> Parts:
+def _parts(payload: object) -> Parts:
     if isinstance(payload, bytes):
         return [payload]
+    assert isinstance(payload, SerializedValue)
     return [bytes(view) for view in payload.segment.views()] if payload.segment else [payload.data]
 
 
-class _Inline(NamedTuple):
-    """In place of a segment, in a process that has no node."""
-
-    parts: Parts
-
-    def views(self) -> list[memoryview]:
-        return [memoryview(part) for part in self.parts]
+def _inline(parts: Sequence[bytes]) -> Payload:
+    return SerializedValue(b"", (), InlineSegment(parts))
 
 
-def _inline(parts: Parts) -> Payload:
-    return SerializedValue(b"", (), _Inline(parts))  # type: ignore[arg-type]
+class _ExecutorRunner(CallRunner):
+    """Runs a task where there is no node to lend refs."""
 
-
-class _Lodger(CallRunner):
     @staticmethod
-    def pack(value: object, what: str, parts: Any = None) -> Payload:
-        try:
-            pickled = dumps(value)
-        except Exception as error:
-            raise SerializationError(f"{what} cannot be pickled: {error}") from None
-        if isinstance(pickled, bytes):
-            return pickled
-        if pickled.shared:
+    def pack(value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, object]]] | None = None) -> Payload:
+        payload = pack(value, what, parts)
+        if isinstance(payload, SerializedValue) and payload.refs:
             raise SerializationError(
                 f"{what} holds a ref or an actor's handle, which cannot come back from an executor"
             )
-        return _inline([pickled.data(), *map(bytes, pickled.buffers)])
+        return payload
 
 
 @functools.lru_cache(maxsize=256)
-def _spec(key: SpecKey, code: tuple[bytes, ...]) -> CallSpec:
-    return CallSpec.from_key(key, Code(payload=_inline(list(code))))
+def _spec(key: SpecKey, digest: bytes, code: tuple[bytes, ...]) -> CallSpec:
+    return CallSpec.from_key(key, {digest: Code(payload=_inline(code))})
 
 
-def attempt(python: str, request: bytes, nonce: str) -> bytes:
-    """Runs in the executor. Dask would look for its keys in anything but bytes, and reuse results without a nonce."""
+def attempt(python: str, pickled_request: bytes, nonce: str) -> bytes:
+    """Run one attempt, in the executor.
+
+    It takes and gives bytes because Dask would look for its keys in anything else. Without the nonce, Dask would reuse
+    the result of an equal call.
+    """
     require_python(python, "this task")
-    key, code, args, values, number, tag, decimal_settings = pickle.loads(request)
-    decimals.adopt(decimal_settings)
-    call = Call(_spec(key, tuple(code)), _inline(args), ObjectRef())
-    call.deps, call.attempt, call.tag = [(place, ObjectRef(_inline(parts))) for place, parts in values], number, tag
+    request: _Request = pickle.loads(pickled_request)
+    decimals.adopt(request.decimal_settings)
+    call = Call(_spec(request.key, request.digest, request.code), _inline(request.args), ObjectRef())
+    call.deps = [(position, ObjectRef(_inline(parts))) for position, parts in request.deps]
+    call.attempt, call.tag = request.attempt, request.tag
     with closing(asyncio.Runner()) as runner:
-        result = run_blocking(_Lodger(), call, runner)
+        result = run_blocking(_ExecutorRunner(), call, runner)
     if isinstance(result, Failure):
         result.seen()
-        return pickle.dumps((result.kind, [_parts(result.payload)]))
-    return pickle.dumps((None, [_parts(item) for item in (result if isinstance(result, list) else [result])]))
+        return pickle.dumps(_Reply(result.kind, [_parts(result.payload)]))
+    return pickle.dumps(_Reply(None, [_parts(item) for item in (result if isinstance(result, list) else [result])]))
+
+
+def _suits_an_executor(call: Call) -> bool:
+    """False for a call that needs this node's own resources, processes or refs."""
+    spec, needs = call.spec, call.spec.needs
+    if spec.kind is not TASK or not spec.code or not needs.in_worker or needs.gpu or needs.other:
+        return False
+    if spec.options.max_calls or spec.options.runtime_env or isinstance(spec.options.scheduling_strategy, InGroup):
+        return False
+    payloads = (call.args, spec.code.payload(), *(ref._outcome for _, ref in call.deps))
+    return not any(isinstance(payload, SerializedValue) and payload.refs for payload in payloads)
 
 
 class ExecutorBackend:
-    def __init__(self, node: LocalNode) -> None:
-        given = node.settings.executor
-        self._node, self._place_here, self._owned = node, node.place, isinstance(given, ExecutorFactory)
+    """Sends attempts to the executor. It shuts the executor down only if it made it from a factory."""
+
+    def __init__(self, given: Executor | ExecutorFactory, runtime: Runtime, calls: AttemptOwner) -> None:
+        self._runtime, self._calls = runtime, calls
+        self._owned = isinstance(given, ExecutorFactory)
         self._executor = require_executor(load_factory(given)() if isinstance(given, ExecutorFactory) else given)
         self._futures: dict[Call, Future[bytes]] = {}
-        node.place = self._place
 
-    def _place(self, call: Call) -> None:
-        """What needs this node's own resources, processes or refs stays with it."""
-        spec, needs = call.spec, call.spec.needs
-        payloads = (
-            call.args,
-            spec.code and needs.in_worker and spec.code.payload(),
-            *(r._outcome for _, r in call.deps),
+    def intercept(self, call: Call) -> bool:
+        """Start a call if an executor can run it, and say whether it did."""
+        if not _suits_an_executor(call):
+            return False
+        assert call.spec.code
+        request = _Request(
+            key=call.spec.key,
+            digest=call.spec.code.digest(),
+            code=tuple(_parts(call.spec.code.payload())),
+            args=_parts(call.args),
+            deps=[(position, _parts(ref._outcome)) for position, ref in call.deps],
+            attempt=call.attempt,
+            tag=call.tag,
+            decimal_settings=decimals.settings,
         )
-        stays = spec.kind != TASK or not needs.in_worker or needs.gpu or needs.other or spec.options.max_calls
-        if stays or spec.options.runtime_env or isinstance(spec.options.scheduling_strategy, InGroup):
-            return self._place_here(call)
-        if any(isinstance(payload, SerializedValue) and payload.refs for payload in payloads):
-            return self._place_here(call)
-        return self.start((call,))
-
-    def start(self, calls: Sequence[Call]) -> None:
-        for call in calls:
-            assert call.spec.code
-            values = [(place, _parts(ref._outcome)) for place, ref in call.deps]
-            request = (
-                call.spec.key,
-                _parts(call.spec.code.payload()),
-                _parts(call.args),
-                values,
-                call.attempt,
-                call.tag,
-                decimals.settings,
-            )
-            try:
-                future = self._executor.submit(attempt, PYTHON, pickle.dumps(request, 5), os.urandom(12).hex())
-            except Exception as error:
-                (future := Future()).set_exception(error)
-            self._futures[call], call.backend = future, self
-            self._node.calls.started(call)
-            future.add_done_callback(functools.partial(self._done, call))
+        try:
+            future = self._executor.submit(attempt, PYTHON, pickle.dumps(request, 5), os.urandom(12).hex())
+        except Exception as error:
+            future = Future()
+            future.set_exception(error)
+        self._futures[call] = future
+        call.state, call.backend = RUNNING, self
+        self._calls.started(call)
+        future.add_done_callback(functools.partial(self._done, call))
+        return True
 
     def _done(self, call: Call, future: Future[bytes]) -> None:
-        self._node.post(lambda: self._node.calls.ended(call, self._read(call, self._futures.pop(call))))
+        self._runtime.post(lambda: self._calls.ended(call, self._read(call, self._futures.pop(call))))
 
     def _read(self, call: Call, future: Future[bytes]) -> Result:
         label = call.spec.label
@@ -155,22 +177,23 @@ class ExecutorBackend:
         if error := future.exception():  # The task's own errors are in the result, so this is the executor's.
             crash = WorkerCrashedError(f"the executor failed to run {label}: {type(error).__name__}: {error}")
             return Failure.of(crash, Failure.CRASH, label)
-        kind, items = pickle.loads(future.result())
+        reply: _Reply = pickle.loads(future.result())
         try:
-            payloads: list[Payload] = [
-                parts[0]
-                if len(parts) == 1 and len(parts[0]) < LARGE
-                else SerializedValue(b"", (), self._node.segments.write(parts[:1], parts[1:]))
-                for parts in items
-            ]
+            payloads = [self._payload(parts) for parts in reply.values]
         except Exception as error:  # No room for it here.
             return Failure.of(error, label=label)
-        if kind is not None:
-            return Failure(payloads[0], kind, label)
+        if reply.failure is not None:
+            return Failure(payloads[0], reply.failure, label)
         return payloads if call.spec.returns > 1 else payloads[0]
 
+    def _payload(self, parts: Parts) -> Payload:
+        data, *buffers = parts
+        if not buffers and len(data) < LARGE:
+            return data
+        return SerializedValue(b"", (), self._runtime.segments.write([data], buffers))
+
     def interrupt(self, call: Call, force: bool) -> None:
-        """Only the executor knows whether a task that has started can still be stopped."""
+        """Cancel the future. Only the executor knows whether a task that has started can still be stopped."""
         if future := self._futures.get(call):
             future.cancel()
 

@@ -56,8 +56,11 @@ def _is_importing() -> bool:
     return frame is not None
 
 
-class Surroundings:
-    """Notes changes as they are made, since looking for them afterwards would take longer than a short task."""
+class ProcessState:
+    """Restores the variables, signal handlers, timers and folder of this process after each task.
+
+    It records changes as they are made, since looking for them afterwards would take longer than a short task.
+    """
 
     def __init__(self) -> None:
         self._folder = os.getcwd()

@@ -14,12 +14,12 @@ from typing import Any, NoReturn, TypeVar
 from actorflow._execution import streams
 from actorflow._format.errors import describe
 from actorflow._model import observing, runtime
-from actorflow._model.calls import CREATE, Call
-from actorflow._model.objects import NONE, Failure, Outcome, Payload, pack, unpack, value_of
+from actorflow._model.call_state import Call, Result
+from actorflow._model.objects import NONE, Failure, ObjectRef, pack, unpack, value_of
+from actorflow._model.specs import CREATE
 from actorflow.exceptions import TaskCancelledError
 
 T = TypeVar("T")
-Result = Outcome | list[Payload]
 log = logging.getLogger("actorflow")
 
 
@@ -28,6 +28,7 @@ class ActorExit(BaseException):
 
 
 def failure_of(call: Call, error: BaseException) -> Failure:
+    """The outcome of an attempt that raised this."""
     label = call.spec.label
     if isinstance(error, asyncio.CancelledError):
         return Failure.of(TaskCancelledError(f"{label} was cancelled"))
@@ -48,8 +49,10 @@ os.register_at_fork(after_in_child=_count_fork)
 
 
 def _end_child(error: BaseException | None) -> NoReturn:
-    """The call forked, and this is its child. It ends as a script would, before it can act as a second node."""
-    code = error.code if isinstance(error, SystemExit) else None if error is None else describe(error)
+    """End the child of a call that forked, as a script would end, before it can act as a second node."""
+    code: int | str | None = None
+    if error is not None:
+        code = error.code if isinstance(error, SystemExit) else describe(error)
     with suppress(Exception):
         if not isinstance(code, int | None):
             print(code, file=sys.stderr)
@@ -62,19 +65,19 @@ class CallRunner:
     """Runs calls of functions, or of the one actor that its first call creates."""
 
     instance: Any = None
-    entered = False
+    entered = False  # The instance is a context manager, and has been entered.
     pack = staticmethod(pack)
 
-    def _invoke(self, call: Call) -> tuple[Any, Any]:
+    def _invoke(self, call: Call) -> tuple[Any, ObjectRef[Any] | None]:
         """Call the code. Also gives the stream that a generator's items should go to."""
         spec = call.spec
         function = spec.code.load() if spec.code else getattr(self.instance, spec.method or "")
         args, kwargs = unpack(call.args)
         if call.deps:
             args = list(args)
-            for place, ref in call.deps:
-                holder: Any = args if isinstance(place, int) else kwargs
-                holder[place] = value_of(ref._outcome)
+            for position, ref in call.deps:
+                holder: Any = args if isinstance(position, int) else kwargs
+                holder[position] = value_of(ref._outcome)
         sink = kwargs.pop(streams.SINK)[0] if spec.streams else None
         if call.trace:
             observing.enter(call.trace)
@@ -82,7 +85,7 @@ class CallRunner:
 
     def _result(self, call: Call, value: Any) -> Result:
         spec = call.spec
-        if spec.kind == CREATE:
+        if spec.kind is CREATE:
             self.instance = value
             return NONE
         if value is None and spec.returns < 2:
@@ -102,7 +105,7 @@ class CallRunner:
         try:
             value, sink = self._invoke(call)
             if sink is not None:
-                streams.pour(value, sink)
+                streams.send_items(value, sink)
                 value = None
         except BaseException as error:
             return failure_of(call, error) if forks == _forks else _end_child(error)
@@ -114,7 +117,7 @@ class CallRunner:
         try:
             value, sink = self._invoke(call)
             if sink is not None:
-                await streams.pour_async(value, sink)
+                await streams.send_items_async(value, sink)
                 value = None
             elif inspect.iscoroutine(value):
                 value = await value
@@ -127,7 +130,8 @@ class CallRunner:
             return failure_of(call, error) if forks == _forks else _end_child(error)
         return self._result(call, value) if forks == _forks else _end_child(None)
 
-    async def leave(self) -> None:
+    async def exit_instance(self) -> None:
+        """Let go of the actor's instance, and run its `__aexit__` if it was entered."""
         instance, self.instance = self.instance, None
         if self.entered:
             self.entered = False
@@ -137,20 +141,21 @@ class CallRunner:
                 log.error("%s failed while it was ending:\n%s", type(instance).__name__, describe(error))
 
 
-def run_blocking(occupant: CallRunner, call: Call, runner: asyncio.Runner) -> Result:
+def run_blocking(calls: CallRunner, call: Call, runner: asyncio.Runner) -> Result:
     """Run one attempt to its end on this thread, in a context of its own."""
     if call.spec.options.is_async:
         loop = runner.get_loop()
         try:
-            return run_to_end(loop, occupant.run_async(call))
+            return run_to_end(loop, calls.run_async(call))
         except (GeneratorExit, asyncio.CancelledError) as error:
             return failure_of(call, error)
         finally:
             cancel_leftovers(loop)  # They would go on in the middle of the next call.
-    return runtime.new_context().run(occupant.run, call)
+    return runtime.new_context().run(calls.run, call)
 
 
 def cancel_leftovers(loop: asyncio.AbstractEventLoop) -> None:
+    """Cancel the tasks that a call left running, and give them a second to end."""
     if leftovers := asyncio.all_tasks(loop):
         for task in leftovers:
             task.cancel()
@@ -163,6 +168,7 @@ def run_to_end(loop: asyncio.AbstractEventLoop, work: Coroutine[Any, Any, T]) ->
 
 
 def run_until(future: asyncio.Future[T]) -> T:
+    """Run a future's loop until it is done, even if user code stops the loop."""
     loop = future.get_loop()
     future.add_done_callback(lambda _: loop.stop())
     while not future.done():

@@ -1,21 +1,21 @@
-"""Generators: the producer pours items into a buffer on the caller's node, and waits when that is full."""
+"""Remote generators: the producer sends items to a buffer on the caller's node, and waits when that is full.
+
+Two refs stand for the buffer: the consumer's `source` and the producer's `sink`. Both sides use it through services.
+"""
 
 from __future__ import annotations
 
 import asyncio
 import logging
 from collections import deque
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import aclosing, closing
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
 from actorflow._execution import waiting
 from actorflow._model import runtime
 from actorflow._model.calls import Call, ask
 from actorflow._model.objects import NONE, Failure, Finalizer, ObjectRef, pack, value_of
-
-if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
 
 T = TypeVar("T")
 SINK = "<sink>"  # The keyword under which a generator's call carries its stream, in a list so that it stays a ref.
@@ -26,6 +26,8 @@ log = logging.getLogger("actorflow")
 
 
 class Stream:
+    """The buffer of one generator's items, on the node's loop."""
+
     def __init__(self) -> None:
         self.items: deque[ObjectRef[Any]] = deque()
         self.received = 0
@@ -44,7 +46,7 @@ class Stream:
         self.notify()
 
 
-def _open(node: LocalNode, request: Call, source: ObjectRef[Any], sink: ObjectRef[Any]) -> None:
+def _open(node: runtime.Runtime, request: Call, source: ObjectRef[Any], sink: ObjectRef[Any]) -> None:
     stream = source._state = sink._state = Stream()
 
     def abandon() -> None:
@@ -56,13 +58,13 @@ def _open(node: LocalNode, request: Call, source: ObjectRef[Any], sink: ObjectRe
     source._keep = Finalizer(node.post, abandon)
 
 
-def _end_with(node: LocalNode, request: Call, end: ObjectRef[Any]) -> None:
+def _end_with(node: runtime.Runtime, request: Call, end: ObjectRef[Any]) -> None:
     stream = _stream_of(request)
-    stream.producer = end._state
+    stream.producer = end._state if isinstance(end._state, Call) else None
     end._when_done(lambda: node.post(lambda: stream.finish(end)))  # Behind the items that are on their way.
 
 
-def _push(node: LocalNode, request: Call, index: int, item: ObjectRef[Any]) -> None:
+def _push(node: runtime.Runtime, request: Call, index: int, item: ObjectRef[Any]) -> None:
     stream = _stream_of(request)
     if index == stream.received and not stream.ended:  # A retry starts again from the first item.
         stream.received += 1
@@ -70,15 +72,15 @@ def _push(node: LocalNode, request: Call, index: int, item: ObjectRef[Any]) -> N
         stream.notify()
 
 
-def _has_room(node: LocalNode, request: Call) -> bool:
+def _has_room(node: runtime.Runtime, request: Call) -> bool:
     stream = _stream_of(request)
     return len(stream.items) <= BATCH and not (stream.ended or stream.abandoned)
 
 
-async def _room(node: LocalNode, request: Call) -> bool:
+async def _room(node: runtime.Runtime, request: Call) -> bool:
     stream = _stream_of(request)
     while len(stream.items) > BATCH and not (stream.ended or stream.abandoned):
-        warning = node.loop.call_later(STALL_WARNING, _warn_if_in_the_way, stream, request.parent)
+        warning = asyncio.get_running_loop().call_later(STALL_WARNING, _warn_if_blocking_actor, stream, request.parent)
         try:
             await stream.changed.wait()
         finally:
@@ -86,7 +88,7 @@ async def _room(node: LocalNode, request: Call) -> bool:
     return not (stream.ended or stream.abandoned)
 
 
-def _warn_if_in_the_way(stream: Stream, producer: Call | None) -> None:
+def _warn_if_blocking_actor(stream: Stream, producer: Call | None) -> None:
     actor = producer.actor if producer else None
     if producer and actor and actor.options.max_concurrency == 1 and actor.pending > 1 and not stream.warned:
         stream.warned = True
@@ -97,7 +99,7 @@ def _warn_if_in_the_way(stream: Stream, producer: Call | None) -> None:
         )
 
 
-def _ready(node: LocalNode, request: Call) -> Awaitable[None] | None:
+def _ready(node: runtime.Runtime, request: Call) -> Awaitable[None] | None:
     stream = _stream_of(request)
 
     async def wait() -> None:
@@ -108,8 +110,8 @@ def _ready(node: LocalNode, request: Call) -> Awaitable[None] | None:
     return None if stream.items or stream.ended else wait()
 
 
-def _pull(node: LocalNode, request: Call) -> ObjectRef[Any] | bool:
-    """The next item; else whether one may still come."""
+def _pull(node: runtime.Runtime, request: Call) -> ObjectRef[Any] | bool:
+    """Take the next item. If there is none, say whether one may still come."""
     stream = _stream_of(request)
     if not stream.items:
         return not stream.ended
@@ -118,9 +120,8 @@ def _pull(node: LocalNode, request: Call) -> ObjectRef[Any] | bool:
 
 
 def _stream_of(request: Call) -> Stream:
-    assert request.about
-    stream: Stream = request.about._state
-    return stream
+    assert request.about and isinstance(request.about._state, Stream)
+    return request.about._state
 
 
 def _send(sink: ObjectRef[Any], index: int, item: object) -> bool:
@@ -129,7 +130,8 @@ def _send(sink: ObjectRef[Any], index: int, item: object) -> bool:
     return index % BATCH == BATCH - 1
 
 
-def pour(generator: Any, sink: ObjectRef[Any]) -> None:
+def send_items(generator: Any, sink: ObjectRef[Any]) -> None:
+    """Run a generator to its end, and send each item to its stream."""
     with closing(generator):
         for index, item in enumerate(generator):
             if _send(sink, index, item) and not waiting.answer(ask(sink, _has_room)):
@@ -139,13 +141,15 @@ def pour(generator: Any, sink: ObjectRef[Any]) -> None:
     waiting.answer(ask(sink, _has_room))  # The items must arrive before the result that ends the stream.
 
 
-async def pour_async(generator: Any, sink: ObjectRef[Any]) -> None:
-    async def each() -> AsyncIterator[Any]:
+async def send_items_async(generator: Any, sink: ObjectRef[Any]) -> None:
+    """Like `send_items`, on a loop and for either kind of generator."""
+
+    async def each() -> AsyncGenerator[Any, None]:
         with closing(generator):
             for item in generator:
                 yield item
 
-    async with aclosing(generator if hasattr(generator, "__anext__") else each()) as items:  # type: ignore[type-var]
+    async with aclosing(generator if hasattr(generator, "__anext__") else each()) as items:
         index = 0
         async for item in items:
             if _send(sink, index, item) and not await _reply(ask(sink, _has_room)):
@@ -198,7 +202,7 @@ class ObjectRefGenerator(Generic[T]):
 
 
 def generate(submit: Callable[[ObjectRef[Any]], ObjectRef[Any]]) -> ObjectRefGenerator[Any]:
-    """Open a stream and `submit` the call that pours into it."""
+    """Open a stream and `submit` the call that fills it."""
     source, sink = runtime.current().put(NONE), runtime.current().put(NONE)
     ask(source, _open, source, sink)
     ask(source, _end_with, end := submit(sink))

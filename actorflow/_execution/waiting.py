@@ -5,28 +5,56 @@ from __future__ import annotations
 import asyncio
 import itertools
 import threading
-from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable, Coroutine, Sequence
+from typing import Any, Protocol
 
 from actorflow._execution.direct_channel import DirectChannel
 from actorflow._model import runtime
-from actorflow._model.calls import Call, ask
+from actorflow._model.call_state import Call, Wait
+from actorflow._model.calls import ask
 from actorflow._model.objects import Failure, ObjectRef, value_of
-from actorflow._scheduling.deadlocks import Wait, note_wait
 
-if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
-
-# Most waits are over by then, and so cost no message about cycles.
-_FIRST_LOOK, _LAST_LOOK = 0.25, 8.0
+# When to check for a deadlock. Most waits are over before the first check, and so cost no message.
+_FIRST_CHECK, _LAST_CHECK = 0.25, 8.0
 _MANY = 200
 _MOST_REFS = 1000  # In a message to the node.
+
+
+class WaitTracker(Protocol):
+    """The node's side of waiting. `request` tells it which call waits."""
+
+    def lend(self, request: Call, refs: Sequence[ObjectRef[Any]], freely: bool) -> None:
+        """Lend the caller's CPU to deeper calls, such as those that fill `refs`, or if `freely` to any."""
+
+    def reclaim(self, request: Call) -> Awaitable[None] | None:
+        """Take the CPU back. The result is done once the caller has it."""
+
+    def note(self, request: Call, wait: Wait | None, on_a_loop: bool) -> Awaitable[None] | None:
+        """Record what the caller blocks on, or that it no longer does. Raises `CallCycleError` for a deadlock."""
+
+
+class WaitingNode(Protocol):
+    """What the services of this module need from the node that runs them."""
+
+    @property
+    def waits(self) -> WaitTracker: ...
+
+
+class WaitingRuntime(runtime.Runtime):
+    """A runtime whose refs wait in the ways of this module."""
+
+    def block_on_future(self, ref: ObjectRef[Any], timeout: float | None) -> None:
+        runtime.refuse_on_loop("ref.future().result()", "await ref")
+        block([ref], 1, timeout)
+
+    def await_lending(self, ref: ObjectRef[Any]) -> Coroutine[Any, Any, None]:
+        return lending(ref)
 
 
 def block(refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, *, until_failure: bool = False) -> None:
     """Return when `count` of these pending refs are done or the time is up; or, if asked, when one has failed."""
     own, node = runtime.scope.get(), runtime.active
-    within = own or (node and node.resident)
+    within = own or (node and node.default_call)
     if node and not within and len(refs) == 1 and timeout != 0:
         return _block_on_one(node, refs[0], timeout)
     for_ever = timeout is None and isinstance(own, Call)
@@ -40,8 +68,8 @@ def block(refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, *, 
 
 
 def _block_on_one(node: runtime.Runtime, ref: ObjectRef[Any], timeout: float | None) -> None:
-    line: object = ref._owner
-    if type(line) is not DirectChannel or not line.collect(ref):
+    owner = ref._owner
+    if type(owner) is not DirectChannel or not owner.collect(ref):
         node.awaited = ref
         try:
             park((ref,), 1, timeout, False)
@@ -50,22 +78,23 @@ def _block_on_one(node: runtime.Runtime, ref: ObjectRef[Any], timeout: float | N
 
 
 def park(
-    refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, until_failure: bool, mind_cycles: bool = False
+    refs: Sequence[ObjectRef[Any]], count: int, timeout: float | None, until_failure: bool, check_cycles: bool = False
 ) -> None:
-    if count == len(refs) > _MANY and timeout is None and not mind_cycles:
+    """Block like `block`, without lending a CPU."""
+    if count == len(refs) > _MANY and timeout is None and not check_cycles:
         return _park_for_many(refs, until_failure)
-    gate = threading.Lock()
-    gate.acquire()
+    latch = threading.Lock()
+    latch.acquire()
     if len(refs) == 1:
-        waiters = [gate.release]
+        waiters: list[Callable[[], None]] = [latch.release]
     else:
         arrivals, openings = itertools.count(1), itertools.count()
 
-        def waiter_for(ref: ObjectRef[Any]) -> Any:
+        def waiter_for(ref: ObjectRef[Any]) -> Callable[[], None]:
             def arrive() -> None:
                 enough = next(arrivals) == count or (until_failure and type(ref._outcome) is Failure)
                 if enough and not next(openings):
-                    gate.release()
+                    latch.release()
 
             return arrive
 
@@ -73,10 +102,10 @@ def park(
     try:
         for ref, waiter in zip(refs, waiters, strict=True):
             ref._when_done(waiter)
-        if not mind_cycles:
-            gate.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
-        elif not gate.acquire(timeout=_FIRST_LOOK):
-            _wait_unless_in_a_cycle(gate, Wait(refs, count, until_failure))
+        if not check_cycles:
+            latch.acquire(timeout=-1 if timeout is None else min(timeout, threading.TIMEOUT_MAX))
+        elif not latch.acquire(timeout=_FIRST_CHECK):
+            _wait_unless_in_a_cycle(latch, Wait(refs, count, until_failure))
     finally:
         for ref, waiter in zip(refs, waiters, strict=True):
             if ref._waiters:
@@ -96,21 +125,23 @@ def _park_for_many(refs: Sequence[ObjectRef[Any]], until_failure: bool) -> None:
         refs = [ref for ref in refs if ref._outcome is None]
 
 
-def _wait_unless_in_a_cycle(gate: threading.Lock, wait: Wait) -> None:
-    on_a_loop, pause = asyncio._get_running_loop() is not None, _FIRST_LOOK
+def _wait_unless_in_a_cycle(latch: threading.Lock, wait: Wait) -> None:
+    on_a_loop = asyncio._get_running_loop() is not None
+    pause = _FIRST_CHECK
     try:
-        while True:  # A circle can also close later, when a retry falls due.
+        while True:  # A cycle can also close later, when a retry falls due.
             pending = list(itertools.islice((ref for ref in wait.refs if ref._outcome is None), _MOST_REFS))
             needed = len(pending) - (len(wait.refs) - wait.needed)  # It can do without the same number as before.
-            answer(ask(None, note_wait, Wait(pending, needed, wait.until_failure), on_a_loop))
-            if gate.acquire(timeout=(pause := min(pause * 2, _LAST_LOOK))):
+            answer(ask(None, _note_wait, Wait(pending, needed, wait.until_failure), on_a_loop))
+            pause = min(pause * 2, _LAST_CHECK)
+            if latch.acquire(timeout=pause):
                 return
     finally:
-        ask(None, note_wait, None, on_a_loop)
+        ask(None, _note_wait, None, on_a_loop)
 
 
 def answer(ref: ObjectRef[Any]) -> Any:
-    """The reply to a request that the node answers at once, so that lending a CPU meanwhile would be waste."""
+    """Block for the reply of a service that answers at once. Lending a CPU for so short a time would be waste."""
     if ref._outcome is None:
         park([ref], 1, None, False)
     return value_of(ref._outcome)
@@ -126,6 +157,7 @@ def block_freely(ref: ObjectRef[Any]) -> None:
 
 
 async def lending(ref: ObjectRef[Any], freely: bool = False) -> None:
+    """Await a ref, lending the caller's CPU meanwhile."""
     ask(None, _lend, [] if freely else [ref], freely)
     try:
         await ref._done()
@@ -134,14 +166,13 @@ async def lending(ref: ObjectRef[Any], freely: bool = False) -> None:
     await reclaimed._done()
 
 
-def _lend(node: LocalNode, request: Call, refs: list[ObjectRef[Any]], freely: bool) -> None:
-    if allocation := node.allocation_of(request):
-        node.dispatcher.lend(allocation, refs, freely)
+def _lend(node: WaitingNode, request: Call, refs: Sequence[ObjectRef[Any]], freely: bool) -> None:
+    node.waits.lend(request, refs, freely)
 
 
-def _reclaim(node: LocalNode, request: Call) -> asyncio.Future[None] | None:
-    if not (allocation := node.allocation_of(request)) or not allocation.waits:
-        return None
-    resumed: asyncio.Future[None] = node.loop.create_future()
-    node.dispatcher.reclaim(allocation, lambda: None if resumed.done() else resumed.set_result(None))
-    return resumed
+def _reclaim(node: WaitingNode, request: Call) -> Awaitable[None] | None:
+    return node.waits.reclaim(request)
+
+
+def _note_wait(node: WaitingNode, request: Call, wait: Wait | None, on_a_loop: bool) -> Awaitable[None] | None:
+    return node.waits.note(request, wait, on_a_loop)

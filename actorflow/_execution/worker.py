@@ -9,139 +9,146 @@ from __future__ import annotations
 
 import array
 import asyncio
+import enum
 import functools
 import os
-import pickle
 import signal
-import socket
 import sys
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from actorflow._execution.direct_channel import DirectChannel
-from actorflow._execution.runner import Result
-from actorflow._model.calls import Call, CallSpec
+from actorflow._execution.turn import Turn
+from actorflow._execution.worker_process import WorkerLauncher, WorkerSetup
+from actorflow._model.call_state import QUEUED, RUNNING, ActorBase, Call, Result
 from actorflow._model.objects import Failure
-from actorflow._model.options import RuntimeEnv
-from actorflow._scheduling.scheduler import UNIT, Allocation
-from actorflow._system import decimals, janitor
+from actorflow._model.runtime import Runtime
+from actorflow._model.specs import METHOD, TASK
+from actorflow._scheduling.scheduler import Allocation
+from actorflow._system import janitor
 from actorflow._system.output import Printed
+from actorflow._transport import messages
 from actorflow._transport.link import Link, Message
-from actorflow._transport.peer import ALONE, CANCEL, OUTPUT, READY, RESULT, RUN, SMALL, TICKETED, WELCOME, Peer
+from actorflow._transport.messages import ALONE, OUTPUT, READY, RESULT, SMALL, TICKETED
+from actorflow._transport.peer import Peer
 from actorflow.exceptions import WorkerCrashedError
-
-if TYPE_CHECKING:
-    from actorflow._node.actors import Actor
-    from actorflow._node.node import LocalNode
 
 # Their tickets fill 4,096 bytes, the most that Linux writes to a pipe in one piece.
 MAX_PIPELINE = 512 if sys.platform == "linux" else 64
-_DEEP = 120
+_DEEP_PIPELINE = 120
 CANCEL_GRACE = 3.0
-_THREAD_COUNTS = ("OMP", "OPENBLAS", "MKL", "NUMEXPR")
 
 
-class Setup(NamedTuple):
-    """What is fixed when a worker starts."""
+class WorkerState(enum.Enum):
+    """A worker only moves down this list, and may skip RETIRING."""
 
-    env: RuntimeEnv | None
-    threads: int
-    gpus: tuple[str, ...]
+    ACTIVE = 0  # It takes calls, even while its process is still starting.
+    RETIRING = 1  # It takes no more calls, and may still be running some.
+    EXITED = 2  # Its process has ended, and its last results are being read.
+    CLOSED = 3  # Its sockets and pipes are closed, and its owner has been told.
 
-    @classmethod
-    def of(cls, call: Call, allocation: Allocation) -> Setup:
-        return cls(call.spec.options.runtime_env, allocation.needs.cpu // UNIT or 1, tuple(allocation.gpus))
+
+ACTIVE, RETIRING, EXITED, CLOSED = WorkerState
 
 
 class WorkerOwner(Protocol):
-    def call_ended(self, call: Call, result: Result) -> None: ...
+    """Whoever gives a worker its calls: the dispatcher, or an actor."""
+
+    def call_ended(self, call: Call, result: Result, /) -> None: ...
 
     def calls_returned(self, calls: list[Call]) -> None:
-        """These were sent ahead and taken back. They never started."""
+        """Queue these again. They were sent ahead and taken back, and never started."""
 
-    def worker_progressed(self, worker: Worker, results: int) -> None: ...
+    def worker_progressed(self, worker: Worker, results: int) -> None:
+        """It has answered that many calls, and may have room for more."""
 
     def can_spare(self, worker: Worker) -> bool:
-        """Whether nothing waits for this idle worker, so that it can be put on a direct line."""
+        """Whether nothing waits for this idle worker, so that it can be put on a direct channel."""
 
     def call_joined(self, worker: Worker, call: Call) -> None:
-        """This call was started over the line, and is still running."""
+        """Take charge of a call that was started over a direct channel, and is still running."""
 
     def worker_died(self, worker: Worker, how: str, interrupted: list[Call]) -> None: ...
 
 
+class WorkerCalls(Protocol):
+    """What a worker needs from the node's call table."""
+
+    live: set[Call]
+
+    def accept(self, call: Call) -> None: ...
+
+    def started(self, call: Call) -> None: ...
+
+
+class WorkerContext(NamedTuple):
+    """What all the workers of a node share."""
+
+    runtime: Runtime
+    turn: Turn
+    launcher: WorkerLauncher
+    calls: WorkerCalls
+    print: Callable[[Printed], None]
+    workers: set[Worker]  # Those that are not yet CLOSED.
+
+
 class Worker:
-    allocation: Allocation | None = None
-    actor: Actor | None = None
+    """Starts a worker process, sends it calls and reads its answers. Making one raises `OSError` if it cannot start."""
+
+    state = ACTIVE
+    is_ready = False  # Its process has finished starting.
+    actor: ActorBase | None = None  # The actor that it hosts, if it does not run tasks.
     serial = True  # It runs one call at a time.
-    ready = False
-    retired = False  # It takes no more calls.
-    window = 1
     _quiet = False  # It has sent nothing but small results since it was last given calls.
+    # Kept by the dispatcher.
+    allocation: Allocation | None = None
+    window = 1  # How many calls it may have at once.
     progressed_at = 0.0
 
-    def __init__(self, node: LocalNode, setup: Setup, employer: WorkerOwner) -> None:
-        self.node, self.setup, self.employer = node, setup, employer
-        self.calls: dict[int, Call] = {}
-        self.served: dict[str, int] = {}
-        self.exited: asyncio.Future[None] = node.loop.create_future()
+    def __init__(self, context: WorkerContext, setup: WorkerSetup, owner: WorkerOwner) -> None:
+        self.setup = setup
+        self.calls: dict[int, Call] = {}  # By number, in the order sent.
+        self.served: dict[str, int] = {}  # For `max_calls`: how many calls of each function it has had.
+        self._context, self._owner = context, owner
+        self._runtime, self._turn, self._loop = context.runtime, context.turn, context.turn.loop
+        self.exited: asyncio.Future[None] = self._loop.create_future()
         self._sent = 0
         self._label = "worker"
-        self._code: int | None = None
+        self._exit_code: int | None = None
         self._deadline: asyncio.TimerHandle | None = None
-        self._start_process()
-        self._peer = Peer(self._send, node.post, node.post, node.segments)
-        self._peer.on_call = self._submitted
         self._outbox: list[Message] | None = None
-        node.workers.add(self)
+        self._start_process()
+        self._peer = Peer(self._send, self._runtime.post, self._runtime.post, self._runtime.segments)
+        self._peer.on_call = self._submitted
+        context.workers.add(self)
 
     def _start_process(self) -> None:
-        node, (env, threads, gpus) = self.node, self.setup
-        env = (env or RuntimeEnv()).on(node.copies)
-        variables = {f"{library}_NUM_THREADS": str(threads) for library in _THREAD_COUNTS}
-        variables |= {"VECLIB_MAXIMUM_THREADS": str(threads), **os.environ}
-        if node.has_gpus:
-            variables["CUDA_VISIBLE_DEVICES"] = ",".join(gpus)
-        node.janitor.start()
-        (calls, their_calls), (control, their_control) = socket.socketpair(), socket.socketpair()
-        their_control.setsockopt(
-            socket.SOL_SOCKET, socket.SO_SNDBUF, 1 << 20
-        )  # Room for the results of a full pipeline.
-        self._tickets_out, self._tickets_in = os.pipe()
-        os.set_blocking(self._tickets_out, False)
-        (out, their_out), (err, their_err) = os.pipe(), os.pipe()
-        theirs = (their_calls.fileno(), their_control.fileno(), self._tickets_out)
-        welcome = pickle.dumps((node.node_id, node.site_id, node.job, node.segments.folder, gpus, decimals.settings))
-        try:
-            self.process = janitor.start_python(
-                "actorflow._execution.worker_main",
-                list(map(str, theirs)),
-                path=[*env.roots(), *sys.path],
-                cwd=env.working_dir,
-                env=variables | dict(env.env_vars) | {WELCOME: welcome.hex()},
-                pass_fds=theirs,
-                stdout=their_out,
-                stderr=their_err,
-            )
-        except BaseException:
-            calls.close(), control.close()  # type: ignore[func-returns-value]
-            for descriptor in (out, err, self._tickets_in, self._tickets_out):
-                os.close(descriptor)
-            raise
-        finally:
-            their_calls.close(), their_control.close()  # type: ignore[func-returns-value]
-            os.close(their_out), os.close(their_err)  # type: ignore[func-returns-value]
-        node.janitor.adopt(self.process, lambda code: node.post(functools.partial(self._process_exited, code)))
-        # Two sockets, so that a failed write to a dead worker does not throw away the results it had sent.
-        self._calls_link, self._control = Link(self._receive, lambda: None), Link(self._receive, self._control_closed)
-        self._calls_socket = calls.dup()
-        self._calls_socket.setblocking(False)
-        self._calls_link.attach(calls)
-        self._control.attach(control)
-        self._pipes = {1: out, 2: err}
+        launcher, post = self._context.launcher, self._runtime.post
+        started = launcher.launch(self.setup)
+        self.process = started.process
+        self._tickets_read, self._tickets_write = started.tickets_read, started.tickets_write
+        launcher.janitor.adopt(self.process, lambda code: post(functools.partial(self._process_exited, code)))
+        self._direct_socket = started.calls.dup()
+        self._direct_socket.setblocking(False)
+        self._calls_link = Link(self._receive, lambda: None)
+        self._calls_link.attach(started.calls)
+        self._control = Link(self._receive, self._control_closed)
+        self._control.attach(started.control)
+        self._pipes = started.output
         for descriptor, pipe in self._pipes.items():
             os.set_blocking(pipe, False)
-            node.loop.add_reader(pipe, self._read_pipe, descriptor)
+            self._loop.add_reader(pipe, self._read_pipe, descriptor)
+
+    def _advance(self, state: WorkerState) -> None:
+        if state.value > self.state.value:
+            self.state = state
+
+    def retire(self) -> None:
+        """Give it no more calls."""
+        self._advance(RETIRING)
+
+    def accepts_calls(self) -> bool:
+        return self.state is ACTIVE
 
     def _send(self, message: Message) -> None:
         if self._outbox is None:
@@ -150,196 +157,234 @@ class Worker:
             self._outbox.append(message)
 
     def start(self, calls: Sequence[Call]) -> None:
+        """Send it these calls. Those that must wait behind another get tickets."""
         peer, tickets = self._peer, array.array("Q")
         outbox = self._outbox = []
         self._quiet = True
+        spec = None
         for call in calls:
             number = call.number = self._sent = self._sent + 1
-            call.backend = self
-            if ticketed := TICKETED if self.serial and self.calls else ALONE:
+            call.state, call.backend = RUNNING, self
+            delivery = ALONE
+            if self.serial and self.calls:
+                delivery = TICKETED
                 tickets.append(number)
             self.calls[number] = call
             args = call.args if type(call.args) is bytes else peer.encode(call.args)
-            values = call.deps and [(place, peer.encode(ref._outcome or b"")) for place, ref in call.deps]
-            key = peer.key(call.spec)
-            outbox.append((RUN, number, ticketed, key, args, values, call.attempt, call.tag, call.trace))
-            if call.spec.timeout is not None and self.ready and not ticketed:
-                self.node.calls.started(call)
+            deps = peer.encode_deps(call) if call.deps else ()
+            if call.spec is not spec:
+                spec = call.spec
+                key = peer.key(spec)
+            outbox.append(messages.run(number, delivery, key, args, deps, call.attempt, call.tag, call.trace))
+            if call.spec.timeout is not None and self.is_ready and delivery == ALONE:
+                self._context.calls.started(call)
         self._outbox = None
         if tickets:
-            os.write(self._tickets_in, tickets)
+            os.write(self._tickets_write, tickets)
         self._calls_link.send_now(outbox)
 
     def take_back(self) -> list[Call]:
+        """Return to its owner the calls that it has not started, and list them."""
         try:
-            tickets = array.array("Q", os.read(self._tickets_out, 8 * MAX_PIPELINE * 2))
+            tickets = array.array("Q", os.read(self._tickets_read, 8 * MAX_PIPELINE * 2))
         except BlockingIOError:
             return []
         calls = [self.calls.pop(number) for number in tickets]
         for call in calls:
+            if call.state is RUNNING:  # Its actor may have given it up already.
+                call.state = QUEUED
             call.backend = None
             call.stop_timer()
         if calls:
-            self.employer.calls_returned(calls)
-            self.node.later(functools.partial(self.employer.worker_progressed, self, 0))
+            self._owner.calls_returned(calls)
+            self._turn.later(functools.partial(self._owner.worker_progressed, self, 0))
         return calls
 
     def interrupt(self, call: Call, force: bool) -> None:
+        """Stop a call. A running task gets SIGINT and then SIGKILL. A plain actor method that has begun goes on."""
         if not self.serial:
-            return self._calls_link.send((CANCEL, call.number))
-        if self._code is not None or call in self.take_back() or self.actor:
-            return None
-        if call.number == next(reversed(self.calls)):  # Otherwise its result is already on the way.
-            self.retired = True
-            if force or not self.ready:
-                return self.kill()
+            self._calls_link.send(messages.cancel(call.number))
+            return
+        if self._exit_code is not None or call in self.take_back() or self.actor:
+            return
+        if call.number != next(reversed(self.calls)):
+            return  # A later call has started, so this one's result is on its way.
+        self.retire()
+        if force or not self.is_ready:
+            self.kill()
+        else:
             self.process.send_signal(signal.SIGINT)
-            self._kill_in(CANCEL_GRACE)
-        return None
+            self._set_deadline(CANCEL_GRACE, self.kill)
 
-    def _receive(self, messages: list[Message]) -> None:
-        results, calls, ended, node = 0, self.calls, self.employer.call_ended, self.node
-        with node.turn:
-            awaited = len(calls) == 1 and next(iter(calls.values())).ref is node.awaited
-            for message in messages:
-                kind = message[0]
-                if kind == RESULT:
-                    results += 1
-                    result = message[2]
-                    ended(calls.pop(message[1]), result if type(result) is bytes else self._peer.decode(result))
-                elif kind == OUTPUT:
-                    self._print(message[1], message[2], calls.get(message[3]))
-                elif kind == READY:
-                    self.ready = True
-                else:
-                    self._peer.receive(message)
-                self._quiet = self._quiet and kind == RESULT and type(result) is bytes and len(result) <= SMALL
-            if calls and (head := next(iter(calls.values()))).spec.timeout is not None:
-                self.node.calls.started(head)
+    def _receive(self, received: list[Message]) -> None:
+        calls, ended = self.calls, self._owner.call_ended
+        results = 0
+        with self._turn:
+            awaited = len(calls) == 1 and next(iter(calls.values())).ref is self._runtime.awaited
+            for message in received:
+                if message[0] != RESULT:
+                    self._handle(message)
+                    continue
+                _, number, result = message
+                results += 1
+                if type(result) is not bytes:
+                    self._quiet = False
+                    result = self._peer.decode(result)
+                elif len(result) > SMALL:
+                    self._quiet = False
+                ended(calls.pop(number), result)
+            if calls:
+                running = next(iter(calls.values()))
+                if running.spec.timeout is not None:
+                    self._context.calls.started(running)
             if results and not awaited:
-                self.employer.worker_progressed(self, results)
-        if len(calls) > _DEEP and results and self.serial and self._quiet:
+                self._owner.worker_progressed(self, results)
+        if len(calls) > _DEEP_PIPELINE and results and self.serial and self._quiet:
             # Waking us for each result would cost the worker more than the calls do, and it has plenty to go on with.
             self._control.listen(False)
-            node.loop.call_later(0.001, self._control.listen, True)
-        if results and awaited and not self._open_line():
-            with node.turn:
-                self.employer.worker_progressed(self, results)
+            self._loop.call_later(0.001, self._control.listen, True)
+        if results and awaited and not self._open_channel():
+            with self._turn:
+                self._owner.worker_progressed(self, results)
 
-    def _open_line(self) -> bool:
-        if self.calls or self.retired or not (self.serial and self._quiet and self.employer.can_spare(self)):
+    def _handle(self, message: Message) -> None:
+        """Handle any message but a result."""
+        self._quiet = False
+        if message[0] == OUTPUT:
+            _, descriptor, text, number = message
+            self._print(descriptor, text, self.calls.get(number))
+        elif message[0] == READY:
+            self.is_ready = True
+        else:
+            self._peer.receive(message)
+
+    def _open_channel(self) -> bool:
+        """Put this worker on a direct channel if nothing else wants it, and say whether it did."""
+        if self.calls or self.state is not ACTIVE or not (self.serial and self._quiet):
+            return False
+        if not (self._owner.can_spare(self) and self._calls_link.is_idle()):
             return False
         self._calls_link.listen(False)
-        self.node.turn.line = DirectChannel(self.node, self, self._calls_socket)
+        self._turn.channel = DirectChannel(self, self._direct_socket, self._runtime.post)
         return True
 
-    def line_closed(self, call: Call | None) -> None:
-        self.node.turn.line = None
-        self._calls_link.listen(True)
-        if call:
-            self.calls[call.number], call.backend, call.ref._state = call, self, call
-            self.node.calls.live.add(call)
-            self.employer.call_joined(self, call)
-        else:
-            self.employer.worker_progressed(self, 0)
-
-    def next_number(self) -> int:
+    def number_if_suited(self, call: Call) -> int:
+        spec = call.spec
+        if self.actor:
+            if spec.kind is not METHOD or call.about is None or call.about._state is not self.actor:
+                return 0
+        elif not (
+            spec.kind is TASK and self.allocation and self.allocation.needs == spec.needs and self._peer.has_sent(spec)
+        ):
+            return 0
         self._sent += 1
         return self._sent
 
-    def knows(self, spec: CallSpec) -> bool:
-        return self._peer.has_sent(spec)
+    def channel_closed(self, call: Call | None) -> None:
+        self._turn.channel = None
+        self._calls_link.listen(True)
+        if call:
+            self.calls[call.number] = call.ref._state = call
+            call.state, call.backend = RUNNING, self
+            self._context.calls.live.add(call)
+            self._owner.call_joined(self, call)
+        else:
+            self._owner.worker_progressed(self, 0)
 
-    def _close_line(self) -> None:
-        if line := self.node.turn.line:
-            line.close()
+    def _close_channel(self) -> None:
+        if self._turn.channel:
+            self._turn.channel.close()
 
     def _submitted(self, call: Call, parent: int) -> None:
-        call.parent, call.caller = self.calls.get(parent), self.actor or self
-        self.node.calls.accept(call)
+        """Accept a call that the worker's code has made."""
+        call.parent = self.calls.get(parent)
+        call.caller = self.actor or self
+        self._context.calls.accept(call)
 
     def _print(self, descriptor: int, text: str, call: Call | None) -> None:
-        if self.actor or call:
-            self._label = self.actor.label if self.actor else call.spec.label if call else ""
-        self.node.print(Printed(descriptor, text, self._label, self.process.pid, call and call.tag))
+        if self.actor:
+            self._label = self.actor.label
+        elif call:
+            self._label = call.spec.label
+        self._context.print(Printed(descriptor, text, self._label, self.process.pid, call.tag if call else None))
 
-    def _read_pipe(self, descriptor: int) -> bool:
+    def _read_pipe(self, descriptor: int) -> None:
         """Pass on what was written past `sys.stdout`, by C code or a subprocess."""
         try:
             data = os.read(self._pipes[descriptor], 1 << 20)
         except BlockingIOError:
-            return False
+            return
         if data:
             self._print(descriptor, data.decode(errors="backslashreplace"), next(iter(self.calls.values()), None))
-        else:
-            self.node.loop.remove_reader(self._pipes[descriptor])
-            if not self.actor and not self.retired:  # A task closed it, and the next one's output would be lost.
-                self.retired = True
-                if not self.calls:
-                    self.close(1)
-        return bool(data)
+            return
+        self._loop.remove_reader(self._pipes[descriptor])
+        if not self.actor and self.state is ACTIVE:  # A task closed it, and the next one's output would be lost.
+            self.retire()
+            if not self.calls:
+                self.close(1)
 
     def close(self, grace: float, done: Callable[[], object] | None = None) -> None:
-        """Ask it to leave, and kill it after `grace` seconds."""
-        self._close_line()
-        self.retired = True
+        """Ask it to exit, and kill it after `grace` seconds. `done` is called when it has gone."""
+        self._close_channel()
+        self.retire()
         if done:
             self.exited.add_done_callback(lambda _: done())
-        if self._code is None:
+        if self.state is RETIRING:
             self.take_back()
-            self._calls_socket.close()
+            self._direct_socket.close()
             self._calls_link.close()
-            self._kill_in(grace)
+            self._set_deadline(grace, self.kill)
 
     def kill(self) -> None:
-        self.retired = True
+        self.retire()
         if self.process.returncode is None:
             janitor.kill_group(self.process.pid)
-
-    def _kill_in(self, delay: float) -> None:
-        self._set_deadline(delay, self.kill)
 
     def _set_deadline(self, delay: float, action: Callable[[], None]) -> None:
         if self._deadline:
             self._deadline.cancel()
-        self._deadline = self.node.loop.call_later(delay, action)
+        self._deadline = self._loop.call_later(delay, action)
 
     def _control_closed(self) -> None:
-        self.retired = True
-        self._close_line()
-        if self._code is None:
-            self._kill_in(1)  # Most likely it is exiting, and its own exit code says more than our SIGKILL.
+        self.retire()
+        self._close_channel()
+        if self.state is RETIRING:
+            self._set_deadline(1, self.kill)  # Most likely it is exiting, and its own exit code says more than ours.
         else:
-            self._bury()
+            self._clean_up()
 
     def _process_exited(self, code: int) -> None:
-        self._code, self.retired = code, True
+        self._exit_code = code
+        self._advance(EXITED)
         if self._control.closed:
-            self._bury()
+            self._clean_up()
         else:  # Read its last results first. A descendant that left its group could keep the socket open.
             self._set_deadline(1, self._control.abort)
 
-    def _bury(self) -> None:
-        if self.exited.done():
+    def _clean_up(self) -> None:
+        """Close all that connects to the ended process, and tell the owner which calls it interrupted."""
+        if self.state is CLOSED:
             return
-        assert self._code is not None
+        assert self._exit_code is not None
+        self._advance(CLOSED)
         self.exited.set_result(None)
         if self._deadline:
             self._deadline.cancel()
         for descriptor, pipe in self._pipes.items():
             self._read_pipe(descriptor)
-            self.node.loop.remove_reader(pipe)
+            self._loop.remove_reader(pipe)
             os.close(pipe)
         self.take_back()
-        os.close(self._tickets_in)
-        os.close(self._tickets_out)
-        self._calls_socket.close()
+        os.close(self._tickets_write)
+        os.close(self._tickets_read)
+        self._direct_socket.close()
         self._calls_link.abort()
-        self.node.workers.discard(self)
-        self.node.segments.drop_unsent(self.process.pid)
-        how = f"(pid {self.process.pid}) {janitor.describe_exit(self._code)}"
+        self._context.workers.discard(self)
+        self._runtime.segments.drop_unsent(self.process.pid)
+        how = f"(pid {self.process.pid}) {janitor.describe_exit(self._exit_code)}"
         self._peer.close(Failure.of(WorkerCrashedError(f"the worker {how}")))
         interrupted, self.calls = list(self.calls.values()), {}
-        self.employer.worker_died(self, how, interrupted)
-        # Only the cycle collector can free this object, and an actor's unheard error is logged when that is freed.
-        self.actor, self.employer = None, self.node.dispatcher
+        self._owner.worker_died(self, how, interrupted)
+        # Only the cycle collector can free this object, and an actor's unfetched error is logged when that is freed.
+        self.actor = None
+        del self._owner

@@ -12,45 +12,50 @@ import socket
 import sys
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from typing import Any
 
 from actorflow._execution.backends import LoopBackend, ThreadBackend
-from actorflow._execution.process_state import Surroundings
-from actorflow._execution.runner import CallRunner, Result, cancel_leftovers, run_blocking, run_until
+from actorflow._execution.process_state import ProcessState
+from actorflow._execution.runner import CallRunner, cancel_leftovers, run_blocking, run_until
+from actorflow._execution.waiting import WaitingRuntime
 from actorflow._model import runtime
-from actorflow._model.calls import CREATE, Call
+from actorflow._model.call_state import Call, Result, Tag, Trace
 from actorflow._model.objects import Failure, ObjectRef, Payload
+from actorflow._model.specs import CREATE, SpecKey
 from actorflow._system import decimals, imports, output
 from actorflow._system.segments import Segments
+from actorflow._transport import messages
 from actorflow._transport.link import Frames, Message, frame
-from actorflow._transport.peer import CANCEL, DIRECT, OUTPUT, READY, RESULT, RUN, SMALL, TICKETED, WELCOME, Peer
+from actorflow._transport.messages import CANCEL, DIRECT, RUN, SMALL, TICKETED, WELCOME, Encoded, EncodedDeps, Welcome
+from actorflow._transport.peer import Peer
 
 _UNUSED: ObjectRef[Any] = ObjectRef()
 _CHUNK = 1 << 16
 _STAY_AWAKE = 0.0002
 
 
-class Client(runtime.Runtime):
-    """A worker's way to its node. All it sends goes through one socket, and so arrives in order."""
+class NodeClient(WaitingRuntime):
+    """A worker's connection to its node. All it sends goes through one socket, and so arrives in order."""
 
-    def __init__(self, control: socket.socket, welcome: bytes) -> None:
-        self.node_id, self.site_id, self.job, folder, self.gpus, decimal_settings = pickle.loads(welcome)
-        decimals.adopt(decimal_settings)
-        self.segments = Segments(folder, prepare=lambda: None)
+    def __init__(self, control: socket.socket, welcome: Welcome) -> None:
+        self.node_id, self.site_id, self.job = welcome.node_id, welcome.site_id, welcome.job
+        decimals.adopt(welcome.decimal_settings)
+        self.segments = Segments(welcome.segment_folder, prepare=lambda: None)
         self.lock = threading.RLock()
-        self.quiet = False  # A call came over a direct line, and nothing has been sent since.
-        self.peer = Peer(self.send, self._run, self.post, self.segments)
-        self._control = control
+        self.quiet = False  # A call came over a direct channel, and nothing has been sent since.
+        self.peer = self.default_owner = Peer(self.send, self._run, self.post, self.segments)
+        self.control = control
         self._posted: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
-        for job in (self._listen, self._work_off):
+        for job in (self._listen, self._run_posted):
             threading.Thread(target=job, name="actorflow-client", daemon=True).start()
 
     def send(self, message: Message) -> None:
+        """Send at once. This blocks while the node does not read, which holds back code that prints too fast."""
         with self.lock:
             self.quiet = False
-            self._control.sendall(frame([message]))
+            self.control.sendall(frame([message]))
 
     def _run(self, action: Callable[[], object]) -> None:
         with self.lock:
@@ -59,7 +64,7 @@ class Client(runtime.Runtime):
     def post(self, action: Callable[[], object]) -> None:
         self._posted.put(action)
 
-    def _work_off(self) -> None:
+    def _run_posted(self) -> None:
         with suppress(OSError):
             while True:
                 self._run(self._posted.get())
@@ -67,7 +72,7 @@ class Client(runtime.Runtime):
     def _listen(self) -> None:
         frames = Frames()
         try:
-            while chunk := self._control.recv(_CHUNK):
+            while chunk := self.control.recv(_CHUNK):
                 with self.lock:
                     for message in frames.feed(chunk):
                         self.peer.receive(message)
@@ -75,7 +80,7 @@ class Client(runtime.Runtime):
             os._exit(1)  # The node is gone, or we can no longer hear it.
 
     def submit(self, call: Call) -> None:
-        call.parent = call.parent or self.resident
+        call.parent = call.parent or self.default_call
         with self.lock:
             self.peer.submit(call)
 
@@ -89,25 +94,28 @@ class Client(runtime.Runtime):
         return ref
 
 
-class Main:
-    def __init__(self, calls: socket.socket, tickets: int, client: Client) -> None:
+class WorkerMain:
+    """The main thread. It runs calls one at a time, unless it hosts an actor whose calls are concurrent."""
+
+    def __init__(self, calls: socket.socket, tickets: int, client: NodeClient) -> None:
         self.socket, self.tickets, self.client = calls, tickets, client
         self.frames = Frames()
-        self.occupant = CallRunner()
+        self.call_runner = CallRunner()
         self.runner = asyncio.Runner(loop_factory=_new_loop)
         self.pid = os.getpid()
-        self.ticket = 0
+        self.ticket = 0  # The last one read.
         self.latest = 0  # The number of the last call that the main thread ran.
         self.running: Call | None = None
-        self.actor: Call | None = None
+        self.actor: Call | None = None  # The call of its actor's constructor.
         self.concurrent: dict[int, Call] = {}
         self.backend: LoopBackend | ThreadBackend | None = None
-        self.exiting = self.in_a_hurry = False
+        self.exiting = False
+        self.in_a_hurry = False  # The last call came within `_STAY_AWAKE` of the one before.
         self.poller = select.poll()
         self.poller.register(calls, select.POLLIN)
         self.capture()
         signal.signal(signal.SIGINT, self.interrupt)
-        self.surroundings = Surroundings()
+        self.process_state = ProcessState()
 
     def capture(self) -> None:
         output.capture(self.print)
@@ -117,9 +125,11 @@ class Main:
         if os.getpid() != self.pid:
             os.write(descriptor, text.encode())
             return
-        self.client.send((OUTPUT, descriptor, text, getattr(runtime.scope.get(), "number", self.latest)))
+        within = runtime.scope.get()
+        self.client.send(messages.output(descriptor, text, within.number if isinstance(within, Call) else self.latest))
 
     def interrupt(self, *_: object) -> None:
+        """Handle SIGINT, by which the node cancels the running call."""
         if self.running and self.running.spec.options.is_async:
             for task in asyncio.all_tasks(loop := self.runner.get_loop()):
                 loop.call_soon_threadsafe(task.cancel)
@@ -127,15 +137,15 @@ class Main:
             raise KeyboardInterrupt
 
     def serve(self) -> None:
-        self.client.send((READY,))
+        self.client.send(messages.ready())
         while not isinstance(self.backend, LoopBackend) and self.handle(self.wait_for_calls()):
             pass
         if isinstance(self.backend, LoopBackend):
             self.serve_on_loop(self.backend)
-        self.occupant.instance = None
+        self.call_runner.instance = None
 
     def wait_for_calls(self) -> bytes:
-        """Waking a sleeping CPU takes longer than a short call, so while calls come that quickly we stay awake."""
+        """Read the next bytes. While calls come quickly it spins first, since waking takes longer than a short call."""
         began = time.perf_counter()
         if self.in_a_hurry:
             while not self.poller.poll(0) and time.perf_counter() - began < _STAY_AWAKE:
@@ -145,6 +155,7 @@ class Main:
         return chunk
 
     def handle(self, chunk: bytes) -> bool:
+        """Handle the messages in these bytes. False at the end of the stream."""
         for message in self.frames.feed(chunk):
             if message[0] == RUN:
                 self.take(*message[1:])
@@ -156,15 +167,27 @@ class Main:
         return bool(chunk)
 
     def take(
-        self, number: int, manner: int, key: Any, args: Any, values: Any, attempt: int, tag: Any, trace: Any
+        self,
+        number: int,
+        delivery: int,
+        key: SpecKey,
+        args: Encoded,
+        deps: EncodedDeps,
+        attempt: int,
+        tag: Tag,
+        trace: Trace | None,
     ) -> None:
+        """Handle RUN: run the call, unless the node has taken its ticket back."""
         if self.exiting:
             return
         peer = self.client.peer
-        if type(args) is not bytes or values:
+        values: Sequence[tuple[int | str, ObjectRef[Any]]] = ()
+        if type(args) is bytes and not deps:
+            payload: Payload = args
+        else:
             with self.client.lock:  # Even for a call that was taken back, so that its loans are returned.
-                args, values = peer.decode(args), [(place, ObjectRef(peer.decode(wire))) for place, wire in values]
-        if manner == TICKETED:
+                payload, values = peer.decode_value(args), peer.decode_deps(deps)
+        if delivery == TICKETED:
             if self.ticket < number:
                 try:
                     self.ticket = int.from_bytes(os.read(self.tickets, 8), sys.byteorder)
@@ -172,12 +195,13 @@ class Main:
                     return
             if self.ticket != number:
                 return
-        call = Call(spec := peer.spec(key), args, _UNUSED)
+        spec = peer.spec(key)
+        call = Call(spec, payload, _UNUSED)
         call.number, call.deps, call.attempt, call.tag, call.trace = number, values, attempt, tag, trace
-        if spec.kind == CREATE:
-            self.actor = self.client.resident = call
+        if spec.kind is CREATE:
+            self.actor = self.client.default_call = call
             if spec.options.is_async:
-                self.backend = self.runner.run(self.make_loop_host())
+                self.backend = self.runner.run(self.make_loop_backend())
             elif spec.options.max_concurrency > 1:
                 self.backend = ThreadBackend(self.answer, lambda action: action())
         call.lends = (self.actor or call).spec.lends
@@ -185,20 +209,23 @@ class Main:
             self.concurrent[number] = call
             self.backend.start([call])
             return
-        self.running = self.client.resident = call
-        self.latest, self.client.quiet = number, manner == DIRECT
-        result = run_blocking(self.occupant, call, self.runner)
-        self.running, self.client.resident = None, self.actor
+        self.running = self.client.default_call = call
+        self.latest = number
+        self.client.quiet = delivery == DIRECT
+        result = run_blocking(self.call_runner, call, self.runner)
+        self.running = None
+        self.client.default_call = self.actor
         self.answer(call, result)
 
     def answer(self, call: Call, result: Result) -> None:
+        """Clean up after a call, and send its result."""
         if self.actor:
             self.concurrent.pop(call.number, None)
             call.args, call.deps = b"", ()  # The constructor's call is kept, and the refs in it should not be.
             if type(result) is Failure and result.kind in (Failure.EXIT, Failure.QUIT):
                 self.exiting = True  # The calls that were sent ahead must not run.
         else:
-            self.surroundings.restore()
+            self.process_state.restore()
             sys.stdout, sys.stderr = self.streams
         try:
             self.streams[0].flush()
@@ -208,16 +235,18 @@ class Main:
                 self.capture()
         with self.client.lock:
             if type(result) is not bytes:
-                self.client.send((RESULT, call.number, self.client.peer.encode(result)))
+                self.client.send(messages.result(call.number, self.client.peer.encode(result)))
             elif self.client.quiet and len(result) <= SMALL:
-                self.socket.sendall(frame([(RESULT, call.number, result)]))
+                self.socket.sendall(frame([messages.result(call.number, result)]))
             else:
-                self.client.send((RESULT, call.number, result))
+                self.client.quiet = False
+                self.client.control.sendall(frame([messages.result(call.number, result)]))
 
-    async def make_loop_host(self) -> LoopBackend:
+    async def make_loop_backend(self) -> LoopBackend:
         return LoopBackend(self.answer)
 
     def serve_on_loop(self, backend: LoopBackend) -> None:
+        """Serve an async actor until the node closes the socket."""
         loop = self.runner.get_loop()
         ended, left = loop.create_future(), loop.create_future()  # Not tasks, which the actor could cancel.
 
@@ -244,7 +273,8 @@ def main() -> None:
     for descriptor in descriptors:
         os.set_inheritable(descriptor, False)
     imports.record()
-    runtime.active = client = Client(socket.socket(fileno=control), bytes.fromhex(os.environ.pop(WELCOME)))
+    client = NodeClient(socket.socket(fileno=control), pickle.loads(bytes.fromhex(os.environ.pop(WELCOME))))
+    runtime.activate(client)
     del sys.argv[1:]
     with socket.socket(fileno=calls) as connection, suppress(ConnectionError):
-        Main(connection, tickets, client).serve()
+        WorkerMain(connection, tickets, client).serve()

@@ -28,6 +28,8 @@ _MOST_PARTS, _DEEPEST = 1000, 20
 
 
 class Closure:
+    """The digests of the values that a function is bound to."""
+
     def __init__(self, function: Any, brief: bool = False) -> None:
         """If `brief`, the data past the first thousand parts, or twenty levels deep, counts as other objects do."""
         self.digests: dict[str, str] = {}  # By variable, so that an edit may add or remove some.
@@ -111,7 +113,7 @@ class Closure:
         return getattr(value, "__qualname__", None) if inspect.isroutine(value) else None
 
     def _describe_function(self, path: str, function: FunctionType) -> str:
-        """Its code is left out, since that may be edited."""
+        """Record a nested function's variables, and give its name. Its code is left out, since that may be edited."""
         code = function.__code__
         if "<" in code.co_qualname:
             self.objects += [id(code)] * (code.co_name == "<lambda>")

@@ -53,6 +53,7 @@ def within(value: Any, kind: type) -> Iterator[Any]:
 
 
 def replaced(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:
+    """A copy of nested lists, tuples and dicts, with `by(item)` in place of each instance of `kind`."""
     if isinstance(value, kind):
         return by(value)
     if type(value) is dict:
@@ -63,11 +64,12 @@ def replaced(value: Any, kind: type, by: Callable[[Any], Any]) -> Any:
 
 
 def fill(value: Any, result_of: Callable[[int], Any]) -> Any:
+    """Replace each `Slot` by the result of its entry."""
     return replaced(value, Slot, lambda slot: result_of(slot.entry))
 
 
 def flatten(root: Bound[Any]) -> list[Entry]:
-    """Each node once, after the nodes that it uses. The root is last."""
+    """List each node once, after the nodes that it uses. The root is last."""
     entries: list[Entry] = []
     places: dict[Bound[Any], int] = {}
     stack = [(root, within((root.args, root.kwargs), Bound))]

@@ -8,29 +8,84 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
+import enum
 import itertools
 import logging
 import os
 import pickle
 import threading
 import weakref
-from collections.abc import Callable, Generator, Sequence
+from collections.abc import Callable, Coroutine, Generator, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Generic, TypeVar
+from contextvars import ContextVar
+from typing import Any, Generic, Protocol, TypeVar
 
 from actorflow._format import errors
 from actorflow._format.stored import substitutes
 from actorflow._format.values import Shared, dumps, explain
-from actorflow._model import runtime
-from actorflow._system.segments import Segment
+from actorflow._system.segments import Segment, Segments
 from actorflow.exceptions import ActorflowError, ObjectLostError, SerializationError, TaskError
-
-if TYPE_CHECKING:
-    from actorflow._transport.peer import Peer
 
 T = TypeVar("T")
 T_co = TypeVar("T_co", covariant=True)
 log = logging.getLogger("actorflow")
+
+
+class RefOwner:
+    """Whoever will bring the outcome of a ref that this process does not own."""
+
+    def watch(self, ref: ObjectRef[Any], /) -> None:
+        """Settle this ref when its outcome is known, since somebody now waits for it. Called from any thread."""
+        raise NotImplementedError
+
+
+class RefHost:
+    """What refs and values need from the node or worker that they are in. `runtime.Runtime` adds the rest."""
+
+    segments: Segments
+    default_owner: RefOwner | None = None  # Whom to ask about a ref that nobody lent to this process.
+
+    def post(self, action: Callable[[], object], /) -> None:
+        """Run an action soon, on another stack. Safe in a finalizer."""
+        raise NotImplementedError
+
+    def call_back(self, action: Callable[[], None]) -> None:
+        """Run an action that leads to the user's callbacks."""
+        action()
+
+    def block_on_future(self, ref: ObjectRef[Any], timeout: float | None) -> None:
+        """Block this thread for `ref.future().result()`, as `af.get` would."""
+        raise NotImplementedError
+
+    def await_lending(self, ref: ObjectRef[Any]) -> Coroutine[Any, Any, None]:
+        """Wait for a ref, and lend the running call's CPU meanwhile."""
+        raise NotImplementedError
+
+
+class AwaitingScope(Protocol):
+    """What a ref needs to know about the code that awaits it. See `scope.Scope`."""
+
+    is_body: bool
+    lends: bool
+
+    def refuse(self, why: str) -> Exception: ...
+
+
+host: RefHost | None = None  # Set by `runtime.activate`.
+awaiting_scope: ContextVar[AwaitingScope | None] = ContextVar("actorflow_scope", default=None)
+
+
+class InlineSegment(Segment):
+    """A large value that is kept in ordinary memory, because its process has no node and so no shared memory."""
+
+    __slots__ = ("parts",)
+
+    def __init__(self, parts: Sequence[bytes]) -> None:
+        super().__init__("", [len(part) for part in parts])
+        self.parts = parts  # A pickle and its buffers.
+
+    def views(self) -> list[memoryview]:
+        return [memoryview(part) for part in self.parts]
 
 
 class SerializedValue:
@@ -47,20 +102,30 @@ _SCALARS = frozenset({int, float, bool})
 NONE: bytes = pickle.dumps(None, 5)
 
 
+class FailureKind(enum.IntEnum):
+    """How a call failed, which decides whether it may be retried. It goes to other processes as its number."""
+
+    ERROR = 0  # Its code raised, or ran out of time. `retry_exceptions` decides.
+    CRASH = 1  # Its process or node died. It is retried while retries are left.
+    EXIT = 2  # It raised `SystemExit`, which restarts an actor.
+    QUIT = 3  # It called `exit_actor()`.
+    FINAL = 4  # Anything else. It is never retried.
+
+
 class Failure:
     """An error as an outcome. With a label, it is logged if nobody ever fetches it."""
 
     __slots__ = ("__weakref__", "_report", "kind", "label", "payload")
 
-    # An ERROR can be retried by `retry_exceptions`, a CRASH always, and the others never.
-    ERROR, CRASH, EXIT, QUIT, FINAL = range(5)
+    ERROR, CRASH, EXIT, QUIT, FINAL = FailureKind
 
-    def __init__(self, payload: Payload, kind: int, label: str | None) -> None:
+    def __init__(self, payload: Payload, kind: FailureKind, label: str | None) -> None:
         self.payload, self.kind, self.label = payload, kind, label
         self._report = weakref.finalize(self, _log_unfetched, payload, label, os.getpid()) if label else None
 
     @classmethod
-    def of(cls, error: BaseException, kind: int = FINAL, label: str | None = None) -> Failure:
+    def of(cls, error: BaseException, kind: FailureKind = FINAL, label: str | None = None) -> Failure:
+        """Pickle an exception. This never fails."""
         try:
             pickled = dumps(errors.tamed(error))
         except BaseException:  # Its own methods raise, and the caller must still get an answer.
@@ -72,19 +137,22 @@ class Failure:
         )
 
     def seen(self) -> None:
+        """Mark it as fetched, so that it is not logged."""
         if self._report:
             self._report.detach()
 
     def error(self) -> Exception:
+        """A new copy of the exception, to raise."""
         self.seen()
         return _error_in(self.payload)
 
 
 def _error_in(payload: Payload) -> Exception:
     try:
-        return unpack(payload)  # type: ignore[no-any-return]
-    except SerializationError as error:  # It holds a value whose class differs here.
-        return error
+        error: Exception = unpack(payload)
+    except SerializationError as failed:  # It holds a value whose class differs here.
+        return failed
+    return error
 
 
 def _log_unfetched(payload: Payload, label: str, owner: int) -> None:
@@ -94,8 +162,8 @@ def _log_unfetched(payload: Payload, label: str, owner: int) -> None:
 
     if owner != os.getpid():
         return
-    if runtime.active:  # This may run in the middle of any code, and formatting a traceback is not reentrant.
-        runtime.active.post(report)
+    if host:  # This may run in the middle of any code, and formatting a traceback is not reentrant.
+        host.post(report)
     else:
         report()
 
@@ -114,7 +182,9 @@ def pack(value: object, what: str, parts: Callable[[Any], Sequence[tuple[str, ob
         return pickled
     if not pickled.is_large():
         return SerializedValue(pickled.data(), pickled.shared, None)
-    return SerializedValue(b"", pickled.shared, runtime.current().segments.write(pickled.chunks, pickled.buffers))
+    if host is None:
+        return SerializedValue(b"", pickled.shared, InlineSegment([pickled.data(), *map(bytes, pickled.buffers)]))
+    return SerializedValue(b"", pickled.shared, host.segments.write(pickled.chunks, pickled.buffers))
 
 
 def unpack(payload: Payload) -> Any:
@@ -136,6 +206,7 @@ def unloadable(error: Exception) -> SerializationError:
 
 
 def value_of(outcome: Outcome | None) -> Any:
+    """Unpickle an outcome's value, or raise its error."""
     if isinstance(outcome, Failure):
         raise outcome.error()
     assert outcome is not None
@@ -167,11 +238,13 @@ class ObjectRef(Shared, Generic[T_co]):
         self._outcome = outcome
         self._waiters: dict[Callable[[], object], None] | None = None
         self._id = 0
-        self._owner: Peer | None = None  # Whom it was borrowed from.
-        self._state: Any = None  # At its home: the call that will fill it, or the actor or stream that it stands for.
-        self._keep: Any = None  # Something whose finalizer should run when this ref goes.
+        self._owner: RefOwner | None = None  # None if this process owns it.
+        # At its owner: the call that will fill it, or the actor or stream that it stands for.
+        self._state: object = None
+        self._keep: object = None  # Something whose finalizer should run when this ref goes.
 
     def _identify(self, given: int = 0) -> int:
+        """Its id. Most refs never leave their process, so one is assigned only when it is first asked for."""
         if not self._id:
             with _lock:
                 if not self._id:
@@ -185,7 +258,7 @@ class ObjectRef(Shared, Generic[T_co]):
             self._wake()
 
     def _settle_unwatched(self, outcome: Outcome) -> bool:
-        """For a thread other than the node's, on which no waiter may run."""
+        """Settle it only if nobody waits, and say whether it did. For threads on which no waiter may run."""
         with _lock:
             if self._waiters is None:
                 self._outcome = outcome
@@ -229,14 +302,12 @@ class ObjectRef(Shared, Generic[T_co]):
         return future
 
     def __await__(self) -> Generator[Any, None, T_co]:
-        within = runtime.scope.get()
+        within = awaiting_scope.get()
         if within and within.is_body:
             raise within.refuse("it awaits a ref made outside the run, which a replay would not have; pass its value")
         if self._outcome is None:
-            if within and within.lends:
-                from actorflow._execution.waiting import lending
-
-                yield from lending(self).__await__()
+            if within and within.lends and host:
+                yield from host.await_lending(self).__await__()
             else:
                 yield from self._done()
         try:
@@ -256,7 +327,7 @@ class ObjectRef(Shared, Generic[T_co]):
                 except Exception as error:
                     future.set_exception(error)
 
-        if self._outcome is not None or (node := runtime.active) is None:
+        if self._outcome is not None or (node := host) is None:
             self._when_done(fill)
         else:
             self._when_done(lambda: node.call_back(fill))
@@ -287,22 +358,22 @@ class ObjectRef(Shared, Generic[T_co]):
 
 
 class _FutureOf(concurrent.futures.Future[Any]):
-    """Waiting for its result is waiting for the ref: a task lends its CPU meanwhile, and the node's loop refuses."""
+    """The future of a ref. `result` waits as `af.get` does: a task lends its CPU, and the node's loop refuses."""
 
     def __init__(self, ref: ObjectRef[Any]) -> None:
         super().__init__()
         self._ref = ref
 
     def result(self, timeout: float | None = None) -> Any:
+        if not host:
+            return super().result(timeout)
         if self._ref._outcome is None and not self.done():
-            from actorflow._execution.waiting import block
-
-            runtime.refuse_on_loop("ref.future().result()", "await ref")
-            block([self._ref], 1, timeout)
+            host.block_on_future(self._ref, timeout)
         return super().result(0 if self._ref._outcome is None else None)
 
 
 def known(number: int) -> ObjectRef[Any] | None:
+    """This process's ref with that id, if it has one."""
     return _known.get(number)
 
 
@@ -311,6 +382,7 @@ def lost() -> Failure:
 
 
 def restore(number: int) -> Any:
+    """Unpickle a ref. In a stored value, the ref's own value takes its place."""
     if (values := substitutes.get()) is not None and number in values:
         return values[number]
     with _lock:
@@ -318,14 +390,14 @@ def restore(number: int) -> Any:
             # It came by some way of the user's own, such as a file. If anyone has it, that is this worker's node.
             ref = ObjectRef()
             ref._identify(number)
-            ref._owner = getattr(runtime.active, "peer", None)
+            ref._owner = host.default_owner if host else None
             if ref._owner is None:
                 ref._outcome = lost()
     return ref
 
 
 class Finalizer:
-    """Kept by a ref, to do something when the ref is collected. That can be on any thread, at any moment."""
+    """Posts an action when the ref that keeps it is collected, which can be on any thread and at any moment."""
 
     __slots__ = ("action", "post")
 

@@ -3,17 +3,15 @@
 from __future__ import annotations
 
 import sys
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from actorflow._model import runtime
-
-if TYPE_CHECKING:
-    from actorflow._model.calls import Call
-    from actorflow._model.objects import Failure
+from actorflow._model.call_state import Call, Trace
+from actorflow._model.objects import Failure
+from actorflow._model.scope import scope
 
 
 class Observer:
-    """Told on the node's loop. A call that was refused ends without having begun."""
+    """Hears of calls and runs, on the node's loop. A call that was refused ends without having begun."""
 
     def call_began(self, call: Call) -> None: ...
 
@@ -47,12 +45,13 @@ def context_of(trace: dict[str, str] | None) -> Any:
     return _propagator().extract(trace or {})
 
 
-def current_trace() -> dict[str, str] | None:
-    return trace_of(None) or getattr(runtime.scope.get(), "trace", None)
+def current_trace() -> Trace | None:
+    """The current span, or else that of the running call."""
+    return trace_of(None) or getattr(scope.get(), "trace", None)
 
 
 def enter(trace: dict[str, str]) -> None:
-    """Make a call's span the current one, if the code here can tell. Each attempt has a context of its own."""
+    """Make a call's span the current one, if OpenTelemetry is loaded here. Each attempt has a context of its own."""
     global is_tracing
     if "opentelemetry.trace" in sys.modules:
         is_tracing = True

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import dataclasses
-import difflib
 import math
 import os
 from collections.abc import Callable, Collection, Mapping
@@ -19,6 +18,8 @@ FIRST_DELAY, LONGEST_DELAY = 1.0, 60.0
 
 
 class RuntimeEnv(NamedTuple):
+    """The variables, folder and modules that a worker starts with."""
+
     env_vars: tuple[tuple[str, str], ...] = ()
     working_dir: str | None = None
     py_modules: tuple[str, ...] = ()
@@ -31,7 +32,7 @@ class RuntimeEnv(NamedTuple):
         return RuntimeEnv(variables, self.working_dir or base.working_dir, self.py_modules or base.py_modules)
 
     def on(self, copies: dict[str, str]) -> RuntimeEnv:
-        """With the paths that a node has for these files. Once it has used a path as it is, it takes no copy of it."""
+        """This environment with a node's own paths. A path that is not in `copies` is entered there as itself."""
         folder, *modules = (
             path and copies.setdefault(path, path) for path in (self.working_dir or "", *self.py_modules)
         )
@@ -44,6 +45,8 @@ class RuntimeEnv(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
+    """Checked options, with their defaults filled in."""
+
     mode: str = "process"
     num_cpus: float = 0
     num_gpus: float = 0
@@ -82,9 +85,11 @@ class Options:
     def delay_after(self, error: BaseException, attempt: int) -> float | None:
         """How long to wait before trying again after `error`, or None if it is not one to retry."""
         wanted = self.retry_exceptions
-        if not (
-            isinstance(error, wanted) if isinstance(wanted, tuple) else wanted(error) if callable(wanted) else wanted
-        ):
+        if isinstance(wanted, tuple):
+            wanted = isinstance(error, wanted)
+        elif callable(wanted):
+            wanted = wanted(error)
+        if not wanted:
             return None
         if callable(self.retry_delay):
             return seconds("retry_delay", self.retry_delay(error, attempt))
@@ -109,6 +114,8 @@ def amount(name: str, value: Any, wanted: str = "a number") -> float:
 
 
 def whole(least: int) -> Check:
+    """A check for a whole number of at least `least`."""
+
     def check(name: str, value: Any) -> int:
         if isinstance(value, bool) or not hasattr(value, "__index__"):
             raise TypeError(f"{name} must be a whole number, not {value!r}")
@@ -232,15 +239,19 @@ ACTOR = _PLACEMENT | {
 
 
 def refuse_unknown(given: Collection[str], known: Collection[str], what: str) -> None:
+    """Raise for the first name that is not known, and suggest what was meant."""
     for name in given:
         if name not in known:
+            import difflib
+
             close = difflib.get_close_matches(str(name), list(known), n=1, cutoff=0.75)
             advice = f"did you mean {close[0]!r}?" if close else f"it takes {', '.join(sorted(known))}"
             raise TypeError(f"{name!r} is not supported by {what}; {advice}")
 
 
 def checked(given: Mapping[str, Any], checks: Mapping[str, Check], what: str) -> dict[str, Any]:
-    """The given options in their normal form. None stands for the default. One of Ray's asks for what holds."""
+    """The given options in their normal form. None stands for the default."""
+    # Ray's `enable_task_events=False` asks for what is always so here.
     given = {name: value for name, value in given.items() if (name, value) != ("enable_task_events", False)}
     refuse_unknown(given, checks, what)
     return {name: None if value is None else checks[name](name, value) for name, value in given.items()}

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from actorflow._scheduling.scheduler import ResourceRequest
 
@@ -11,6 +11,8 @@ PoolKey = tuple[str, int] | None
 
 
 class GroupSpec(NamedTuple):
+    """A placement group as it was asked for."""
+
     id: str
     bundles: tuple[ResourceRequest, ...]
     strategy: str
@@ -22,17 +24,24 @@ class GroupSpec(NamedTuple):
 
 
 class InGroup(NamedTuple):
+    """Run in a bundle of a placement group."""
+
     group: GroupSpec
     bundle: int  # -1 for any.
     capture: bool  # The calls that it makes go in the group too.
 
 
 class OnNode(NamedTuple):
+    """Run on one node or, if `soft` and that cannot be, on any."""
+
     node_id: str
     soft: bool
 
 
 class Pinned(NamedTuple):
-    """Another node has already chosen this one for it."""
+    """Run in this pool of this node, which the call's owner has already chosen."""
 
     pool: PoolKey
+
+
+Strategy = Literal["SPREAD"] | InGroup | OnNode | Pinned

@@ -5,60 +5,94 @@ from __future__ import annotations
 import asyncio
 import functools
 import logging
-from typing import TYPE_CHECKING, Any
+from collections.abc import Awaitable, Callable
+from typing import Any, Protocol, cast
 
-from actorflow._execution.runner import Result
+from actorflow._execution.turn import Turn
 from actorflow._model import runtime
-from actorflow._model.calls import CREATE, METHOD, SERVICE, TASK, Call
+from actorflow._model.call_state import (
+    AWAITING_ARGUMENTS,
+    AWAITING_RETRY,
+    FINISHED,
+    QUEUED,
+    RUNNING,
+    ActorBase,
+    Call,
+    RemoteOwner,
+    Result,
+)
 from actorflow._model.objects import Failure, ObjectRef, pack, unpack
 from actorflow._model.observing import observers
+from actorflow._model.settings import Job
+from actorflow._model.specs import CREATE, METHOD, TASK
 from actorflow._model.strategies import InGroup
-from actorflow._node.actors import Actor, PendingActor
+from actorflow._node.pending_actor import PendingActor
+from actorflow._system.tasks import TaskSupervisor
 from actorflow.exceptions import ActorDiedError, TaskCancelledError, TaskTimeoutError
 
-if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
-
-STOP_PATIENCE = 1.0
+# Sees a task or constructor before it is placed, and may change its spec. It returns True if it has taken the call.
+Interceptor = Callable[[Call], bool]
+UNSTOPPABLE_WARNING = 1.0
 log = logging.getLogger("actorflow")
 
 
+class ServiceNode(Protocol):
+    """The node, as its call table sees it. Services are given it as their first argument."""
+
+    job: Job
+    turn: Turn
+    tasks: TaskSupervisor
+
+
 class CallTable:
-    def __init__(self, node: LocalNode) -> None:
-        self.node = node
-        self.live: set[Call] = set()
+    """Owns every call from `accept` to `finish`, and moves it through `CallState`. Use it on the node's loop."""
+
+    # Where calls go from here. The node sets both, once it has made the objects that need this table.
+    enqueue: Callable[[Call], None]  # A task or constructor whose arguments are ready.
+    create_actor: Callable[[Call], None]
+
+    def __init__(self, node: ServiceNode) -> None:
+        self._node, self._turn, self._loop = node, node.turn, node.turn.loop
+        self.live: set[Call] = set()  # Those that are admitted and not finished.
+        self.interceptors: list[Interceptor] = []
+        self.refusal: Failure | None = None  # Once the node is stopping, the outcome of every new call.
 
     def accept(self, call: Call) -> None:
+        """Take a new call, and pass it to whoever is in charge of its kind."""
         kind, about = call.spec.kind, call.about
-        if self.node.refusal:
-            return self.finish(call, self.node.refusal)
+        if self.refusal:
+            return self.finish(call, self.refusal)
         if about is not None:
             if type(about._state) is PendingActor:
                 return about._state.take(call)
-            if about._owner:
-                return about._owner.submit(call)
+            if about._owner:  # Never a direct channel, which is closed before the node does anything.
+                return cast("RemoteOwner", about._owner).submit(call)
         if call.parent:
             self._inherit(call, call.parent)
-        if kind == TASK:
+        if kind is TASK:
             return self.admit(call)
-        if kind == METHOD:
+        if kind is METHOD:
             assert about
-            if isinstance(about._state, Actor):
+            if isinstance(about._state, ActorBase):
                 return about._state.take(call)
             died = ActorDiedError("this handle's actor belonged to a node that has stopped")
             return self.finish(call, about._outcome if isinstance(about._outcome, Failure) else Failure.of(died))
-        return self.node.names.create(call) if kind == CREATE else self._serve(call)
+        return self.create_actor(call) if kind is CREATE else self._serve(call)
 
     def _inherit(self, call: Call, parent: Call) -> None:
-        spec, env = call.spec, parent.actor.runtime_env if parent.actor else parent.spec.options.runtime_env
-        call.depth, call.caller = parent.depth + 1, parent.actor or parent
-        call.tag, call.trace = call.tag or parent.tag, call.trace or parent.trace
+        """Give a call what it takes from its parent: depth, step, trace, environment and placement group."""
+        spec = call.spec
+        env = parent.actor.runtime_env if parent.actor else parent.spec.options.runtime_env
+        call.depth = parent.depth + 1
+        call.caller = parent.actor or parent
+        call.tag = call.tag or parent.tag
+        call.trace = call.trace or parent.trace
         if parent.trail:
             call.trail = parent.trail
-        if env and spec.needs.in_worker and spec.kind != METHOD and spec.options.runtime_env != env:
+        if env and spec.needs.in_worker and spec.kind is not METHOD and spec.options.runtime_env != env:
             own = spec.options.runtime_env
             # The parent's already holds the job's, and may have overridden it.
-            call.spec = spec.changed(runtime_env=own.over(env) if own and own != self.node.job.runtime_env else env)
+            call.spec = spec.changed(runtime_env=own.over(env) if own and own != self._node.job.runtime_env else env)
         within = (parent.actor or parent).spec.options.scheduling_strategy
         if type(within) is InGroup and within.capture and spec.reserves and not spec.options.scheduling_strategy:
             call.spec = call.spec.changed(scheduling_strategy=within._replace(bundle=-1))
@@ -78,7 +112,8 @@ class CallTable:
             return self._ready(call)
         for ref in call.extra_refs:
             ref._state = call
-        call.unready = len(call.deps) + 1
+        call.state = AWAITING_ARGUMENTS
+        call.unready = len(call.deps) + 1  # One more, so that it is not ready before this loop has ended.
         for _, ref in call.deps:
             ref._when_done(functools.partial(self._argument_done, call, ref))
         return self._argument_done(call, None)
@@ -86,35 +121,53 @@ class CallTable:
     def _argument_done(self, call: Call, ref: ObjectRef[Any] | None) -> None:
         if ref and isinstance(ref._outcome, Failure):
             # Later, so that a long chain of calls fails one by one and not by recursion.
-            return self.node.later(functools.partial(self._fail_waiting, call, ref._outcome))
+            return self._turn.later(functools.partial(self._fail_waiting, call, ref._outcome))
         call.unready -= 1
         if not call.unready and not call.settled:
             self._ready(call)
         return None
 
     def _fail_waiting(self, call: Call, failure: Failure) -> None:
-        if call in self.live:  # Else it was cancelled, or another argument failed first.
+        if call.state is AWAITING_ARGUMENTS:  # Else it was cancelled, or another argument failed first.
             self.finish(call, failure)
 
     def _ready(self, call: Call) -> None:
         call.timer = None
-        if call.spec.kind == METHOD:
-            call.actor.enqueue(call)  # type: ignore[union-attr]
+        call.state = QUEUED
+        if call.spec.kind is METHOD:
+            assert call.actor
+            call.actor.enqueue(call)
+        elif self.interceptors:
+            self.place(call)
         else:
-            self.node.place(call)
+            self.enqueue(call)
+
+    def place(self, call: Call) -> None:
+        """Find a task or constructor somewhere to run: for the first time, or again after it came back unstarted."""
+        self.place_with(self.interceptors, call)
+
+    def place_with(self, interceptors: list[Interceptor], call: Call) -> None:
+        call.state = QUEUED
+        for intercept in interceptors:
+            if intercept(call):
+                return
+        self.enqueue(call)
 
     def started(self, call: Call) -> None:
-        if call.spec.timeout is not None and not call.timer and not call.verdict:
-            call.timer = self.node.loop.call_later(call.spec.timeout, self.time_out, call)
+        """Start the timeout of an attempt that has begun to run."""
+        if call.spec.timeout is not None and not call.timer and not call.stop_reason:
+            call.timer = self._loop.call_later(call.spec.timeout, self.time_out, call)
 
     def time_out(self, call: Call) -> None:
-        spec, call.timer = call.spec, None
+        """Stop an attempt whose time is up. Its caller is answered now, unless it will be retried."""
+        spec = call.spec
+        call.timer = None
         error = TaskTimeoutError(f"{spec.label} did not finish within its timeout of {spec.timeout:g} s")
-        call.verdict = Failure.of(error, Failure.ERROR, spec.label)
-        if self._retry_delay(call, call.verdict) is None:
-            call.settle(call.verdict)
+        call.stop_reason = Failure.of(error, Failure.ERROR, spec.label)
+        if self._retry_delay(call, call.stop_reason) is None:
+            call.settle(call.stop_reason)
         else:
-            call.timer = self.node.loop.call_later(STOP_PATIENCE, self._warn_of_unstoppable, call)
+            call.timer = self._loop.call_later(UNSTOPPABLE_WARNING, self._warn_of_unstoppable, call)
         self._cancel_children(call, force=True)
         if call.backend:
             call.backend.interrupt(call, True)
@@ -128,14 +181,14 @@ class CallTable:
         )
 
     def ended(self, call: Call, result: Result) -> None:
-        """An attempt has really stopped."""
+        """Retry or finish a call whose attempt has really stopped."""
         call.backend = call.wait = None
         if call.timer:
             call.stop_timer()
-        if call.verdict:
-            if isinstance(result, Failure) and result is not call.verdict:
+        if call.stop_reason:
+            if isinstance(result, Failure) and result is not call.stop_reason:
                 result.seen()
-            result, call.verdict = call.verdict, None
+            result, call.stop_reason = call.stop_reason, None
         if type(result) is Failure and not call.settled and (delay := self._retry_delay(call, result)) is not None:
             result.seen()
             call.retried_for = result
@@ -143,13 +196,15 @@ class CallTable:
                 observer.call_retried(call, result)
             call.attempt += 1
             if delay:
-                call.timer = self.node.loop.call_later(delay, self._ready, call)
+                call.state = AWAITING_RETRY
+                call.timer = self._loop.call_later(delay, self._ready, call)
             else:
                 self._ready(call)
         else:
             self.finish(call, result)
 
     def _retry_delay(self, call: Call, failure: Failure) -> float | None:
+        """How long to wait before the next attempt, or None if there is to be none."""
         options = call.spec.options
         if not options.allows_retry(call.attempt):
             return None
@@ -167,10 +222,12 @@ class CallTable:
             return None
 
     def finish(self, call: Call, result: Result) -> None:
+        """Answer the caller, unless that has been done, and let go of the call."""
         if not call.settled:
             call.settle(result)
         elif type(result) is Failure and result is not call.ref._outcome:
             result.seen()
+        call.state = FINISHED
         self.live.discard(call)
         if not self.live:
             self.live.clear()  # A set gives its table back only then.
@@ -191,13 +248,19 @@ class CallTable:
             stopped, call.on_stopped = call.on_stopped, None
             stopped()
 
+    def discard(self, call: Call) -> None:
+        """Drop a call that nobody waits for, without an answer."""
+        call.state = FINISHED
+        self.live.discard(call)
+
     def cancel(self, call: Call, force: bool, recursive: bool = True, why: Failure | None = None) -> None:
+        """Answer the caller now, with `why` or `TaskCancelledError`, and stop the attempt if there is one."""
         if call.settled and call not in self.live:
             return
-        call.verdict = why or Failure.of(TaskCancelledError(f"{call.spec.label} was cancelled"))
+        call.stop_reason = why or Failure.of(TaskCancelledError(f"{call.spec.label} was cancelled"))
         call.stop_timer()
         if not call.settled:
-            call.settle(call.verdict)
+            call.settle(call.stop_reason)
         call.recursive = recursive
         if recursive:
             self._cancel_children(call, force)
@@ -206,30 +269,32 @@ class CallTable:
         else:
             if call.ready_queue:
                 call.ready_queue.scheduler.remove(call)
-            self.ended(call, call.verdict)
+            self.ended(call, call.stop_reason)
 
     def _cancel_children(self, call: Call, force: bool) -> None:
         for child in list(call.children or ()):
-            self.node.later(functools.partial(self.cancel, child, force))
+            self._turn.later(functools.partial(self.cancel, child, force))
 
     def _serve(self, call: Call) -> None:
-        assert call.spec.kind == SERVICE and call.spec.code
+        """Run a service. If it gives a coroutine or a future, the reply is the result of that."""
+        assert call.spec.code
         try:
-            reply = call.spec.code.load()(self.node, call, *unpack(call.args)[0])
+            reply = call.spec.code.load()(self._node, call, *unpack(call.args)[0])
             if asyncio.iscoroutine(reply) or asyncio.isfuture(reply):
+                call.state = RUNNING
                 self.live.add(call)
-                self.node.spawn(self._await_reply(call, reply))
+                self._node.tasks.spawn(self._await_reply(call, reply))
             else:
                 call.settle(pack(reply, "the reply"))
         except Exception as error:
             call.settle(Failure.of(error))
 
-    async def _await_reply(self, call: Call, reply: Any) -> None:
+    async def _await_reply(self, call: Call, reply: Awaitable[object]) -> None:
         runtime.scope.set(call.trail)
         try:
             self.finish(call, pack(await reply, "the reply"))
         except Exception as error:
             self.finish(call, Failure.of(error))
         except asyncio.CancelledError:
-            self.finish(call, self.node.refusal or Failure.of(TaskCancelledError("the request was cancelled")))
+            self.finish(call, self.refusal or Failure.of(TaskCancelledError("the request was cancelled")))
             raise

@@ -6,18 +6,17 @@ import asyncio
 import logging
 import time
 from collections.abc import Callable, Iterable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from actorflow._execution.backends import LoopBackend, ThreadBackend
-from actorflow._execution.runner import Result
-from actorflow._execution.worker import MAX_PIPELINE, Setup, Worker
-from actorflow._model.calls import CREATE, Call
+from actorflow._execution.worker import ACTIVE, MAX_PIPELINE, Worker, WorkerContext
+from actorflow._execution.worker_process import WorkerSetup
+from actorflow._model.call_state import RUNNING, Call, Result
 from actorflow._model.objects import Failure, ObjectRef
+from actorflow._model.specs import CREATE
+from actorflow._node.call_table import CallTable
 from actorflow._scheduling.scheduler import UNIT, Allocation, Scheduler
 from actorflow.exceptions import WorkerCrashedError
-
-if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
 
 SHORT_TASK = 0.001  # Sending longer ones ahead saves little, and would only shuffle their order.
 TICK = 0.02
@@ -27,50 +26,59 @@ log = logging.getLogger("actorflow")
 
 
 def describe_amounts(amounts: dict[str, float]) -> str:
+    """Resources as a phrase, such as `2 CPU, 1 GPU`."""
+
     def one(name: str, amount: float) -> str:
         return f"{amount / 2**30:,.4g} GiB memory" if name == "memory" else f"{amount:,.15g} {name}"
 
     return ", ".join(map(one, amounts, amounts.values())) or "nothing"
 
 
+class PickHooks(Protocol):
+    """The placer's share in each round of starting calls."""
+
+    def before_picks(self) -> None: ...
+
+    def after_picks(self) -> None: ...
+
+
 class Dispatcher:
-    def __init__(self, node: LocalNode, scheduler: Scheduler) -> None:
-        self.node, self.scheduler = node, scheduler
+    """Starts the calls that this node's schedulers pick, and owns the workers that run tasks."""
+
+    placer: PickHooks | None = None  # None until there is more to decide than the node's own scheduler can.
+
+    def __init__(self, scheduler: Scheduler, calls: CallTable, workers: WorkerContext) -> None:
+        self.scheduler = scheduler
+        self._calls, self._workers = calls, workers
+        self._turn, self._loop = workers.turn, workers.turn.loop
         self.schedulers = [scheduler]  # The node's own, and one for each bundle of a placement group here.
-        self.call_ended = node.calls.ended
+        self.call_ended = calls.ended
         self.loop_backend = LoopBackend(self._ended_here)
-        self.thread_backend = ThreadBackend(self._ended_here, node.post)
-        self._idle: dict[Setup, list[Worker]] = {}
-        self._pipelined: set[Worker] = set()
-        self._due = False
+        self.thread_backend = ThreadBackend(self._ended_here, workers.runtime.post)
+        self._idle: dict[WorkerSetup, list[Worker]] = {}
+        self._pipelined: set[Worker] = set()  # Those that have calls waiting behind the running one.
+        self.is_due = False  # A round of starting calls is scheduled.
         self._ticker: asyncio.TimerHandle | None = None
         self._reaper: asyncio.TimerHandle | None = None
         self._warned_at = -1
 
-    def enqueue(self, call: Call) -> None:
-        spec = call.spec
-        if spec.strategy:
-            return self.node.placer.place(call)
-        if not spec.reserves:
-            return self.start(call, None)
-        if not self.scheduler.could_ever_fit(spec.needs):
-            return self.node.placer.place(call)
-        self.scheduler.add(call, spec.needs, spec.options.priority)
-        return None if self._due else self.wake()
-
     def queue(self, call: Call, scheduler: Scheduler) -> None:
+        """Let a call wait for the resources of one of `schedulers`."""
         scheduler.add(call, call.spec.needs, call.spec.options.priority)
-        return None if self._due else self.wake()
+        self.wake()
 
     def wake(self) -> None:
-        if not self._due:
-            self._due = True
-            self.node.later(self._pump)
+        """Schedule a round of starting calls, since something has changed."""
+        if not self.is_due:
+            self.is_due = True
+            self._turn.later(self._start_ready)
 
-    def _pump(self) -> None:
-        self._due = False
-        placer, watchful = self.node.placer, bool(self._pipelined)
-        if placer.engaged:
+    def _start_ready(self) -> None:
+        """Start all the calls that fit now."""
+        self.is_due = False
+        placer = self.placer
+        needs_tick = bool(self._pipelined)
+        if placer:
             placer.before_picks()
         for scheduler in self.schedulers:
             if scheduler.resuming:
@@ -83,46 +91,51 @@ class Dispatcher:
             while scheduler.queues and (picked := scheduler.pick()):
                 self.start(*picked)
             # Calls that wait in the placer, or on another node, may need what blocked tasks lend.
-            if scheduler.queues or (placer.engaged and any(allocation.counted for allocation in scheduler.lenders)):
-                watchful = True
-        if placer.engaged:
+            if scheduler.queues or (placer and any(allocation.counted for allocation in scheduler.lenders)):
+                needs_tick = True
+        if placer:
             placer.after_picks()
-        if watchful and not self._ticker:
-            self._ticker = self.node.loop.call_later(TICK, self._tick)
+        if needs_tick and not self._ticker:
+            self._ticker = self._loop.call_later(TICK, self._tick)
 
     def start(self, call: Call, allocation: Allocation | None) -> None:
-        spec, call.allocation = call.spec, allocation
-        if spec.kind == CREATE:
+        """Start an attempt, on the back end that its mode asks for."""
+        spec = call.spec
+        call.allocation = allocation
+        if spec.kind is CREATE:
             assert call.actor
             return call.actor.launch(allocation)
         if allocation and spec.needs.in_worker:
             return self._start_in_worker(call, allocation)
         backend = call.backend = self.loop_backend if spec.options.mode == "loop" else self.thread_backend
+        call.state = RUNNING
         call.lends = spec.lends
         if spec.timeout is not None:
-            self.node.calls.started(call)
+            self._calls.started(call)
         return backend.start((call,))
 
     def _start_in_worker(self, call: Call, allocation: Allocation) -> None:
-        setup = Setup.of(call, allocation)
-        idle, worker = self._idle.get(setup), None
-        while idle and (worker is None or worker.retired):
-            worker = idle.pop()
+        setup = WorkerSetup.of(call, allocation)
+        idle = self._idle.get(setup)
+        while idle and idle[-1].state is not ACTIVE:
+            idle.pop()
         try:
-            if worker is None or worker.retired:
-                worker = Worker(self.node, setup, self)
+            worker = idle.pop() if idle else Worker(self._workers, setup, self)
         except OSError as error:
             crash = WorkerCrashedError(f"a worker for {call.spec.label} could not be started: {error}")
             return self._ended_here(call, Failure.of(crash, Failure.CRASH, call.spec.label))
-        worker.allocation, worker.window, worker.progressed_at = allocation, 1, time.monotonic()
-        return self._hand(worker, (call,))
+        worker.allocation = allocation
+        worker.window = 1
+        worker.progressed_at = time.monotonic()
+        return self._send(worker, (call,))
 
-    def _hand(self, worker: Worker, calls: Sequence[Call]) -> None:
+    def _send(self, worker: Worker, calls: Sequence[Call]) -> None:
         worker.start(calls)
         # A process keeps the GPU memory it has touched, so by default it ends with its task.
         if limit := calls[0].spec.options.max_calls or bool(worker.setup.gpus):
             served = worker.served[calls[0].spec.name] = worker.served.get(calls[0].spec.name, 0) + 1
-            worker.retired = served >= limit
+            if served >= limit:
+                worker.retire()
 
     def _ended_here(self, call: Call, result: Result) -> None:
         self.release(call.allocation)
@@ -135,52 +148,55 @@ class Dispatcher:
 
     def calls_returned(self, calls: list[Call]) -> None:
         for call in calls:
-            if call.verdict:
-                self.call_ended(call, call.verdict)
+            if call.stop_reason:
+                self.call_ended(call, call.stop_reason)
             else:
-                self.node.place(call)
+                self._calls.place(call)
 
     def worker_progressed(self, worker: Worker, results: int) -> None:
-        allocation, now = worker.allocation, time.monotonic()
+        """Send a worker more calls of its queue, further ahead while they are short, or else make it idle."""
+        allocation = worker.allocation
         if allocation is None:
             return None
         scheduler = allocation.scheduler
+        now = time.monotonic()
         if results and scheduler.queues:
             short = now - worker.progressed_at < SHORT_TASK * results and not worker.served
             worker.window = min(worker.window * 4, MAX_PIPELINE) if short else 1
         worker.progressed_at = now
         waiting = len(worker.calls)
-        hungry = scheduler.queues and waiting <= worker.window // 2 and not worker.retired
-        if hungry and (calls := scheduler.more(allocation, worker.window - waiting)):
+        wants_more = scheduler.queues and waiting <= worker.window // 2 and worker.state is ACTIVE
+        if wants_more and (calls := scheduler.more(allocation, worker.window - waiting)):
             for call in calls:
                 call.allocation = allocation
-            self._hand(worker, calls)
+            self._send(worker, calls)
         if len(worker.calls) > 1:
             self._pipelined.add(worker)
             return self.wake()
         self._pipelined.discard(worker)
         if not worker.calls:
-            self._rest(worker)
+            self._make_idle(worker)
         return None
 
     def can_spare(self, worker: Worker) -> bool:
         scheduler = self.scheduler
         in_bundle = worker.allocation and worker.allocation.scheduler is not scheduler
         wanted = scheduler.queues or scheduler.resuming or worker.served or in_bundle
-        return not wanted and self.node.place == self.enqueue
+        return not wanted and not self._calls.interceptors
 
     def call_joined(self, worker: Worker, call: Call) -> None:
         call.allocation = worker.allocation
 
-    def _rest(self, worker: Worker) -> None:
-        if worker.retired:
+    def _make_idle(self, worker: Worker) -> None:
+        """Release the allocation of a worker that has no calls. It is kept for later ones unless it is retiring."""
+        if worker.state is not ACTIVE:
             worker.close(1)
             if worker.setup.gpus:
-                return  # Its grant is released when it has gone.
+                return  # Its allocation is released when it has gone.
         else:
             self._idle.setdefault(worker.setup, []).append(worker)
             if not self._reaper:
-                self._reaper = self.node.loop.call_later(IDLE_WORKER_LIFE, self._reap)
+                self._reaper = self._loop.call_later(IDLE_WORKER_LIFE, self._reap)
         allocation, worker.allocation = worker.allocation, None
         self.release(allocation)
 
@@ -194,8 +210,8 @@ class Dispatcher:
             self.call_ended(call, Failure.of(error, Failure.CRASH, call.spec.label))
 
     def _reap(self) -> None:
-        """Let go of workers that have been idle for a while, but for one to each CPU."""
-        idle = [worker for workers in self._idle.values() for worker in workers if not worker.retired]
+        """Close the workers that have been idle for a while, but keep one for each CPU."""
+        idle = [worker for workers in self._idle.values() for worker in workers if worker.state is ACTIVE]
         idle.sort(key=lambda worker: worker.progressed_at)
         surplus = idle[: -max(self.scheduler.cpus // UNIT, 1)]
         for worker in surplus:
@@ -203,12 +219,14 @@ class Dispatcher:
                 worker.close(1)
         self._idle = {}
         for worker in idle:
-            if not worker.retired:
+            if worker.state is ACTIVE:
                 self._idle.setdefault(worker.setup, []).append(worker)
-        self._reaper = self.node.loop.call_later(IDLE_WORKER_LIFE / 2, self._reap) if surplus else None
+        self._reaper = self._loop.call_later(IDLE_WORKER_LIFE / 2, self._reap) if surplus else None
 
     def _tick(self) -> None:
-        self._ticker, now = None, time.monotonic()
+        """Take back the calls that wait behind a slow one, and let the schedulers see time pass."""
+        self._ticker = None
+        now = time.monotonic()
         for worker in list(self._pipelined):
             if now - worker.progressed_at > TICK:
                 worker.window = 1
@@ -233,12 +251,13 @@ class Dispatcher:
             log.warning("nothing is running, and %s cannot start: %s", queue.top().spec.label, why)
 
     def lend(self, allocation: Allocation, refs: Iterable[ObjectRef[Any]], freely: bool) -> None:
+        """Lend a blocked call's CPU, and make the calls that it waits for count as its children."""
         allocation.scheduler.block(allocation, freely)
         for worker in list(self._pipelined):
             if worker.allocation is allocation:
                 worker.window = 1
                 worker.take_back()
-        wanted = [ref._state for ref in refs]
+        wanted: list[object] = [ref._state for ref in refs]
         while wanted:
             call = wanted.pop()
             if isinstance(call, Call) and call.depth <= allocation.depth:
@@ -247,8 +266,9 @@ class Dispatcher:
                 wanted.append(call.actor and call.actor.creation)
         self.wake()
 
-    def reclaim(self, allocation: Allocation, go_on: Callable[[], object]) -> None:
-        allocation.scheduler.unblock(allocation, go_on)
+    def reclaim(self, allocation: Allocation, resume: Callable[[], object]) -> None:
+        """Call `resume` once a blocked call has its CPU back."""
+        allocation.scheduler.unblock(allocation, resume)
         allocation.scheduler.resume()
         self.wake()
 

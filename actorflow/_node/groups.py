@@ -7,45 +7,70 @@ import functools
 import random
 import time
 from collections import Counter, OrderedDict, defaultdict
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
+from typing import Protocol
 
 from actorflow._model.objects import Failure
 from actorflow._model.options import Options
 from actorflow._model.strategies import GroupSpec, InGroup
+from actorflow._node.actors import ActorTable
 from actorflow._node.dispatcher import describe_amounts
-from actorflow._node.views import NodeView
+from actorflow._node.views import LocalNodeView, NodeView, RemoteNodeView
 from actorflow._scheduling.capacity import Capacity, lay_out
 from actorflow._scheduling.scheduler import ResourceRequest
 from actorflow.exceptions import UnschedulableError
 
-if TYPE_CHECKING:
-    from actorflow._node.placer import Placer
-
 _ENDS_KEPT = 1000
-_LOOK = 0.05
+_POLL = 0.05
+
+
+class GroupPlacer(Protocol):
+    """What the groups need from the placer."""
+
+    here: LocalNodeView
+
+    @property
+    def others(self) -> Mapping[str, RemoteNodeView]: ...
+
+    def engage(self) -> None: ...
+
+    def is_searching(self) -> bool: ...
+
+    def has_waited(self, since: float) -> bool: ...
+
+    def describe_nodes(self) -> str: ...
 
 
 class Group:
+    """A placement group that this node owns."""
+
     def __init__(self, spec: GroupSpec, depth: int) -> None:
         self.spec, self.depth = spec, depth
         self.layout: dict[int, NodeView] = {}
-        self.asking = 0  # Sites that have yet to answer.
+        self.asking = 0  # How many nodes have yet to answer.
         self.retry_at = 0.0
-        self.stranded_at: float | None = None
+        self.stranded_at: float | None = None  # Since when no live nodes could ever hold it.
 
     def missing(self) -> dict[int, ResourceRequest]:
-        self.layout = {index: site for index, site in self.layout.items() if not site.gone}
+        """The bundles that no live node holds."""
+        self.layout = {index: view for index, view in self.layout.items() if not view.gone}
         return {index: needs for index, needs in enumerate(self.spec.bundles) if index not in self.layout}
 
 
 class Groups:
-    def __init__(self, placer: Placer) -> None:
-        self._placer, self._node, self._here = placer, placer.node, placer.here
+    """The placement groups that this node owns, and what it knows of the others."""
+
+    def __init__(self, placer: GroupPlacer, actors: ActorTable) -> None:
+        self._placer, self._here = placer, placer.here
+        self._actors, self._calls, self._dispatcher = actors.live, actors.calls, actors.dispatcher
         self.owned: dict[str, Group] = {}
         self.pending: dict[str, Group] = {}
         self.ended: OrderedDict[str, str] = OrderedDict()  # With the reason.
         self._changed = asyncio.Event()
         self._jitter = random.Random()
+
+    def _views(self) -> list[NodeView]:
+        return [self._here, *self._placer.others.values()]
 
     def create(self, spec: GroupSpec, depth: int) -> None:
         self.owned[spec.id] = self.pending[spec.id] = Group(spec, depth)
@@ -55,23 +80,28 @@ class Groups:
 
     def state(self, group: str) -> bool | None:
         """Whether it has been granted, or None if no node in reach owns it."""
-        return next((site.groups[group] for site in self._placer.sites() if group in site.groups), None)
+        return next((view.groups[group] for view in self._views() if group in view.groups), None)
 
-    def trouble(self, spec: GroupSpec) -> str:
+    def why_unusable(self, spec: GroupSpec) -> str:
         return f"{spec.label} {self.ended.get(spec.id, 'belongs to a node that is gone, or to another job')}"
 
     async def ready(self, spec: GroupSpec) -> None:
+        """Wait until a group is granted. Raises `UnschedulableError` if it never can be."""
         unknown_at = None
         while not (state := self.state(spec.id)):
-            unknown_at = (unknown_at or time.monotonic()) if state is None else None
+            if state is not None:
+                unknown_at = None
+            elif unknown_at is None:
+                unknown_at = time.monotonic()
             if spec.id in self.ended or (unknown_at and self._placer.has_waited(unknown_at)):
-                raise UnschedulableError(self.trouble(spec))
+                raise UnschedulableError(self.why_unusable(spec))
             self._changed.clear()
-            timer = self._node.loop.call_later(_LOOK, self._changed.set)  # Its owner may be another node.
+            timer = asyncio.get_running_loop().call_later(_POLL, self._changed.set)  # Its owner may be another node.
             await self._changed.wait()
             timer.cancel()
 
-    def site_lost(self) -> None:
+    def node_lost(self) -> None:
+        """Look again for a place for the bundles that a lost node held."""
         self.pending |= {name: group for name, group in self.owned.items() if group.missing()}
 
     def reserve_pending(self) -> None:
@@ -80,15 +110,21 @@ class Groups:
                 self._reserve(group)
 
     def _reserve(self, group: Group) -> None:
-        spec, missing, holders = group.spec, group.missing(), list(group.layout.values())
-        pools = {site: site.pools[None] for site in self._placer.sites() if None in site.pools and not site.refusal}
-        if layout := lay_out(missing, spec.strategy, {s: p.room() for s, p in pools.items()}, holders, group.depth):
+        """Ask nodes for a group's missing bundles if they all fit now. Give the group up if they never could."""
+        spec, missing = group.spec, group.missing()
+        holders = list(group.layout.values())
+        pools = {view: view.pools[None] for view in self._views() if None in view.pools and not view.refusal}
+        if layout := lay_out(missing, spec.strategy, {s: p.capacity() for s, p in pools.items()}, holders, group.depth):
             parts: defaultdict[NodeView, dict[int, ResourceRequest]] = defaultdict(dict)
-            for index, site in layout.items():
-                parts[site][index] = missing[index]
-            group.asking, group.stranded_at, answers = len(parts), None, dict[NodeView, bool]()
-            for site, bundles in parts.items():
-                site.reserve(spec.id, bundles, group.depth, functools.partial(self._heard, group, parts, answers, site))
+            for index, view in layout.items():
+                parts[view][index] = missing[index]
+            group.asking = len(parts)
+            group.stranded_at = None
+            answers: dict[NodeView, bool] = {}
+            for view, bundles in parts.items():
+                view.reserve(
+                    spec.id, bundles, group.depth, functools.partial(self._on_answer, group, parts, answers, view)
+                )
         elif lay_out(missing, spec.strategy, {s: Capacity.empty(p.size) for s, p in pools.items()}, holders, 0):
             group.stranded_at = None
         else:
@@ -96,27 +132,29 @@ class Groups:
             if self._placer.has_waited(group.stranded_at):
                 counts = Counter(describe_amounts(needs.amounts()) for needs in spec.bundles)
                 asked = " and ".join(f"{n} bundle{'s' * (n > 1)} of {each}" for each, n in counts.items())
-                self.remove(spec.id, f"asks for {asked} ({spec.strategy}), but {self._placer.what_exists()}")
+                self.remove(spec.id, f"asks for {asked} ({spec.strategy}), but {self._placer.describe_nodes()}")
 
-    def _heard(
+    def _on_answer(
         self,
         group: Group,
         parts: dict[NodeView, dict[int, ResourceRequest]],
         answers: dict[NodeView, bool],
-        site: NodeView,
+        view: NodeView,
         granted: bool,
     ) -> None:
-        answers[site], name = granted, group.spec.id
+        """Note one node's answer. After the last, keep the bundles if all were granted, or else release them all."""
+        answers[view] = granted
+        name = group.spec.id
         group.asking -= 1
         if group.asking:
             return
         if all(answers.values()) and name in self.owned:
-            group.layout |= {index: site for site, bundles in parts.items() for index in bundles}
+            group.layout |= {index: view for view, bundles in parts.items() for index in bundles}
             if not group.missing():
                 del self.pending[name]
                 self._here.groups[name] = True
                 self._changed.set()
-                self._node.dispatcher.wake()
+                self._dispatcher.wake()
         else:
             # At a random time, or two groups that each got a part could keep each other out for ever.
             group.retry_at = time.monotonic() + self._jitter.uniform(0.02, 0.2)
@@ -124,10 +162,13 @@ class Groups:
                 holder.release(name, list(parts[holder]))
 
     def remove(self, group: str, why: str = "was removed") -> None:
-        for site in self._placer.sites():
-            site.end_group(group, why)
+        """End a group on every node."""
+        self.end_here(group, why)
+        for view in self._placer.others.values():
+            view.end_group(group, why)
 
     def end_here(self, group: str, why: str) -> None:
+        """End a group on this node: stop its actors and calls, and release its bundles."""
         if group in self.ended:
             return
         self.ended[group] = why
@@ -142,13 +183,13 @@ class Groups:
             strategy = options.scheduling_strategy
             return strategy.group if isinstance(strategy, InGroup) and strategy.group.id == group else None
 
-        for actor in list(self._node.actors):
+        for actor in list(self._actors):
             if spec := spec_of(actor.options):
-                actor.end(f"ended because {self.trouble(spec)}", 0)
-        for call in list(self._node.calls.live):
+                actor.end(f"ended because {self.why_unusable(spec)}", 0)
+        for call in list(self._calls.live):
             if not call.actor and (spec := spec_of(call.spec.options)):
-                error = UnschedulableError(f"{call.spec.label} was stopped because {self.trouble(spec)}")
-                self._node.calls.cancel(call, True, why=Failure.of(error))
+                error = UnschedulableError(f"{call.spec.label} was stopped because {self.why_unusable(spec)}")
+                self._calls.cancel(call, True, why=Failure.of(error))
         self._here.release(group, [key[1] for key in self._here.pools if key and key[0] == group])
-        for site in self._placer.sites() if owned else ():  # Whoever removed it may not be linked to them all.
-            site.end_group(group, why)
+        for view in self._placer.others.values() if owned else ():  # Whoever removed it may not be linked to them all.
+            view.end_group(group, why)

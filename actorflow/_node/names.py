@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call, RemoteOwner
 from actorflow._model.objects import NONE, Failure, ObjectRef
-from actorflow._node.actors import Actor, PendingActor
-
-if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
-    from actorflow._transport.peer import Peer
+from actorflow._model.settings import Job
+from actorflow._node.actors import Actor, ActorTable
+from actorflow._node.pending_actor import PendingActor
+from actorflow._system.tasks import TaskSupervisor
 
 # Where a detached actor's name goes if no namespace is given, so that a later script can find it.
 SHARED_NAMESPACE = "default"
-Key = tuple[str, str]
-Entry = tuple[weakref.ref[ObjectRef[Any]], bytes]  # A token and an interface.
+Key = tuple[str, str]  # A namespace and a name.
+
+
+class _Entry(NamedTuple):
+    token: weakref.ref[ObjectRef[Any]]
+    interface: bytes
 
 
 class Found(NamedTuple):
+    """A named actor: what it takes to make a handle."""
+
     token: ObjectRef[Any]
     interface: bytes
     namespace: str
@@ -29,7 +34,7 @@ class Found(NamedTuple):
 class Directory(Protocol):
     """The names and detached actors of the other nodes that share this one's store."""
 
-    async def keeper(self) -> Peer | None:
+    async def detached_owner(self) -> RemoteOwner | None:
         """The node that should own this one's detached actors, or None if that is this one."""
 
     async def find(self, key: Key) -> Found | None: ...
@@ -45,25 +50,30 @@ def _taken(name: str | None) -> ValueError:
 
 
 class Names:
-    def __init__(self, node: LocalNode) -> None:
-        self._node = node
-        self._local: dict[Key, Entry] = {}
+    """Creates this node's actors, and keeps the names of those that have one."""
+
+    directory: Directory  # Set by whoever opens the node.
+
+    def __init__(self, job: Job, actors: ActorTable, tasks: TaskSupervisor) -> None:
+        self._job, self._actors, self._calls, self._tasks = job, actors, actors.calls, tasks
+        self._local: dict[Key, _Entry] = {}
 
     def namespaces(self, given: str | None) -> list[str]:
-        namespace = given or self._node.job.namespace
-        return [namespace] if namespace else [self._node.job.id, SHARED_NAMESPACE]
+        """Where to look for a name, in order."""
+        namespace = given or self._job.namespace
+        return [namespace] if namespace else [self._job.id, SHARED_NAMESPACE]
 
     def find_here(self, name: str, namespace: str | None) -> Found | None:
         for space in self.namespaces(namespace):
-            reference, interface = self._local.get((space, name), (None, b""))
-            if token := reference and reference():
-                return Found(token, interface, space)
+            entry = self._local.get((space, name))
+            if entry and (token := entry.token()):
+                return Found(token, entry.interface, space)
         return None
 
     async def find(self, name: str, namespace: str | None) -> Found | None:
         found = self.find_here(name, namespace)
         for space in self.namespaces(namespace):
-            found = found or await self._node.directory.find((space, name))
+            found = found or await self.directory.find((space, name))
         return found
 
     async def require(self, name: str, namespace: str | None) -> Found:
@@ -72,42 +82,43 @@ class Names:
         where = f" in the namespace {namespace!r}" if namespace else ""
         raise ValueError(f"no live actor is named {name!r}{where}")
 
-    def token_to_come(self, name: str, namespace: str | None) -> ObjectRef[Any]:
+    def pending_token(self, name: str, namespace: str | None) -> ObjectRef[Any]:
         """A token that can take calls while its actor is looked for."""
         token: ObjectRef[Any] = ObjectRef()
-        detour = token._state = PendingActor(self._node)
+        pending = token._state = PendingActor(self._calls.accept)
 
         async def look() -> None:
             try:
-                self._lead(token, detour, (await self.require(name, namespace)).token)
+                self._redirect(token, pending, (await self.require(name, namespace)).token)
             except (Exception, asyncio.CancelledError) as error:
-                self._fail(token, detour, error)
+                self._fail(token, pending, error)
 
-        self._node.spawn(look())
+        self._tasks.spawn(look())
         return token
 
     def create(self, request: Call) -> None:
-        """Whatever this node alone can tell of the name is settled before this returns."""
+        """Create an actor. If this node alone can tell that its name is taken, that is settled before this returns."""
         token, options = request.ref, request.spec.options
         name, detached = options.name, options.lifetime == "detached"
         if not name and not detached:
-            Actor(self._node, request)
+            Actor(self._actors, request)
             return
-        detour = token._state = PendingActor(self._node)
+        pending = token._state = PendingActor(self._calls.accept)
         if existing := self.find_here(name, options.namespace) if name else None:
             if options.get_if_exists:
-                self._lead(token, detour, existing.token)
+                self._redirect(token, pending, existing.token)
             else:
-                self._fail(token, detour, _taken(name))
+                self._fail(token, pending, _taken(name))
             return
         space = self.namespaces(options.namespace)[-1 if detached else 0]
-        entry = weakref.ref(token), options.interface
+        entry = _Entry(weakref.ref(token), options.interface)
         if name:
             self._local[space, name] = entry
-        self._node.spawn(self._announce(request, detour, space, entry))
+        self._tasks.spawn(self._register(request, pending, space, entry))
 
-    async def _announce(self, request: Call, detour: PendingActor, space: str, entry: Entry) -> None:
-        token, options, directory = request.ref, request.spec.options, self._node.directory
+    async def _register(self, request: Call, pending: PendingActor, space: str, entry: _Entry) -> None:
+        """Claim an actor's name among the other nodes, and then create it: here or, if detached, where it can last."""
+        token, options, directory = request.ref, request.spec.options, self.directory
         name, detached = options.name, options.lifetime == "detached"
         key = (space, name) if name else None
 
@@ -117,31 +128,33 @@ class Names:
                 directory.unregister(key)
 
         try:
-            if detached and (keeper := await directory.keeper()):
+            if detached and (owner := await directory.detached_owner()):
                 if key:
                     del self._local[key]
-                request.spec, token._state = request.spec.changed(namespace=space), None
-                keeper.submit(request)
-                return detour.end()
+                request.spec = request.spec.changed(namespace=space)
+                token._state = None
+                owner.submit(request)
+                return pending.end()
             registered = await directory.register(key, detached)
-            if self._node.refusal:
-                raise self._node.refusal.error()
+            if self._calls.refusal:
+                raise self._calls.refusal.error()
             if registered:
-                Actor(self._node, request).on_death = drop_name
-                return detour.end()
+                Actor(self._actors, request).on_death = drop_name
+                return pending.end()
             drop_name()
             if not options.get_if_exists:
                 raise _taken(name)
-            return self._lead(token, detour, (await self.require(name or "", space)).token)
+            return self._redirect(token, pending, (await self.require(name or "", space)).token)
         except (Exception, asyncio.CancelledError) as error:
             drop_name()
-            return self._fail(token, detour, error)
+            return self._fail(token, pending, error)
 
-    def _lead(self, token: ObjectRef[Any], detour: PendingActor, target: ObjectRef[Any]) -> None:
-        detour.end(target)
+    def _redirect(self, token: ObjectRef[Any], pending: PendingActor, target: ObjectRef[Any]) -> None:
+        """Make a token stand for the actor of another token."""
+        pending.end(target)
         token._settle(NONE)
 
-    def _fail(self, token: ObjectRef[Any], detour: PendingActor, error: BaseException) -> None:
+    def _fail(self, token: ObjectRef[Any], pending: PendingActor, error: BaseException) -> None:
         token._state = None
-        token._settle(self._node.refusal or Failure.of(error, label="an actor's handle"))
-        detour.end()
+        token._settle(self._calls.refusal or Failure.of(error, label="an actor's handle"))
+        pending.end()

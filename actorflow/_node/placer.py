@@ -1,7 +1,8 @@
-"""Decides where the calls go that cannot simply start on this node's own scheduler.
+"""Decides where each task and actor runs.
 
-They wait here, in a lobby, until a pool that suits them has room, so that none is stuck behind a long task while
-another pool is idle. Calls that queue on this node's own scheduler leave it in the same way.
+Most go straight to the queue of this node's own scheduler. The others wait here, in the pending queue, until a pool
+that suits them has room, so that none is stuck behind a long task while another pool is idle. In a cluster, calls that
+wait on this node's own scheduler are offered to other nodes in the same way.
 """
 
 from __future__ import annotations
@@ -12,21 +13,19 @@ import logging
 import time
 from collections.abc import Awaitable
 from operator import attrgetter
-from typing import TYPE_CHECKING, Any, Protocol
+from typing import Any, Protocol
 
-from actorflow._model.calls import Call, CallSpec
+from actorflow._model.call_state import Call, RemoteOwner, Tag, Wait
 from actorflow._model.objects import Failure
-from actorflow._model.strategies import InGroup, OnNode, Pinned
+from actorflow._model.settings import Job
+from actorflow._model.specs import CallSpec
+from actorflow._model.strategies import InGroup, OnNode, Pinned, Strategy
+from actorflow._node.actors import ActorTable
 from actorflow._node.dispatcher import STALL_WARNING, describe_amounts
 from actorflow._node.groups import Groups
-from actorflow._node.views import AHEAD, IDLE, LENT, LocalNodeView, LocalPool, NodeView, Pool
-from actorflow._scheduling.deadlocks import Wait
+from actorflow._node.views import AHEAD, IDLE, LENT, Eagerness, LocalNodeView, LocalPool, NodeView, Pool, RemoteNodeView
 from actorflow._scheduling.scheduler import ReadyQueue, Scheduler
 from actorflow.exceptions import UnschedulableError, WorkerCrashedError
-
-if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
-    from actorflow._transport.peer import Peer
 
 TICK = 0.05
 log = logging.getLogger("actorflow")
@@ -35,61 +34,97 @@ log = logging.getLogger("actorflow")
 class RemoteNodes(Protocol):
     """The other nodes of a cluster."""
 
-    absent: dict[str, str]  # Why each one that is not linked is not.
+    def absences(self) -> list[str]:
+        """Why each one that is not linked is not."""
 
     def want(self) -> None:
-        """There is work that they might take."""
+        """Start linking to them, since there is work that they might take."""
 
     def is_searching(self) -> bool:
         """Whether some are expected in a moment."""
 
     def report(self) -> None:
-        """This node's load may have changed."""
+        """Tell them this node's load, which may have changed."""
 
-    def origin_of(self, tag: Any) -> Peer | None:
-        """The way back to the run, for a step that another node sent here."""
+    def origin_of(self, tag: Tag) -> RemoteOwner | None:
+        """The next node on the way back to a step's run, if another node sent the step here."""
 
-    def tell_of_wait(self, call: Call, wait: Wait | None) -> Awaitable[None] | None:
-        """For a call that another node sent here: that node has the mailboxes, and so can see a circle."""
+    def forward_wait(self, call: Call, wait: Wait | None) -> Awaitable[None] | None:
+        """Tell a call's owner what it blocks on, if that is another node. Only the owner can see a deadlock."""
 
-    def nodes(self) -> list[dict[str, Any]]: ...
+    def nodes(self) -> list[dict[str, Any]]:
+        """What `af.nodes()` gives."""
 
-    async def look(self) -> None: ...
+    async def refresh(self) -> None:
+        """Bring `nodes` up to date."""
 
 
 class Placer:
-    remote_nodes: RemoteNodes | None = None
-    engaged = False  # Until it is, the dispatcher leaves it out.
+    """Chooses a pool for each call, and owns the pending queue and the placement groups."""
 
-    def __init__(self, node: LocalNode) -> None:
-        self.node, self.here, self._own = node, LocalNodeView(node), node.dispatcher.scheduler
-        self.others: dict[str, NodeView] = {}
-        self.groups = Groups(self)
+    remote_nodes: RemoteNodes | None = None
+
+    def __init__(self, site_id: str, job: Job, actors: ActorTable) -> None:
+        self._job, self._calls, self._dispatcher = job, actors.calls, actors.dispatcher
+        self._own = self._dispatcher.scheduler
+        self.here = LocalNodeView(site_id, actors)
+        self.others: dict[str, RemoteNodeView] = {}
+        self.groups = Groups(self, actors)
+        # It has no resources, and serves only to keep the pending calls in order.
         self._pending = Scheduler(0, (), {}, 0, self._own.device_locks)
         self._turns = itertools.count(1)
-        self._stranded: dict[ReadyQueue, float] = {}
+        self._stranded: dict[ReadyQueue, float] = {}  # Since when no pool could ever run each queue's calls.
         self._ticker: asyncio.TimerHandle | None = None
-        self._still_for = 0.0
+        self._still_for = 0.0  # How long calls have been pending while nothing ran.
 
     def engage(self) -> None:
-        self.engaged = True
-        self.node.dispatcher.wake()
+        """Take part in the dispatcher's rounds from now on. Until then a simple program pays nothing for this."""
+        self._dispatcher.placer = self
+        self._dispatcher.wake()
 
-    def sites(self) -> list[NodeView]:
+    def join_cluster(self, remote_nodes: RemoteNodes, runs_calls: bool) -> None:
+        """Place calls on other nodes too. Without `runs_calls`, only those that reserve nothing run here."""
+        self.remote_nodes = remote_nodes
+        self._dispatcher.placer = self
+        if not runs_calls:
+            del self.here.pools[None]
+            self._calls.interceptors.append(self._intercept_all)
+
+    def _intercept_all(self, call: Call) -> bool:
+        self._place(call)
+        return True
+
+    def views(self) -> list[NodeView]:
         return [self.here, *self.others.values()]
 
     def is_searching(self) -> bool:
+        """Ask for the cluster's other nodes, and say whether some are expected in a moment."""
         if self.remote_nodes:
             self.remote_nodes.want()
         return self.remote_nodes is not None and self.remote_nodes.is_searching()
 
     def has_waited(self, since: float) -> bool:
         """Whether it is time to give up on a node that could run something. A private node will never have more."""
-        waited = time.monotonic() - since >= self.node.job.placement_timeout
+        waited = time.monotonic() - since >= self._job.placement_timeout
         return not self.remote_nodes or (not self.is_searching() and waited)
 
-    def place(self, call: Call) -> None:
-        spec, dispatcher = call.spec, self.node.dispatcher
+    def enqueue(self, call: Call) -> None:
+        """Start or queue a task or constructor whose arguments are ready."""
+        spec, dispatcher = call.spec, self._dispatcher
+        if spec.strategy:
+            self._place(call)
+        elif not spec.reserves:
+            dispatcher.start(call, None)
+        elif not self._own.could_ever_fit(spec.needs):
+            self._place(call)
+        else:
+            self._own.add(call, spec.needs, spec.options.priority)
+            if not dispatcher.is_due:
+                dispatcher.wake()
+
+    def _place(self, call: Call) -> None:
+        """Queue a call in the only pool that could run it or, if there is a choice or none, in the pending queue."""
+        spec, dispatcher = call.spec, self._dispatcher
         strategy = spec.strategy
         if strategy is None:
             if not spec.reserves:
@@ -98,7 +133,7 @@ class Placer:
             if pool := self.here.pools.get(strategy.pool):
                 return dispatcher.queue(call, pool.scheduler)
             error = WorkerCrashedError(f"{spec.label} lost its bundle of a placement group")
-            return self.node.calls.finish(call, Failure.of(error, Failure.CRASH))
+            return self._calls.finish(call, Failure.of(error, Failure.CRASH))
         elif strategy != "SPREAD" or not self.remote_nodes:
             pools = self._pools(spec) or []
             only = pools[0] if len(pools) == 1 else None
@@ -110,16 +145,20 @@ class Placer:
 
     def _pools(self, spec: CallSpec, *, refusing: bool = False) -> list[Pool] | None:
         """The pools that could ever run it. None while its group waits for its bundles."""
-        strategy, sites = spec.strategy, [site for site in self.sites() if refusing or not site.refusal]
+        strategy = spec.strategy
+        views = [view for view in self.views() if refusing or not view.refusal]
         if isinstance(strategy, InGroup):
             group, index = strategy.group, strategy.bundle
-            if not (state := self.groups.state(group.id)) or group.id in self.groups.ended:
-                return [] if state is None or group.id in self.groups.ended else None
+            granted = self.groups.state(group.id)
+            if granted is None or group.id in self.groups.ended:
+                return []
+            if not granted:
+                return None
             indexes = range(len(group.bundles)) if index < 0 else [index]
             keys = [(group.id, index) for index in indexes if spec.needs.within(group.bundles[index])]
-            found = [site.pools[key] for site in sites for key in keys if key in site.pools]
+            found = [view.pools[key] for view in views for key in keys if key in view.pools]
             return found if found or not keys else None
-        fitting = {s.id: pool for s in sites if (pool := s.pools.get(None)) and spec.needs.within(pool.size)}
+        fitting = {s.id: pool for s in views if (pool := s.pools.get(None)) and spec.needs.within(pool.size)}
         if isinstance(strategy, OnNode):
             if strategy.node_id in fitting:
                 return [fitting[strategy.node_id]]
@@ -129,11 +168,12 @@ class Placer:
 
     def before_picks(self) -> None:
         if self.here.closing:
-            self.here.tidy()
+            self.here.free_closed()
         if self.groups.pending:
             self.groups.reserve_pending()
 
     def after_picks(self) -> None:
+        """Offer the calls that still wait to the pools that could run them."""
         queues = list(self._pending.queues.values())
         if self.remote_nodes and self._own.queues:
             # What runs on the loop or a thread shares this process's globals, so it stays.
@@ -144,16 +184,18 @@ class Placer:
             searching = self.is_searching()
             for queue in sorted(queues, key=ReadyQueue.order) if len(queues) > 1 else queues:
                 if queue.size:
-                    self._serve(queue, searching)
+                    self._distribute(queue, searching)
         if self.remote_nodes:
             self.remote_nodes.report()
         if not self._ticker and (self._pending.queues or self.groups.pending or self.here.closing):
-            self._ticker = self.node.loop.call_later(TICK, self._tick)
+            self._ticker = asyncio.get_running_loop().call_later(TICK, self._tick)
 
-    def _serve(self, queue: ReadyQueue, searching: bool) -> None:
+    def _distribute(self, queue: ReadyQueue, searching: bool) -> None:
+        """Offer a queue's calls to its pools in turn: for idle CPUs, then for lent ones, then to be sent ahead."""
         spec = queue.top().spec
-        if (pools := self._pools(spec)) == []:
-            return self._strand(queue, spec)
+        pools = self._pools(spec)
+        if pools == []:
+            return self._fail_if_hopeless(queue, spec)
         self._stranded.pop(queue, None)
         if not pools or (searching and (queue.needs.for_life or spec.strategy == "SPREAD")):
             return None
@@ -172,56 +214,67 @@ class Placer:
                 self._offer(pool, queue, min(share, queue.size), AHEAD)
         return None
 
-    def _offer(self, pool: Pool, queue: ReadyQueue, most: int, eagerness: int) -> bool:
+    def _offer(self, pool: Pool, queue: ReadyQueue, most: int, eagerness: Eagerness) -> bool:
         if taken := pool.offer(queue, most, eagerness):
-            pool.used_at, self._still_for = next(self._turns), 0.0
+            pool.used_at = next(self._turns)
+            self._still_for = 0.0
         return taken
 
-    def _strand(self, queue: ReadyQueue, spec: CallSpec) -> None:
-        strategy, since = spec.strategy, self._stranded.setdefault(queue, time.monotonic())
+    def _fail_if_hopeless(self, queue: ReadyQueue, spec: CallSpec) -> None:
+        """Fail the calls of a queue that no pool could ever run, unless a node that could may still come."""
+        strategy = spec.strategy
+        since = self._stranded.setdefault(queue, time.monotonic())
         group = strategy.group if isinstance(strategy, InGroup) else None
-        if group and self.groups.state(group.id) and group.id not in self.groups.ended:
-            bundles = group.bundles if (index := spec.strategy.bundle) < 0 else [group.bundles[index]]
+        if (
+            isinstance(strategy, InGroup)
+            and group
+            and self.groups.state(group.id)
+            and group.id not in self.groups.ended
+        ):
+            bundles = group.bundles if strategy.bundle < 0 else [group.bundles[strategy.bundle]]
             has = " or ".join(dict.fromkeys(describe_amounts(bundle.amounts()) for bundle in bundles))
             why = f"its bundle in {group.label} has {has}"
         elif group and group.id in self.groups.ended:
-            why = self.groups.trouble(group)
+            why = self.groups.why_unusable(group)
         elif self.has_waited(since) or (self._pools(spec, refusing=True) and not self.is_searching()):
-            why = self.groups.trouble(group) if group else self.what_exists()
+            why = self.groups.why_unusable(group) if group else self.describe_nodes()
         else:
             return
         del self._stranded[queue]
         where = f" on the node {strategy.node_id}" if isinstance(strategy, OnNode) and not strategy.soft else ""
-        asked, failures = describe_amounts(spec.needs.amounts()), dict[str, Failure]()
+        asked = describe_amounts(spec.needs.amounts())
+        failures: dict[str, Failure] = {}
         for call in queue.scheduler.take(queue, queue.size):
             if (label := call.spec.label) not in failures:  # One for all, so that it is logged once at most.
                 error = UnschedulableError(f"{label} asks for {asked}{where}, but {why}")
                 failures[label] = Failure.of(error, label=label)
-            self.node.calls.finish(call, failures[label])
+            self._calls.finish(call, failures[label])
 
-    def what_exists(self) -> str:
+    def describe_nodes(self) -> str:
+        """What each node has, for a message about something that fits on none."""
         if not self.remote_nodes:
             return f"this node has {describe_amounts(self._own.totals())}, and is the only one ({self.here.id})"
-        facts = [
-            f"the node {site.id} {site.refusal or 'has ' + describe_amounts(site.pools[None].size.amounts())}"
-            for site in self.sites()
-            if None in site.pools
+        phrases = [
+            f"the node {view.id} {view.refusal or 'has ' + describe_amounts(view.pools[None].size.amounts())}"
+            for view in self.views()
+            if None in view.pools
         ]
-        facts += self.remote_nodes.absent.values()
-        return "; ".join(facts[:10]) or "no node of the cluster is alive; run `actorflow start`"
+        phrases += self.remote_nodes.absences()
+        return "; ".join(phrases[:10]) or "no node of the cluster is alive; run `actorflow start`"
 
     def _tick(self) -> None:
+        """Try again to place what waits, and warn if nothing has moved for long."""
         self._ticker = None
         self._stranded = {queue: since for queue, since in self._stranded.items() if queue.size}
-        self.node.dispatcher.wake()
-        pools = [pool for site in self.sites() for pool in site.pools.values()]
+        self._dispatcher.wake()
+        pools = [pool for view in self.views() for pool in view.pools.values()]
         waiting = [queue.top().spec.label for queue in self._pending.queues.values()]
         waiting += [group.spec.label for group in self.groups.pending.values()]
-        still = waiting and not self.is_searching() and not any(pool.room().running for pool in pools)
+        still = waiting and not self.is_searching() and not any(pool.capacity().running for pool in pools)
         before, self._still_for = self._still_for, self._still_for + TICK if still else 0.0
         if before < STALL_WARNING <= self._still_for:
             free = "; ".join(
-                describe_amounts(s.pools[None].room().available()) for s in self.sites() if None in s.pools
+                describe_amounts(s.pools[None].capacity().available()) for s in self.views() if None in s.pools
             )
             why = f"the nodes have free {free}" if free else "no node is alive"
             log.warning("nothing is running, and %s cannot start: %s", waiting[0], why)
@@ -231,9 +284,11 @@ class Placer:
             self._ticker.cancel()
 
 
-def _strategy_of(queue: ReadyQueue) -> Any:
-    return queue.top().spec.strategy
+def _strategy_of(queue: ReadyQueue) -> Strategy | None:
+    call: Call = queue.top()
+    return call.spec.strategy
 
 
-def _may_choose(strategy: Any) -> bool:
+def _may_choose(strategy: Strategy) -> bool:
+    """Whether several bundles of a group may take the call."""
     return isinstance(strategy, InGroup) and strategy.bundle < 0 and len(strategy.group.bundles) > 1

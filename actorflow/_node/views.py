@@ -1,34 +1,46 @@
-"""The places where calls can run: a site is a node, and its pools are its own scheduler and those of its bundles."""
+"""Nodes as the placer sees them. Each has pools: its own scheduler, and one for each bundle that it holds."""
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Protocol
+from typing import Protocol
 
 from actorflow._model.objects import Failure
 from actorflow._model.strategies import PoolKey
+from actorflow._node.actors import ActorTable
+from actorflow._node.dispatcher import Dispatcher
 from actorflow._scheduling.capacity import Capacity
 from actorflow._scheduling.scheduler import UNIT, Allocation, ReadyQueue, ResourceRequest, Scheduler
 from actorflow.exceptions import WorkerCrashedError
 
-if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
 
-# How far a pool goes to take a call: an idle CPU, one that a blocked task lends, or a place behind short tasks.
-IDLE, LENT, AHEAD = range(3)
+class Eagerness(enum.Enum):
+    """How far a pool goes to take a call."""
+
+    IDLE = enum.auto()  # Only if it has an idle CPU.
+    LENT = enum.auto()  # Also on a CPU that a blocked task lends.
+    AHEAD = enum.auto()  # Behind short tasks that it already has.
+
+
+IDLE, LENT, AHEAD = Eagerness
 
 
 class Pool(Protocol):
+    """One scheduler's resources, on this node or another."""
+
     size: ResourceRequest
-    used_at: int
+    used_at: int  # Higher for a pool that took a call more recently.
 
-    def room(self) -> Capacity: ...
+    def capacity(self) -> Capacity: ...
 
-    def offer(self, queue: ReadyQueue, most: int, eagerness: int) -> bool:
-        """Take up to `most` calls from the top of a lane, and say whether it took any."""
+    def offer(self, queue: ReadyQueue, most: int, eagerness: Eagerness) -> bool:
+        """Take up to `most` calls from the top of a queue, and say whether it took any."""
 
 
 class NodeView(Protocol):
+    """A node on which calls and bundles can be placed."""
+
     id: str
     gone: bool
 
@@ -46,15 +58,18 @@ class NodeView(Protocol):
     def reserve(
         self, group: str, bundles: Mapping[int, ResourceRequest], depth: int, done: Callable[[bool], None]
     ) -> None:
-        """Set all these bundles aside, or none."""
+        """Reserve all these bundles or none, and tell `done` which."""
 
     def release(self, group: str, indexes: list[int]) -> None: ...
 
-    def end_group(self, group: str, why: str) -> None: ...
+
+class RemoteNodeView(NodeView, Protocol):
+    def end_group(self, group: str, why: str) -> None:
+        """Tell it that a placement group has ended."""
 
 
-class _NoClaims:
-    """A bundle's devices are claimed by its grant."""
+class _NoLocks:
+    """The device locks of a bundle. There is nothing to lock, since its allocation holds the devices."""
 
     def take(self, name: str) -> bool:
         return True
@@ -64,32 +79,40 @@ class _NoClaims:
 
 
 class LocalPool:
+    """A pool of this node. A bundle's has the `allocation` that it was carved from."""
+
     used_at = 0
 
-    def __init__(self, node: LocalNode, scheduler: Scheduler, allocation: Allocation | None = None) -> None:
-        self._node, self.scheduler, self.allocation = node, scheduler, allocation
+    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler, allocation: Allocation | None = None) -> None:
+        self._dispatcher, self.scheduler, self.allocation = dispatcher, scheduler, allocation
         self.size = allocation.needs if allocation else scheduler.size()
 
-    def room(self) -> Capacity:
+    def capacity(self) -> Capacity:
         return Capacity(self.scheduler.load())
 
-    def offer(self, queue: ReadyQueue, most: int, eagerness: int) -> bool:
-        if eagerness == AHEAD or (eagerness == IDLE and not self.room().fits(queue.needs, queue.depth, borrow=False)):
+    def offer(self, queue: ReadyQueue, most: int, eagerness: Eagerness) -> bool:
+        if eagerness is AHEAD or (
+            eagerness is IDLE and not self.capacity().fits(queue.needs, queue.depth, borrow=False)
+        ):
             return False
         if allocation := self.scheduler.try_allocate(queue.needs, queue.depth):
-            self._node.dispatcher.start(queue.scheduler.take(queue, 1)[0], allocation)
+            self._dispatcher.start(queue.scheduler.take(queue, 1)[0], allocation)
         return allocation is not None
 
 
 class LocalNodeView:
+    """This node."""
+
     refusal: str | None = None
     gone = False
 
-    def __init__(self, node: LocalNode) -> None:
-        self._node, self._scheduler, self.id = node, node.dispatcher.scheduler, node.site_id
-        self.pools: dict[PoolKey, LocalPool] = {None: LocalPool(node, self._scheduler)}
+    def __init__(self, site_id: str, actors: ActorTable) -> None:
+        self.id = site_id
+        self._actors, self._calls, self._dispatcher = actors.live, actors.calls, actors.dispatcher
+        self._scheduler = self._dispatcher.scheduler
+        self.pools: dict[PoolKey, LocalPool] = {None: LocalPool(self._dispatcher, self._scheduler)}
         self.groups: dict[str, bool] = {}
-        self.closing: list[LocalPool] = []
+        self.closing: list[LocalPool] = []  # Released bundles in which something still runs.
 
     def reserve(
         self, group: str, bundles: Mapping[int, ResourceRequest], depth: int, done: Callable[[bool], None]
@@ -103,37 +126,34 @@ class LocalNodeView:
             allocations[index] = allocation
         for index, allocation in allocations.items():
             needs = allocation.needs
-            inner = Scheduler(needs.cpu, allocation.gpus, dict(needs.other), self._scheduler.max_workers, _NoClaims())
+            inner = Scheduler(needs.cpu, allocation.gpus, dict(needs.other), self._scheduler.max_workers, _NoLocks())
             inner.free_gpus = dict.fromkeys(allocation.gpus, min(needs.gpu, UNIT))
-            self.pools[group, index] = LocalPool(self._node, inner, allocation)
-            self._node.dispatcher.schedulers.append(inner)
-        self._node.dispatcher.wake()
+            self.pools[group, index] = LocalPool(self._dispatcher, inner, allocation)
+            self._dispatcher.schedulers.append(inner)
+        self._dispatcher.wake()
         return done(True)
 
     def release(self, group: str, indexes: list[int]) -> None:
-        """What runs in them is stopped, and may be tried again elsewhere."""
-        node, pools = self._node, [self.pools.pop((group, index)) for index in indexes if (group, index) in self.pools]
+        """Give bundles back. What runs in them is stopped, and may be tried again elsewhere."""
+        pools = [self.pools.pop((group, index)) for index in indexes if (group, index) in self.pools]
         schedulers = {pool.scheduler for pool in pools}
         self.closing += pools
-        for actor in list(node.actors) if pools else ():
+        for actor in list(self._actors) if pools else ():
             if actor.allocation and actor.allocation.scheduler in schedulers:
                 actor.crash("lost its bundle of a placement group", 0)
-        for call in list(node.calls.live) if pools else ():
+        for call in list(self._calls.live) if pools else ():
             if call.ready_queue and call.ready_queue.scheduler in schedulers:
                 call.ready_queue.scheduler.remove(call)
-                node.place(call)
-            elif call.backend and call.allocation and call.allocation.scheduler in schedulers and not call.verdict:
+                self._calls.place(call)
+            elif call.backend and call.allocation and call.allocation.scheduler in schedulers and not call.stop_reason:
                 error = WorkerCrashedError(f"{call.spec.label} lost its bundle of a placement group")
-                call.verdict = Failure.of(error, Failure.CRASH, call.spec.label)
+                call.stop_reason = Failure.of(error, Failure.CRASH, call.spec.label)
                 call.backend.interrupt(call, True)
-        node.dispatcher.wake()
+        self._dispatcher.wake()
 
-    def tidy(self) -> None:
-        """A released bundle's resources come back once all that ran in it has stopped."""
+    def free_closed(self) -> None:
+        """Free the resources of the released bundles in which nothing runs any more."""
         for pool in [pool for pool in self.closing if not pool.scheduler.allocations]:
             self.closing.remove(pool)
-            self._node.dispatcher.schedulers.remove(pool.scheduler)
-            self._node.dispatcher.release(pool.allocation)
-
-    def end_group(self, group: str, why: str) -> None:
-        self._node.placer.groups.end_here(group, why)
+            self._dispatcher.schedulers.remove(pool.scheduler)
+            self._dispatcher.release(pool.allocation)

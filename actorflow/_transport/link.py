@@ -1,4 +1,4 @@
-"""Messages over a stream: each frame is a length and a pickled list of messages."""
+"""Messages over a stream, with back-pressure. Each frame is a length and a pickled list of messages."""
 
 from __future__ import annotations
 
@@ -7,13 +7,18 @@ import logging
 import pickle
 import socket
 import struct
+from collections import deque
 from collections.abc import Callable
+from types import SimpleNamespace
 from typing import Any, cast
 
 Message = tuple[Any, ...]
 HEADER = struct.Struct("!Q")
 MAX_FRAME = 16 << 30
 _WORTH_A_VIEW = 1 << 14
+_PIECE = 1 << 18  # The most that is given to the transport in one write.
+# A frame has at most this many messages, and is cut down to fewer if it passes this size.
+_FRAME_MESSAGES, _FRAME_BYTES = 1024, 4 << 20
 
 log = logging.getLogger("actorflow")
 
@@ -23,6 +28,7 @@ class FrameError(Exception):
 
 
 def frame(messages: list[Message]) -> bytes:
+    """One frame, for a caller that writes to a socket itself."""
     body = pickle.dumps(messages, 5)
     return HEADER.pack(len(body)) + body
 
@@ -41,6 +47,7 @@ class Frames:
         self._partial = bytearray()
 
     def feed(self, chunk: bytes) -> list[Message]:
+        """Take the next bytes, and give the messages of the frames that they complete."""
         data: bytes | bytearray = chunk
         if self._partial:
             self._partial += chunk
@@ -66,21 +73,34 @@ class Frames:
 
 
 class Link(asyncio.Protocol):
-    """One end of a connection. All that is sent during one turn of the loop goes out in one write."""
+    """One end of a connection. What is sent during one turn of the loop goes out together.
+
+    Sending never blocks and never fails. While the other side does not read, the link is `congested`: messages wait
+    unpickled, so that the values in them are not copied. A sender that can hold work back should then do so until
+    `on_drain` is called.
+    """
 
     def __init__(self, on_messages: Callable[[list[Message]], None], on_close: Callable[[], None]) -> None:
         self.on_messages, self.on_close = on_messages, on_close
+        self.on_drain: list[Callable[[], object]] = []
         self.closed = False
+        self.congested = False
         self._loop = asyncio.get_running_loop()
         self._frames = Frames()
-        self._outbox: list[Message] = []
         self._transport: asyncio.Transport | None = None
+        self._outbox: list[Message] = []
+        self._unwritten: deque[memoryview] = deque()  # The rest of the frame that is being written.
+        self._frame_messages = _FRAME_MESSAGES
+        # Into a file, pickle passes large values on as they are, where `dumps` would copy them.
+        self._pickled: list[bytes] = []
+        self._pickle_file = SimpleNamespace(write=self._pickled.append)
 
     def attach(self, sock: socket.socket) -> None:
         """Take over a connected socket. Messages can be sent at once."""
         self._attaching = self._loop.create_task(self._loop.create_unix_connection(lambda: self, sock=sock))
 
     def send(self, message: Message) -> None:
+        """Queue a message, to go out on the next turn of the loop."""
         if not self._outbox:
             self._loop.call_soon(self.flush)
         self._outbox.append(message)
@@ -90,27 +110,87 @@ class Link(asyncio.Protocol):
         self.flush()
 
     def flush(self) -> None:
-        if self.closed:
-            self._outbox.clear()
-        elif self._outbox and self._transport:
-            messages, self._outbox = self._outbox, []
-            if not self._transport.is_closing():
-                self._transport.write(frame(messages))
+        """Write what is queued, until the link is congested."""
+        transport = self._transport
+        if transport is None or transport.is_closing():
+            if self.closed or transport:
+                self._discard()
+            return
+        while not self.congested:
+            if self._unwritten:
+                if transport.is_closing():  # An earlier piece failed.
+                    return
+                piece = self._unwritten.popleft()
+                if len(piece) > _PIECE:
+                    self._unwritten.appendleft(piece[_PIECE:])
+                transport.write(piece[:_PIECE])
+            elif self._outbox:
+                self._begin_frame(transport)
+            else:
+                if self.closed:
+                    transport.close()
+                return
+
+    def _begin_frame(self, transport: asyncio.Transport) -> None:
+        """Pickle the oldest messages. A small frame is written at once, and a large one is left in `_unwritten`."""
+        messages, parts = self._outbox[: self._frame_messages], self._pickled
+        del self._outbox[: self._frame_messages]
+        try:
+            pickle.dump(messages, self._pickle_file, 5)
+            if len(parts) == 1:
+                transport.write(HEADER.pack(len(parts[0])) + parts[0])
+                self._frame_messages = _FRAME_MESSAGES
+                return
+            views = [pickle.PickleBuffer(part).raw() for part in parts]
+        finally:
+            parts.clear()
+        size = sum(map(len, views))
+        if size > _FRAME_BYTES and len(messages) > 1:  # The reader would have to hold it all at once.
+            self._frame_messages = max(len(messages) * _FRAME_BYTES // (2 * size), 1)
+            self._outbox[:0] = messages
+        else:
+            self._unwritten += [memoryview(HEADER.pack(size)), *views]
+
+    def _discard(self) -> None:
+        self._outbox.clear()
+        self._unwritten.clear()
+
+    def is_idle(self) -> bool:
+        """Whether all that was sent has reached the socket."""
+        if self._outbox or self._unwritten or not self._transport:
+            return False
+        return not self._transport.get_write_buffer_size()
+
+    def pause_writing(self) -> None:
+        self.congested = True
+
+    def resume_writing(self) -> None:
+        self.congested = False
+        self._loop.call_soon(self._drain)  # The transport is in the middle of its own writing.
+
+    def _drain(self) -> None:
+        self.flush()
+        if not (self.congested or self.closed):
+            for listener in self.on_drain:
+                listener()
 
     def listen(self, wanted: bool) -> None:
-        """While it does not, somebody else may read the socket."""
+        """Resume or pause reading. While it is paused, somebody else may read the socket."""
         if self._transport and not self._transport.is_closing():
-            self._transport.resume_reading() if wanted else self._transport.pause_reading()
+            if wanted:
+                self._transport.resume_reading()
+            else:
+                self._transport.pause_reading()
 
     def close(self) -> None:
         """Close once what was sent has gone out."""
-        self.flush()
         self.closed = True
-        if self._transport:
-            self._transport.close()
+        self.flush()
 
     def abort(self) -> None:
+        """Close now, and drop what has not gone out."""
         self.closed = True
+        self._discard()
         if self._transport:
             self._transport.abort()
 
@@ -129,5 +209,7 @@ class Link(asyncio.Protocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self.closed, self._transport = True, None
+        self._discard()
         self.on_close()
         del self.on_messages, self.on_close  # They refer to the link's owner, which refers to the link.
+        self.on_drain = []

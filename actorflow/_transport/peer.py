@@ -1,8 +1,8 @@
-"""The conversation between two processes that share refs: a worker and its node, or two nodes.
+"""Sharing refs, values, code and calls between two processes: a worker and its node, or two nodes.
 
 Each mention of a ref in a message is a loan. The lender holds the ref until the borrower has returned as many loans
-as it got, which it does when its own copy is collected. A call goes to the home of the ref that it is about, and its
-results then live there.
+as it got, which it does when its own copy is collected. A call goes to the owner of the ref that it is about, which
+then owns its results too.
 """
 
 from __future__ import annotations
@@ -11,39 +11,41 @@ import functools
 import weakref
 from collections.abc import Callable, Sequence
 from pickle import PickleBuffer
-from typing import Any
+from typing import Any, cast
 
-from actorflow._execution.runner import Result
 from actorflow._model import objects
-from actorflow._model.calls import SERVICE, Call, CallSpec, Code, SpecKey
-from actorflow._model.objects import Failure, ObjectRef, SerializedValue
+from actorflow._model.call_state import Call, RemoteOwner, Result, Tag, Trace
+from actorflow._model.objects import Failure, FailureKind, InlineSegment, ObjectRef, Outcome, Payload, SerializedValue
+from actorflow._model.specs import SERVICE, CallSpec, Code, SpecKey
 from actorflow._system.segments import Segment, Segments
+from actorflow._transport import messages
 from actorflow._transport.link import MAX_FRAME, Message
+from actorflow._transport.messages import Encoded, EncodedDeps
 from actorflow.exceptions import ObjectLostError
 
-DEFINE, FORGET, SUBMIT, PUT, WATCH, VALUE, RELEASE, RUN, CANCEL, READY, RESULT, OUTPUT, DROP, HEARTBEAT = range(14)
-# The variable that tells a new worker about its node. Other users could read its command line.
-WELCOME = "ACTORFLOW_WELCOME"
-# How a call comes to a worker: as its only one, sent ahead with a ticket, or over a direct line.
-ALONE, TICKETED, DIRECT = range(3)
-SMALL = 2000  # A message with a payload of this size crosses a socket in one piece, on macOS too.
 _MAX_CODES = 1000
 
 Post = Callable[[Callable[[], None]], None]
 
 
 class _Loan:
+    """Kept by a borrowed ref. It returns the loans when the ref is collected."""
+
     __slots__ = ("count", "number", "peer")
 
     def __init__(self, peer: Peer, number: int) -> None:
         self.peer, self.number, self.count = peer, number, 1
 
     def __del__(self) -> None:
-        self.peer.post(functools.partial(self.peer.send, (RELEASE, self.number, self.count)))
+        self.peer.post(functools.partial(self.peer.send, messages.release(self.number, self.count)))
 
 
-class Peer:
-    """Not thread-safe: `run` and `post` lead to wherever its owner uses it, and `post` is safe in a finalizer."""
+class Peer(RemoteOwner):
+    """This process's side of the exchange with one other.
+
+    It is not thread-safe. `run` and `post` lead to the thread or lock under which its owner uses it, and `post` is safe
+    in a finalizer.
+    """
 
     def __init__(
         self, send: Callable[[Message], None], run: Post, post: Post, segments: Segments, *, is_node: bool = False
@@ -51,11 +53,11 @@ class Peer:
         self.send, self.run, self.post, self.segments = send, run, post, segments
         # Another node cannot see our segments, and may outlive us.
         self.is_node = is_node
-        self.on_call: Callable[[Call, int], None] = lambda call, parent: None
-        self.gone: Failure | None = None
-        self._lent: dict[int, tuple[ObjectRef[Any], int]] = {}
-        self._asked_for: set[int] = set()
-        self._awaited: dict[int, ObjectRef[Any]] = {}
+        self.on_call: Callable[[Call, int], None] = lambda call, parent: None  # Given a call and its parent's number.
+        self.gone: Failure | None = None  # Why the other side is gone, once it is.
+        self._lent: dict[int, tuple[ObjectRef[Any], int]] = {}  # By id, with the number of loans.
+        self._asked_for: set[int] = set()  # The lent refs that the other side watches.
+        self._awaited: dict[int, ObjectRef[Any]] = {}  # The borrowed refs that this side watches.
         # A large value crosses to a node once, and is kept there for as long as the sender has it.
         self._copied: dict[str, weakref.finalize[[], Segment]] = {}
         self._copies: dict[str, Segment] = {}
@@ -75,10 +77,10 @@ class Peer:
             self._move_owner(ref, number)
             if self.is_node:
                 self._watch(ref)
-        elif ref._owner is self and ref._keep:
+        elif ref._owner is self and isinstance(ref._keep, _Loan):
             ref._keep.count += 1
         else:
-            self.send((RELEASE, number, 1))
+            self.send(messages.release(number, 1))
         return ref
 
     def _move_owner(self, ref: ObjectRef[Any], number: int = 0) -> int:
@@ -86,33 +88,53 @@ class Peer:
         ref._owner, ref._keep = self, _Loan(self, number)
         return number
 
-    def encode(self, result: Result) -> Any:
+    def encode(self, result: Result) -> Encoded:
+        """Make an outcome ready to send, and lend the refs in it."""
         if isinstance(result, bytes):
             return result
         if isinstance(result, list):
             return [self.encode(item) for item in result]
         if isinstance(result, Failure):
             result.seen()
-            return self.encode(result.payload), result.kind, result.label
-        segment, numbers = result.segment, [self._lend(ref) for ref in result.refs]
-        if segment and self.is_node:
-            return result.data, numbers, segment.path, self._parts_to_copy(segment)
-        return result.data, numbers, segment and segment.path, segment and segment.sizes
+            return self.encode(result.payload), int(result.kind), result.label
+        if type(result.segment) is InlineSegment:  # It was packed before this process had a node.
+            data, *buffers = result.segment.parts
+            result.segment = self.segments.write([data], buffers)
+        segment, ref_ids = result.segment, [self._lend(ref) for ref in result.refs]
+        if segment is None:
+            return result.data, ref_ids, None, None
+        return result.data, ref_ids, segment.path, self._parts_to_copy(segment) if self.is_node else segment.sizes
 
-    def decode(self, wire: Any) -> Any:
-        if isinstance(wire, bytes):
-            return wire
-        if isinstance(wire, list):
-            return [self.decode(item) for item in wire]
-        if len(wire) == 3:
-            return Failure(self.decode(wire[0]), wire[1], wire[2])
-        data, numbers, path, parts = wire
-        refs = [self._borrow(number) for number in numbers]
-        if path and self.is_node:
-            return SerializedValue(data, refs, self._copy_of(path, parts))
-        return SerializedValue(data, refs, path and self.segments.adopt(path, parts))
+    def encode_deps(self, call: Call) -> EncodedDeps:
+        """Encode the values of the refs among a call's arguments."""
+        return [(position, self.encode(ref._outcome or b"")) for position, ref in call.deps]
+
+    def decode(self, encoded: Encoded) -> Result:
+        """Undo `encode`, and borrow the refs. Raises if there is no room here for a large value."""
+        if isinstance(encoded, bytes):
+            return encoded
+        if isinstance(encoded, list):
+            return [self.decode_value(item) for item in encoded]
+        if len(encoded) == 3:
+            error, kind, label = encoded
+            return Failure(self.decode_value(error), FailureKind(kind), label)
+        data, ref_ids, path, parts = encoded
+        refs = [self._borrow(number) for number in ref_ids]
+        if not path:
+            return SerializedValue(data, refs, None)
+        if self.is_node:
+            return SerializedValue(data, refs, self._copy_of(path, cast("list[bytes] | None", parts)))
+        return SerializedValue(data, refs, self.segments.adopt(path, cast("list[int]", parts)))
+
+    def decode_value(self, encoded: Encoded) -> Payload:
+        """Decode what was a single value."""
+        return encoded if isinstance(encoded, bytes) else cast("Payload", self.decode(encoded))
+
+    def decode_deps(self, deps: EncodedDeps) -> list[tuple[int | str, ObjectRef[Any]]]:
+        return [(position, ObjectRef(self.decode_value(value))) for position, value in deps]
 
     def _parts_to_copy(self, segment: Segment) -> list[PickleBuffer] | None:
+        """A large value's bytes, or None if the other node has them already or cannot be sent them."""
         if (path := segment.path) in self._copied or self.gone or sum(segment.sizes) >= MAX_FRAME:
             return None
         parts = list(map(PickleBuffer, segment.views()))  # Being read-only, they arrive as bytes.
@@ -129,13 +151,13 @@ class Peer:
                     f"a large value could not be copied to this node; the most is {MAX_FRAME:,} bytes"
                 )
         except Exception:
-            self.send((DROP, path))  # So that the next mention brings it again.
+            self.send(messages.drop(path))  # So that the next mention brings it again.
             raise
         return self._copies[path]
 
     def _drop(self, path: str) -> None:
         if self._copied.pop(path, None) is not None:
-            self.send((DROP, path))
+            self.send(messages.drop(path))
 
     def _on_drop(self, path: str) -> None:
         self._copies.pop(path, None)
@@ -143,45 +165,46 @@ class Peer:
             finalizer.detach()
 
     def is_waiting(self) -> bool:
+        """Whether this side waits for a value from the other."""
         return bool(self._awaited)
 
     def has_sent(self, spec: CallSpec) -> bool:
-        return spec.key[1] in self._defined
+        """Whether the other side has this spec's code."""
+        return spec.code is not None and spec.code.known_digest in self._defined
 
     def key(self, spec: CallSpec) -> SpecKey:
-        """The plan's key, after sending its code if the other side lacks it."""
-        key = spec.key
-        if key[1] and key[1] not in self._defined:
-            assert spec.code
+        """The spec's key, after sending its code if the other side lacks it."""
+        key, code = spec.key, spec.code
+        if code and code.known_digest not in self._defined:
             if len(self._defined) >= _MAX_CODES:
                 self._defined.clear()
-                self.send((FORGET,))
-            self._defined.add(key[1])
-            self.send((DEFINE, key[1], self.encode(spec.code.payload())))
+                self.send(messages.forget())
+            self._defined.add(code.digest())
+            self.send(messages.define(code.digest(), self.encode(code.payload())))
         return key
 
     def _make_spec(self, key: SpecKey) -> CallSpec:
-        return CallSpec.from_key(key, self._codes[key[1]] if key[1] else None)
+        return CallSpec.from_key(key, self._codes)
 
     def submit(self, call: Call) -> None:
-        """Hand a call over for good."""
+        """Hand a call over. The other side becomes the owner of its refs."""
         if self.gone:
             return call.settle(self.gone)
         key, args = self.key(call.spec), self.encode(call.args)
-        deps = [(place, self._lend(ref)) for place, ref in call.deps]
+        deps = [(position, self._lend(ref)) for position, ref in call.deps]
         refs = (call.ref, *call.extra_refs)
         numbers = [self._move_owner(ref) for ref in refs]
-        wanted = self.is_node or call.spec.kind == SERVICE or call.ref._waiters is not None
+        wanted = self.is_node or call.spec.kind is SERVICE or call.ref._waiters is not None
         if wanted:
             self._awaited.update(zip(numbers, refs, strict=True))
         about = call.about._id if call.about and call.about._owner is self else 0
         parent = call.parent.number if call.parent and not self.is_node else 0
-        return self.send((SUBMIT, key, args, deps, numbers, about, parent, call.tag, call.trace, wanted))
+        return self.send(messages.submit(key, args, deps, numbers, about, parent, call.tag, call.trace, wanted))
 
     def put(self, ref: ObjectRef[Any]) -> None:
-        """Hand a value over for good."""
+        """Hand a value over. The other side becomes the owner of its ref."""
         assert ref._outcome is not None
-        self.send((PUT, self._move_owner(ref), self.encode(ref._outcome)))
+        self.send(messages.put(self._move_owner(ref), self.encode(ref._outcome)))
 
     def watch(self, ref: ObjectRef[Any]) -> None:
         self.run(functools.partial(self._watch, ref))
@@ -191,20 +214,20 @@ class Peer:
             if self.gone:
                 return ref._settle(objects.lost())
             self._awaited[ref._id] = ref
-            self.send((WATCH, ref._id))
+            self.send(messages.watch(ref._id))
         return None
 
     def receive(self, message: Message) -> None:
         _HANDLERS[message[0]](self, *message[1:])
 
-    def _own(self, number: int, outcome: Any = None) -> ObjectRef[Any]:
+    def _own(self, number: int, outcome: Outcome | None = None) -> ObjectRef[Any]:
         ref: ObjectRef[Any] = ObjectRef(outcome)
         ref._identify(number)
         self._lend(ref)
         return ref
 
-    def _on_define(self, digest: bytes, wire: Any) -> None:
-        self._codes[digest] = Code(payload=self.decode(wire), digest=digest)
+    def _on_define(self, digest: bytes, code: Encoded) -> None:
+        self._codes[digest] = Code(payload=self.decode_value(code), digest=digest)
 
     def _on_forget(self) -> None:
         self._codes.clear()
@@ -213,27 +236,27 @@ class Peer:
     def _on_submit(
         self,
         key: SpecKey,
-        args: Any,
+        args: Encoded,
         deps: Sequence[tuple[int | str, int]],
-        numbers: Sequence[int],
+        ref_ids: Sequence[int],
         about: int,
         parent: int,
-        tag: Any,
-        trace: Any,
-        wanted: bool,
+        tag: Tag,
+        trace: Trace | None,
+        watched: bool,
     ) -> None:
-        first, *others = refs = [self._own(number) for number in numbers]
-        call = Call(self.spec(key), self.decode(args), first)
+        first, *others = refs = [self._own(number) for number in ref_ids]
+        call = Call(self.spec(key), self.decode_value(args), first)
         call.extra_refs, call.tag, call.trace = others, tag, trace
-        call.deps = [(place, self._borrow(number)) for place, number in deps]
+        call.deps = [(position, self._borrow(number)) for position, number in deps]
         if about:
             call.about = objects.known(about) or ObjectRef(objects.lost())
-        for ref in refs if wanted else ():
+        for ref in refs if watched else ():
             self._on_watch(ref._id)
         self.on_call(call, parent)
 
-    def _on_put(self, number: int, wire: Any) -> None:
-        self._own(number, self.decode(wire))
+    def _on_put(self, ref_id: int, value: Encoded) -> None:
+        self._own(ref_id, self.decode_value(value))
 
     def _on_watch(self, number: int) -> None:
         ref = objects.known(number)
@@ -245,11 +268,11 @@ class Peer:
     def _push(self, number: int, ref: ObjectRef[Any]) -> None:
         assert ref._outcome is not None
         if not self.gone:
-            self.send((VALUE, number, self.encode(ref._outcome)))
+            self.send(messages.value(number, self.encode(ref._outcome)))
 
-    def _on_value(self, number: int, wire: Any) -> None:
+    def _on_value(self, number: int, encoded: Encoded) -> None:
         try:
-            outcome = self.decode(wire)
+            outcome = cast("Outcome", self.decode(encoded))
         except Exception as error:  # No room for it here.
             outcome = Failure.of(error)
         if isinstance(outcome, Failure) and not self.is_node:
@@ -265,13 +288,14 @@ class Peer:
         else:
             self._asked_for.discard(number)
 
-    def say_goodbye(self) -> None:
-        """Leave the other side the values it has not fetched yet."""
+    def send_unfetched(self) -> None:
+        """Send the values that the other side has borrowed and not fetched, since this side is about to stop."""
         for number, (ref, _) in list(self._lent.items()):
             if ref._outcome is not None and number not in self._asked_for:
                 self._push(number, ref)
 
     def close(self, why: Failure) -> None:
+        """End all loans, and fail the refs that wait for the other side."""
         self.gone = why
         awaited, self._awaited = self._awaited, {}
         self._lent.clear()
@@ -283,12 +307,12 @@ class Peer:
 
 
 _HANDLERS: dict[int, Callable[..., None]] = {
-    DEFINE: Peer._on_define,
-    FORGET: Peer._on_forget,
-    SUBMIT: Peer._on_submit,
-    PUT: Peer._on_put,
-    WATCH: Peer._on_watch,
-    VALUE: Peer._on_value,
-    RELEASE: Peer._on_release,
-    DROP: Peer._on_drop,
+    messages.DEFINE: Peer._on_define,
+    messages.FORGET: Peer._on_forget,
+    messages.SUBMIT: Peer._on_submit,
+    messages.PUT: Peer._on_put,
+    messages.WATCH: Peer._on_watch,
+    messages.VALUE: Peer._on_value,
+    messages.RELEASE: Peer._on_release,
+    messages.DROP: Peer._on_drop,
 }

@@ -6,8 +6,9 @@ import itertools
 from collections.abc import Iterable, Iterator
 from typing import Any, Literal, TypedDict, TypeVar, Unpack, overload
 
-import actorflow as af
+from actorflow._api import core
 from actorflow._model import options as opts
+from actorflow._model.objects import ObjectRef
 from actorflow.util._common import Timeout
 
 T = TypeVar("T")
@@ -22,14 +23,14 @@ class _Waiting(TypedDict, total=False):
 
 @overload
 def as_completed(
-    refs: Iterable[af.ObjectRef[T]], *, yield_obj_refs: Literal[True], **options: Unpack[_Waiting]
-) -> Iterator[af.ObjectRef[T]]: ...
+    refs: Iterable[ObjectRef[T]], *, yield_obj_refs: Literal[True], **options: Unpack[_Waiting]
+) -> Iterator[ObjectRef[T]]: ...
 @overload
 def as_completed(
-    refs: Iterable[af.ObjectRef[T]], *, yield_obj_refs: Literal[False] = False, **options: Unpack[_Waiting]
+    refs: Iterable[ObjectRef[T]], *, yield_obj_refs: Literal[False] = False, **options: Unpack[_Waiting]
 ) -> Iterator[T]: ...
 def as_completed(
-    refs: Iterable[af.ObjectRef[Any]],
+    refs: Iterable[ObjectRef[Any]],
     *,
     chunk_size: int = 10,
     yield_obj_refs: bool = False,
@@ -41,7 +42,7 @@ def as_completed(
     While hundreds are pending, it saves work by gathering `chunk_size` for each 200, for a moment or for `timeout`.
     """
     done = _completed(iter(refs), None, opts.whole(1)("chunk_size", chunk_size), timeout)
-    return done if yield_obj_refs else map(af.get, done)
+    return done if yield_obj_refs else map(core.get, done)
 
 
 def map_unordered(
@@ -60,20 +61,21 @@ def map_unordered(
     """
     limit = None if backpressure_size is None else opts.whole(1)("backpressure_size", backpressure_size)
     done = _completed(map(fn.remote, items), limit, opts.whole(1)("chunk_size", chunk_size), timeout)
-    return done if yield_obj_refs else map(af.get, done)
+    return done if yield_obj_refs else map(core.get, done)
 
 
 def _completed(
-    source: Iterator[af.ObjectRef[T]], limit: int | None, chunk_size: int, timeout: Timeout
-) -> Iterator[af.ObjectRef[T]]:
-    pending: list[af.ObjectRef[T]] = []
+    source: Iterator[ObjectRef[T]], limit: int | None, chunk_size: int, timeout: Timeout
+) -> Iterator[ObjectRef[T]]:
+    """Yield refs as they are done, with at most `limit` taken from `source` and not yet yielded."""
+    pending: list[ObjectRef[T]] = []
     while pending := [*pending, *itertools.islice(source, limit and limit - len(pending))]:
         # A wait costs as much as the list is long, so a long list gathers more, for about as long as that takes.
         if (gathered := len(pending) // 200 * chunk_size) > 1:
-            patience = len(pending) * _DELAY if timeout is None else timeout
-            af.wait(pending, num_returns=min(gathered, len(pending)), timeout=patience)
-        af.wait(pending)
-        done, pending = af.wait(pending, num_returns=len(pending), timeout=0)
+            gathering_time = len(pending) * _DELAY if timeout is None else timeout
+            core.wait(pending, num_returns=min(gathered, len(pending)), timeout=gathering_time)
+        core.wait(pending)
+        done, pending = core.wait(pending, num_returns=len(pending), timeout=0)
         done.reverse()
         while done:  # Each value can be freed as soon as the consumer has had it.
             yield done.pop()

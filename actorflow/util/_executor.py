@@ -15,8 +15,10 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future
 from typing import Any, ParamSpec, TypeVar
 
-import actorflow as af
+from actorflow._api import context, core
 from actorflow._model import options as opts
+from actorflow._model import runtime
+from actorflow._model.objects import ObjectRef
 from actorflow.exceptions import NodeDiedError
 from actorflow.util._common import can_block
 
@@ -26,12 +28,12 @@ _CALLS_PER_CPU = 8  # Enough to keep workers busy, and few enough that most of a
 _LENDING_ROUND = 0.05  # How soon a thread that waits on refs notices a call submitted since.
 
 
-@af.remote
+@core.remote
 def _call(work: Callable[[], Any]) -> Any:
     return work()
 
 
-@af.remote
+@core.remote
 async def _call_async(work: Callable[[], Any]) -> Any:
     return await work()
 
@@ -53,27 +55,27 @@ class Executor(concurrent.futures.Executor):
         _call.options(**options)  # A wrong option is refused here, not at each call.
         self._options = options
         if max_workers is None:
-            max_workers = _CALLS_PER_CPU * max(math.ceil(af.cluster_resources().get("CPU", 0)), 1)
+            max_workers = _CALLS_PER_CPU * max(math.ceil(context.cluster_resources().get("CPU", 0)), 1)
         self._max_workers = opts.whole(1)("max_workers", max_workers)
         self._lock = threading.RLock()
-        self._backlog: deque[tuple[Future[Any], Callable[[], af.ObjectRef[Any]]]] = deque()
-        self._running: dict[af.ObjectRef[Any], Future[Any]] = {}
-        # A call that has ended, with the future of its value; or None, for news in the backlog.
-        self._events: queue.SimpleQueue[tuple[af.ObjectRef[Any], Future[Any]] | None] = queue.SimpleQueue()
+        self._backlog: deque[tuple[Future[Any], Callable[[], ObjectRef[Any]]]] = deque()
+        self._running: dict[ObjectRef[Any], Future[Any]] = {}
+        # A call that has ended, with the future of its value; or None, when the backlog has grown.
+        self._events: queue.SimpleQueue[tuple[ObjectRef[Any], Future[Any]] | None] = queue.SimpleQueue()
         self._thread: threading.Thread | None = None
         self._closed = False
 
     def submit(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Future[T]:
         task = _call_async if inspect.iscoroutinefunction(fn) else _call
         task = task.options(**{"name": getattr(fn, "__name__", "executor"), **self._options})
-        work = af.put(functools.partial(fn, *args, **kwargs))  # Copied now: the caller may change its arguments.
+        work = core.put(functools.partial(fn, *args, **kwargs))  # Copied now: the caller may change its arguments.
         future: Future[T] = Future()
         with self._lock:
             if self._closed:
                 raise RuntimeError("this executor has been shut down, and takes no more calls")
             if self._thread is None:
                 # In the caller's context, so that the tasks are its children and it can lend them its CPU.
-                serve = functools.partial(self._serve, af.get_runtime_context().get_task_id() is not None)
+                serve = functools.partial(self._serve, context.get_runtime_context().get_task_id() is not None)
                 thread = threading.Thread(
                     target=contextvars.copy_context().run, args=(serve,), name="actorflow-executor"
                 )
@@ -111,7 +113,7 @@ class Executor(concurrent.futures.Executor):
             raise RuntimeError("waiting here would block the node's own event loop; await the futures first")
 
     def _serve(self, in_task: bool) -> None:
-        """Runs while there is work. It is this thread that runs the futures' callbacks, so they may block."""
+        """Start calls and settle their futures until there are none. Callbacks run on this thread, and may block."""
         while True:
             with self._lock:
                 if not self._backlog and not self._running:
@@ -124,16 +126,16 @@ class Executor(concurrent.futures.Executor):
             if not self._running:
                 continue
             # A task that waits on a future keeps its CPU, which only a wait on the refs lends.
-            while in_task and self._events.empty() and af.is_initialized():
-                if af.wait(list(self._running), timeout=_LENDING_ROUND)[0]:
+            while in_task and self._events.empty() and runtime.active:
+                if core.wait(list(self._running), timeout=_LENDING_ROUND)[0]:
                     break
             if event := self._events.get():
                 self._finish(*event)
 
-    def _start(self, future: Future[Any], call: Callable[[], af.ObjectRef[Any]]) -> None:
+    def _start(self, future: Future[Any], call: Callable[[], ObjectRef[Any]]) -> None:
         if future.set_running_or_notify_cancel():
             try:
-                if not af.is_initialized():
+                if not runtime.active:
                     raise NodeDiedError("the node was shut down before this call started")
                 ref = call()
             except Exception as error:
@@ -142,7 +144,7 @@ class Executor(concurrent.futures.Executor):
                 self._running[ref] = future
                 ref.future().add_done_callback(lambda value: self._events.put((ref, value)))
 
-    def _finish(self, ref: af.ObjectRef[Any], value: Future[Any]) -> None:
+    def _finish(self, ref: ObjectRef[Any], value: Future[Any]) -> None:
         future = self._running.pop(ref)
         if (error := value.exception()) is not None:
             future.set_exception(error)

@@ -5,17 +5,30 @@ from __future__ import annotations
 import itertools
 from collections import OrderedDict, deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
-import actorflow as af
-from actorflow.actor import ActorHandle
+from actorflow._api import core
+from actorflow._api.handles import ActorHandle
+from actorflow._model.objects import ObjectRef
 from actorflow.exceptions import ActorDiedError, GetTimeoutError
 from actorflow.util._common import Deadline, Timeout
 
 __all__ = ["ActorPool"]
 
 V = TypeVar("V")
-Outcome = tuple[Any, Exception | None]
+
+
+class _Outcome(NamedTuple):
+    value: Any = None
+    error: Exception | None = None
+
+
+class _Running(NamedTuple):
+    """A call that an actor of the pool is running."""
+
+    number: int | None  # None for a check on whether the actor lives.
+    actor: ActorHandle[Any]
+    refs: Any  # All that the pool's function returned.
 
 
 class ActorPool:
@@ -28,10 +41,9 @@ class ActorPool:
         self._idle = deque(actors)
         self._numbers = itertools.count()
         self._backlog: OrderedDict[int, tuple[Callable[[Any, Any], Any], Any]] = OrderedDict()
-        # By a call's last ref: its number, its actor and all that it returned. A check on an actor has no number.
-        self._running: dict[af.ObjectRef[Any], tuple[int | None, ActorHandle[Any], Any]] = {}
+        self._running: dict[ObjectRef[Any], _Running] = {}  # By each call's last ref.
         self._wanted: OrderedDict[int, None] = OrderedDict()  # In the order submitted.
-        self._finished: OrderedDict[int, Outcome] = OrderedDict()  # In the order finished.
+        self._finished: OrderedDict[int, _Outcome] = OrderedDict()  # In the order finished.
 
     def map(self, fn: Callable[[Any, V], Any], values: Iterable[V]) -> Iterator[Any]:
         """The results of `fn(actor, value)`, in the order of the values. Earlier, unfetched results are dropped."""
@@ -79,45 +91,46 @@ class ActorPool:
 
     def push(self, actor: ActorHandle[Any]) -> None:
         """Add an actor."""
-        if actor in self._idle or any(actor == busy for _, busy, _ in self._running.values()):
+        if actor in self._idle or any(actor == call.actor for call in self._running.values()):
             raise ValueError(f"{actor} is already in this pool")
         self._free(actor)
 
     def _start(self, number: int, fn: Callable[[Any, V], Any], value: V) -> None:
         refs = fn(self._idle[0], value)
         last = refs[-1] if refs and isinstance(refs, list) else refs
-        if not isinstance(last, af.ObjectRef):
+        if not isinstance(last, ObjectRef):
             raise TypeError(f"the pool's function must give a ref, as actor.method.remote(value) does, not {refs!r}")
-        self._running[last] = number, self._idle.popleft(), refs
+        self._running[last] = _Running(number, self._idle.popleft(), refs)
 
     def _free(self, actor: ActorHandle[Any]) -> None:
+        """Make an actor idle, and give it waiting work if there is any."""
         self._idle.append(actor)
         while self._idle and self._backlog:
             number, work = self._backlog.popitem(last=False)
             try:
                 self._start(number, *work)
             except Exception as error:
-                self._record(number, (None, error))
+                self._record(number, _Outcome(error=error))
 
-    def _record(self, number: int, outcome: Outcome) -> None:
+    def _record(self, number: int, outcome: _Outcome) -> None:
         if number in self._wanted:
             self._finished[number] = outcome
 
-    def _collect(self, ref: af.ObjectRef[Any]) -> None:
+    def _collect(self, ref: ObjectRef[Any]) -> None:
+        """Record the outcome of a call that has ended, and free its actor if that still lives."""
         number, actor, refs = self._running[ref]
-        outcome: Outcome
         try:
-            outcome = af.get(refs), None
+            outcome = _Outcome(core.get(refs))
         except Exception as error:
-            outcome = None, error
+            outcome = _Outcome(error=error)
         del self._running[ref]
         if number is not None:
             self._record(number, outcome)
-        if not isinstance(outcome[1], ActorDiedError):
+        if not isinstance(outcome.error, ActorDiedError):
             self._free(actor)
         elif number is not None:  # It may be restarting, or have passed on the death of another.
             check = actor.__ray_ready__.remote()
-            self._running[check] = None, actor, check
+            self._running[check] = _Running(None, actor, check)
 
     def _fetch(self, in_order: bool, timeout: Timeout, skip: bool) -> Any:
         if not self._wanted:
@@ -126,8 +139,8 @@ class ActorPool:
         while not (oldest in self._finished if in_order else self._finished):
             if not self._running:
                 raise ActorDiedError("the pool has work but no live actor; give it one with push()")
-            if af.wait(running := list(self._running), timeout=deadline.left())[0]:
-                for ref in af.wait(running, num_returns=len(running), timeout=0)[0]:
+            if core.wait(running := list(self._running), timeout=deadline.left())[0]:
+                for ref in core.wait(running, num_returns=len(running), timeout=0)[0]:
                     self._collect(ref)
                 continue
             if skip:

@@ -10,8 +10,10 @@ from actorflow._api import core
 from actorflow._api.context import inquire
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import CREATE, Call, CallSpec, ask
+from actorflow._model.call_state import Call
+from actorflow._model.calls import ask
 from actorflow._model.objects import ObjectRef
+from actorflow._model.specs import CREATE, CallSpec
 from actorflow._model.strategies import GroupSpec, InGroup
 from actorflow._scheduling.scheduler import ResourceRequest
 from actorflow.exceptions import GetTimeoutError
@@ -41,7 +43,7 @@ class PlacementGroup:
         """Whether the group is ready within this time."""
         runtime.refuse_on_loop("PlacementGroup.wait()", "await group.ready()")
         ready = self.ready()
-        inquire(_nothing)  # So that a group that is ready counts as such, however short the time.
+        inquire(core._nothing)  # So that a group that is ready counts as such, however short the time.
         try:
             core.get(ready, timeout=timeout_seconds)
         except GetTimeoutError:
@@ -56,10 +58,6 @@ class PlacementGroup:
 
     def __repr__(self) -> str:
         return f"PlacementGroup({self._spec.name or self.id}, {self.bundle_specs})"
-
-
-def _nothing(node: LocalNode, request: Call) -> None:
-    return None
 
 
 def _ready(node: LocalNode, request: Call, group: PlacementGroup) -> object:
@@ -78,7 +76,7 @@ def _remove(node: LocalNode, request: Call, group: str) -> None:
     node.placer.groups.remove(group)
 
 
-def _shape_of(bundle: Mapping[str, float]) -> ResourceRequest:
+def _request_of(bundle: Mapping[str, float]) -> ResourceRequest:
     if not isinstance(bundle, Mapping):
         raise TypeError(f"a bundle must be a dict such as {{'CPU': 1}}, not {bundle!r}")
     custom = dict(bundle)
@@ -102,7 +100,7 @@ def placement_group(
     opts.one_of(None, "non_detached")("a placement group's lifetime", lifetime)
     if not isinstance(bundles, list | tuple) or not bundles:
         raise ValueError(f"bundles must be a list of one or more dicts, not {bundles!r}")
-    spec = GroupSpec(os.urandom(8).hex(), tuple(map(_shape_of, bundles)), strategy, name and opts.text("name", name))
+    spec = GroupSpec(os.urandom(8).hex(), tuple(map(_request_of, bundles)), strategy, name and opts.text("name", name))
     core._do(None, _create, spec)
     return PlacementGroup(spec)
 
@@ -123,5 +121,4 @@ def _current(node: LocalNode, request: Call) -> PlacementGroup | None:
 
 def get_current_placement_group() -> PlacementGroup | None:
     """The group that the calling task or actor runs in."""
-    group: PlacementGroup | None = inquire(_current)
-    return group
+    return inquire(_current)

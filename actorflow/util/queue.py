@@ -8,46 +8,50 @@ from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping
 from queue import Empty, Full
 from typing import Any, Generic, TypeVar
 
-import actorflow as af
+from actorflow._api import core
+from actorflow._api.handles import ActorHandle
 from actorflow._model import options as opts
-from actorflow.actor import ActorHandle
+from actorflow._model.objects import ObjectRef
 from actorflow.exceptions import ActorDiedError
 from actorflow.util._common import Deadline, Timeout, can_block
 
 __all__ = ["Empty", "Full", "Queue"]
 
 T = TypeVar("T")
-Fetch = Callable[[af.ObjectRef[Any]], Awaitable[Any]]
+Fetch = Callable[[ObjectRef[Any]], Awaitable[Any]]
 # How long a caller that was woken has to come back, before more are woken.
-_TURN = 0.1
+_WAKE_AGAIN_AFTER = 0.1
 
 
-class _Line:
-    """Callers that wait until `could_go` of them could. One that is woken may be gone, so more follow if none comes."""
+class _Waiters:
+    """The callers that wait to get, or to put. `could_go` says how many of them could do so now.
+
+    A caller that is woken may be gone, so more are woken if none comes back.
+    """
 
     def __init__(self, could_go: Callable[[], float]) -> None:
         self._could_go = could_go
-        self._turns: OrderedDict[asyncio.Future[None], None] = OrderedDict()
-        self._reminder: asyncio.TimerHandle | None = None
-        self.unanswered = 0  # Reminders since one of them last went on.
+        self._futures: OrderedDict[asyncio.Future[None], None] = OrderedDict()
+        self._timer: asyncio.TimerHandle | None = None
+        self.unanswered = 0  # Rounds of waking since one of them last came back.
 
-    async def wait(self, patience: float | None) -> None:
-        if patience != 0:
-            self._turns[turn := asyncio.get_running_loop().create_future()] = None
+    async def wait(self, time_left: float | None) -> None:
+        if time_left != 0:
+            self._futures[future := asyncio.get_running_loop().create_future()] = None
             try:
-                await asyncio.wait([turn], timeout=patience)
+                await asyncio.wait([future], timeout=time_left)
             finally:
-                self._turns.pop(turn, None)
+                self._futures.pop(future, None)
 
     def wake(self, count: float) -> None:
-        for _ in range(int(min(count, len(self._turns)))):
-            self._turns.popitem(last=False)[0].set_result(None)
-        if self._turns and not self._reminder:
-            self._reminder = asyncio.get_running_loop().call_later(_TURN, self._remind)
+        for _ in range(int(min(count, len(self._futures)))):
+            self._futures.popitem(last=False)[0].set_result(None)
+        if self._futures and not self._timer:
+            self._timer = asyncio.get_running_loop().call_later(_WAKE_AGAIN_AFTER, self._wake_more)
 
-    def _remind(self) -> None:
-        """Not all at once: in a busy queue with a long line, they would do little else than come back."""
-        self._reminder = None
+    def _wake_more(self) -> None:
+        """Wake a growing number. If all woke at once, the callers of a busy queue would do little but come back."""
+        self._timer = None
         if (count := self._could_go()) > 0:
             self.unanswered = min(self.unanswered + 1, 10)
             self.wake(count * 8**self.unanswered)
@@ -62,39 +66,39 @@ class _Buffer:
     def __init__(self, maxsize: int) -> None:
         self._maxsize = maxsize if maxsize > 0 else float("inf")
         self._items: deque[Any] = deque()
-        self._takers, self._givers = _Line(self.size), _Line(lambda: self._maxsize - len(self._items))
+        self._getters, self._putters = _Waiters(self.size), _Waiters(lambda: self._maxsize - len(self._items))
 
     def size(self) -> int:
         return len(self._items)
 
-    async def give(self, patience: float | None, *items: Any) -> bool:
+    async def give(self, time_left: float | None, *items: Any) -> bool:
         if len(self._items) + len(items) > self._maxsize:
-            await self._givers.wait(patience)
+            await self._putters.wait(time_left)
             return False
         self._items += items
-        self._givers.unanswered = 0
-        self._takers.wake(len(items))
+        self._putters.unanswered = 0
+        self._getters.wake(len(items))
         return True
 
-    async def take(self, patience: float | None, count: int) -> list[Any] | None:
+    async def take(self, time_left: float | None, count: int) -> list[Any] | None:
         if len(self._items) < count:
-            await self._takers.wait(patience)
+            await self._getters.wait(time_left)
             return None
-        self._takers.unanswered = 0
-        self._givers.wake(count)
+        self._getters.unanswered = 0
+        self._putters.wake(count)
         return [self._items.popleft() for _ in range(count)]
 
     def put_back(self, items: list[Any]) -> None:
         self._items.extendleft(reversed(items))
-        self._takers.wake(len(items))
+        self._getters.wake(len(items))
 
 
 # With a limit on calls, those that wait could shut out the one that they wait for.
-_Actor = af.remote(max_concurrency=2**31 - 1)(_Buffer)
+_Actor = core.remote(max_concurrency=2**31 - 1)(_Buffer)
 
 
-async def _blocking(ref: af.ObjectRef[T]) -> T:
-    return af.get(ref)
+async def _blocking(ref: ObjectRef[T]) -> T:
+    return core.get(ref)
 
 
 def _block_on(work: Callable[..., Coroutine[Any, Any, T]], instead: str, *args: Any) -> T:
@@ -108,7 +112,7 @@ def _block_on(work: Callable[..., Coroutine[Any, Any, T]], instead: str, *args: 
     return result
 
 
-def _awaiting(ref: af.ObjectRef[T]) -> Awaitable[T]:
+def _awaiting(ref: ObjectRef[T]) -> Awaitable[T]:
     return ref
 
 
@@ -172,8 +176,8 @@ class Queue(Generic[T]):
         """
         if self.actor:
             if not force and can_block():
-                af.wait([self.actor.__ray_ready__.remote()], timeout=grace_period_s)
-            af.kill(self.actor)
+                core.wait([self.actor.__ray_ready__.remote()], timeout=grace_period_s)
+            core.kill(self.actor)
             self.actor = None
 
     def _live(self) -> ActorHandle[Any]:
@@ -186,14 +190,14 @@ class Queue(Generic[T]):
 
     async def _give(self, fetch: Fetch, items: list[T], timeout: Timeout) -> None:
         actor, deadline = self._live(), Deadline(timeout)
-        while not await fetch(actor.give.remote(patience := deadline.left(), *items)):
-            if patience == 0:
+        while not await fetch(actor.give.remote(time_left := deadline.left(), *items)):
+            if time_left == 0:
                 raise Full(f"the queue, whose maxsize is {self.maxsize}, has no room for {len(items)} more")
 
     async def _take(self, fetch: Fetch, count: int, timeout: Timeout) -> list[T]:
         actor, deadline = self._live(), Deadline(timeout)
         while True:
-            reply = actor.take.remote(patience := deadline.left(), count)
+            reply = actor.take.remote(time_left := deadline.left(), count)
             try:
                 items: list[T] | None = await fetch(reply)
             except (asyncio.CancelledError, KeyboardInterrupt):
@@ -201,12 +205,15 @@ class Queue(Generic[T]):
                 raise
             if items is not None:
                 return items
-            if patience == 0:
+            if time_left == 0:
                 raise Empty("the queue is empty" if count == 1 else f"the queue holds fewer than {count} items")
 
 
-def _put_back(actor: ActorHandle[Any], reply: af.ObjectRef[list[Any] | None]) -> None:
-    """Return the items of a reply that nobody will read. Given the ref itself, the call would hold up later ones."""
+def _put_back(actor: ActorHandle[Any], reply: ObjectRef[list[Any] | None]) -> None:
+    """Return the items of a reply that nobody will read, once it arrives.
+
+    Passing the ref itself to the actor would hold up this caller's later calls.
+    """
 
     def arrived(future: Any) -> None:
         if not future.exception() and future.result():

@@ -51,7 +51,7 @@ class Counter:
 def on_a_line(call, *arguments):
     while True:
         af.get(call("plain", 0))
-        if runtime.active.turn.line:
+        if runtime.active.turn.channel:
             return call(*arguments)
 
 

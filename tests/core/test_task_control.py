@@ -143,7 +143,7 @@ def test_a_timeout_kills_a_process_before_its_retry_starts(tmp_path):
 
 
 def test_a_retry_waits_for_a_thread_that_will_not_stop_and_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(call_table, "STOP_PATIENCE", 0.05)
+    monkeypatch.setattr(call_table, "UNSTOPPABLE_WARNING", 0.05)
     release, runs = threading.Event(), []
 
     @af.remote(mode="thread", timeout=0.3, retry_exceptions=True, retry_delay=0)

@@ -10,6 +10,7 @@ from core_support import Tally, tallies
 from support import is_alive, until
 
 import actorflow as af
+from actorflow._model import runtime
 from actorflow._node import dispatcher
 from actorflow.exceptions import UnschedulableError
 
@@ -119,7 +120,7 @@ def test_a_task_killed_while_it_waits_for_its_cpu_holds_nothing_up(tmp_path):
     holder = af.remote(lambda: started.add() and gate.wait()).remote()
     started.wait()
     af.get(barrier.meet.remote())
-    until(lambda: af._core.runtime.active.dispatcher.scheduler.resuming)
+    until(lambda: runtime.active.dispatcher.scheduler.resuming)
     af.cancel(waiter, force=True)
     until(lambda: not is_alive(int(pids.all()[0])))
     gate.add()
