@@ -1,4 +1,4 @@
-"""What type checkers see of `.remote` and `@method`. None of it exists at run time, where `starts_task` changes nothing."""
+"""What type checkers see of `.remote` and `@method`. At run time there is only `starts_task`, which does nothing."""
 
 from __future__ import annotations
 

@@ -49,8 +49,9 @@ CALL_TRANSITIONS = {
     AWAITING_ARGUMENTS: {QUEUED, FINISHED},
     # An attempt can fail before it runs, as when no worker can be started.
     QUEUED: {RUNNING, QUEUED, AWAITING_RETRY, FINISHED},
-    # It is queued again when it is taken back unstarted, or is retried at once.
-    RUNNING: {QUEUED, AWAITING_RETRY, FINISHED},
+    # It is queued again when it is taken back unstarted, or is retried at once. An actor's call is marked
+    # by the actor and again by its back end.
+    RUNNING: {RUNNING, QUEUED, AWAITING_RETRY, FINISHED},
     AWAITING_RETRY: {QUEUED, FINISHED},
     FINISHED: set[CallState](),
 }

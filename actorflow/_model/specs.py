@@ -37,7 +37,8 @@ class Code:
     """A function or class: loaded, pickled, or both. A node passes pickled code on without loading it."""
 
     def __init__(self, target: Any = None, payload: Payload | None = None, digest: bytes | None = None) -> None:
-        self._target, self._payload, self.known_digest = target, payload, digest
+        self._target, self._payload = target, payload
+        self.known_digest = digest  # None until `digest` has been called.
 
     def load(self) -> Any:
         if self._target is None:
@@ -55,11 +56,10 @@ class Code:
         if self.known_digest is None:
             payload = self.payload()
             if isinstance(payload, SerializedValue):
-                self.known_digest = blake2b(payload.segment.views()[0] if payload.segment else payload.data).digest()[
-                    :16
-                ]
+                data = payload.segment.views()[0] if payload.segment else payload.data
             else:
-                self.known_digest = blake2b(payload).digest()[:16]
+                data = payload
+            self.known_digest = blake2b(data).digest()[:16]
         return self.known_digest
 
 

@@ -372,7 +372,7 @@ class Actor(ActorBase):
         return None
 
     def end(self, why: str, grace: float, cause: Exception | None = None, *, expected: bool = True) -> None:
-        """End it for good, and fail its calls. An end that was not `expected` is logged, unless a caller hears of it."""
+        """End it for good, and fail its calls. An end that is not `expected` is logged if no caller hears of it."""
         if self.death:
             return
         self._move_to(DEAD)

@@ -75,7 +75,7 @@ def test_seven_blocked_tasks_share_two_nodes_of_three_cpus_and_all_their_lines_a
     assert done.stderr == ""
 
 
-def test_tasks_behave_on_other_nodes_as_they_do_at_home(cluster, tmp_path, capsys):
+def test_tasks_behave_on_other_nodes_as_they_do_on_their_own(cluster, tmp_path, capsys):
     first, second = cluster.add_node(resources={"disk": 1}), cluster.add_node(num_gpus=1)
     af.init(address=cluster.address, placement_timeout=0.5)
     ids = {first.node_id, second.node_id}

@@ -48,7 +48,7 @@ class Counter:
         return self.calls
 
 
-def on_a_line(call, *arguments):
+def on_a_channel(call, *arguments):
     while True:
         af.get(call("plain", 0))
         if runtime.active.turn.channel:
@@ -95,17 +95,17 @@ def test_threads_share_an_actor_and_each_call_runs_once(node):
     assert af.get(counter.count.remote()) == 2000
 
 
-def test_a_call_on_a_line_can_crash_be_cancelled_and_be_killed(node):
+def test_a_call_on_a_channel_can_crash_be_cancelled_and_be_killed(node):
     with pytest.raises(WorkerCrashedError):
-        af.get(on_a_line(task.remote, "die", 0))
+        af.get(on_a_channel(task.remote, "die", 0))
     with pytest.raises(GetTimeoutError):
-        af.get(ref := on_a_line(task.remote, "hang", 0), timeout=0.01)
+        af.get(ref := on_a_channel(task.remote, "hang", 0), timeout=0.01)
     af.cancel(ref, force=True)
-    af.cancel(ref := on_a_line(task.remote, "hang", 0), force=True)
+    af.cancel(ref := on_a_channel(task.remote, "hang", 0), force=True)
     with pytest.raises(TaskCancelledError):
         af.get(ref)
     counter = Counter.remote()
-    ref = on_a_line(counter.act.remote, "hang", 0)
+    ref = on_a_channel(counter.act.remote, "hang", 0)
     af.kill(counter)
     with pytest.raises(ActorDiedError):
         af.get(ref)

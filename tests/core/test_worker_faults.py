@@ -222,3 +222,25 @@ def test_a_blocked_loop_is_logged_with_its_stack_and_a_held_gil_is_no_death(node
     assert af.get([holding, blocking]) == [0, None]
     assert len(runs.all()) == 1
     assert "event loop has been blocked" in caplog.text
+
+
+def test_a_worker_that_prints_faster_than_its_output_is_read_does_not_grow_its_node(project):
+    source = """
+        import sys, psutil
+        import actorflow as af
+
+        @af.remote
+        def talk(count):
+            for _ in range(count):
+                print("x" * 10_000)
+
+        af.get(talk.remote(0))
+        me = psutil.Process()
+        before, ref, most = me.memory_info().rss, talk.remote(10_000), 0
+        while not af.wait([ref], timeout=0.01)[0]:
+            most = max(most, me.memory_info().rss - before)
+        print(most, file=sys.stderr)
+    """
+    script = project.start(project.write("script.py", source))
+    assert sum(1 for _ in script.stdout) == 10_000  # This is slower than the worker, and so holds it back.
+    assert int(script.stderr.read()) < 40 << 20
