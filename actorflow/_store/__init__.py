@@ -7,4 +7,5 @@ Each area (runs, nodes, queues and so on) has a file of the same name in three f
 - `queries/` has the operations, which call those functions as `sql.NAME(tx, ...)`.
 
 `driver/` runs the operations, with group commit. `schema.py` has the tables, and `records.py` the plain data.
+Modules with many `NamedTuple`s do not postpone their annotations, since each would be compiled at every start.
 """

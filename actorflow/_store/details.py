@@ -1,12 +1,10 @@
 """What a run keeps, as JSON, so that a resume can decide about its steps without having its code."""
 
-from __future__ import annotations
-
 import functools
 import json
 from collections.abc import Mapping, Sequence
 from types import MappingProxyType
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 # Stands for a summary where the run was blocked by a failed undo step, and in format 1 wherever undo steps ran.
 UNDONE = '"undone"'
@@ -15,11 +13,11 @@ _NOTHING: Mapping[Any, Any] = MappingProxyType({})
 _encode = json.JSONEncoder(separators=(",", ":"), default=dict).encode
 
 
-def dump(record: Details | Summary | Mismatch | Recovery) -> str:
-    """As JSON, without most fields that are empty."""
+def dump(record: "Details | Summary | Mismatch | Recovery") -> str:
+    """Write a record as JSON, without most fields that are empty."""
     if type(record) is Details and record[_USUAL:] == _PLAIN:  # Most steps. Only their identity needs escaping.
-        number, place, task, step = record[:_USUAL]
-        return f'{{"number":{number},"place":"{place}","task":"{task}","step":{_quoted(str(step))}}}'
+        step = _quoted(record.step)
+        return f'{{"number":{record.number},"place":"{record.place}","task":"{record.task}","step":{step}}}'
     return _encode({name: value for name, value in zip(record._fields, record, strict=True) if value})
 
 
@@ -29,19 +27,19 @@ def _quoted(text: str) -> str:
 
 
 class Draw(NamedTuple):
-    """A value that `workflow.now()`, `random()` or `uuid4()` gave. For `RECEIVE`, the time of the message's fact."""
+    """A value that `workflow.now()`, `random()` or `uuid4()` gave. For `RECEIVE`, the time of the message's event."""
 
     place: str
     function: str
     value: float
-    position: int  # How many facts the body had been told.
+    position: int  # How many events the body had been given.
     # After an error: checksums of the instruction that drew it, and of the code that this is in.
     site: int = 0
     code: int = 0
 
 
 class Details(NamedTuple):
-    """Where in its body a call was made. A fact of format 1 has none of this."""
+    """Where in its body a call was made. An event of format 1 has none of this."""
 
     number: int = 0  # Of the call within its run, from 1. It keeps that through resumes.
     place: str = ""  # The number of the call that its task made before; for a task's first, where that task began.
@@ -62,41 +60,44 @@ class Details(NamedTuple):
     own_key: bool = False  # The body chose its durable call's `key`, or its child's `workflow_id`.
     in_doubt: bool = False  # It runs at most once, and failed in a way that leaves its effect unknown.
     key: str = ""  # In hex, the digest in its step key, if that is not the start of its fingerprint.
-    draws: Sequence[Any] = ()  # All that the body drew since the fact before. Any kind of fact may bring them.
-    # Of a fact that is carried over:
+    draws: Sequence[Any] = ()  # All that the body drew since the event before. Any kind of event may bring them.
+    # Of an event that is carried over:
     early: bool = False  # Unchanged code asks for it again before it makes any new call.
     late: bool = False  # It was called after the failure.
     is_rerun: bool = False  # It had succeeded, and a person said to run it again.
     unfinished: bool = False  # It is a child that gave no result, but has results, step keys or messages of its own.
 
     @classmethod
-    def plain(cls, number: int, place: str, task: str, step: str) -> Details:
+    def plain(cls, number: int, place: str, task: str, step: str) -> Self:
         """The same as the constructor, which is slow to fill in this many defaults for every step."""
         return tuple.__new__(cls, (number, place, task, step, *_PLAIN))
 
     @classmethod
-    def load(cls, text: str | None) -> Details:
+    def load(cls, text: str | None) -> Self:
         return cls(**json.loads(text or "{}"))
 
 
+# Most steps have only the first few fields, and the defaults for the rest.
 _USUAL = Details._fields.index("handling")
 _PLAIN = Details()[_USUAL:]
 
 
 class Summary(NamedTuple):
-    """What a body that has ended knew of its errors. Each is given by the position of its fact."""
+    """What a body that has ended knew of its errors. Each is given by the position of its event."""
 
     fatal: Sequence[int] = ()  # Those in the exception that ended it.
     overlooked: Sequence[int] = ()  # Those that it never looked at.
-    heard: Sequence[Sequence[int]] = ()  # Each that it learned of later than it was told, and when; 0 for never.
+    heard: Sequence[Sequence[int]] = ()  # Each that it learned of later than it was given, and when; 0 for never.
     raised: int = 0  # One more than the position at which an error of the body's own began, if that ended it.
     before: Sequence[int] = ()  # The numbers of the calls that it made at such a position, but before the error.
     undone: bool = False
 
     @classmethod
-    def load(cls, text: str | None) -> Summary:
+    def load(cls, text: str | None) -> Self:
+        if text == UNDONE:
+            return cls(undone=True)
         stored = json.loads(text or "{}")
-        return cls(undone=True) if text == UNDONE else cls(stored) if isinstance(stored, list) else cls(**stored)
+        return cls(fatal=stored) if isinstance(stored, list) else cls(**stored)  # Format 1 stored only that list.
 
 
 class Mismatch(NamedTuple):
@@ -108,12 +109,12 @@ class Mismatch(NamedTuple):
     unloadable: str = ""  # In place of those: the step whose recorded outcome cannot be loaded.
 
     @classmethod
-    def load(cls, text: str | None) -> Mismatch:
+    def load(cls, text: str | None) -> Self:
         return cls(**json.loads(text or "{}"))
 
 
 class Recovery(NamedTuple):
-    """What a resumed or forked run is to do beyond using the facts that were carried over."""
+    """What a resumed or forked run is to do beyond using the events that were carried over."""
 
     epoch: int = 0  # The run's when it was resumed.
     keep: Sequence[str] = ()  # What the person answered, which holds for the run's children too.
@@ -128,5 +129,5 @@ class Recovery(NamedTuple):
     draws_may_shift: bool = False  # A value that was drawn after the failure might now go to another call.
 
     @classmethod
-    def load(cls, text: str | None) -> Recovery:
+    def load(cls, text: str | None) -> Self:
         return cls(**json.loads(text or "{}"))

@@ -1,7 +1,5 @@
 """What the store takes and gives, as plain data. Importing this loads no database library."""
 
-from __future__ import annotations
-
 import dataclasses
 import enum
 import json
@@ -12,7 +10,7 @@ from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
 from hashlib import blake2b
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 
 class Status(enum.StrEnum):
@@ -27,7 +25,7 @@ class Status(enum.StrEnum):
     BLOCKED = "BLOCKED"
 
     @classmethod
-    def _missing_(cls, value: object) -> Status:
+    def _missing_(cls, value: object) -> Self:
         name = str(value).strip().upper().replace("CANCELLED", "CANCELED")
         if name not in cls.__members__:
             raise ValueError(f"{value!r} is not a status; use one of {', '.join(cls)}")
@@ -37,9 +35,9 @@ class Status(enum.StrEnum):
 ENDED = ("SUCCESSFUL", "FAILED", "CANCELED")
 ACTIVE = ("PENDING", "RUNNING")
 
-# A run's home says who may take it up: any node that has its workflow, or one code context of one manager.
+# A run's route says who may take it up: any node that has its workflow, or one code context of one manager.
 APP_ROUTE, MANAGER_ROUTE = "app:", "manager:"
-# The home of runs that only the node that started them may ever carry on.
+# The route of runs that only the node that started them may ever carry on.
 PINNED_ROUTE = "pinned:"
 # After this many crashes in a row, a run is tried apart from others; after the second number, it is blocked.
 QUARANTINED_AFTER, BLOCKED_AFTER = 2, 5
@@ -49,18 +47,19 @@ FINGERPRINTS = 2
 PUBLISH, EMIT, SLEEP, TIMEOUT = "<publish>", "<emit>", "<sleep>", "<timeout>"
 EFFECTS = (PUBLISH, EMIT)
 
-# What the key of a call to a durable actor begins with says how long its reply is kept. One that the user gave: until
-# the actor is deleted. A step's, which goes on with its run's key: as long as that run. One made up for a trip through
-# the inbox: until it is read. A passing one: for some days.
-GIVEN_KEY, STEP_KEY, MADE_UP_KEY, PASSING_KEY = "k:", "s:", "n:", "t:"
+# The prefix of the key of a call to a durable actor says how long its reply is kept.
+GIVEN_KEY = "k:"  # The user gave it. Kept until the actor is deleted.
+STEP_KEY = "s:"  # A step's, which goes on with its run's key in `RUN_DIGITS` digits. Kept as long as that run.
+MADE_UP_KEY = "n:"  # Made up for a trip through the inbox. Kept until it is read.
+PASSING_KEY = "t:"  # Temporary. Kept for some days.
 RUN_DIGITS = 19
 
 # True for work that waits for the store however long it takes, as runs do. Other callers give up after a while.
-waits_for_store: ContextVar[bool] = ContextVar("actorflow_patient", default=False)
+waits_for_store: ContextVar[bool] = ContextVar("actorflow_waits_for_store", default=False)
 
 
 class Topic(enum.IntFlag):
-    """What a bell says has changed. Bells are only hints: every listener also polls."""
+    """What a notification says has changed. Notifications are only hints: every listener also polls."""
 
     WORK = 1
     RUNS = 2
@@ -72,20 +71,27 @@ class Topic(enum.IntFlag):
 
 
 class EventKind:
-    """The kinds of fact in a run's log."""
+    """The kinds of event in a run's history."""
 
-    RESULT, ERROR, TIMER, MESSAGE, CANCEL, BEGIN, PATCH, STOPPED = range(8)
-    ENDS_A_STEP = (RESULT, ERROR, STOPPED)  # The last says that it was interrupted, and has no outcome.
+    RESULT = 0
+    ERROR = 1
+    TIMER = 2
+    MESSAGE = 3
+    CANCEL = 4
+    BEGIN = 5
+    PATCH = 6
+    STOPPED = 7  # A step was interrupted, and has no outcome.
+    ENDS_A_STEP = (RESULT, ERROR, STOPPED)
 
 
 class Event(NamedTuple):
-    """Something from outside that a body is told. A step or timer is known by `origin`, `name` and `occurrence`."""
+    """An entry of a run's history. A step or timer is identified by `origin`, `name` and `occurrence`."""
 
     position: int  # From 1. Negative if it was carried over from an earlier generation, for this one to use again.
     kind: int
     at: float
-    seen: int  # How many facts the body had been told when this one was written.
-    origin: int = 0  # How many it had been told when it made the call. For a message or cancel, its number.
+    seen: int  # How many events the body had been given when this one was written.
+    origin: int = 0  # How many it had been given when it made the call. For a message or cancel, its number.
     name: str = ""
     occurrence: int = 0  # Among the calls of that name and origin.
     fingerprint: bytes = b""
@@ -102,7 +108,7 @@ class Event(NamedTuple):
 
     @property
     def mark(self) -> tuple[int, float, float]:
-        """The same for a fact and for its copies in later generations."""
+        """A value that is the same for an event and for its copies in later generations."""
         return self.kind, self.began_at, self.at
 
     @property
@@ -136,6 +142,8 @@ class Message(NamedTuple):
 
 
 class Limits(NamedTuple):
+    """A queue's name and limits."""
+
     name: str
     concurrency: int | None = None
     per_key: int | None = None
@@ -153,6 +161,8 @@ class Program(NamedTuple):
 
 
 class NewRun(NamedTuple):
+    """A request to make a run. One with an `owner` is running from the start."""
+
     key: int
     id: str
     name: str
@@ -173,6 +183,8 @@ class NewRun(NamedTuple):
 
 
 class RunRow(NamedTuple):
+    """A run without its values. `schema.py` explains the columns."""
+
     key: int
     id: str
     name: str
@@ -212,6 +224,8 @@ class Activity(NamedTuple):
 
 
 class Ending(NamedTuple):
+    """How a run ended, from its owner at `epoch`."""
+
     key: int
     epoch: int
     status: str
@@ -220,7 +234,7 @@ class Ending(NamedTuple):
     result: bytes
     unread: str | None = None  # Among the messages that its owner knew of.
     last_message: int = 0  # The number of the last of those.
-    mail: int = 0  # The run's count of mail when its owner last looked.
+    mail: int = 0  # The run's count of updates when its owner last looked.
 
 
 class Finish(NamedTuple):
@@ -233,7 +247,7 @@ class Finish(NamedTuple):
 
 
 class StepTag(NamedTuple):
-    """Goes with a step's call, and with the calls that it makes, wherever they run."""
+    """Identifies a step. It goes with the step's call, and with the calls that it makes, wherever they run."""
 
     workflow_id: str
     run: int
@@ -252,6 +266,8 @@ class StepTag(NamedTuple):
 
 
 class Search(NamedTuple):
+    """The filters of `find`. `after` is the id of the last run of the previous page."""
+
     statuses: Collection[str] = ()
     name: str | None = None
     since: float | None = None
@@ -262,12 +278,14 @@ class Search(NamedTuple):
 
 
 class NodeRow(NamedTuple):
+    """A member of the cluster."""
+
     id: str
     role: str  # "app", "script", "context", "manager" or "server", which is a manager started on purpose.
     host: str
     pid: int
     started_at: float
-    details: dict[str, Any]  # Among them its homes and resources.
+    details: dict[str, Any]  # Among them its routes and resources.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -288,10 +306,18 @@ class RunInfo:
 
 
 def info_of(row: RunRow) -> RunInfo:
-    times = moment(row.created_at), optional_moment(row.started_at), optional_moment(row.ended_at)
-    metadata, unread = json.loads(row.metadata or "{}"), json.loads(row.unread or "{}")
     return RunInfo(
-        row.id, row.name, Status(row.status), *times, row.owner, row.waiting_for, metadata, row.error, unread
+        id=row.id,
+        name=row.name,
+        status=Status(row.status),
+        created_at=moment(row.created_at),
+        started_at=optional_moment(row.started_at),
+        ended_at=optional_moment(row.ended_at),
+        owner=row.owner,
+        waiting_for=row.waiting_for,
+        metadata=json.loads(row.metadata or "{}"),
+        error=row.error,
+        unread=json.loads(row.unread or "{}"),
     )
 
 
@@ -315,6 +341,7 @@ def counts_text(counts: Mapping[str, int]) -> str | None:
 
 
 def metadata_text(metadata: dict[str, Any]) -> str:
+    """Metadata as JSON in one fixed form, so that a search can look for a piece of the text."""
     return json.dumps(metadata, sort_keys=True, separators=(",", ":"), allow_nan=False)
 
 
@@ -332,7 +359,10 @@ _key_lock = threading.Lock()
 
 
 def new_key() -> int:
-    """Microseconds since 2020 and eleven random bits: keys sort by age, and a repeated insert knows its own row."""
+    """A new key for a row: microseconds since 2020, then eleven random bits.
+
+    So keys sort by age, and a repeated insert knows its own row.
+    """
     global _last_key
     with _key_lock:
         _last_key = max(time.time_ns() // 1000 - _KEY_EPOCH * 1_000_000, _last_key + 1)
@@ -340,4 +370,5 @@ def new_key() -> int:
 
 
 def key_at(seconds: float) -> int:
+    """The lowest key that `new_key` can give at this time."""
     return min(max(int((seconds - _KEY_EPOCH) * 1_000_000), 0), (1 << 52) - 1) << 11

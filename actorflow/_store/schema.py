@@ -118,6 +118,7 @@ _index("runs_owner", runs.c.owner, where=runs.c.owner.is_not(None))
 _index("runs_due", runs.c.route, runs.c.wake_at, where=runs.c.wake_at.is_not(None))
 _index("runs_parent", runs.c.parent, where=runs.c.parent.is_not(None))
 
+# The runs' histories: a row for each `records.Event`.
 log = _table(
     "log",
     _key("run", BigInteger),
@@ -139,6 +140,7 @@ log = _table(
     details=[Text],
 )
 
+# Values that are too large for the row of their run or event.
 payloads = _table("payloads", _key("run", BigInteger), _key("slot", BigInteger), rowid=True, data=LargeBinary)
 
 inbox = _table(
@@ -147,18 +149,20 @@ inbox = _table(
     _key("number", BigInteger),
     rowid=True,
     key=Text,
-    kind=[BigInteger],  # Null once it is spent and only its key still matters.
+    kind=[BigInteger],  # Null once it has been received and only its key still matters.
     topic=Text,
     at=Double,
     payload=LargeBinary,
 )
 _index("inbox_key", inbox.c.run, inbox.c.key, unique=True)
 
+# Which runs wait for the end of which.
 watchers = _table("watchers", _key("run", BigInteger), _key("watcher", BigInteger), ended=BigInteger)
 _index("watchers_ended", watchers.c.watcher, watchers.c.ended)
 
 published = _table("published", _key("run", BigInteger), _key("name", Text), rowid=True, payload=LargeBinary)
 
+# The items of streams.
 items = _table(
     "items",
     _key("run", BigInteger),
@@ -170,6 +174,7 @@ items = _table(
     payload=LargeBinary,
 )
 
+# The results of transactional steps, written in the step's own transaction.
 commits = _table("commits", _key("run", BigInteger), _key("step_key", Text), rowid=True, payload=LargeBinary)
 
 output = _table(
@@ -194,6 +199,7 @@ queues = _table(
     next_at=[Double],  # When time alone may let more in.
 )
 
+# A row for each run or step that waits in a queue or holds one of its slots.
 tickets = _table(
     "tickets",
     _key("id", Key, counted=True),
@@ -211,6 +217,7 @@ _index("tickets_line", tickets.c.queue, tickets.c.state, tickets.c.rank, tickets
 _index("tickets_key", tickets.c.queue, tickets.c.key, tickets.c.state, tickets.c.id, where=tickets.c.key.is_not(None))
 _index("tickets_state", tickets.c.run, tickets.c.state)
 
+# Recent admissions, for rate limits.
 admissions = _table("admissions", _key("queue", Text), _key("at", Double), _key("ticket", BigInteger))
 
 schedules = _table("schedules", _key("name", Text), cron=Text, timezone=Text, last_due=Double, last_run=[BigInteger])

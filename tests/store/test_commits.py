@@ -10,7 +10,7 @@ from actorflow._store import location
 from actorflow._store.driver.database import open_database
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import inbox, journal, lookups, nodes, runs
-from actorflow._store.records import Activity, Ending, Event, EventKind, NewRun, NodeRow, new_key
+from actorflow._store.records import Activity, Ending, Event, EventKind, FencingToken, NewRun, NodeRow, new_key
 from actorflow.exceptions import StoreError, WorkflowNotFoundError
 
 
@@ -27,12 +27,12 @@ def new_run(name, given=b"input"):
     return NewRun(new_key(), name, "job", "app:job", b"code", b"check", given, owner="first")
 
 
-def fact(position, payload=b"value"):
+def event(position, payload=b"value"):
     return Event(position, EventKind.RESULT, 1.0, position - 1, name="step", payload=payload)
 
 
 async def history(store, run):
-    return [fact.payload for fact in (await store.read(journal.facts_of, [run.key]))[run.key]]
+    return [event.payload for event in (await store.read(journal.facts_of, [run.key]))[run.key]]
 
 
 @pytest.mark.parametrize(("writes", "commits"), [(40, 1), (200, 2)])  # The loop works on one half as the other commits.
@@ -51,29 +51,29 @@ async def test_whatever_gathers_during_one_commit_shares_the_next(store, writes,
 
 async def test_nothing_that_a_replaced_owner_writes_is_kept(store):
     await store.write_one(runs.start, run := new_run("a"))
-    assert await store.write_one(journal.append, ((run.key, 0, 0), fact(1, b"before")))
+    assert await store.write_one(journal.append, (FencingToken(run.key, 0, 0), event(1, b"before")))
     await store.write(nodes.release_node, "first", True, True)
     ((row, fresh),) = await store.write(runs.claim, "second", ["app:job"], 10)
     assert not fresh
     for payload in (b"stale", b"stale" * 5000):
-        assert await store.write_one(journal.append, ((run.key, 0, 0), fact(2, payload))) is False
+        assert await store.write_one(journal.append, (FencingToken(run.key, 0, 0), event(2, payload))) is False
         assert await store.write_one(runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)) is None
-    await store.write_one(journal.emit, (run.key, 0, "stream", 0, None, 1, b"stale"))
-    await store.write_one(journal.keep_output, (run.key, 0, 0, 1.0, 1, "step", 1, "stale"))
+    await store.write_one(journal.emit, journal.NewItem(run.key, 0, "stream", 0, None, 1, b"stale"))
+    await store.write_one(journal.keep_output, journal.NewLine(run.key, 0, 0, 1.0, 1, "step", 1, "stale"))
     await store.write_one(runs.show, (run.key, 0, Activity("stale")))
     await store.write_one(runs.release, runs.Release(run.key, 0))
     await store.write(runs.block, run.key, 0, runs.Blockage("stale"))
     assert await store.read(runs.by_id, "a") == row
     assert [sql(f"SELECT * FROM {{{table}}}") for table in ("items", "output", "payloads")] == [[], [], []]
-    assert await store.write_one(journal.append, ((run.key, row.epoch, 0), fact(2, b"after")))
+    assert await store.write_one(journal.append, (FencingToken(run.key, row.epoch, 0), event(2, b"after")))
     assert await history(store, run) == [b"before", b"after"]
 
 
 async def test_a_refused_or_broken_write_does_not_fail_its_batch(store):
     await store.write_one(runs.start, run := new_run("a"))
     outcomes = await asyncio.gather(
-        store.write_one(journal.append, ((run.key, 0, 0), fact(1))),
-        store.write_one(journal.append, ((run.key, 9, 0), fact(2, b"stale"))),
+        store.write_one(journal.append, (FencingToken(run.key, 0, 0), event(1))),
+        store.write_one(journal.append, (FencingToken(run.key, 9, 0), event(2, b"stale"))),
         store.write(inbox.send, "nobody", "key", "topic", b""),
         store.write(lambda tx: tx.raw("SELECT * FROM no_such_table", ())),
         store.write_one(runs.start, new_run("a")),
@@ -92,7 +92,7 @@ async def test_a_repeated_commit_changes_nothing_and_gets_the_same_answer(store,
     run = new_run("a", payload)
     for write, *arguments in [
         (store.write_one, runs.start, run),
-        (store.write_one, journal.append, ((run.key, 0, 0), fact(1, payload))),
+        (store.write_one, journal.append, (FencingToken(run.key, 0, 0), event(1, payload))),
         (store.write, inbox.send, "a", inbox.MADE_UP + "1", "topic", payload),
         (store.write_one, runs.end, Ending(run.key, 0, "SUCCESSFUL", None, None, payload)),
     ]:
@@ -130,8 +130,8 @@ async def test_a_page_of_a_stream_is_bounded_in_items_and_in_bytes(store):
     await store.write_one(runs.start, run := new_run("a"))
     sizes = [1] * 300 + [9 << 20] * 3
     for place, size in enumerate(sizes):
-        store.send(journal.emit, (run.key, 0, "stream", place, None, 1, bytes(size)))
+        store.send(journal.emit, journal.NewItem(run.key, 0, "stream", place, None, 1, bytes(size)))
     await store.flush(60)
     for offset, end in ((0, 256), (256, 302), (302, 303), (303, 303)):
         _, page = await store.read(lookups.items, "a", "stream", offset)
-        assert [item[0] for item in page] == list(range(offset, end))
+        assert [item.position for item in page] == list(range(offset, end))

@@ -17,6 +17,7 @@ from actorflow import workflow
 from actorflow._manager import main
 from actorflow._model import runtime
 from actorflow._store import location
+from actorflow._store.driver import mounts
 from actorflow._store.driver.database import open_database
 from actorflow._system import output
 from actorflow.exceptions import StoreError
@@ -200,3 +201,15 @@ def test_an_unreachable_or_misspelt_store_is_one_line_without_the_password(stora
     assert reason in message
     assert "ter2" not in message
     assert os.listdir() == ["scratch"]
+
+
+def test_a_new_store_is_refused_on_a_network_file_system(tmp_path, monkeypatch):
+    table = tmp_path / "mounts"
+    table.write_text(
+        f"/dev/sda / ext4 rw 0 0\nfiles:/ {tmp_path}/my\\040share nfs4 rw 0 0\n"
+        f"tmpfs {tmp_path}/my\\040share/local tmpfs rw 0 0\n"
+    )
+    monkeypatch.setattr(mounts, "_MOUNT_TABLE", str(table))
+    with pytest.raises(StoreError, match=r"is on a network file system \(nfs4\)"):
+        open_database(location.locate(tmp_path / "my share" / "store"), create=True)
+    assert open_database(location.locate(tmp_path / "my share" / "local" / "store"), create=True)

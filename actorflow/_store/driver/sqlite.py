@@ -33,6 +33,7 @@ if TYPE_CHECKING:
 _PRAGMAS = """
 PRAGMA synchronous=EXTRA; PRAGMA fullfsync=ON; PRAGMA wal_autocheckpoint=0; PRAGMA journal_size_limit=16777216;
 """
+_FEWER_SYNCS = "PRAGMA synchronous=NORMAL"  # Only for the connections that make a new store.
 _LARGE_WAL = 16 << 20
 _COMMITS_PER_CHECKPOINT = 256
 _FOREIGN_TABLES = (
@@ -144,6 +145,8 @@ class SQLite(Database):
             may_stay = self._wal and has_wal_fix(sqlite3.sqlite_version_info)
             if self._wal == (may_stay if shared else True):
                 return True
+            if not shared and self.path.stat().st_size == 0:
+                connection.execute(_FEWER_SYNCS)  # There is nothing to lose, and the first commit syncs the folder.
             try:
                 connection.execute(f"PRAGMA journal_mode={'DELETE' if shared else 'WAL'}").fetchall()
             except sqlite3.OperationalError as error:
@@ -235,6 +238,8 @@ class SQLite(Database):
     @contextmanager
     def creating(self) -> Iterator[Tx]:
         with self._migration_lock(), closing(self.connect()) as connection:
+            if self._wal:
+                connection.execute(_FEWER_SYNCS)  # Any later commit syncs the log, and this one with it.
             yield Tx(self, connection.cursor(), self.begin_write, 0)
 
     @contextmanager

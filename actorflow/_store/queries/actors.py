@@ -1,7 +1,5 @@
 """The state of durable actors, and the inbox through which other nodes call them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 

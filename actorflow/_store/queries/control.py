@@ -1,7 +1,5 @@
 """Cancelling, deleting and rerouting runs from outside. Also a run's own restart."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 
 from actorflow._store.codes import INPUT_SLOT

@@ -1,7 +1,5 @@
 """What a run's owner reads: all that it takes to replay the run, and then its updates."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """Telling a run something: a message, a request to cancel, or that what it waits for has happened."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Sequence
 

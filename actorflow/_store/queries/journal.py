@@ -1,7 +1,5 @@
 """A run's history and large values, and the other things that its owner writes. Each write checks the epoch."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 

@@ -1,7 +1,5 @@
 """Reading about runs. Nothing here unpickles."""
 
-from __future__ import annotations
-
 import json
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Generic, NamedTuple, TypeVar

@@ -1,7 +1,5 @@
 """Moving unfinished runs to new code or another route, while their owners finish the steps under way."""
 
-from __future__ import annotations
-
 from actorflow._store.compiled import moves as sql
 from actorflow._store.compiled.moves import Destination as Destination
 from actorflow._store.driver.sql import Tx

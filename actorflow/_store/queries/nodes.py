@@ -1,7 +1,5 @@
 """Which nodes are alive, what a dead one leaves behind, and the names of actors."""
 
-from __future__ import annotations
-
 import enum
 import fcntl
 import json

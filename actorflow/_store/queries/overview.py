@@ -1,7 +1,5 @@
 """What the dashboard shows of a store. The work of each query is bounded, however many runs the store holds."""
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Iterable
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """Reading all that a run has published and emitted."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 from actorflow._store.compiled import publications as sql

@@ -5,8 +5,6 @@ no crash can lose one. Only the first waiting ticket of each key is READY, so ad
 A queue is locked before its tickets and their runs are changed, since admitting locks them in that order.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from actorflow._store.codes import TicketState

@@ -1,7 +1,5 @@
 """Carrying a stored run on: resuming it, forking it and starting it over. The caller has decided what is kept."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import NamedTuple
 

@@ -1,7 +1,5 @@
 """A run's life in the store: its start, its owners and its end."""
 
-from __future__ import annotations
-
 import json
 import queue
 from collections import Counter

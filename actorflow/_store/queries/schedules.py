@@ -1,7 +1,5 @@
 """How far each cron schedule has got."""
 
-from __future__ import annotations
-
 from actorflow._store.compiled import schedules as sql
 from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import runs

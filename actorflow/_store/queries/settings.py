@@ -1,7 +1,5 @@
 """The store's settings: its format, its id and its secret."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 
 from actorflow._store.compiled import settings as sql

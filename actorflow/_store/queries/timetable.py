@@ -1,7 +1,5 @@
 """When time alone will next give a node something to do."""
 
-from __future__ import annotations
-
 from actorflow._store.compiled import timetable as sql
 from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import queues
