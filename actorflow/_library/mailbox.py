@@ -6,6 +6,7 @@ It costs much less than an actor or a queue in between, since a message is no ta
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -33,13 +34,15 @@ class Mailbox(Generic[T]):
     """The receiving end. Use it on one event loop in the node's process, which need not be the node's own.
 
     Give workers `ref` inside a list, so that it reaches them as a ref. Once it is closed, they get `closed_reply`.
+    `parse` turns what a worker sent into a message's content, so that workers can send plain data, which is cheap.
     """
 
-    def __init__(self, closed_reply: object) -> None:
+    def __init__(self, closed_reply: object, parse: Callable[[Any], T]) -> None:
         self.inbox: asyncio.Queue[Message[T]] = asyncio.Queue()
         self._node = runtime.current()
         self._loop = asyncio.get_running_loop()
         self._closed_reply = closed_reply
+        self._parse = parse
         self._unanswered: set[asyncio.Future[Any]] = set()  # Touched only on the node's loop.
         self.ref: ObjectRef[None] = self._node.put(NONE)
         self.ref._state = self
@@ -63,12 +66,12 @@ class Mailbox(Generic[T]):
 
         self._node.post(close_on_loop)
 
-    def _accept(self, sender: int, content: T, wants_reply: bool) -> asyncio.Future[Any] | None:
+    def _accept(self, sender: int, content: object, wants_reply: bool) -> asyncio.Future[Any] | None:
         future: asyncio.Future[Any] | None = None
         if wants_reply:
             future = asyncio.get_running_loop().create_future()
             self._unanswered.add(future)
-        self._deliver(Message(sender, content, future))
+        self._deliver(Message(sender, self._parse(content), future))
         return future
 
     def _deliver(self, message: Message[T]) -> None:
@@ -92,7 +95,7 @@ def _receive(node: LocalNode, request: Call, sender: int, content: object, wants
     return mailbox.reply if isinstance(mailbox, _Closed) else mailbox._accept(sender, content, wants_reply)
 
 
-class Sender(Generic[T]):
+class Sender:
     """A worker's end of a mailbox. Its messages arrive in order. It is not thread-safe."""
 
     def __init__(self, mailbox: ObjectRef[None], number: int) -> None:
@@ -100,7 +103,7 @@ class Sender(Generic[T]):
         self._number = number
         self._unconfirmed: list[ObjectRef[Any]] = []
 
-    def send(self, content: T, wants_reply: bool) -> Any:
+    def send(self, content: object, wants_reply: bool) -> Any:
         """Send a message, and return the reply, or None if it was not waited for.
 
         A sender that is far ahead of the receiver waits in any case. It keeps its CPU while it waits.

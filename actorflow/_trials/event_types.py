@@ -60,19 +60,17 @@ Event = Began | TrialAdded | StatusChanged | Reported | CheckpointsDropped | Rew
 
 
 def _stored(event: Event) -> tuple[object, ...]:
-    match event:
-        case Reported(trial, metrics, checkpoint):
-            return "report", trial, metrics.shown, metrics.exact, checkpoint
-        case StatusChanged(trial, status, failures, fault):
-            return "status", trial, status, failures, tuple(fault) if fault else None
-        case TrialAdded(trial_id, shown_config, draws):
-            return "trial", trial_id, shown_config, tuple(draws)
-        case Began():
-            return "began", *event
-        case CheckpointsDropped():
-            return "dropped", *event
-        case Rewound():
-            return "rewound", *event
+    if isinstance(event, Reported):
+        return "report", event.trial, event.metrics.shown, event.metrics.exact, event.checkpoint
+    if isinstance(event, StatusChanged):
+        return "status", event.trial, event.status, event.failures, tuple(event.fault) if event.fault else None
+    if isinstance(event, TrialAdded):
+        return "trial", event.trial_id, event.shown_config, tuple(event.draws)
+    if isinstance(event, Began):
+        return "began", *event
+    if isinstance(event, CheckpointsDropped):
+        return "dropped", *event
+    return "rewound", *event
 
 
 def _loaded(stored: tuple[Any, ...]) -> Event:

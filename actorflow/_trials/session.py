@@ -22,7 +22,7 @@ STOP = "stop"  # The reply that ends an attempt.
 
 
 class Report(NamedTuple):
-    """The worker has called `report`. Its fields are plain data, which is the cheapest to send."""
+    """The worker has called `report`. This is sent as a plain tuple, which is much cheaper to pickle."""
 
     shown: dict[str, Any]
     exact: bytes | None
@@ -50,6 +50,11 @@ class Ended:
 
 
 WorkerMessage = Report | Gather | Failed | Ended
+
+
+def parse_message(sent: Any) -> Any:
+    """Undo what `Session.send` did to a message."""
+    return Report._make(sent) if type(sent) is tuple else sent
 
 
 class Stopped(BaseException):
@@ -123,7 +128,7 @@ class Session:
         self.context = context
         self.checkpoint = checkpoint
         self.lock = threading.Lock()
-        self._sender = Sender[WorkerMessage](mailbox, sender)
+        self._sender = Sender(mailbox, sender)
 
     def __enter__(self) -> None:
         global _current
@@ -136,7 +141,7 @@ class Session:
 
     def send(self, message: WorkerMessage, wants_reply: bool = True) -> Any:
         """Send a message to the driver, and return its reply. Raises `Stopped` if the driver ends this attempt."""
-        reply = self._sender.send(message, wants_reply)
+        reply = self._sender.send(tuple(message) if isinstance(message, Report) else message, wants_reply)
         if reply == STOP:
             raise Stopped
         return reply

@@ -137,27 +137,27 @@ class ExperimentState:
         self.offset = 0  # Of the next item in the stream of events.
 
     def apply(self, event: Event) -> None:
-        match event:
-            case Reported(number, metrics, checkpoint):
-                trial = self.trials[number]
-                if checkpoint is not None:
-                    trial.checkpoints[checkpoint] = len(trial.reports)
-                trial.reports.append(metrics)
-            case StatusChanged():
-                self._change_status(event)
-            case TrialAdded(trial_id, config, draws):
-                path = os.path.join(self.path, trial_id) if self.kind == TUNE else self.path
-                self.trials.append(Trial(len(self.trials), trial_id, path, config, draws, config))
-                self.counts[PENDING] += 1
-            case Began():
-                self.life = event.fit_id
-                self.metric, self.mode, self.total = event.metric, event.mode, event.total
-            case CheckpointsDropped(number, checkpoints):
-                for checkpoint in checkpoints:
-                    del self.trials[number].checkpoints[checkpoint]
-            case Rewound(number):
-                trial = self.trials[number]
-                del trial.reports[max(trial.checkpoints.values(), default=-1) + 1 :]
+        if isinstance(event, Reported):
+            trial = self.trials[event.trial]
+            if event.checkpoint is not None:
+                trial.checkpoints[event.checkpoint] = len(trial.reports)
+            trial.reports.append(event.metrics)
+        elif isinstance(event, StatusChanged):
+            self._change_status(event)
+        elif isinstance(event, TrialAdded):
+            path = os.path.join(self.path, event.trial_id) if self.kind == TUNE else self.path
+            config = event.shown_config
+            self.trials.append(Trial(len(self.trials), event.trial_id, path, config, event.draws, config))
+            self.counts[PENDING] += 1
+        elif isinstance(event, Began):
+            self.life = event.fit_id
+            self.metric, self.mode, self.total = event.metric, event.mode, event.total
+        elif isinstance(event, CheckpointsDropped):
+            for checkpoint in event.checkpoints:
+                del self.trials[event.trial].checkpoints[checkpoint]
+        elif isinstance(event, Rewound):
+            trial = self.trials[event.trial]
+            del trial.reports[max(trial.checkpoints.values(), default=-1) + 1 :]
 
     def was_last_run_by(self, fit_id: str) -> bool:
         """Whether this `fit` has run it before, so that its driver is only being retried."""

@@ -24,6 +24,7 @@ from actorflow._trials.session import (
     Gather,
     Report,
     WorkerMessage,
+    parse_message,
     report_end,
     stop_workers,
 )
@@ -129,7 +130,7 @@ class _Group:
         self._experiment = experiment
         self._writer = writer
         self._trial = trial
-        self.mailbox = Mailbox[WorkerMessage](closed_reply=STOP)
+        self.mailbox = Mailbox[WorkerMessage](closed_reply=STOP, parse=parse_message)
         self.calls: dict[int, af.ObjectRef[None]] = {}  # Those that still run, by rank.
         self._round: dict[int, Message[WorkerMessage]] = {}  # By rank.
 

@@ -17,7 +17,7 @@ from actorflow._library.mailbox import Mailbox, Message
 from actorflow._trials.config import task_options
 from actorflow._trials.driver import Experiment
 from actorflow._trials.event_types import ERROR, PENDING, RUNNING, TERMINATED, Began, TrialAdded
-from actorflow._trials.session import STOP, Context, Ended, Report, report_end, stop_workers
+from actorflow._trials.session import STOP, Context, Ended, Report, parse_message, report_end, stop_workers
 from actorflow._trials.state import Trial
 from actorflow._trials.values import Fault, RecordedDict, plain, score
 from actorflow._trials.writer import EventWriter
@@ -91,7 +91,7 @@ class Search:
         self._task = settings.trainable.task(settings.fresh_workers)
         self._variants: dict[object, TrialTask] = {}  # By resources.
         self._total = None if settings.num_samples < 0 else settings.num_samples * settings.space.grid_size
-        self._mailbox = Mailbox[Report | Ended | _Tick](closed_reply=STOP)
+        self._mailbox = Mailbox[Report | Ended | _Tick](closed_reply=STOP, parse=parse_message)
         self._timer: asyncio.TimerHandle | None = None
         self._waiting: deque[Trial] = deque()
         self._running: dict[int, _Attempt] = {}  # By their numbers as senders.
@@ -197,16 +197,16 @@ class Search:
                 callback.on_step_end(**self._about())
 
     async def _handle(self, message: Message[Report | Ended | _Tick]) -> None:
-        match message.content:
-            case Report() as report:
-                attempt = self._running.get(message.sender)
-                should_stop = not attempt or await self._reported(attempt, report.metrics, report.staged)
-                self._mailbox.reply(message, STOP if should_stop else None)
-            case Ended():
-                self._ended(self._running.pop(message.sender))
-            case _Tick():
-                self._capacity = await node.known_resources()
-                self._set_timer()
+        content = message.content
+        if isinstance(content, Report):
+            attempt = self._running.get(message.sender)
+            should_stop = not attempt or await self._reported(attempt, content.metrics, content.staged)
+            self._mailbox.reply(message, STOP if should_stop else None)
+        elif isinstance(content, Ended):
+            self._ended(self._running.pop(message.sender))
+        else:
+            self._capacity = await node.known_resources()
+            self._set_timer()
 
     def _start_trials(self) -> None:
         """Start trials while they fit. Values are drawn only then, so that the sampler knows as much as it can."""
