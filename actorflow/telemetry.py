@@ -200,5 +200,12 @@ class RunLogHandler(logging.Handler):
             self.handleError(record)
             return
         printed = Printed(2, text + "\n", tag.name or getattr(within, "label", ""), os.getpid(), tag)
-        keep = node.parts[Engine].keep_output if Engine in node.parts else lambda printed: None
-        keep(printed) if node.on_own_loop() else node.post(lambda: keep(printed))
+
+        def keep() -> None:
+            if Engine in node.parts:
+                node.part(Engine).keep_output(printed)
+
+        if node.on_own_loop():
+            keep()
+        else:
+            node.post(keep)

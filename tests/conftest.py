@@ -10,7 +10,7 @@ from databases import Postgres
 from support import MARK, Project, started_processes, until
 
 import actorflow as af
-from actorflow.workflow import _programs
+from actorflow.workflow import _registry
 
 # A shell starts a background job with Ctrl-C ignored, and every process that a test starts would inherit that.
 signal.signal(signal.SIGINT, signal.default_int_handler)
@@ -26,14 +26,14 @@ def clean_slate(tmp_path, monkeypatch):
     monkeypatch.setenv("ACTORFLOW_STORAGE", str(tmp_path / "store"))
     monkeypatch.setenv("ACTORFLOW_TEMP_DIR", str(scratch))
     monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path / "state"))
-    before = dict(_programs.defined)
+    before = dict(_registry.defined)
     yield
     af.shutdown()
     # Until they were collected, a later test's node would run this one's schedules, and its API list these workflows.
-    for home, definition in list(_programs.defined.items()):
-        if home not in before and not definition.__module__.startswith("actorflow."):
-            del _programs.defined[home]
-    _programs.defined.update(before)  # It may have taken the name of another module's workflow.
+    for route, definition in list(_registry.defined.items()):
+        if route not in before and not definition.__module__.startswith("actorflow."):
+            del _registry.defined[route]
+    _registry.defined.update(before)  # It may have taken the name of another module's workflow.
     try:
         for process in started_processes():
             with suppress(psutil.Error):

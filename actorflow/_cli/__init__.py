@@ -11,4 +11,4 @@ def main() -> None:
     try:
         app(prog_name="actorflow")
     finally:
-        gc.freeze()  # Spares the last collection, at exit.
+        gc.freeze()  # Saves the last collection, at exit.

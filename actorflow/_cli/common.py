@@ -6,10 +6,10 @@ import importlib
 import json
 import os
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager
 from datetime import datetime
-from typing import Annotated, Any, NoReturn
+from typing import TYPE_CHECKING, Annotated, Any, NoReturn, Protocol, TypeVar, TypeVarTuple
 
 import typer
 
@@ -21,6 +21,12 @@ from actorflow._format.errors import describe, printable
 from actorflow._system import decimals
 from actorflow.exceptions import ActorflowError
 
+if TYPE_CHECKING:
+    from actorflow._node.node import LocalNode
+    from actorflow.workflow._runs.stored_runs import StoredRuns
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 Storage = Annotated[
     str | None,
     typer.Option(help="The store: a folder or a database URL. [default: $ACTORFLOW_STORAGE, else ./.actorflow]"),
@@ -43,6 +49,7 @@ def fail(message: object, code: int = 1) -> NoReturn:
 
 @contextmanager
 def errors_reported() -> Iterator[None]:
+    """Turn the errors that a user can cause into a message and an exit code."""
     try:
         yield
         sys.stdout.flush()
@@ -66,15 +73,47 @@ def reader(storage: str | None) -> AbstractContextManager[None]:
     return node(storage, num_cpus=0)
 
 
-def ask(method: str | Callable[..., Any], *args: Any) -> Any:
-    """Call a method of the node's `Runs`, or an async function of the node."""
+def ask(function: Callable[[LocalNode, *Ts], Awaitable[T]], *args: *Ts) -> T:
+    """Call an async function of the command's node."""
     from actorflow.workflow._bridge import blocking
 
-    return blocking("", "", method, *args)
+    return blocking("", "", function, *args)
+
+
+class OnRuns(Protocol):
+    """Does an operation on the store's runs, and gives its result."""
+
+    def __call__(self, operation: Callable[[StoredRuns, *Ts], Awaitable[T]], /, *args: *Ts) -> T: ...
+
+
+@contextmanager
+def client(storage: str | None) -> Iterator[OnRuns]:
+    """Reach the store's runs as a client does, with no node."""
+    from actorflow._store.location import locate
+    from actorflow.workflow._client.thread import ClientThread
+
+    def on_runs(operation: Callable[[StoredRuns, *Ts], Awaitable[T]], /, *args: *Ts) -> T:
+        # No command forks, so all that `only_waits` does here is to let Ctrl-C end the command at once.
+        return thread.call(lambda services: operation(services.runs, *args), only_waits=True)
+
+    with errors_reported(), closing(ClientThread(locate(storage or storage_before_command))) as thread:
+        yield on_runs
+
+
+@contextmanager
+def runs_of_node(storage: str | None, log_to_driver: bool) -> Iterator[OnRuns]:
+    """Reach the store's runs through a node, for a command that may have to give a run to a manager."""
+    from actorflow.workflow._operations import block_on_runs
+
+    def on_runs(operation: Callable[[StoredRuns, *Ts], Awaitable[T]], /, *args: *Ts) -> T:
+        return block_on_runs("", "", operation, *args)
+
+    with node(storage, log_to_driver=log_to_driver):
+        yield on_runs
 
 
 def import_from_here() -> None:
-    """As `python -m` would. A console script does not."""
+    """Put the working directory on `sys.path`, as `python -m` would. A console script does not."""
     if os.getcwd() not in sys.path:
         sys.path.insert(0, os.getcwd())
 

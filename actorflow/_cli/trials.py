@@ -36,9 +36,14 @@ def _show(kind: str, name: str, limit: int, as_json: bool) -> None:
     if as_json:
         common.print_json(vars(run) | {"trials": list(map(tables.as_data, record.trials))})
         return
-    facts = {"Name": run.name, "Status": run.run_status, "Detail": run.status_detail, "Started": run.started_at}
-    facts |= {"Progress": tables.progress_of(run.facts), "Failed rank": run.failed_rank, "Files": run.path}
-    for label, value in (facts | {"Workflow": run.id}).items():
+    shown: dict[str, object] = {
+        "Name": run.name,
+        "Status": run.run_status,
+        "Detail": run.status_detail,
+        "Started": run.started_at,
+    }
+    shown |= {"Progress": tables.progress_of(run.facts), "Failed rank": run.failed_rank, "Files": run.path}
+    for label, value in (shown | {"Workflow": run.id}).items():
         if value not in (None, ""):
             print(f"{label + ':':13}{common.cell(value)}")
     if kind == "tune":

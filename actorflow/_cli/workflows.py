@@ -8,13 +8,12 @@ from typing import Annotated, Any
 
 import typer
 
-import actorflow as af
 from actorflow._cli import common
-from actorflow._cli.common import Json, Storage, ask, fail
+from actorflow._cli.common import Json, OnRuns, Storage, fail
 from actorflow._display import gist, parse_since
 from actorflow._format.errors import printable
 from actorflow._model import options as opts
-from actorflow._store.records import ENDED, Topic
+from actorflow._store.records import ENDED, Finish, Search, Status
 from actorflow.exceptions import WorkflowError
 
 app = common.group("List, inspect and steer the runs of workflows.")
@@ -39,9 +38,10 @@ def list_runs(
     """List runs, newest first."""
     from actorflow.workflow._handle import search_for
 
-    with common.reader(storage):
+    with common.client(storage) as ask:
         wanted = [part for given in status or () for part in given.split(",")]
-        found = ask("find", search_for(status=wanted, name=name, since=since and parse_since(since), limit=limit + 1))
+        search = search_for(wanted, name, parse_since(since) if since else None, limit=limit + 1)
+        found = ask(lambda runs: runs.find(search))
         runs = found[:limit]
         if as_json:
             common.print_json(runs)
@@ -60,8 +60,9 @@ def list_runs(
 @command
 def show(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> None:
     """Show a run: its steps with their times and attempts, and its error."""
-    with common.reader(storage):
-        info, steps = ask("info", _id(workflow_id)), ask("steps", workflow_id)
+    with common.client(storage) as ask:
+        info = ask(lambda runs: runs.info(_id(workflow_id)))
+        steps = ask(lambda runs: runs.steps(workflow_id))
         if as_json:
             return common.print_json(dataclasses.asdict(info) | {"steps": steps})
         for field, value in vars(info).items():
@@ -96,31 +97,40 @@ def _id(text: str) -> str:
     return opts.text("the id", text)
 
 
-def _wait(ids: list[str]) -> list[Any]:
-    """How each run comes out. On a terminal, a line for each shows how far it is."""
+def _say(as_json: bool, data: Any, text: str) -> None:
+    if as_json:
+        common.print_json(data)
+    else:
+        print(text)
+
+
+def _wait(ask: OnRuns, ids: list[str]) -> list[Finish]:
+    """Wait for each run to end. On a terminal, a line for each shows how far it is."""
     from rich.console import Console
     from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
 
     from actorflow.exceptions import GetTimeoutError
+    from actorflow.workflow._runs.stored_runs import StoredRuns
 
-    console, finishes = Console(stderr=True), list[Any]()
+    console, finishes = Console(stderr=True), list[Finish]()
     columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
     with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
         line = progress.add_task("")
         while len(finishes) < len(ids):
             workflow_id = ids[len(finishes)]
             try:
-                finishes.append(ask("finish", workflow_id, None, 0.25 if console.is_terminal else None))
+                finishes.append(ask(StoredRuns.finish, workflow_id, None, 0.25 if console.is_terminal else None))
             except GetTimeoutError:
-                info, count = ask("progress", workflow_id)
+                info, count = ask(StoredRuns.info, workflow_id), ask(StoredRuns.count_steps, workflow_id)
                 place = f"{len(finishes) + 1}/{len(ids)} " if len(ids) > 1 else ""
                 waits = f", waiting for {info.waiting_for}" if info.waiting_for else ""
                 progress.update(line, description=f"{place}{workflow_id}: {info.status}, {count} steps done{waits}")
     return finishes
 
 
-def _report(finishes: list[Any], as_json: bool, as_list: bool) -> None:
-    from actorflow.workflow._handle import value_from
+def _report(finishes: list[Finish], as_json: bool, as_list: bool) -> None:
+    """Print the results, and exit with 1 if any run has none."""
+    from actorflow.workflow._runs.outcomes import value_from
 
     common.import_from_here()
     values = {finish.id: value_from(finish) for finish in finishes if finish.status == "SUCCESSFUL"}
@@ -128,8 +138,9 @@ def _report(finishes: list[Any], as_json: bool, as_list: bool) -> None:
         common.print_json(
             [{"id": f.id, "status": f.status, "result": values.get(f.id), "error": f.error} for f in finishes]
         )
-    for workflow_id, value in () if as_json and as_list else values.items():
-        common.print_json(value) if as_json else print(f"{workflow_id}: " * as_list + printable(str(value)))
+    else:
+        for workflow_id, value in values.items():
+            _say(as_json, value, f"{workflow_id}: " * as_list + printable(str(value)))
     for finish in finishes:
         if finish.id not in values:
             print(f"actorflow: workflow {finish.id!r} is {finish.status}: {finish.error}".rstrip(), file=sys.stderr)
@@ -140,9 +151,10 @@ def _report(finishes: list[Any], as_json: bool, as_list: bool) -> None:
 @command
 def output(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> None:
     """Print a run's result, waiting for it if need be."""
-    with common.node(storage):
-        sys.path += ask("code_path", _id(workflow_id))  # The result may be of a class from the run's own modules.
-        _report(_wait([workflow_id]), as_json, False)
+    with common.client(storage) as ask:
+        # The result may be of a class from the run's own modules.
+        sys.path += ask(lambda runs: runs.code_path(_id(workflow_id)))
+        _report(_wait(ask, [workflow_id]), as_json, False)
 
 
 @command
@@ -162,26 +174,30 @@ def resume(
     """Carry runs on from their last completed step, with this shell's environment, and print their results."""
     if bool(ids) == everything or (include_failed and not everything):
         fail("give the ids of the runs to resume, or else --all (and with it, if you wish, --include-failed)", 2)
-    with common.node(storage, log_to_driver=not as_json):
+    with common.runs_of_node(storage, log_to_driver=not as_json) as ask:
         from actorflow.workflow._replay.answers import answers
+        from actorflow.workflow._runs.stored_runs import StoredRuns
 
         given = answers(retry_failed, _steps(keep), _steps(rerun), strict=len(set(ids or ())) == 1)
-        wanted = ["RESUMABLE", *["FAILED"] * include_failed]
-        chosen = [ask("row", _id(text)).id for text in ids] if ids else [id for id, _ in af.workflow.list_all(wanted)]
+        if ids:
+            chosen = [ask(StoredRuns.row, _id(text)).id for text in ids]
+        else:
+            search = Search([Status.RESUMABLE, Status.FAILED] if include_failed else [Status.RESUMABLE])
+            chosen = [info.id for info in reversed(ask(StoredRuns.find, search))]
         resumed = []
         for workflow_id in dict.fromkeys(chosen):
             try:
-                ask("resume", workflow_id, given)
+                ask(StoredRuns.resume, workflow_id, given)
                 resumed.append(workflow_id)
             except WorkflowError as error:
                 if not everything and len(chosen) == 1:
                     raise
                 print(f"actorflow: {printable(str(error))}", file=sys.stderr)
         if detach or not chosen:
-            common.print_json(resumed) if as_json else print("\n".join(resumed) or "No runs to resume.")
+            _say(as_json, resumed, "\n".join(resumed) or "No runs to resume.")
         else:
-            sys.path += [entry for workflow_id in resumed[:20] for entry in ask("code_path", workflow_id)]
-            _report(_wait(resumed), as_json, everything or len(chosen) > 1)
+            sys.path += [entry for workflow_id in resumed[:20] for entry in ask(StoredRuns.code_path, workflow_id)]
+            _report(_wait(ask, resumed), as_json, everything or len(chosen) > 1)
         if len(resumed) < len(set(chosen)):
             raise typer.Exit(1)
 
@@ -196,15 +212,18 @@ def logs(
     """Print what a run's steps have printed."""
     import json
 
-    with common.reader(storage):
-        from actorflow._store.queries.lookups import output
+    with common.client(storage) as ask:
+        from actorflow.workflow._runs.stored_runs import StoredRuns
 
         after = -1
-        while lines := ask("watch", Topic.OUTPUT, output, _id(workflow_id), (after,), None if follow else 0):
-            for after, at, descriptor, label, pid, text in lines:  # noqa: B007
-                for line in text.removesuffix("\n").split("\n"):
-                    record = {"time": at, "step": label, "pid": pid, "stream": ("stdout", "stderr")[descriptor - 1]}
-                    print(json.dumps(record | {"text": line}) if as_json else printable(f"({label} pid={pid}) {line}"))
+        while found := ask(StoredRuns.output, _id(workflow_id), after, None if follow else 0):
+            for printed in found:
+                stream = "stdout" if printed.descriptor == 1 else "stderr"
+                record = {"time": printed.at, "step": printed.label, "pid": printed.pid, "stream": stream}
+                for line in printed.text.removesuffix("\n").split("\n"):
+                    shown = printable(f"({printed.label} pid={printed.pid}) {line}")
+                    print(json.dumps(record | {"text": line}) if as_json else shown)
+            after = found[-1].number
             sys.stdout.flush()
 
 
@@ -216,50 +235,68 @@ def cancel(
     storage: Storage = None,
 ) -> None:
     """Cancel a run. Its clean-up steps still run."""
-    with common.node(storage, log_to_driver=not as_json):
-        info = ask("cancel_and_wait", _id(workflow_id), kill, 10)
+    with common.runs_of_node(storage, log_to_driver=not as_json) as ask:
+        info = ask(lambda runs: runs.cancel_and_wait(_id(workflow_id), kill, 10))
         later = {"RESUMABLE": "it will be cancelled when its application is back"}.get(info.status, "it is cleaning up")
         note = "" if info.status in ENDED else f"; {later}, or --kill stops it now"
-        common.print_json(info) if as_json else print(f"{info.id} is {info.status}{note}")
+        _say(as_json, info, f"{info.id} is {info.status}{note}")
 
 
 @command
 def delete(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> None:
     """Remove a run that nothing is carrying on."""
-    with common.reader(storage):
-        ask("delete", _id(workflow_id))
-        common.print_json({"id": workflow_id, "deleted": True}) if as_json else print(f"Deleted {workflow_id}")
+    with common.client(storage) as ask:
+        ask(lambda runs: runs.delete(_id(workflow_id)))
+        _say(as_json, {"id": workflow_id, "deleted": True}, f"Deleted {workflow_id}")
 
 
 @command
 def start(
-    target: Annotated[str, typer.Argument(metavar="MODULE:NAME")],
+    target: Annotated[str, typer.Argument(metavar="[MODULE:]NAME")],
     arguments: Annotated[list[str] | None, typer.Argument(metavar="[JSON]...")] = None,
     workflow_id: Annotated[str | None, typer.Option("--id", "--workflow-id", help="One id is one run.")] = None,
     wait: Annotated[bool, typer.Option("--wait", help="Print its result instead of its id.")] = False,
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
-    """Start a workflow with JSON arguments, and print its id."""
-    from actorflow.web import _starting
-    from actorflow.workflow._definition import Workflow, run_options
-    from actorflow.workflow._graphs import request_for
+    """Start a workflow with JSON arguments, and print its id.
 
-    module, _, name = target.rpartition(":")
-    if not module or not name:
-        fail(f"name the workflow as MODULE:NAME, not {target!r}", 2)
-    with common.node(storage, log_to_driver=wait and not as_json):
+    With a MODULE, that is imported and a manager runs it. A NAME alone is left to the application that has it.
+    """
+    module, colon, name = target.rpartition(":")
+    if not name or (colon and not module):
+        fail(f"name the workflow as MODULE:NAME or NAME, not {target!r}", 2)
+    with common.runs_of_node(storage, wait and not as_json) if module else common.client(storage) as ask:
         values = [common.parse_json(text) for text in arguments or ()]
-        definition: Any = getattr(common.import_module(module), name, None)
-        if not hasattr(definition, "bind"):
-            fail(f"{module} has no workflow named {name!r}")
-        if isinstance(definition, Workflow):
-            values = list(_starting.arguments(definition, values, {}).args)
-        started, _ = ask("start", request_for(definition.bind(*values), run_options({"workflow_id": workflow_id})))
-        if wait:
-            _report(_wait([started]), as_json, False)
+        if module:
+            started = _start_imported(module, name, values, workflow_id)
         else:
-            common.print_json({"id": started}) if as_json else print(started)
+            started = _start_by_name(storage, name, values, workflow_id)
+        if wait:
+            _report(_wait(ask, [started]), as_json, False)
+        else:
+            _say(as_json, {"id": started}, started)
+
+
+def _start_imported(module: str, name: str, values: list[Any], workflow_id: str | None) -> str:
+    from actorflow.workflow import _operations, _plain_data
+    from actorflow.workflow._definition import Workflow
+    from actorflow.workflow._graphs import request_for
+    from actorflow.workflow._options import check_options
+
+    definition: Any = getattr(common.import_module(module), name, None)
+    if not hasattr(definition, "bind"):
+        fail(f"{module} has no workflow named {name!r}")
+    args = _plain_data.convert(definition, values, {})[0] if isinstance(definition, Workflow) else values
+    request = request_for(definition.bind(*args), check_options({"workflow_id": workflow_id}))
+    return common.ask(_operations.start, request).id
+
+
+def _start_by_name(storage: str | None, name: str, values: list[Any], workflow_id: str | None) -> str:
+    from actorflow.workflow import Client
+
+    with Client(storage or common.storage_before_command) as client:
+        return client.start(name, *values, workflow_id=workflow_id).id
 
 
 @command
@@ -272,9 +309,11 @@ def send(
     storage: Storage = None,
 ) -> None:
     """Send a run a message."""
-    with common.reader(storage):
-        sent = af.workflow.send(workflow_id, topic, common.parse_json(value), key)
-        common.print_json({"sent": sent}) if as_json else print("Sent." if sent else "That key was sent before.")
+    from actorflow.workflow import Client
+
+    with common.errors_reported(), Client(storage or common.storage_before_command) as client:
+        sent = client.handle(workflow_id).send(topic, common.parse_json(value), key)
+        _say(as_json, {"sent": sent}, "Sent." if sent else "That key was sent before.")
 
 
 @command
@@ -288,12 +327,12 @@ def fork(
     storage: Storage = None,
 ) -> None:
     """Start a new run that keeps the results before a step, and print its id."""
-    with common.node(storage, log_to_driver=False):
+    with common.runs_of_node(storage, log_to_driver=False) as ask:
         from actorflow.workflow._replay.answers import answers
 
         given = answers(False, _steps(keep), _steps(rerun))
-        forked = ask("fork", _id(workflow_id), from_step, new_id and _id(new_id), given)
-        common.print_json({"id": forked}) if as_json else print(forked)
+        forked = ask(lambda runs: runs.fork(_id(workflow_id), from_step, new_id and _id(new_id), given))
+        _say(as_json, {"id": forked}, forked)
 
 
 @app.command()
@@ -305,12 +344,13 @@ def check(
         common.import_module(module)
         from actorflow.workflow._check import check_runs
 
-        verdicts = ask(check_runs)
-        misfits = [verdict for verdict in verdicts if verdict["error"]]
+        verdicts = common.ask(check_runs)
+        misfits = [verdict for verdict in verdicts if verdict.error]
         if as_json:
-            common.print_json(verdicts)
+            common.print_json([verdict._asdict() for verdict in verdicts])
         else:
-            print(*(f"{verdict['id']}: {verdict['error']}" for verdict in misfits), sep="\n", end="\n" * bool(misfits))
+            for verdict in misfits:
+                print(f"{verdict.id}: {verdict.error}")
             print(f"{len(verdicts) - len(misfits)} of {len(verdicts)} unfinished runs fit this code.")
         if misfits:
             raise typer.Exit(1)
@@ -326,5 +366,5 @@ def prune(
     with common.reader(storage):
         from actorflow._manager.pruning import prune
 
-        count = ask(prune, common.duration(older_than))
-        common.print_json({"deleted": count}) if as_json else print(f"Deleted {count} runs.")
+        count = common.ask(prune, common.duration(older_than))
+        _say(as_json, {"deleted": count}, f"Deleted {count} runs.")

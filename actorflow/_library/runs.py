@@ -11,7 +11,7 @@ import enum
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Concatenate, NamedTuple, ParamSpec, TypeAlias, TypeVar, cast
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, TypeVarTuple
 
 from actorflow._model import runtime
 from actorflow._model.calls import Call
@@ -19,12 +19,14 @@ from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._store.records import ACTIVE, PINNED_ROUTE, Finish, RunInfo, RunRow, Search, StepTag
 from actorflow.exceptions import GetTimeoutError, WorkflowNotFoundError, WorkflowStillActiveError
-from actorflow.workflow._bridge import blocking, load_runs, on_node
+from actorflow.workflow._bridge import blocking, on_node, runs_of
 from actorflow.workflow._definition import Workflow
-from actorflow.workflow._handle import error_from
+from actorflow.workflow._requests import request_for_workflow
+from actorflow.workflow._runs.outcomes import error_from
 
 if TYPE_CHECKING:
     from actorflow._store.driver.sql import Tx
+    from actorflow._store.queries.journal import NewItem
 
 __all__ = [
     "Activity",
@@ -46,26 +48,26 @@ __all__ = [
     "with_store_blocking",
 ]
 
-P = ParamSpec("P")
+Ts = TypeVarTuple("Ts")
 T = TypeVar("T")
 # The way to a store's runs. To a library it is opaque: it only passes it back to this module.
 Store: TypeAlias = LocalNode
 _POLL_INTERVAL = 0.2
 
 
-async def with_store(function: Callable[Concatenate[Store, P], Awaitable[T]], *args: P.args, **_: P.kwargs) -> T:
+async def with_store(function: Callable[[Store, *Ts], Awaitable[T]], *args: *Ts) -> T:
     """Await `function(store, *args)` on the node's loop. The arguments are copied only if the caller is a worker."""
-    return cast(T, await on_node(function, *args))
+    return await on_node(function, *args)
 
 
-def with_store_blocking(function: Callable[Concatenate[Store, P], Awaitable[T]], *args: P.args, **_: P.kwargs) -> T:
+def with_store_blocking(function: Callable[[Store, *Ts], Awaitable[T]], *args: *Ts) -> T:
     """`with_store`, for code that is not on the node's loop."""
-    return cast(T, blocking("", "", function, *args))
+    return blocking("", "", function, *args)
 
 
 async def open_store(store: Store) -> None:
     """Open the store, and create it and its folder if need be."""
-    await (await load_runs(store)).access.open()
+    await store.storage.open()
 
 
 async def side_folder(store: Store, name: str) -> str:
@@ -75,13 +77,13 @@ async def side_folder(store: Store, name: str) -> str:
 
 async def is_unreachable(store: Store) -> bool:
     """Whether the last attempt to use the store failed."""
-    opened = (await load_runs(store)).access.store
+    opened = store.storage.store
     return bool(opened and opened.trouble)
 
 
 async def _row(store: Store, workflow_id: str) -> RunRow | None:
     with suppress(WorkflowNotFoundError):
-        return cast(RunRow, await (await load_runs(store)).row(workflow_id))
+        return await runs_of(store).stored.row(workflow_id)
     return None
 
 
@@ -91,7 +93,7 @@ async def exists(store: Store, workflow_id: str) -> bool:
 
 async def info(store: Store, workflow_id: str) -> RunInfo:
     """Like `Run.info`."""
-    return cast(RunInfo, await (await load_runs(store)).info(workflow_id))
+    return await runs_of(store).stored.info(workflow_id)
 
 
 async def find(
@@ -99,7 +101,7 @@ async def find(
 ) -> list[RunInfo]:
     """Like `workflow.find`."""
     search = Search(name=name, metadata=metadata, limit=limit, after=after)
-    return cast(list[RunInfo], await (await load_runs(store)).find(search))
+    return await runs_of(store).stored.find(search)
 
 
 class Activity(enum.Enum):
@@ -113,7 +115,7 @@ class Activity(enum.Enum):
 async def activity(store: Store, workflow_id: str) -> Activity:
     """Whether a run is going on. A process that was just killed still holds its lease, so that is waited out."""
     began = time.monotonic()
-    database = (await (await load_runs(store)).access.open()).database
+    database = (await store.storage.open()).database
     while True:
         row = await _row(store, workflow_id)
         if not row or row.status not in ACTIVE:
@@ -133,10 +135,9 @@ async def start_afresh(
     A pinned run stays on this node, and nothing resumes it if the node is lost. So its steps may use objects of this
     process. Raises `WorkflowStillActiveError` if the id's run is going on.
     """
-    request = definition.options(workflow_id=workflow_id)._request(args, {})
-    if pinned:
-        request = request._replace(options=request.options | {"pinned": True})
-    runs = await load_runs(store)
+    request = request_for_workflow(definition.options(workflow_id=workflow_id), args, {})
+    request = request._replace(options=request.options._replace(pinned=pinned))
+    runs = runs_of(store)
     earlier = await _row(store, workflow_id)
     if earlier is None:
         await runs.begin(request)
@@ -159,21 +160,16 @@ class Ending(NamedTuple):
 async def wait(store: Store, workflow_id: str, timeout: float | None) -> Ending | None:
     """Wait for a run to end. Returns None if it has not after `timeout` seconds."""
     with suppress(GetTimeoutError):
-        return Ending(await (await load_runs(store)).finish(workflow_id, None, timeout))
+        return Ending(await runs_of(store).stored.finish(workflow_id, None, timeout))
     return None
 
 
 async def read_stream(store: Store, workflow_id: str, name: str, offset: int) -> list[bytes]:
     """The encoded items that a run's stream holds from `offset` on. Unlike `Run.stream`, it waits for no more."""
-    from actorflow._store.queries import lookups
-
-    opened = await (await load_runs(store)).access.open()
     found: list[bytes] = []
-    while True:
-        _, page = await opened.read(lookups.items, workflow_id, name, offset + len(found))
-        if not page:
-            return found
-        found += [payload for _, payload, _, _ in page]
+    while page := await runs_of(store).stored.items(workflow_id, name, offset + len(found), 0):
+        found += [item.payload for item in page]
+    return found
 
 
 def _read_published(tx: Tx, workflow_ids: Sequence[str], name: str) -> list[bytes | None]:
@@ -191,8 +187,8 @@ def _read_published(tx: Tx, workflow_ids: Sequence[str], name: str) -> list[byte
 
 async def published(store: Store, workflow_ids: Sequence[str], name: str) -> list[bytes | None]:
     """The encoded value that each run has published under `name`, or None. Unlike `Run.get`, it does not wait."""
-    opened = await (await load_runs(store)).access.open()
-    return cast(list[bytes | None], await opened.read(_read_published, workflow_ids, name))
+    opened = await store.storage.open()
+    return await opened.read(_read_published, workflow_ids, name)
 
 
 class StepWriter:
@@ -213,18 +209,18 @@ class StepWriter:
 
 
 async def _write(store: Store, tag: StepTag, stream: str, item: bytes, values: Mapping[str, bytes]) -> bool:
-    execution = (await load_runs(store)).engine.execution_of(tag)
+    execution = runs_of(store).engine.execution_of(tag)
     if not execution:
         return False
-    return cast(bool, await execution.store.write(_commit, tag, execution.item(stream, None, 1, item), values))
+    return await execution.store.write(_commit, tag, execution.output.next_item(stream, None, 1, item), values)
 
 
-def _commit(tx: Tx, tag: StepTag, item: tuple[Any, ...], values: Mapping[str, bytes]) -> bool:
+def _commit(tx: Tx, tag: StepTag, item: NewItem, values: Mapping[str, bytes]) -> bool:
     from actorflow._store.queries import journal
 
     if not journal.owns(tx, tag.run, tag.epoch):
         return False
-    journal.emit_one(tx, tag.run, *item)
+    journal.emit_one(tx, *item)
     for name, value in values.items():
         journal.publish(tx, tag.run, name, value)
     return True

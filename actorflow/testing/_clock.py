@@ -8,19 +8,18 @@ from collections.abc import Iterator
 
 from actorflow._durable.activations import ActivationTable
 from actorflow._durable.classes import is_durable_call
-from actorflow._manager.membership import Membership
 from actorflow._model.calls import Call
 from actorflow._node.node import LocalNode
 from actorflow._store.driver.sql import Tx
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import nodes, runs, timetable
 from actorflow._store.records import Topic
-from actorflow.workflow import _programs
+from actorflow.workflow import _registry
 from actorflow.workflow._engine.cron_scheduler import CronScheduler
-from actorflow.workflow._engine.execution import Execution
+from actorflow.workflow._engine.execution import Execution, Reading
 from actorflow.workflow._engine.runs import Runs
 
-PATIENCE = 30.0  # Real seconds for which one piece of work may keep the clock waiting.
+WORK_TIMEOUT = 30.0  # Real seconds for which one piece of work may keep the clock waiting.
 
 
 def _look(tx: Tx, node: str, routes: list[str], kinds: list[str]) -> tuple[list[float], dict[int, int]]:
@@ -32,43 +31,48 @@ def _awaits_retry(call: Call) -> bool:
 
 
 def is_running(call: Call) -> bool:
-    """False for a call that waits only for the clock, or for work that is counted by itself."""
+    """Whether a call is at work, and not just waiting for the clock or for work that is counted by itself."""
     awaits_child = any(child.ref._waiters for child in call.children or ())
     waits = _awaits_retry(call) or call.unready or awaits_child or is_durable_call(call) or call.spec.name == "Run.get"
     return not waits
 
 
 def _is_working(execution: Execution) -> bool:
-    actions = execution.actions
-    if execution.closed or execution.in_flight or execution._reading or any(actions.working.values()):
+    """Whether a loaded run has work of its own under way."""
+    actions, is_reading = execution.actions, execution.reading is not Reading.IDLE
+    if execution.closed or execution.in_flight or is_reading or any(actions.working.values()):
         return True
     # Its steps are among the node's calls, and the children that it waits for are among the runs.
-    return execution.is_working() and not (actions.working or actions.stopping_children)
+    return execution.is_working() and not (actions.working or actions.others.stopping_children)
 
 
 class Clock:
+    """A test node's clock, which runs ahead of the real one by however much it has been moved."""
+
     store: Store
 
     def __init__(self, node: LocalNode) -> None:
-        self.node, self.member, self.engine = node, node.part(Membership), node.part(Runs).engine
-        self._keeper, self._upkeep = node.part(ActivationTable), node.part(CronScheduler)
+        self.node, self.engine = node, node.part(Runs).engine
+        self._activations, self._schedules = node.part(ActivationTable), node.part(CronScheduler)
         self._moving = asyncio.Lock()
         self._ahead: float | None = None
 
     async def ready(self) -> None:
+        """Open the store, and make it go by this clock."""
         await self.engine.serve(None)
-        store = self.store = await self._keeper.ready()
+        store = self.store = await self._activations.ready()
         if self._ahead is None:
             self._ahead = store.offset
             store.now = lambda: time.time() + (self._ahead or 0)  # type: ignore[method-assign]
             store.database.clock = lambda connection: store.now()  # type: ignore[method-assign]
 
     async def advance(self, seconds: float) -> None:
+        """Move on, stopping at each due time until its work is done."""
         async with self._moving:
             due = await self.settle()
             while seconds > 0:
                 # The real time that passes is not counted, so that a chain of timers takes no longer than their sum.
-                schedules = [flow._schedule for flow in list(_programs.defined.values()) if flow._schedule]
+                schedules = [flow._schedule for flow in list(_registry.defined.values()) if flow._schedule]
                 now = self.store.now()
                 gap = max(min([seconds, due - now, *(item.next_after(now) - now for item in schedules)]), 0)
                 await self.jump(gap)
@@ -76,6 +80,7 @@ class Clock:
                 due = await self.settle()
 
     async def jump(self, seconds: float) -> None:
+        """Move on at once, and bring the timers of retries and runs forward."""
         self._ahead = (self._ahead or 0) + seconds
         loop = self.node.loop
         for call in filter(_awaits_retry, self.node.calls.live):
@@ -93,35 +98,36 @@ class Clock:
 
     async def settle(self, schedules: bool = True) -> float:
         """Wait until only time or a message can move anything. Gives the next due time, leaving out cron's."""
-        calm, due = 0, float("inf")
+        quiet_looks, due = 0, float("inf")
         waited_for: dict[tuple[object, str], float] = {}
-        while calm < 2:  # Work passes between memory and the store, so one look at each may miss it.
+        while quiet_looks < 2:  # Work passes between memory and the store, so one look at each may miss it.
             if schedules:
-                self._upkeep.next_due.clear()
-                await self._upkeep.fire_due()
+                self._schedules.next_due.clear()
+                await self._schedules.fire_due()
             was_busy = any(self._work())
-            looking = (self.node.node_id, _programs.app_routes(), list(self._keeper.known()))
+            looking = (self.node.node_id, _registry.app_routes(), list(self._activations.known()))
             times, owned = await self.store.write(_look, *looking)
             due, now = min([*times, *self._times(), float("inf")]), time.monotonic()
             work = list(self._work())
             if due <= self.store.now() + 0.002 or owned.keys() - self.engine.executions.keys():
                 work.append(((due, *owned), "work that is due"))
             if work:
-                self.member.access.notify_here(Topic.WORK | Topic.CALLS | Topic.REPLIES)
-            calm = 0 if work or was_busy else calm + 1
+                self.node.storage.notify_here(Topic.WORK | Topic.CALLS | Topic.REPLIES)
+            quiet_looks = 0 if work or was_busy else quiet_looks + 1
             waited_for = {item: waited_for.get(item, now) for item in work}
             for (_, what), since in waited_for.items():
-                if now - since > PATIENCE:
+                if now - since > WORK_TIMEOUT:
                     raise TimeoutError(
-                        f"the clock cannot move on: {what} has not finished after {PATIENCE:g} s. Steps run in real "
-                        "time, so stub one that waits"
+                        f"the clock cannot move on: {what} has not finished after {WORK_TIMEOUT:g} s. Steps run in "
+                        "real time, so stub one that waits"
                     )
             await asyncio.sleep(min((now - min(waited_for.values())) / 4 + 0.001, 0.05) if work else 0)
         return due
 
     def _work(self) -> Iterator[tuple[object, str]]:
+        """Each piece of work that is under way, with words for it."""
         yield from ((call, call.spec.label) for call in self.node.calls.live if is_running(call))
-        yield from self._keeper.work()
+        yield from self._activations.work()
         for execution in filter(_is_working, self.engine.executions.values()):
             yield (execution, execution.body.position), f"workflow {execution.row.id!r}"
 
@@ -130,7 +136,7 @@ class Clock:
         yield from filter(None, (execution.body.next_deadline() for execution in self.engine.executions.values()))
 
     async def stop(self, grace: float) -> None:
-        """It holds nothing."""
+        """Do nothing, since it has no task or connection of its own."""
 
 
 async def clock_of(node: LocalNode) -> Clock:

@@ -1,12 +1,11 @@
-"""Running a workflow so that its body hears of each commit only by replaying the log."""
+"""Running a workflow so that its body hears of each commit only by replaying its history."""
 
 from __future__ import annotations
 
 import asyncio
-import functools
 import time
 from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple, Self, TypeVar
 
 from actorflow._format.fingerprint import fingerprint
 from actorflow._model.calls import Call
@@ -16,102 +15,118 @@ from actorflow._store.queries.runs import Blockage
 from actorflow._store.records import ENDED, Event, EventKind, RunRow
 from actorflow.testing._clock import Clock, clock_of, is_running
 from actorflow.workflow._definition import Workflow
-from actorflow.workflow._engine.execution import Execution
+from actorflow.workflow._engine.execution import Execution, Owner
 from actorflow.workflow._handle import Run
+from actorflow.workflow._programs import Code
 from actorflow.workflow._replay.body import Restart, Returned
 
+R = TypeVar("R")
 MAX_CRASHES = 2000
-ENDINGS = 4  # How often a whole log is replayed, to see that it ends the same way.
+ENDINGS = 4  # How often a whole history is replayed, to see that it ends the same way.
 GRACE = 2.0  # For the steps that run beside the one that committed. Those that take longer run again.
 _ADVICE = "Use workflow.now(), workflow.random() and workflow.uuid4() in a body, and read anything else in a step"
 
 
-class _Saboteur:
-    """While it is entered, every run that the engine loads is unloaded at its first commit."""
+class _Ending(NamedTuple):
+    """How a replay ended: what to compare, and how to say it."""
 
-    def __init__(self, clock: Clock) -> None:
-        self._clock, self._engine = clock, clock.engine
+    digest: bytes
+    words: str
+
+
+class _Findings:
+    """What has been seen across all the replays. `fault` is done once one of them has gone wrong."""
+
+    def __init__(self, node: LocalNode) -> None:
         self.crashes = 0
-        self.fault: asyncio.Future[str | None] = clock.node.loop.create_future()
-        self._unwritten: dict[Execution, int] = {}  # The doomed ones, and how many of their facts were withheld.
-        self._recorded: set[tuple[object, ...]] = set()
-        self._endings: dict[tuple[int, int], list[tuple[bytes, str]]] = {}
-
-    def __enter__(self) -> _Saboteur:
-        engine = self._engine
-        if "load" in vars(engine):
-            raise RuntimeError("crash_at_every_step is already running on this node; await one after the other")
-        vars(engine).update(load=functools.partial(self._load, engine.load))
-        vars(engine).update(block=functools.partial(self._block, engine.block))
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        del vars(self._engine)["load"], vars(self._engine)["block"]
+        self.fault: asyncio.Future[str | None] = node.loop.create_future()
+        self.recorded: set[tuple[object, ...]] = set()  # The steps that have an outcome.
+        self.endings: dict[tuple[int, int], list[_Ending]] = {}  # By run and generation.
 
     def fail(self, why: str) -> None:
         if not self.fault.done():
             self.fault.set_result(why)
 
-    def _block(self, block: Callable[..., None], row: RunRow, blockage: Blockage, retry: bool) -> None:
-        self.fail(f"{row.name} is BLOCKED after {self.crashes} replays: {blockage.error}")
-        block(row, blockage, retry)
 
-    def _load(self, load: Callable[..., None], loaded: Loaded, *args: Any, **kwargs: Any) -> None:
-        load(loaded, *args, **kwargs)
-        if execution := self._engine.executions.get(loaded.row.key):
-            vars(execution).update(
-                _recorded=functools.partial(self._committed, execution, execution._recorded),
-                _end=functools.partial(self._ending, execution, execution._end),
-            )
+class _CrashingExecution(Execution):
+    """A loaded run that is unloaded after its first commit, of which its body is not told."""
 
-    def _committed(self, execution: Execution, tell: Callable[..., None], fact: Event, then: Any, written: Any) -> None:
+    _withheld = 0  # Events that are on disk and will not be told. Once there is one, it is about to be unloaded.
+
+    def __init__(self, engine: Owner, loaded: Loaded, code: Code, fresh: bool, findings: _Findings) -> None:
+        super().__init__(engine, loaded, code, fresh)
+        self._findings = findings
+
+    def _recorded(self, event: Event, then: Callable[[], object] | None, written: bool | Exception) -> None:
         # A step that runs at most once is let run: a crash before it does is no fault of the body's.
-        runs_once = fact.kind == EventKind.BEGIN and then is not None
-        if written is not True or (runs_once and execution not in self._unwritten):
-            return tell(fact, then, written)
-        if runs_once and not execution.closed:
+        runs_once = event.kind == EventKind.BEGIN and then is not None
+        if written is not True or (runs_once and not self._withheld):
+            return super()._recorded(event, then, written)
+        if runs_once and then and not self.closed:
             then()
-        elif fact.kind in (EventKind.RESULT, EventKind.ERROR):
-            step = (execution.row.key, execution.row.generation, fact.name, fact.fingerprint, fact.repeat)
-            if step in self._recorded:
-                self.fail(f"{execution.row.name} ran the step {fact.name} again after its outcome was recorded")
-            self._recorded.add(step)
-        return self._doom(execution)
+        elif event.kind in (EventKind.RESULT, EventKind.ERROR):
+            step = (self.row.key, self.row.generation, event.name, event.fingerprint, event.repeat)
+            if step in self._findings.recorded:
+                self._findings.fail(f"{self.row.name} ran the step {event.name} again after its outcome was recorded")
+            self._findings.recorded.add(step)
+        return self._withhold()
 
-    def _ending(self, execution: Execution, end: Callable[[], None]) -> None:
-        row, outcome = execution.row, execution.body.outcome
-        endings = self._endings.setdefault((row.key, row.generation), [])
-        if execution in self._unwritten:
+    def _end(self) -> None:
+        """Replay the whole history a few times before the run may end, and compare the outcomes."""
+        row, outcome, findings = self.row, self.body.outcome, self._findings
+        endings = findings.endings.setdefault((row.key, row.generation), [])
+        if self._withheld:
             return None
-        if (
-            self.fault.done()
-            or len(endings) == ENDINGS
-            or isinstance(outcome, Restart)
-            or not (ending := _summary(outcome))
-        ):
-            return end()
+        is_last = findings.fault.done() or len(endings) == ENDINGS or isinstance(outcome, Restart)
+        if is_last or not (ending := _summary(outcome)):
+            return super()._end()
         endings.append(ending)
-        if ending[0] != endings[0][0]:
-            self.fail(f"{row.name} does not replay: it {endings[0][1]}, and on the same history {ending[1]}. {_ADVICE}")
-        execution.in_flight += 1
-        return self._doom(execution)
+        if ending.digest != endings[0].digest:
+            findings.fail(
+                f"{row.name} does not replay: it {endings[0].words}, and on the same history {ending.words}. {_ADVICE}"
+            )
+        self.in_flight += 1
+        return self._withhold()
 
-    def _doom(self, execution: Execution) -> None:
-        if execution not in self._unwritten:
-            self._clock.node.spawn(self._crash(execution))
-        self._unwritten[execution] = self._unwritten.get(execution, 0) + 1
+    def _withhold(self) -> None:
+        if not self._withheld:
+            self.engine.node.spawn(self._crash())
+        self._withheld += 1
 
-    async def _crash(self, execution: Execution) -> None:
+    async def _crash(self) -> None:
         deadline = time.monotonic() + GRACE
-        while execution.in_flight > self._unwritten[execution] or (
-            _has_steps(execution) and time.monotonic() < deadline
-        ):
+        while self.in_flight > self._withheld or (_has_steps(self) and time.monotonic() < deadline):
             await asyncio.sleep(0.001)
-        self.crashes += 1
-        if self.crashes > MAX_CRASHES:
-            self.fail(f"{execution.row.name} has not ended after {MAX_CRASHES} replays; give it less to do")
-        if not execution.closed:
-            execution.hand_back()
+        self._findings.crashes += 1
+        if self._findings.crashes > MAX_CRASHES:
+            self._findings.fail(f"{self.row.name} has not ended after {MAX_CRASHES} replays; give it less to do")
+        if not self.closed:
+            self.hand_back()
+
+
+class _Crashing:
+    """While it is entered, the engine drives every run that it loads with a `_CrashingExecution`."""
+
+    def __init__(self, clock: Clock) -> None:
+        self._engine = clock.engine
+        self.findings = _Findings(clock.node)
+
+    def __enter__(self) -> Self:
+        if isinstance(self._engine.new_execution, _Crashing):
+            raise RuntimeError("crash_at_every_step is already running on this node; await one after the other")
+        self._usual, self._engine.new_execution = self._engine.new_execution, self
+        self._engine.on_blocked.append(self._blocked)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._engine.new_execution = self._usual
+        self._engine.on_blocked.remove(self._blocked)
+
+    def __call__(self, engine: Owner, loaded: Loaded, code: Code, fresh: bool) -> Execution:
+        return _CrashingExecution(engine, loaded, code, fresh, self.findings)
+
+    def _blocked(self, row: RunRow, blockage: Blockage) -> None:
+        self.findings.fail(f"{row.name} is BLOCKED after {self.findings.crashes} replays: {blockage.error}")
 
 
 def _has_steps(execution: Execution) -> bool:
@@ -121,18 +136,17 @@ def _has_steps(execution: Execution) -> bool:
     return any(task or (type(step.action) is Call and is_running(step.action)) for step, task in working.items())
 
 
-def _summary(outcome: object) -> tuple[bytes, str] | None:
-    """What to compare of an ending, and how to say it."""
+def _summary(outcome: object) -> _Ending | None:
     if not isinstance(outcome, Returned):
-        return type(outcome).__qualname__.encode(), f"raised {outcome!r:.200}"
+        return _Ending(type(outcome).__qualname__.encode(), f"raised {outcome!r:.200}")
     try:
-        return fingerprint(outcome.value), f"returned {outcome.value!r:.200}"
+        return _Ending(fingerprint(outcome.value), f"returned {outcome.value!r:.200}")
     except Exception:  # The run fails with the reason.
         return None
 
 
 async def _drive(clock: Clock, run: Run[Any], messages: dict[str, Any]) -> str | None:
-    """Gives the reason if the run cannot end."""
+    """Send the messages and move the clock until the run ends. Gives the reason if it cannot."""
     for _ in range(MAX_CRASHES):
         due = await clock.settle(schedules=False)
         if (info := await run.info()).status in (*ENDED, "BLOCKED"):
@@ -149,17 +163,19 @@ async def _drive(clock: Clock, run: Run[Any], messages: dict[str, Any]) -> str |
 
 
 async def crash_throughout(
-    node: LocalNode, flow: Workflow[..., Any], args: Any, kwargs: Any, messages: dict[str, Any]
-) -> Any:
+    node: LocalNode, flow: Workflow[..., R], args: tuple[Any, ...], kwargs: dict[str, Any], messages: dict[str, Any]
+) -> R:
+    """`crash_at_every_step`, on the node's loop."""
     clock = await clock_of(node)
-    with _Saboteur(clock) as saboteur:
+    with _Crashing(clock) as crashing:
+        found = crashing.findings.fault
         run = await flow.start(*args, **kwargs)
         driving: asyncio.Future[str | None] = asyncio.ensure_future(_drive(clock, run, messages))
         try:
-            await asyncio.wait([driving, saboteur.fault], return_when=asyncio.FIRST_COMPLETED)
+            await asyncio.wait([driving, found], return_when=asyncio.FIRST_COMPLETED)
         finally:
             driving.cancel()
-    if fault := (saboteur.fault if saboteur.fault.done() else driving).result():
+    if fault := (found if found.done() else driving).result():
         await run.kill()
         raise AssertionError(fault)
     return await run.result()

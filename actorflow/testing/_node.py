@@ -6,7 +6,7 @@ import asyncio
 import functools
 import inspect
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from actorflow import _adoption, _hosting, _settings, _start
@@ -84,13 +84,14 @@ class TestNode:
         self._stubs.setdefault(step.__name__, {})[step.__wrapped__] = Code(mock)
         return mock
 
-    def _place(self, place: Any, call: Call) -> None:
-        plan = call.spec
-        if plan.code and plan.name in self._stubs and (stub := self._stubs[plan.name].get(plan.code.load())):
-            on_loop = plan.options.is_async or inspect.iscoroutinefunction(stub.load())
+    def _place(self, place: Callable[[Call], None], call: Call) -> None:
+        """Put a call's stub, if it has one, in place of its code before the node places it."""
+        spec = call.spec
+        if spec.code and spec.name in self._stubs and (stub := self._stubs[spec.name].get(spec.code.load())):
+            on_loop = spec.options.is_async or inspect.iscoroutinefunction(stub.load())
             plain = {name: getattr(opts.Options, name) for name in _UNPLACED}
-            options = plan.changed(mode="loop" if on_loop else "thread", is_async=on_loop, **plain).options
-            call.spec = CallSpec(plan.kind, stub, plan.name, options)
+            options = spec.changed(mode="loop" if on_loop else "thread", is_async=on_loop, **plain).options
+            call.spec = CallSpec(spec.kind, stub, spec.name, options)
         place(call)
 
     async def advance(self, duration: opts.Duration = 0) -> None:
@@ -133,9 +134,8 @@ async def crash_at_every_step(
 
     if not isinstance(workflow, Workflow):
         raise TypeError(f"crash_at_every_step takes a function under @workflow.define, not {workflow!r}")
-    request = (crash_throughout, workflow, args, kwargs, dict(messages or {}))
     if _start.stand_in:
-        return await on_node(*request)  # type: ignore[no-any-return]
+        return await on_node(crash_throughout, workflow, args, kwargs, dict(messages or {}))
     with tempfile.TemporaryDirectory(prefix="actorflow-") as folder:
         async with TestNode(storage=folder):
-            return await on_node(*request)  # type: ignore[no-any-return]
+            return await on_node(crash_throughout, workflow, args, kwargs, dict(messages or {}))

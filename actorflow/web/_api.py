@@ -10,16 +10,17 @@ from typing import Any
 from aiohttp import web
 
 from actorflow._display import parse_since, to_json
-from actorflow._store.queries import lookups
-from actorflow._store.records import ENDED, Topic
+from actorflow._store.compiled.lookups import Item as StoredItem
+from actorflow._store.records import ENDED
 from actorflow.exceptions import ActorflowError, GetTimeoutError
 from actorflow.web import _models as models
 from actorflow.web import _openapi, _starting, _values
 from actorflow.web._openapi import operation
 from actorflow.web._openapi import routes as routes
 from actorflow.web._render import root_of
-from actorflow.workflow._bridge import on_node
+from actorflow.workflow import _operations, _plain_data
 from actorflow.workflow._handle import find, handle
+from actorflow.workflow._operations import on_runs
 
 # A stream that is silent says something this often, which keeps proxies from closing it and finds clients that left.
 HEARTBEAT = 10.0
@@ -28,7 +29,7 @@ waiting = web.AppKey("waiting", set[asyncio.Task[Any]])
 
 @contextmanager
 def _dismissible(request: web.Request) -> Iterator[None]:
-    """For a request that only waits, and so should not hold up a server that is stopping."""
+    """Let a server that is stopping cancel this request, which only waits."""
     task = asyncio.current_task()
     assert task
     request.app[waiting].add(task)
@@ -76,10 +77,10 @@ async def start(request: web.Request, body: models.Start) -> models.Accepted:
     It answers once the start is on disk. Arguments become the types that the workflow's parameters are annotated with.
     """
     workflow = _starting.named(body.workflow)
-    given = _starting.arguments(workflow, body.args, body.kwargs)
-    options = {name: getattr(body, name) for name in ("metadata", "timeout", "delay", "key", "priority")}
+    args, kwargs = _plain_data.convert(workflow, body.args, body.kwargs)
+    options = body.model_dump(include={"metadata", "timeout", "delay", "key", "priority"})
     chosen = {name: value for name, value in (options | {"workflow_id": body.id}).items() if value is not None}
-    return models.Accepted(id=(await workflow.options(**chosen).start(*given.args, **given.kwargs)).id)
+    return models.Accepted(id=(await workflow.options(**chosen).start(*args, **kwargs)).id)
 
 
 @operation("GET", "/api/run")
@@ -97,12 +98,12 @@ async def result(request: web.Request, query: models.Wait) -> models.Result | we
     """
     with _dismissible(request):
         try:
-            finish = await on_node("finish", query.id, None, query.timeout)
+            finish = await on_runs(_operations.finish, query.id, None, query.timeout)
         except GetTimeoutError:
             info = await handle(query.id).info()
             if info.status not in ENDED:
                 return models.Result(id=info.id, status=info.status, error=info.error)
-            finish = await on_node("finish", query.id, None, None)
+            finish = await on_runs(_operations.finish, query.id, None, None)
     fields = {"id": finish.id, "status": finish.status, "error": finish.error}
     value = finish.result if finish.status == "SUCCESSFUL" else None
     return web.json_response(text=await asyncio.to_thread(_values.json_with, fields, "result", value))
@@ -140,7 +141,8 @@ async def fork(request: web.Request, query: models.OneRun, body: models.Fork) ->
     return models.Accepted(id=(await handle(query.id).fork(body.from_step, body.id, body.keep, body.rerun)).id)
 
 
-def _events(items: list[Any]) -> bytes:
+def _events(items: list[StoredItem]) -> bytes:
+    """A stream's items as server-sent events."""
     events = []
     for offset, payload, step_key, attempt in items:
         item = _values.json_with({"offset": offset, "step_key": step_key, "attempt": attempt}, "value", payload)
@@ -168,7 +170,7 @@ async def stream(request: web.Request, query: models.Stream) -> web.StreamRespon
         try:
             while (items := await _next_items(query, offset)) != []:
                 await response.write(await asyncio.to_thread(_events, items) if items else b":\n\n")
-                offset = items[-1][0] + 1 if items else offset
+                offset = items[-1].position + 1 if items else offset
             ending = f"id: end\nevent: end\ndata: {to_json({'status': await handle(query.id).status()})}"
         except ActorflowError as error:
             ending = f"retry: {HEARTBEAT * 1000:.0f}\nevent: problem\ndata: {to_json({'error': str(error)})}"
@@ -176,6 +178,6 @@ async def stream(request: web.Request, query: models.Stream) -> web.StreamRespon
     return response
 
 
-async def _next_items(query: models.Stream, offset: int) -> list[Any] | None:
-    """Empty once the run has ended, and None if it is only silent."""
-    return await on_node("watch", Topic.RUNS, lookups.items, query.id, (query.name, offset), HEARTBEAT)  # type: ignore[no-any-return]
+async def _next_items(query: models.Stream, offset: int) -> list[StoredItem] | None:
+    """Wait for a stream's next items. Empty once the run has ended, and None if it is only silent."""
+    return await on_runs(_operations.items, query.id, query.name, offset, HEARTBEAT)

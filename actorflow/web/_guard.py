@@ -13,6 +13,7 @@ from yarl import URL
 from actorflow import exceptions as errors
 from actorflow._format.errors import printable
 from actorflow.web._render import render, root_of
+from actorflow.workflow._plain_data import explain
 
 Handler = Callable[[web.Request], Awaitable[web.StreamResponse]]
 SHORTEST_TOKEN = 16
@@ -31,6 +32,8 @@ _STATUSES: list[tuple[type[Exception], int]] = [
 
 
 class Guard:
+    """Lets a request in only if it has the token or its cookie, and comes from no other site."""
+
     def __init__(self, token: str) -> None:
         # Only these pass through a link, a header and a shell unchanged.
         if not isinstance(token, str) or not re.fullmatch(rf"[\w.~=/-]{{{SHORTEST_TOKEN},}}", token, re.ASCII):
@@ -100,11 +103,6 @@ async def _refuse(request: web.Request, status: int, kind: str, message: str) ->
     if _is_api(request):
         return web.json_response({"error": {"type": kind, "message": printable(message)}}, status=status)
     return await render(request, "error.html", {"status": status, "message": message}, status)
-
-
-def explain(error: pydantic.ValidationError, within: str = "") -> str:
-    problems = [(".".join(map(str, (*filter(None, [within]), *item["loc"]))), item["msg"]) for item in error.errors()]
-    return "; ".join(f"{place[:200]}: {message}" if place else message for place, message in problems[:10])
 
 
 @web.middleware

@@ -46,11 +46,11 @@ def page(path: str, template: str, nav: str | None = None, place: int = 50) -> C
 async def read(nothing: Any, query: Callable[..., T | Exception], *args: Any) -> T:
     """The answer of a query of the store, or `nothing` if there is no store yet."""
 
-    async def ask(node: LocalNode) -> Any:
+    async def ask(node: LocalNode) -> T:
         store = await node.storage.existing()
         return await store.read(query, *args) if store else nothing
 
-    return await on_node(ask)  # type: ignore[no-any-return]
+    return await on_node(ask)
 
 
 def root_of(request: web.Request) -> str:

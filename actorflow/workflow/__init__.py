@@ -27,9 +27,11 @@ from actorflow.workflow._blocking import (
     send,
 )
 from actorflow.workflow._body_api import current, emit, now, patched, publish, random, receive, restart, uuid4
-from actorflow.workflow._definition import Queue, Workflow, define
+from actorflow.workflow._client.clients import AsyncClient, BlockingRun, Client
+from actorflow.workflow._definition import Workflow, define
 from actorflow.workflow._graphs import EventListener, continuation, options, sleep, wait_for_event
 from actorflow.workflow._handle import Item, Run, find, handle
+from actorflow.workflow._options import Queue
 from actorflow.workflow._sagas import saga
 from actorflow.workflow._transactions import transaction
 
@@ -44,6 +46,9 @@ __all__ = [
     "RESUMABLE",
     "RUNNING",
     "SUCCESSFUL",
+    "AsyncClient",
+    "BlockingRun",
+    "Client",
     "EventListener",
     "Item",
     "Queue",

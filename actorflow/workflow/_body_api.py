@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import uuid
 from collections.abc import Awaitable, Generator
 from datetime import datetime
 from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
@@ -11,25 +10,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 from actorflow._model import options as opts
 from actorflow._model import runtime
 from actorflow._model.calls import Call, ask, service_call
+from actorflow._node.node import LocalNode
 from actorflow._store.records import StepTag, moment
 from actorflow.exceptions import SerializationError
+from actorflow.workflow._actions import Emit, Publish, effect
+from actorflow.workflow._bridge import runs_of
 from actorflow.workflow._replay.body import Body, Restart, current_body
-from actorflow.workflow._replay.comparing import Asked
 from actorflow.workflow._replay.steps import Step, defer
 from actorflow.workflow._stored import encode
 
 if TYPE_CHECKING:
-    from actorflow._node.node import LocalNode
-
-
-class Publish(NamedTuple):
-    name: str
-    payload: bytes
-
-
-class Emit(NamedTuple):
-    name: str
-    payload: bytes
+    import uuid
 
 
 class Current(NamedTuple):
@@ -41,9 +32,10 @@ class Current(NamedTuple):
 
 
 def _tag(function: str) -> StepTag:
-    if (tag := getattr(runtime.scope.get(), "tag", None)) is None:
+    tag: StepTag | None = getattr(runtime.scope.get(), "tag", None)
+    if tag is None:
         raise RuntimeError(f"workflow.{function} can only be used in a workflow or in one of its steps")
-    return tag  # type: ignore[no-any-return]
+    return tag
 
 
 def current() -> Current:
@@ -66,14 +58,15 @@ async def receive(topic: str, timeout: opts.Duration | None = None) -> Any:
                 await _await_turn(body, topic)
         except TimeoutError:
             raise TimeoutError(f"no message came on {topic!r} within {limit:g} s") from None
-    fact = body.take_message(topic, cursor)
+    message = body.take_message(topic, cursor)
     try:
-        return body.decode(fact.payload)
+        return body.decode(message.payload)
     except SerializationError as error:  # Another process might load it, and would then take another way.
         raise body.refuse(f"a message on {topic!r} cannot be loaded: {error}") from None
 
 
 async def _await_turn(body: Body, topic: str) -> None:
+    """Wait in line with the body's other receivers until there is a message for this task."""
     line = body.receivers.setdefault(topic, {})
     line[turn := body.create_future()] = body.cursor()
     if body.carryover:  # Those ahead of it may be waiting for other messages.
@@ -89,23 +82,14 @@ async def _await_turn(body: Body, topic: str) -> None:
             del body.receivers[topic]
 
 
-def _effect(body: Body, kind: type[Publish | Emit], name: str, value: Any) -> Step:
-    label = kind.__name__.lower()
-
-    def issue(step: Step, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        payload = encode(args[0], f"the value to {label} as {name!r}")
-        if not body.unfinished:  # The value is no part of the fingerprint, so that rewording it is a safe edit.
-            body.call(Asked(f"<{label}>", (name,), {}), kind(name, payload), step)
-
-    return defer(body, issue, (value,), {})
-
-
 def publish(key: str, value: Any) -> Awaitable[None]:
     """Make `value` the one that `Run.get(key)` gives."""
-    return _effect(current_body("publish"), Publish, opts.text("key", key), value)
+    return effect(current_body("publish"), Publish, opts.text("key", key), value)
 
 
 class _Sent:
+    """What `emit` gives in a step. Unlike a coroutine, it need not be awaited."""
+
     def __await__(self) -> Generator[Any, None, None]:
         return asyncio.sleep(0).__await__()
 
@@ -114,20 +98,22 @@ def emit(name: str, item: Any) -> Awaitable[None]:
     """Add an item to the run's stream `name`. A step does not wait for the disk, and need not await this."""
     opts.text("name", name)
     if isinstance(within := runtime.scope.get(), Body):
-        return _effect(within, Emit, name, item)
+        return effect(within, Emit, name, item)
     arguments = (_tag("emit"), current().attempt, name, encode(item, f"the value to emit as {name!r}"))
-    node: Any = runtime.current()
-    _emitted(node, None, *arguments) if node.on_own_loop() else ask(None, _emitted, *arguments)
+    node = runtime.current()
+    if isinstance(node, LocalNode) and node.on_own_loop():
+        _emitted(node, None, *arguments)
+    else:
+        ask(None, _emitted, *arguments)
     return _Sent()
 
 
 def _emitted(node: LocalNode, request: Call | None, tag: StepTag, attempt: int, name: str, payload: bytes) -> None:
-    from actorflow.workflow._engine.engine import Engine
-
+    """Store a step's item, or pass it on to the node that has the step's run."""
     if node.placer.remote_nodes and (origin := node.placer.remote_nodes.origin_of(tag)):
         origin.submit(service_call(_emitted, tag, attempt, name, payload))
-    elif execution := node.part(Engine).execution_of(tag):
-        execution.emit(name, tag.step_key, attempt, payload)
+    elif execution := runs_of(node).engine.execution_of(tag):
+        execution.output.emit(name, tag.step_key, attempt, payload)
 
 
 def now() -> datetime:
@@ -144,6 +130,8 @@ def random() -> float:
 
 def uuid4() -> uuid.UUID:
     """A random UUID. The same on every replay."""
+    import uuid  # Slow to import, and seldom needed.
+
     body = current_body("uuid4()")
     return uuid.UUID(int=int(body.draw("uuid4", lambda: body.random.getrandbits(128))), version=4)
 

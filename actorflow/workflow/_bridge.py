@@ -1,96 +1,102 @@
-"""The way from any thread, loop, worker or body to the node's loop, where all workflow logic runs."""
+"""Calling a function on the node's loop, where all workflow logic runs, from any thread, loop or worker."""
 
 from __future__ import annotations
 
 import asyncio
 import functools
-import importlib
-import weakref
 from collections.abc import Awaitable, Callable
 from contextvars import ContextVar
-from typing import Any
+from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, cast
 
 from actorflow._execution import waiting
 from actorflow._model import runtime
-from actorflow._model.calls import TASK, Call, CallSpec, Code, ask
+from actorflow._model.calls import Call, ask
 from actorflow._model.objects import NONE, ObjectRef, value_of
-from actorflow._model.options import Options
 from actorflow._node.node import LocalNode
 from actorflow._store.records import waits_for_store
 from actorflow.exceptions import NodeDiedError
 
-_MOVE_A_RUN = ("send", "cancel", "resume", "fork")
-_loaded: dict[str, type] = {}
-_importing: weakref.WeakKeyDictionary[LocalNode, asyncio.Lock] = weakref.WeakKeyDictionary()
+if TYPE_CHECKING:
+    from actorflow.workflow._engine.runs import Runs
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 in_transaction: ContextVar[bool] = ContextVar("actorflow_in_transaction", default=False)
 
 
-async def load_part(node: Any, module: str, name: str) -> Any:
-    """Importing the store takes a good part of a second, so it is done when first needed, and off the loop.
+@functools.cache
+def _runs_class() -> type[Runs]:
+    from actorflow.workflow._engine.runs import Runs  # Not before it is needed, to keep start-up light.
 
-    Callers go on in the order in which they came.
-    """
-    if (kind := _loaded.get(module)) is None or (node in _importing and _importing[node].locked()):
-        async with _importing.setdefault(node, asyncio.Lock()):
-            kind = _loaded.get(module) or getattr(await asyncio.to_thread(importlib.import_module, module), name)
-            _loaded[module] = kind
-    return node.part(kind)
+    return Runs
 
 
-def load_runs(node: LocalNode) -> Awaitable[Any]:
-    return load_part(node, "actorflow.workflow._engine.runs", "Runs")
+def runs_of(node: LocalNode) -> Runs:
+    """The node's operations on runs, with its engine."""
+    return node.part(_runs_class())
 
 
-async def _perform(node: LocalNode, in_step: bool, method: str | Callable[..., Awaitable[Any]], *args: Any) -> Any:
-    token = waits_for_store.set(
-        in_step
-    )  # A step waits for the store as its run does, so that an outage is never its failure.
+async def _perform(node: LocalNode, in_step: bool, function: Callable[..., Awaitable[T]], *args: object) -> T:
+    # A step waits for the store as its run does, so that an outage is never its failure.
+    token = waits_for_store.set(in_step)
     try:
-        return await (getattr(await load_runs(node), method)(*args) if isinstance(method, str) else method(node, *args))
+        return await function(node, *args)
     finally:
         waits_for_store.reset(token)
 
 
-def _relayed(node: LocalNode, request: Call, *args: Any) -> Awaitable[Any]:
-    return _perform(node, *args)
+def _relayed(
+    node: LocalNode, request: Call, in_step: bool, function: Callable[..., Awaitable[T]], *args: object
+) -> Awaitable[T]:
+    return _perform(node, in_step, function, *args)
 
 
-class _Errand:
-    """A request from another thread or from a worker. Within one process nothing is copied."""
+class _CrossThreadCall(Generic[T]):
+    """A call from another thread or from a worker. Within one process nothing is copied.
 
-    def __init__(self, method: Any, args: tuple[Any, ...]) -> None:
-        node, in_step = runtime.current(), _is_in_step()
-        self._trail = within.trail if (within := runtime.scope.get()) else None
-        self._task: asyncio.Task[Any] | None = None
+    `ref` is done when the call is.
+    """
+
+    def __init__(self, function: Callable[..., Awaitable[T]], args: tuple[object, ...]) -> None:
+        node, within = runtime.current(), runtime.scope.get()
+        self._function, self._args = function, args
+        self._in_step = _is_in_step()
+        self._trail = within.trail if within else None
+        self._task: asyncio.Task[T | None] | None = None
+        self._error: Exception | None = None
         self._node = node if isinstance(node, LocalNode) else None
-        self.ref: ObjectRef[Any] = ObjectRef() if self._node else ask(None, _relayed, in_step, method, *args)
-        if self._node:
-            self._node.post(functools.partial(self._begin, self._node, (in_step, method, *args)))
-            if self._node.refusal:
-                raise self._node.refusal.error()
+        self.ref: ObjectRef[Any]
+        if not self._node:
+            self.ref = ask(None, _relayed, self._in_step, function, *args)
+            return
+        self.ref = ObjectRef()
+        self._node.post(functools.partial(self._begin, self._node))
+        if self._node.refusal:
+            raise self._node.refusal.error()
 
-    def _begin(self, node: LocalNode, request: tuple[Any, ...]) -> None:
-        self._task = node.spawn(self._run(node, request))
+    def _begin(self, node: LocalNode) -> None:
+        self._task = node.spawn(self._run(node))
         self._task.add_done_callback(lambda _: self.ref._settle(NONE))
 
-    async def _run(self, node: LocalNode, request: tuple[Any, ...]) -> tuple[Any, Exception | None]:
+    async def _run(self, node: LocalNode) -> T | None:
         runtime.scope.set(self._trail)
         try:
-            return await _perform(node, *request), None
+            return await _perform(node, self._in_step, self._function, *self._args)
         except Exception as error:
-            return None, error
+            self._error = error
+            return None
 
-    def result(self) -> Any:
+    def result(self) -> T:
         if not self._task:
-            return value_of(self.ref._outcome)
+            return cast(T, value_of(self.ref._outcome))
         if self._task.cancelled():
             raise NodeDiedError("the node was shut down before this call ended")
-        value, error = self._task.result()
-        if error:
-            raise error
-        return value
+        if self._error:
+            raise self._error
+        return cast(T, self._task.result())
 
     def abandon(self) -> None:
+        """Cancel it, unless it is done."""
         if self._node and self.ref._outcome is None:
             self._node.post(lambda: self._task and self._task.cancel())
 
@@ -100,50 +106,37 @@ def refuse_in_transaction() -> None:
         raise RuntimeError("a transactional step cannot make a durable call, which would wait for its own transaction")
 
 
+def refuse_in_body(what: str) -> None:
+    """Block the run if the calling code is its body, where only steps may use the store."""
+    if (within := runtime.scope.get()) and within.is_body:
+        raise within.refuse(f"it uses the store directly ({what}), which cannot be replayed; do that in a step")
+
+
 def _is_in_step() -> bool:
     refuse_in_transaction()
     return getattr(runtime.scope.get(), "tag", None) is not None
 
 
-async def on_node(method: str | Callable[..., Awaitable[Any]], *args: Any) -> Any:
-    """Await a method of the node's `Runs`, or a function of the node."""
+async def on_node(function: Callable[[LocalNode, *Ts], Awaitable[T]], *args: *Ts) -> T:
+    """Await `function(node, *args)` on the node's loop. From a worker, the function and its arguments are pickled."""
     node = runtime.current()
     if isinstance(node, LocalNode) and node.on_own_loop():
-        if (within := runtime.scope.get()) and within.is_body:
-            raise within.refuse(f"it uses the store directly ({method}), which cannot be replayed; do that in a step")
-        if within and within.trail and method in _MOVE_A_RUN:  # In a durable actor's handler, it may undo something.
-            within.trail.follow(f"Run.{method}")
-        return await _perform(node, _is_in_step(), method, *args)
-    errand = _Errand(method, args)
+        refuse_in_body(function.__name__)
+        return await _perform(node, _is_in_step(), function, *args)
+    call = _CrossThreadCall(function, args)
     try:
-        await errand.ref
+        await call.ref
     finally:
-        errand.abandon()
-    return errand.result()
+        call.abandon()
+    return call.result()
 
 
-def blocking(name: str, instead: str, method: str | Callable[..., Awaitable[Any]], *args: Any) -> Any:
+def blocking(name: str, instead: str, function: Callable[[LocalNode, *Ts], Awaitable[T]], *args: *Ts) -> T:
+    """Like `on_node`, for `workflow.<name>()`. On the node's own loop it raises, and says what to write `instead`."""
     runtime.refuse_on_loop(f"workflow.{name}()", instead)
-    errand = _Errand(method, args)
+    call = _CrossThreadCall(function, args)
     try:
-        waiting.block([errand.ref], 1, None)
+        waiting.block([call.ref], 1, None)
     finally:
-        errand.abandon()
-    return errand.result()
-
-
-@functools.lru_cache(maxsize=1024)
-def step_spec(name: str, function: Callable[..., Awaitable[Any]]) -> CallSpec:
-    """The plan of a step that runs a function of our own."""
-    return CallSpec(TASK, Code(function), name, Options(mode="loop", is_async=True, max_retries=1))
-
-
-async def _as_step(method: str, *args: Any) -> Any:
-    return await on_node(method, *args)
-
-
-async def anywhere(method: str, *args: Any) -> Any:
-    """Like `on_node`, and in a body as a recorded step."""
-    if (within := runtime.scope.get()) and within.is_body:
-        return await within.step(step_spec(f"Run.{method}", _as_step), (method, *args), {})
-    return await on_node(method, *args)
+        call.abandon()
+    return call.result()

@@ -6,17 +6,15 @@ import asyncio
 import inspect
 import logging
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from actorflow._format.naming import Definition
 from actorflow._format.values import Snapshot
 from actorflow._model.identity import innermost
 from actorflow._model.objects import ObjectRef
 from actorflow.exceptions import SerializationError
+from actorflow.workflow._sources import Source
 from actorflow.workflow._stored import unready, value_behind
-
-if TYPE_CHECKING:
-    from actorflow.workflow._programs import Source
 
 QUIET_WAIT = 2.0  # A longer wait for a value is logged.
 log = logging.getLogger("actorflow")

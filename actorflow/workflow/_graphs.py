@@ -16,18 +16,29 @@ from actorflow._model import runtime
 from actorflow._model.calls import TASK, Call, new_call
 from actorflow._model.graph import Bound, Entry, Slot, fill, flatten, replaced, within
 from actorflow.exceptions import SerializationError
-from actorflow.workflow import _programs
-from actorflow.workflow._body_api import publish
-from actorflow.workflow._bridge import step_spec
-from actorflow.workflow._definition import Workflow, check_metadata
+from actorflow.workflow._actions import Publish, effect, step_spec
+from actorflow.workflow._options import RunOptions, check_metadata
+from actorflow.workflow._programs import Code
+from actorflow.workflow._registry import WorkflowDefinition, graph_route
 from actorflow.workflow._replay.body import current_body
 from actorflow.workflow._replay.comparing import Asked, arguments_fingerprint, digest_of
 from actorflow.workflow._replay.steps import Step
-from actorflow.workflow._requests import Request, StoredTarget, graph_outline, request_of, target_name, travels
+from actorflow.workflow._requests import (
+    Request,
+    StoredTarget,
+    graph_outline,
+    request_for_workflow,
+    request_of,
+    target_name,
+    travels,
+)
+from actorflow.workflow._sources import capture
 from actorflow.workflow._stored import decode
 
 
 class StepOptions(NamedTuple):
+    """What `workflow.options` was given."""
+
     task_id: str | None = None
     metadata: str | None = None
     catch_exceptions: bool = False
@@ -79,6 +90,7 @@ def continuation(node: Bound[Any]) -> Any:
 
 
 def is_continuation(result: bytes) -> bool:
+    """Whether a stored result is a graph that is to give the real one."""
     try:
         return isinstance(decode(result), Bound)
     except SerializationError:  # Whoever asked for the value will be told.
@@ -150,25 +162,27 @@ def wait_for_event(event_listener_type: type[EventListener], /, *args: Any, **kw
 
 
 def request_for(root: Bound[Any], given: dict[str, Any]) -> Request:
+    """The request to run a graph with these checked options. A lone workflow is started as itself."""
     if not isinstance(root, Bound):
         raise TypeError(f"a workflow is run from a graph, such as f.bind(1), not from {type(root).__name__}")
     entries = flatten(root)
-    if isinstance(root.target, Workflow) and len(entries) == 1:
+    if isinstance(root.target, WorkflowDefinition) and len(entries) == 1:
         chosen = {name: value for name, value in given.items() if value is not None}
-        return root.target._varied(_given=root.target._given | chosen)._request(root.args, root.kwargs)
+        return request_for_workflow(root.target._varied(_given=root.target._given | chosen), root.args, root.kwargs)
     bases: dict[Definition, int] = {}
     stored = []
     for target, args, kwargs in entries:
         if isinstance(target, ActorClass):
             raise TypeError(f"a workflow cannot create the actor {target.__name__}, whose state would not replay")
-        if isinstance(target, RemoteFunction | Workflow):
+        if isinstance(target, RemoteFunction | WorkflowDefinition):
             base = target._base
             added = {name: value for name, value in target._given.items() if base._given.get(name) != value}
             target = StoredTarget(bases.setdefault(base, len(bases)), added)
         stored.append((target, args, kwargs))
-    route = _programs.graph_route(next(reversed(bases))._address[0] if bases else __name__)
-    source = _programs.capture(list(bases), True, route, travels())
-    return request_of(target_name(root.target), source, stored, ((graph_outline(list(bases), stored),), {}), given)
+    route = graph_route(next(reversed(bases))._address[0] if bases else __name__)
+    source = capture(list(bases), True, route, travels())
+    outline = graph_outline(list(bases), stored)
+    return request_of(target_name(root.target), source, stored, ((outline,), {}), RunOptions(**given))
 
 
 class Unrecorded:
@@ -193,18 +207,21 @@ class _Arguments:
         self.needs = [value for value in self._values.values() if isinstance(value, Unrecorded)]
 
     def call_of(self, target: RemoteFunction[..., Any]) -> Call:
-        plan = target._current_spec(TASK)
+        spec = target._current_spec(TASK)
         args, kwargs = fill(self._template, self._value_or_ref) if self.needs else (self.args, self.kwargs)
-        return new_call(plan.changed(num_returns=1) if plan.returns != 1 else plan, args, kwargs)
+        return new_call(spec.changed(num_returns=1) if spec.returns != 1 else spec, args, kwargs)
 
     def _value_or_ref(self, index: int) -> Any:
         return value.call.ref if isinstance(value := self._values[index], Unrecorded) else value
 
 
 def _call(target: Any, given: _Arguments, extra: StepOptions) -> Any:
+    """Make a node's call in the body, and give what to await."""
     args, kwargs = given.args, given.kwargs
-    if isinstance(target, _InBody | Workflow):
-        return (target.run if isinstance(target, _InBody) else target)(*args, **kwargs)
+    if isinstance(target, _InBody):
+        return target.run(*args, **kwargs)
+    if isinstance(target, WorkflowDefinition) and callable(target):
+        return target(*args, **kwargs)
     if not isinstance(target, RemoteFunction):
         return target.remote(*args, **kwargs)
     call = given.call_of(target)
@@ -218,7 +235,10 @@ _Report = Callable[[Any], object]
 
 
 def _schedule(entries: Sequence[Entry], done: _Report, fail: _Report) -> None:
-    """Nodes wait on plain futures, and a continuation reports to where its step would have, so nothing here nests."""
+    """Start a task for each node, and report the last one's outcome to `done` or `fail`.
+
+    Nodes wait on plain futures, and a continuation reports to where its step would have, so nothing here nests.
+    """
     loop = current_body("run")  # It holds on to its tasks.
     results = [loop.create_future() for _ in entries]
     times = [0.0] * len(entries)  # When the newest of what went into each result was computed.
@@ -236,6 +256,7 @@ def _settle(result: asyncio.Future[Any], times: list[float], index: int, value: 
 
 
 def _beyond_refs(entry: Entry) -> list[Any]:
+    """The arguments of a node for which a ref will not do."""
     target, args, kwargs = entry
     is_task = isinstance(target, RemoteFunction)
     return [value for value in (*args, *kwargs.values()) if not (is_task and isinstance(value, Slot))]
@@ -250,11 +271,15 @@ def _catching(done: _Report) -> tuple[_Report, _Report]:
 
 
 def _publishing(step: Step, name: str, done: _Report, fail: _Report) -> _Report:
-    """For `get_output`. Only named steps do this, so that a long chain of others stores its value once."""
+    """Publish a continuation's value for `get_output` before reporting it.
+
+    Only named steps do this, so that a long chain of others stores its value once.
+    """
 
     async def keep(value: Any) -> None:
         try:
-            await publish(continuation_key(name, step.fingerprint, step.repeat), value)
+            key = opts.text("key", continuation_key(name, step.fingerprint, step.repeat))
+            await effect(current_body("run"), Publish, key, value)
         except Exception as error:
             fail(error)
         else:
@@ -266,6 +291,7 @@ def _publishing(step: Step, name: str, done: _Report, fail: _Report) -> _Report:
 async def _node(
     entry: Entry, results: list[asyncio.Future[Any]], times: list[float], done: _Report, fail: _Report, needed: bool
 ) -> None:
+    """Run one node once its arguments are there. A `needed` one is recorded whatever its options say."""
     target, slots = entry[0], list(within(entry[1:], Slot))
     body = current_body("run")
     cursor = body.cursor()
@@ -307,7 +333,8 @@ def _run_stored(definitions: Sequence[Any], stored: Sequence[Entry]) -> Any:
     return run_entries([(target_of(target), args, kwargs) for target, args, kwargs in stored])
 
 
-async def _run_body(workflow: Workflow[..., Any], args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+async def _run_body(workflow: WorkflowDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+    """Run a workflow's body, and then the graph or the steps that it returns."""
     value = await workflow.__wrapped__(*args, **kwargs)
     if isinstance(value, Bound):
         return await run_entries(flatten(value))
@@ -322,7 +349,7 @@ def _has_steps(value: Any) -> bool:
     return any(isinstance(item, Step) for item in (value.values() if isinstance(value, dict) else value))
 
 
-def entry_point(code: _programs.Code, given: Any) -> Callable[[], Any]:
+def entry_point(code: Code, given: Any) -> Callable[[], Any]:
     """The body of a run with this code and input."""
     if code.is_graph:
         return functools.partial(_run_stored, code.definitions, given)

@@ -3,31 +3,36 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import json
-import os
 import time
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from datetime import date, datetime, timedelta
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, TypeVarTuple, cast
 
 from actorflow._format.errors import hide_frames
 from actorflow._model import options as opts
 from actorflow._model import runtime
+from actorflow._model.calls import CallSpec
 from actorflow._model.objects import pack
-from actorflow._store.records import Finish, RunInfo, Search, Status, StepInfo, metadata_text
-from actorflow.exceptions import (
-    GetTimeoutError,
-    SerializationError,
-    TaskError,
-    WorkflowBlockedError,
-    WorkflowCancellationError,
-)
-from actorflow.workflow._bridge import anywhere, on_node, step_spec
+from actorflow._store.records import RunInfo, Search, Status, StepInfo, metadata_text
+from actorflow.exceptions import GetTimeoutError
+from actorflow.workflow import _operations
+from actorflow.workflow._actions import AwaitRun, step_spec
+from actorflow.workflow._body_api import current
+from actorflow.workflow._operations import note_change, on_runs
 from actorflow.workflow._replay.answers import Steps, answers
 from actorflow.workflow._replay.body import Body
 from actorflow.workflow._replay.comparing import Asked
+from actorflow.workflow._runs.outcomes import error_from
 from actorflow.workflow._stored import decode, frozen
 
+if TYPE_CHECKING:
+    from actorflow._store.compiled.lookups import Item as StoredItem
+    from actorflow.workflow._runs.stored_runs import StoredRuns
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 R_co = TypeVar("R_co", covariant=True)
 
 
@@ -40,30 +45,8 @@ class Item(NamedTuple):
     attempt: int
 
 
-class AwaitRun(NamedTuple):
-    workflow_id: str
-
-
-def error_from(finish: Finish) -> Exception | None:
-    if finish.status == "FAILED":
-        try:
-            return decode(finish.result)  # type: ignore[no-any-return]
-        except SerializationError:
-            return TaskError("Exception", finish.error or "", finish.error or "")
-    if finish.status == "CANCELED":
-        return WorkflowCancellationError(finish.id, f"has no result: {finish.error or 'it was cancelled'}")
-    if finish.status != "SUCCESSFUL":
-        return WorkflowBlockedError(finish.id, f"is {finish.status}: {finish.error}")
-    return None
-
-
-def value_from(finish: Finish) -> Any:
-    if error := error_from(finish):
-        raise error
-    return decode(finish.result)
-
-
-async def _within(timeout: opts.Duration | None, waiting: Any, late: str) -> Any:
+async def _within(timeout: opts.Duration | None, waiting: Awaitable[T], late: str) -> T:
+    """Wait for a step in a body, and raise `GetTimeoutError` after `timeout`."""
     if timeout is None:
         return await waiting
     try:
@@ -76,13 +59,29 @@ async def _within(timeout: opts.Duration | None, waiting: Any, late: str) -> Any
 
 
 async def _send_once(workflow_id: str, topic: str, value: Any, key: str | None) -> bool:
-    """As a step, which sends once however often it is run."""
-    tag: Any = getattr(runtime.scope.get(), "tag", None)
-    return await Run[Any](workflow_id).send(topic, value, key or tag.step_key) or key is None
+    """Send a message as a step: once, however often the step is run."""
+    return await Run[Any](workflow_id).send(topic, value, key or current().step_key) or key is None
 
 
 async def _get_value(workflow_id: str, key: str) -> Any:
-    return decode(await on_node("published", workflow_id, key))
+    return await Run[Any](workflow_id).get(key)
+
+
+@functools.cache
+def _step_for(label: str, operation: Callable[..., Awaitable[object]]) -> CallSpec:
+    """The step by which a body does an operation. Stored histories have the label as that step's first argument."""
+
+    async def perform(label: str, *args: object) -> object:
+        return await on_runs(operation, *args)
+
+    return step_spec(f"Run.{label}", perform)
+
+
+async def _recorded(label: str, operation: Callable[[StoredRuns, *Ts], Awaitable[T]], *args: *Ts) -> T:
+    """Do an operation on the node's runs; in a body, as a recorded step. Histories hold `label` and `args`."""
+    if (within := runtime.scope.get()) and within.is_body:
+        return cast(T, await within.step(_step_for(label, operation), (label, *args), {}))
+    return await on_runs(operation, *args)
 
 
 class Run(Generic[R_co]):
@@ -91,22 +90,49 @@ class Run(Generic[R_co]):
     def __init__(self, workflow_id: str, key: int | None = None) -> None:
         self.id, self._key = workflow_id, key
 
+    # A client's runs override the next six, which say how the store and its values are reached.
+
+    def _body(self) -> Body | None:
+        """The body whose steps its calls are, if the caller is one."""
+        within = runtime.scope.get()
+        return within if isinstance(within, Body) else None
+
+    async def _ask(self, label: str, operation: Callable[[StoredRuns, *Ts], Awaitable[T]], *args: *Ts) -> T:
+        return await _recorded(label, operation, *args)
+
+    async def _wait(
+        self, timeout: float | None, operation: Callable[[StoredRuns, *Ts, float | None], Awaitable[T]], *args: *Ts
+    ) -> T:
+        """Do an operation that changes nothing and may wait long. Its last parameter is its timeout."""
+        return await on_runs(operation, *args, timeout)
+
+    async def _encode(self, value: object, what: str) -> bytes:
+        return await frozen(pack(value, what), what)
+
+    def _decode(self, stored: bytes) -> Any:
+        return decode(stored)
+
+    def _other(self, workflow_id: str) -> Self:
+        return type(self)(workflow_id)
+
     async def result(self, timeout: opts.Duration | None = None) -> R_co:
         """Wait for the result, or raise the run's own error. Giving up does not touch the run."""
-        late = f"workflow {self.id!r} has not ended"
-        if isinstance(body := runtime.scope.get(), Body):
+        if body := self._body():
             asked = Asked("Run.result", (self.id,), {}, fingerprint=b"" if body.row.format else self.id.encode())
-            return await _within(timeout, body.call(asked, AwaitRun(self.id)), late)  # type: ignore[no-any-return]
+            step = body.call(asked, AwaitRun(self.id))
+            return cast(R_co, await _within(timeout, step, f"workflow {self.id!r} has not ended"))
         try:
-            # A run that has ended gives its result even with no time to spare.
-            finish = await on_node("finish", self.id, self._key, opts.optional_seconds("timeout", timeout))
-            return value_from(finish)  # type: ignore[no-any-return]
+            finish = await self._wait(opts.optional_seconds("timeout", timeout), _operations.finish, self.id, self._key)
+            if failure := error_from(finish):
+                raise failure
+            return cast(R_co, self._decode(finish.result))
         except Exception as error:
             hide_frames(error)
             raise
 
     async def info(self) -> RunInfo:
-        return await anywhere("info", self.id)  # type: ignore[no-any-return]
+        """How the run stands now."""
+        return await self._ask("info", _operations.info, self.id)
 
     async def status(self) -> Status:
         return (await self.info()).status
@@ -116,33 +142,42 @@ class Run(Generic[R_co]):
 
         Those of before a resume are among them. The ones that it did not keep are `superseded`.
         """
-        return await anywhere("steps", self.id)  # type: ignore[no-any-return]
+        return await self._ask("steps", _operations.steps, self.id)
 
     async def send(self, topic: str, value: Any = None, key: str | None = None) -> bool:
         """Keep a message for the run's next `receive` on `topic`. True once stored; false if `key` was sent before."""
         opts.text("topic", topic)
         key = None if key is None else opts.text("key", key)
-        if isinstance(body := runtime.scope.get(), Body):
-            return await body.step(step_spec("Run.send", _send_once), (self.id, topic, value, key), {})  # type: ignore[no-any-return]
-        what = f"the message on {topic!r}"
-        return await on_node("send", self.id, topic, await frozen(pack(value, what), what), key)  # type: ignore[no-any-return]
+        if body := self._body():
+            return bool(await body.step(step_spec("Run.send", _send_once), (self.id, topic, value, key), {}))
+        payload = await self._encode(value, f"the message on {topic!r}")
+        note_change("Run.send")
+        return await self._ask("send", _operations.send, self.id, topic, payload, key)
 
     async def get(self, key: str, timeout: opts.Duration | None = None) -> Any:
         """Wait for the value that the run published under `key`. Raises `KeyError` if it ends without one."""
         opts.text("key", key)
-        if isinstance(body := runtime.scope.get(), Body):
+        if body := self._body():
             step = body.step(step_spec("Run.get", _get_value), (self.id, key), {})
             return await _within(timeout, step, f"workflow {self.id!r} has not published {key!r}")
-        return decode(await on_node("published", self.id, key, opts.optional_seconds("timeout", timeout)))
+        return self._decode(
+            await self._wait(opts.optional_seconds("timeout", timeout), _operations.published, self.id, key)
+        )
 
     async def stream(self, name: str, offset: int = 0) -> AsyncIterator[Item]:
         """What the run and its steps emit under `name`, from `offset` on, until the run ends."""
         opts.text("name", name)
         offset = opts.whole(0)("offset", offset)
-        while items := await on_node("items", self.id, name, offset):
-            for offset, payload, step_key, attempt in items:
-                yield Item(offset, decode(payload), step_key, attempt)
-            offset += 1
+        while items := await self._next_items(name, offset):
+            for item in items:
+                yield self._item(item)
+            offset = items[-1].position + 1
+
+    async def _next_items(self, name: str, offset: int) -> list[StoredItem] | None:
+        return await self._wait(None, _operations.items, self.id, name, offset)
+
+    def _item(self, item: StoredItem) -> Item:
+        return Item(item.position, self._decode(item.payload), item.step_key, item.attempt)
 
     async def cancel(self) -> None:
         """Raise `CancelledError` in the body, once. Its clean-up steps still run.
@@ -150,17 +185,19 @@ class Run(Generic[R_co]):
         A failed run is marked as cancelled, so that nothing resumes it. So is a blocked one, with no clean-up; but if
         a saga of its has undo steps pending, this raises `WorkflowConflictError`.
         """
-        await anywhere("cancel", self.id, False)
+        note_change("Run.cancel")
+        await self._ask("cancel", _operations.cancel, self.id, False)
 
     async def kill(self) -> None:
         """Stop the run and its children now, with no clean-up."""
-        await anywhere("cancel", self.id, True)
+        note_change("Run.cancel")
+        await self._ask("cancel", _operations.cancel, self.id, True)
 
     async def delete(self) -> None:
         """Remove a run that nothing is carrying on. Its id can then be used again."""
-        await anywhere("delete", self.id)
+        await self._ask("delete", _operations.delete, self.id)
 
-    async def resume(self, retry_failed: bool = False, keep: Steps = (), rerun: Steps = ()) -> Run[R_co]:
+    async def resume(self, retry_failed: bool = False, keep: Steps = (), rerun: Steps = ()) -> Self:
         """Go on from the last completed step.
 
         A failed run tries again the steps whose errors ended it or, with `retry_failed`, every step that failed. If it
@@ -169,20 +206,19 @@ class Run(Generic[R_co]):
         earlier steps too, and "this" in it is the one call that has blocked the run.
         """
         given = answers(retry_failed, keep, rerun)
-        await anywhere("resume", self.id, given if given.named else retry_failed)
+        note_change("Run.resume")
+        await self._ask("resume", _operations.resume, self.id, given if given.named else retry_failed)
         return self
 
-    async def fork(
-        self, from_step: int, workflow_id: str | None = None, keep: Steps = (), rerun: Steps = ()
-    ) -> Run[R_co]:
+    async def fork(self, from_step: int, workflow_id: str | None = None, keep: Steps = (), rerun: Steps = ()) -> Self:
         """Start a new run that keeps the results before that index of `steps()`. The other options are `resume`'s."""
         workflow_id = None if workflow_id is None else opts.text("workflow_id", workflow_id)
         given = answers(False, keep, rerun)
-        return Run(
-            await anywhere(
-                "fork", self.id, opts.whole(0)("from_step", from_step), workflow_id, *[given] * bool(given.named)
-            )
-        )
+        from_step = opts.whole(0)("from_step", from_step)
+        note_change("Run.fork")
+        if given.named:
+            return self._other(await self._ask("fork", _operations.fork, self.id, from_step, workflow_id, given))
+        return self._other(await self._ask("fork", _operations.fork, self.id, from_step, workflow_id))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Run, (self.id,)
@@ -197,16 +233,13 @@ class Run(Generic[R_co]):
         return f"Run({self.id!r})"
 
 
-def new_id() -> str:
-    return os.urandom(12).hex()
-
-
 def handle(workflow_id: str) -> Run[Any]:
     """The `Run` of any id."""
     return Run(opts.text("workflow_id", workflow_id))
 
 
 def statuses(given: str | Iterable[str] | None) -> list[Status]:
+    """One status or several, however they are spelled."""
     return [Status(status) for status in ([given] if isinstance(given, str) else given or ())]
 
 
@@ -219,14 +252,15 @@ def _timestamp(since: datetime | date | opts.Duration) -> float:
 
 
 def search_for(
-    status: Any = None,
-    name: Any = None,
-    since: Any = None,
-    metadata: Any = None,
-    waiting_for: Any = None,
-    limit: Any = None,
-    after: Any = None,
+    status: str | Iterable[str] | None = None,
+    name: str | None = None,
+    since: datetime | date | opts.Duration | None = None,
+    metadata: dict[str, Any] | None = None,
+    waiting_for: str | None = None,
+    limit: int | None = None,
+    after: str | RunInfo | None = None,
 ) -> Search:
+    """Check the arguments of `find`."""
     return Search(
         statuses(status),
         name and opts.text("name", name),
@@ -254,4 +288,4 @@ async def find(
     this one as `after`. `limit=None` gives all.
     """
     search = search_for(status, name, since, metadata, waiting_for, limit, after)
-    return await anywhere("find", search)  # type: ignore[no-any-return]
+    return await _recorded("find", _operations.find, search)

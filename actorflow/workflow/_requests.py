@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import inspect
-import json
+import logging
+import os
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from actorflow._format import arguments_v1
 from actorflow._format.arguments import difference
-from actorflow._model import identity, observing, runtime
+from actorflow._model import identity, runtime
 from actorflow._model.objects import Payload, pack
-from actorflow._store.records import APP_ROUTE, FINGERPRINTS, NewRun, RunRow, metadata_text
-from actorflow.exceptions import WorkflowConflictError
-from actorflow.workflow import _programs
+from actorflow._node.node import LocalNode
+from actorflow._store.records import APP_ROUTE, FINGERPRINTS, NewRun, RunRow
+from actorflow.exceptions import SerializationError, WorkflowConflictError
+from actorflow.workflow import _registry
+from actorflow.workflow._options import RunOptions
+from actorflow.workflow._programs import placeholder, workflow_in
+from actorflow.workflow._registry import Arguments, WorkflowDefinition
 from actorflow.workflow._replay.body import Body
 from actorflow.workflow._replay.comparing import arguments_fingerprint, start_in_format_1
-from actorflow.workflow._stored import decode
+from actorflow.workflow._sources import Source, capture
+from actorflow.workflow._stored import decode, refs_in
 
-Arguments = tuple[tuple[Any, ...], dict[str, Any]]
+# The `definition` of a run that a client started. Its fingerprint is of the arguments before they were converted.
+BY_NAME = "<by name>"
+log = logging.getLogger("actorflow")
 
 
 class _AsGiven(tuple[Any, ...]):
@@ -32,10 +41,10 @@ class Request(NamedTuple):
     """All that it takes to start a run."""
 
     name: str
-    source: _programs.Source
+    source: Source
     input: Payload
     fingerprint: bytes  # Empty while there are refs in its arguments.
-    options: dict[str, Any]
+    options: RunOptions
     as_given: tuple[Any, ...] = ()
 
     @property
@@ -48,10 +57,40 @@ class Request(NamedTuple):
         definitions: Any = self.source.definitions
         if self.source.is_graph:
             return (graph_outline(definitions, decode(stored)),), {}
-        return definitions[0]._by_name(*decode(stored))  # type: ignore[no-any-return]
+        workflow: WorkflowDefinition = definitions[0]
+        return workflow._normalized(*decode(stored))
+
+    def fingerprint_of(self, stored: bytes) -> bytes:
+        """Its fingerprint, once the refs in its input have been replaced by their values."""
+        return self.fingerprint or arguments_fingerprint(self.name, *self.arguments(stored), FINGERPRINTS)
+
+    def with_id(self, workflow_id: str) -> Request:
+        return self._replace(options=self.options._replace(workflow_id=workflow_id))
+
+
+class NamedStart(NamedTuple):
+    """A client's request to start a run. `input` is its arguments as they are stored."""
+
+    name: str
+    input: bytes
+    fingerprint: bytes
+    options: RunOptions
+
+
+class Started(NamedTuple):
+    """The run that a start has given."""
+
+    id: str
+    key: int
+    existing: RunRow | None = None  # If its id had been started before.
+
+
+def new_id() -> str:
+    return os.urandom(12).hex()
 
 
 def target_name(target: Any) -> str:
+    """The name of what a graph's node calls: a workflow, a task, or a method of an actor."""
     return str(getattr(target, "name", None) or getattr(target, "__name__", None) or target._name)
 
 
@@ -71,7 +110,7 @@ class StoredTarget(NamedTuple):
 
 
 def first_fingerprint(name: str, is_graph: bool, arguments: Arguments) -> bytes:
-    """That of a start, as format 1 took it."""
+    """The fingerprint of a start, as format 1 took it."""
     return arguments_fingerprint(name, _first_hashed(name, is_graph, arguments), {}, None)
 
 
@@ -108,15 +147,40 @@ def require_same(request: Request, run: NewRun, existing: RunRow) -> None:
         why = "other arguments" if request.source.is_graph else f"other arguments ({change})"
     else:
         return
-    raise WorkflowConflictError(run.id, f"was already started with {why}; choose another id, or delete that run")
+    raise WorkflowConflictError(run.id, other_start(why))
+
+
+def as_started_here(request: Request, existing: RunRow, stored_input: bytes) -> RunRow:
+    """The row of a run that a client started, as it would be had this process started it with the same arguments."""
+    from actorflow.workflow._plain_data import convert  # It imports pydantic.
+
+    workflow = workflow_in(request.source)
+    if not workflow or existing.route != workflow._home:
+        raise WorkflowConflictError(
+            existing.id, other_start(f"another workflow, {existing.route.removeprefix(APP_ROUTE)}")
+        )
+    fingerprint = existing.fingerprint
+    if fingerprint != request.fingerprint:
+        with suppress(ValueError, SerializationError):  # Arguments that do not fit are not the request's.
+            args, kwargs = decode(stored_input)
+            if existing.code == placeholder(existing.route).digest:
+                args, kwargs = convert(workflow, args, kwargs)
+            fingerprint = arguments_fingerprint(request.name, *workflow._normalized(args, kwargs), FINGERPRINTS)
+    return existing._replace(name=request.name, definition=request.definition, fingerprint=fingerprint)
+
+
+def other_start(why: str) -> str:
+    """What is said of an id that has been started with another workflow or other arguments."""
+    return f"was already started with {why}; choose another id, or delete that run"
 
 
 def _other_workflow(request: Request, run: NewRun, existing: RunRow) -> str | None:
+    """Name the existing run's workflow, if it is not the request's."""
     if existing.name != run.name:
         return existing.name
     if existing.definition is None:  # Format 1 noted only where an application's workflow is.
         routes = {existing.route, run.route}
-        is_other = len(routes) > 1 and all(route in _programs.defined for route in routes)
+        is_other = len(routes) > 1 and all(route in _registry.defined for route in routes)
         return existing.route.removeprefix(APP_ROUTE) if is_other else None
     for old, new in zip(existing.definition.split("\n"), request.definition.split("\n"), strict=False):
         # What a graph's functions are bound to may be edited, and their nodes then run again.
@@ -127,25 +191,48 @@ def _other_workflow(request: Request, run: NewRun, existing: RunRow) -> str | No
     return None
 
 
-def parameter_names(source: _programs.Source) -> Sequence[str]:
+def parameter_names(source: Source) -> Sequence[str]:
     return () if source.is_graph else list(inspect.signature(source.definitions[0].__wrapped__).parameters)
 
 
 def travels() -> bool:
     """Whether runs started here go to another process, which has only a copy of their code."""
-    settings = getattr(runtime.current(), "settings", None)
-    return settings is None or settings.kind.uses_manager
+    node = runtime.current()
+    return not isinstance(node, LocalNode) or node.settings.kind.uses_manager
 
 
-def request_of(
-    name: str, source: _programs.Source, given: Any, arguments: Arguments, options: dict[str, Any]
-) -> Request:
-    if not options.get("queue") and (stray := [key for key in ("key", "priority") if options.get(key)]):
-        raise ValueError(f"{stray[0]} orders the runs of a queue, so it needs queue= as well")
-    if observing.is_tracing and (trace := observing.current_trace()):  # Stored, so that it outlives this process.
-        options = options | {"metadata": metadata_text(trace | json.loads(options.get("metadata") or "{}"))}
+def request_of(name: str, source: Source, given: object, arguments: Arguments, options: RunOptions) -> Request:
+    """Make a request whose input is a copy of `given`, and whose fingerprint is that of `arguments`."""
+    options.require_queue()
     payload = pack(given, f"an argument of {name}")
     within = runtime.scope.get()
-    is_whole = not (getattr(payload, "refs", None) or (isinstance(within, Body) and within.unfinished))
-    check = arguments_fingerprint(name, *arguments, FINGERPRINTS) if is_whole else b""
-    return Request(name, source, payload, check, options, _AsGiven(arguments) if check else ())
+    if refs_in(payload) or (isinstance(within, Body) and within.unfinished):
+        return Request(name, source, payload, b"", options.with_trace())
+    fingerprint = arguments_fingerprint(name, *arguments, FINGERPRINTS)
+    return Request(name, source, payload, fingerprint, options.with_trace(), _AsGiven(arguments))
+
+
+def source_of(workflow: WorkflowDefinition) -> Source:
+    """The code of a workflow that is about to be started. Refuses one that could be taken for another."""
+    base = workflow._base
+    if travels():  # A copy that will be run has the globals as they are now.
+        base._source = capture([base], False, base._home, True)
+        return base._source
+    if base._replaced:
+        base._replaced = False
+        log.warning(
+            "the workflow %s was defined again, and after a restart its runs go on with the later definition; if "
+            "these are different workflows, give each its own with @workflow.define(name=...)",
+            base.name,
+        )
+    if base._variety is not None and base._node_id != (node_id := runtime.current().node_id):
+        _registry.require_distinct(base, node_id)
+        base._node_id = node_id
+    base._source = base._source or capture([base], False, base._home, False)
+    return base._source
+
+
+def request_for_workflow(workflow: WorkflowDefinition, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Request:
+    """The request to start a workflow, with the options that it has been given."""
+    options = RunOptions(**workflow._given)
+    return request_of(workflow.name, source_of(workflow), (args, kwargs), workflow._normalized(args, kwargs), options)

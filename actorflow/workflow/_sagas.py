@@ -4,24 +4,32 @@ from __future__ import annotations
 
 import asyncio
 from types import TracebackType
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from actorflow._api.functions import RemoteFunction, step_name
 from actorflow._format.errors import describe, summarize
 from actorflow.workflow._replay.body import Body, current_body
 
 
+class _Undo(NamedTuple):
+    step: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+
+
 class Saga:
+    """The undo steps of one `async with workflow.saga()` block."""
+
     def __init__(self, body: Body) -> None:
         self._body, self._number = body, next(body.saga_numbers)
-        self._undo: list[tuple[Any, tuple[Any, ...], dict[str, Any]]] = []
+        self._undo: list[_Undo] = []
 
     def undo(self, step: Any, /, *args: Any, **kwargs: Any) -> None:
         """If the block fails or is cancelled, run this task, method or workflow with these arguments."""
         if not (hasattr(step, "remote") or hasattr(step, "start")):
             raise TypeError(f"saga.undo takes a remote function, not {step!r}; give its arguments after it")
         getattr(step, "_check", lambda *_: None)(args, kwargs)
-        self._undo.append((step, args, kwargs))
+        self._undo.append(_Undo(step, args, kwargs))
         self._body.sagas_pending.add(self._number)
 
     async def __aenter__(self) -> Self:
@@ -57,6 +65,7 @@ class Saga:
             raise interruption
 
     async def _undo_all(self, cause: BaseException) -> None:
+        """Run the undo steps in reverse. If any fails, the rest still run, and then the run is blocked."""
         body, failures = self._body, []
         body.cursor().undoes = self._number
         for step, args, kwargs in reversed(self._undo):

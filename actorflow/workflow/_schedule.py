@@ -31,6 +31,8 @@ def _zone_name(timezone: Any) -> str:
 
 
 class Schedule(NamedTuple):
+    """A cron expression, and the name of the time zone in which it is read."""
+
     cron: str
     timezone: str
 
@@ -56,6 +58,7 @@ class Schedule(NamedTuple):
         return (time for time in times if time.timestamp() > moment)
 
     def next_after(self, moment: float) -> float:
+        """The first due time after `moment`. Infinite if there is none."""
         return next((time.timestamp() for time in self._times_after(moment)), float("inf"))
 
     def latest(self, after: float, now: float) -> datetime | None:

@@ -10,7 +10,8 @@ from actorflow._execution import waiting
 from actorflow._format.errors import describe, printable
 from actorflow._format.redaction import masks_for
 from actorflow._format.stored import as_pickle, joined, load, wrap
-from actorflow._model.objects import Failure, ObjectRef, Payload, pack, unloadable
+from actorflow._format.values import dumps, explain
+from actorflow._model.objects import Failure, ObjectRef, Payload, SerializedValue, pack, unloadable
 from actorflow._node.actors import Actor
 from actorflow.exceptions import ActorflowError, SerializationError, TaskError
 
@@ -27,7 +28,13 @@ def _check_size(size: int, what: str) -> None:
         )
 
 
+def refs_in(outcome: Payload | Failure | None) -> Sequence[ObjectRef[Any]]:
+    """The refs that a copied value holds."""
+    return outcome.refs if isinstance(outcome, SerializedValue) else ()
+
+
 def value_behind(ref: ObjectRef[Any], what: str, wrap: _Wrap = wrap) -> bytes:
+    """A finished ref's value as it is stored. `what` names its holder in errors."""
     if isinstance(ref._state, Actor) and not ref._state.options.name:
         raise SerializationError(f"{what} holds the handle of an actor with no name, which cannot outlive its process")
     if ref._outcome is None:
@@ -38,6 +45,7 @@ def value_behind(ref: ObjectRef[Any], what: str, wrap: _Wrap = wrap) -> bytes:
 
 
 def freeze(payload: Payload, what: str, wrap: _Wrap = wrap) -> bytes:
+    """A copied value as it is stored. The refs in it must have their values."""
     if isinstance(payload, bytes):
         _check_size(len(payload), what)
         return wrap(payload)
@@ -53,7 +61,7 @@ def unready(refs: Iterable[ObjectRef[Any]]) -> Iterator[ObjectRef[Any]]:
     while pending:
         if (ref := pending.pop())._outcome is None:
             yield ref
-        pending += getattr(ref._outcome, "refs", ())
+        pending += refs_in(ref._outcome)
 
 
 async def await_values(refs: Iterable[ObjectRef[Any]]) -> None:
@@ -67,12 +75,29 @@ def block_for_values(refs: Iterable[ObjectRef[Any]]) -> None:
 
 
 async def frozen(payload: Payload, what: str) -> bytes:
-    await await_values(getattr(payload, "refs", ()))
+    """Like `freeze`, after waiting for the refs."""
+    await await_values(refs_in(payload))
     return freeze(payload, what)
 
 
 def encode(value: object, what: str) -> bytes:
+    """A value as it is stored."""
     return freeze(pack(value, what), what)
+
+
+def encode_without_node(value: object, what: str) -> bytes:
+    """Like `encode`, which would start a node to hold a large value in shared memory."""
+    try:
+        pickled = dumps(value)
+    except Exception as error:
+        raise SerializationError(
+            f"{what} cannot be pickled: {explain(error, [(type(value).__name__, value)])}"
+        ) from None
+    if isinstance(pickled, bytes):
+        return freeze(pickled, what)
+    if pickled.shared:
+        raise SerializationError(f"{what} holds a ref or an actor's handle, which a client cannot store")
+    return freeze(joined([pickled.data(), *pickled.buffers], {}), what)
 
 
 def decode(stored: bytes) -> Any:

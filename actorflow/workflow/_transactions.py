@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import asyncio
 import functools
 import inspect
 from collections.abc import Awaitable, Callable, Coroutine
-from typing import Any, Concatenate, ParamSpec, TypeVar, overload
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 
 from actorflow._api.functions import RemoteFunction
 from actorflow._model import options as opts
@@ -13,15 +14,31 @@ from actorflow._model import runtime
 from actorflow._model.calls import Call
 from actorflow._model.objects import ObjectRef
 from actorflow._node.node import LocalNode
-from actorflow.workflow._bridge import in_transaction, load_part
+from actorflow.workflow._bridge import in_transaction
 from actorflow.workflow._stored import decode
+
+if TYPE_CHECKING:
+    from actorflow.workflow._engine.transaction_pool import Connections
 
 P = ParamSpec("P")
 R = TypeVar("R")
 TIMEOUT = 30.0
 
 
+@functools.cache
+def _pool_class() -> type[Connections]:
+    from actorflow.workflow._engine.transaction_pool import Connections
+
+    return Connections
+
+
+async def _pool_of(node: LocalNode) -> Connections:
+    """The node's pool. It is first imported on a thread, since SQLAlchemy would hold up the loop."""
+    return node.part(_pool_class() if _pool_class.cache_info().currsize else await asyncio.to_thread(_pool_class))
+
+
 async def _run(name: str, work: Callable[[Any], Awaitable[Any]]) -> Any:
+    """Do a transactional step's work on a connection from the node's pool, and give its recorded result."""
     node, call = runtime.current(), runtime.scope.get()
     # A call that a step makes has that step's key, under which only one commit can be recorded.
     if not isinstance(call, Call) or not call.tag or call.parent or call.tag.name != call.spec.label:
@@ -29,7 +46,7 @@ async def _run(name: str, work: Callable[[Any], Awaitable[Any]]) -> Any:
     if not (isinstance(node, LocalNode) and node.on_own_loop()):
         raise RuntimeError(f"{name} is a transactional step, which runs on the node's loop; give it no other mode")
     call.stop_timer()  # Its time counts only while it has its transaction.
-    pool = await load_part(node, "actorflow.workflow._engine.transaction_pool", "Connections")
+    pool = await _pool_of(node)
     in_transaction.set(True)
     return decode(await pool.run(call, work))
 

@@ -88,7 +88,7 @@ def test_runs_are_listed_shown_and_deleted(two_runs, monkeypatch):
         (["prune", "--older-than", "30"], "a number and a unit"),
         (["prune", "--older-than", "3 months"], "the unit 'months'"),
         (["send", "id", "topic", "yes"], "is not JSON"),
-        (["start", "module"], "MODULE:NAME"),
+        (["start", "module:"], "MODULE:NAME"),
         (["resume"], "or else --all"),
     ],
 )

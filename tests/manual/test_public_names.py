@@ -65,6 +65,7 @@ PUBLIC = {
     "actorflow.util.scheduling_strategies": "NodeAffinitySchedulingStrategy PlacementGroupSchedulingStrategy",
     "actorflow.web": "dashboard setup",
     "actorflow.workflow": """
+        AsyncClient BlockingRun Client
         BLOCKED CANCELED EventListener FAILED Item PENDING Queue RESUMABLE RUNNING Run RunInfo SUCCESSFUL Status
         StepInfo Workflow WorkflowBlockedError WorkflowCancellationError WorkflowConflictError WorkflowError
         WorkflowExecutionError WorkflowNotFoundError WorkflowStatus WorkflowStillActiveError cancel continuation current

@@ -20,7 +20,7 @@ from actorflow import workflow
 from actorflow._model import runtime
 from actorflow._store.queries import journal
 from actorflow._store.records import EventKind, moment
-from actorflow.workflow._bridge import on_node
+from actorflow.workflow._bridge import on_node, runs_of
 from actorflow.workflow._engine.engine import Engine
 from actorflow.workflow._stored import decode
 
@@ -464,7 +464,7 @@ class World:
 
 async def recorded_results(node, workflow_id):
     """The results that a run has or may still use, by when their steps ended."""
-    row, store = await on_node("row", workflow_id), node.storage.store
+    row, store = await runs_of(node).stored.row(workflow_id), node.storage.store
     facts = (await store.read(journal.facts_of, [row.key]))[row.key]
     return {moment(fact.at): decode(fact.payload) for fact in facts if fact.kind == EventKind.RESULT}
 

@@ -7,7 +7,8 @@ from support import eventually
 import actorflow as af
 from actorflow import workflow
 from actorflow.testing import crash_at_every_step
-from actorflow.workflow import _programs
+from actorflow.workflow import _registry
+from actorflow.workflow._replay import setup
 
 deploy = workflow.define(name="order")  # The latest definition of a name is the one that a node uses.
 
@@ -182,8 +183,8 @@ async def test_a_history_from_across_python_3_12_blocks_only_if_it_used_wait_for
         affected, unaffected = [await job.start(limit) for limit in (60, None)]
         for run in (affected, unaffected):
             await reaches(run, waiting_for="go")
-    here = workflow._replay.PYTHON
-    monkeypatch.setattr(workflow._replay, "PYTHON", "3.12" if here == "3.11" else "3.11")
+    here = setup.PYTHON
+    monkeypatch.setattr(setup, "PYTHON", "3.12" if here == "3.11" else "3.11")
     async with a_node():
         for run in (affected, unaffected):
             await run.send("go", 1)
@@ -259,7 +260,7 @@ def multiplier(settings, client=None):
 async def test_runs_of_one_factorys_workflows_go_on_with_their_own_or_are_blocked():
     async with af.Node():
         runs = [await multiplier({"factors": [factor]}).start() for factor in (2, 3, 4)]
-    _programs._made.clear()  # As in a new process.
+    _registry._variants.clear()  # As in a new process.
     made_again = [multiplier({"factors": [factor]}) for factor in (2, 3)]
     async with af.Node():
         for run in runs:
@@ -274,7 +275,7 @@ async def test_workflows_that_cannot_be_told_apart_are_refused_or_blocked():
         run = await first.start()
         with pytest.raises(ValueError, match="give each its own name"):
             await second.start()
-    _programs._made.clear()
+    _registry._variants.clear()
     made_again = [multiplier((), client=object()) for _ in range(2)]
     async with af.Node():
         await run.send("number", 5)

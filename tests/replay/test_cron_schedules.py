@@ -6,9 +6,12 @@ from zoneinfo import ZoneInfo
 
 import pytest
 from replay_support import sql
-from support import until
+from support import eventually, until
 
+import actorflow as af
 from actorflow import workflow
+from actorflow.workflow._engine.engine import Engine
+from actorflow.workflow._engine.runs import Runs
 from actorflow.workflow._schedule import Schedule
 
 CHANGES = [
@@ -130,3 +133,45 @@ def test_two_schedules_cannot_share_a_name(project):
         project.write(f"{module}.py", JOB)
     assert "each have a cron workflow named job" in project.python("-c", "import billing, reports", code=1).stderr
     project.run(JOB + "    import script")
+
+
+async def test_a_schedule_that_cannot_fire_is_retried_and_holds_up_no_other(monkeypatch, caplog):
+    @workflow.define(name="broken", cron="* * * * * *")
+    async def broken(due): ...
+
+    @workflow.define(name="healthy", cron="* * * * * *")
+    async def healthy(due): ...
+
+    async def prepare(runs, request, real=Runs.prepare):
+        if request.name == "broken":
+            raise FileNotFoundError("the release is gone")
+        return await real(runs, request)
+
+    async def has_fired(name, count):
+        return len(await workflow.find(name=name)) >= count
+
+    async with af.Node(grace=0):
+        with monkeypatch.context() as patch:
+            patch.setattr(Runs, "prepare", prepare)
+            await eventually(lambda: has_fired("healthy", 2))
+            assert not await has_fired("broken", 1)
+        await eventually(lambda: has_fired("broken", 1))
+    assert caplog.text.count("the schedule of broken cannot fire") == 1
+
+
+async def test_runs_are_still_taken_up_after_the_sweep_has_failed(monkeypatch, caplog):
+    @workflow.define(name="late")
+    async def late():
+        return "done"
+
+    errors = [OSError("too many open files")]
+
+    async def sweep_once(engine, real=Engine._sweep_once):
+        if errors:
+            raise errors.pop()
+        return await real(engine)
+
+    monkeypatch.setattr(Engine, "_sweep_once", sweep_once)
+    async with af.Node(grace=0):
+        assert await (await late.options(delay=0.01).start()).result(30) == "done"
+    assert "taking up runs failed" in caplog.text

@@ -32,7 +32,7 @@ async def fail():
 
 
 async def test_what_a_replay_could_not_repeat_blocks_the_run_even_if_it_is_caught(app, monkeypatch):
-    monkeypatch.setattr(workflow._loop, "_MAX_TURNS", 1000)
+    monkeypatch.setattr("actorflow.workflow._replay.loop._MAX_TURNS", 1000)
     outside_ref, unnamed = echo.remote(1), Tally.remote()
 
     async def spin():

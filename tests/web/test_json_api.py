@@ -241,9 +241,9 @@ async def test_a_stream_says_why_its_run_is_blocked(client):
 
 async def test_clients_that_leave_free_what_waited_for_them(client):
     run = await relay.start()
-    futures = runtime.active.part(Runs).waiters._futures
+    futures = runtime.active.part(Runs).stored.waiters._awaited
     waiting = [asyncio.create_task(call(client, "run/result", id=run.id, timeout=300)) for _ in range(5)]
-    await eventually(lambda: sum(map(len, futures.values())) == 5)
+    await eventually(lambda: sum(len(run.futures) for run in futures.values()) == 5)
     for request in waiting:
         request.cancel()
     await eventually(lambda: not futures)

@@ -184,8 +184,8 @@ async def test_a_waiting_run_is_blocked_by_code_that_does_not_fit_and_goes_on_wi
 
 def test_a_run_that_keeps_killing_its_application_is_blocked_and_the_others_finish(project):
     source = """
-from actorflow.workflow import _crash_loops
-_crash_loops.TURN, _crash_loops.UPTIME = 0.1, 0
+from actorflow.workflow._engine import crash_loops
+crash_loops.TURN, crash_loops.UPTIME = 0.1, 0
 
 @af.remote
 async def work(name):

@@ -15,7 +15,7 @@ from actorflow._model import options as opts
 from actorflow._store.queries import inbox, overview
 from actorflow._store.records import ENDED, MANAGER_ROUTE, EventKind, RunRow, Status
 from actorflow.web._render import page, read
-from actorflow.workflow._bridge import on_node
+from actorflow.workflow import _operations
 from actorflow.workflow._handle import search_for
 
 PAGE = 50
@@ -38,7 +38,7 @@ async def runs(request: web.Request) -> dict[str, Any]:
     if "since" in given:
         given["since"] = parse_since(given["since"])
     after = request.query.get("after") or None
-    found = await on_node("find", search_for(**given, limit=PAGE + 1, after=after))
+    found = await _operations.on_runs(_operations.find, search_for(**given, limit=PAGE + 1, after=after))
     stored = [status for status in Status if status != Status.RESUMABLE]
     counts, cut = await read((Counter[str](), set[str]()), overview.counts, stored, MOST_COUNTED)
     return {

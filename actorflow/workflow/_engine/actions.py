@@ -1,27 +1,25 @@
-"""Doing what a body's steps ask for, and recording how each one ended."""
+"""Starting and stopping what a body's steps ask for."""
 
 from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Callable, Coroutine
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
 
 from actorflow._model.calls import Call
 from actorflow._model.objects import Failure, Payload
+from actorflow._node.node import LocalNode
 from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import history, inbox, journal, queues
-from actorflow._store.records import EventKind, Limits, waits_for_store
-from actorflow.exceptions import NodeDiedError, TaskTimeoutError, WorkerCrashedError
-from actorflow.workflow._body_api import Emit, Publish
-from actorflow.workflow._definition import StartChild
+from actorflow._store.records import EventKind, Limits
+from actorflow.exceptions import NodeDiedError
+from actorflow.workflow._actions import AwaitRun, Emit, Publish, StartChild
 from actorflow.workflow._engine.children import OtherRuns
-from actorflow.workflow._handle import AwaitRun
+from actorflow.workflow._engine.interfaces import LoadedRun, Starter
+from actorflow.workflow._engine.output import RunOutput
+from actorflow.workflow._engine.step_recorder import StepRecorder
 from actorflow.workflow._replay.steps import Step
-from actorflow.workflow._stored import await_values, encode, freeze, stored_error
-
-if TYPE_CHECKING:
-    from actorflow.workflow._engine.execution import Execution
+from actorflow.workflow._stored import encode, freeze, frozen
 
 _NONE = encode(None, "None")
 
@@ -39,119 +37,93 @@ def _leave_other_queues(tx: Tx, run: int, epoch: int, wanted: dict[str, str]) ->
         queues.leave_others(tx, run, wanted)
 
 
+def _emit(tx: Tx, run: int, item: journal.NewItem) -> None:
+    journal.emit_one(tx, *item)
+
+
 def _leave_queue(tx: Tx, run: int, epoch: int, step_key: str) -> None:
     if journal.owns(tx, run, epoch):
         queues.leave(tx, run, step_key)
 
 
 class Actions:
-    stopping_children = 0  # Cancelled children that are still cleaning up.
+    """Carries out the steps of one loaded run: calls, their places in queues, effects and other runs."""
 
-    def __init__(self, execution: Execution, loaded: history.Loaded) -> None:
-        self.execution, self.body, self.node = execution, execution.body, execution.engine.node
-        self.working: dict[Step, Any] = {}  # With the task that works for each, if there is one.
+    def __init__(
+        self, execution: LoadedRun, loaded: history.Loaded, node: LocalNode, starter: Starter, output: RunOutput
+    ) -> None:
+        self.execution, self.body, self.node, self._output = execution, execution.body, node, output
+        self._steps = StepRecorder(execution, node, loaded.attempts)
+        self.working = self._steps.working
         self.queued: dict[str, Step] = {}  # By step key.
-        self.others = OtherRuns(self)
-        self._attempts = loaded.attempts
+        self.others = OtherRuns(execution, self._steps, node, starter)
         self._may_have_tickets = bool(loaded.tied and loaded.row.epoch)
 
-    def tag(self, step: Step) -> Any:
-        assert step.key
-        tag = self.body.tag_of(step.key[1], step.digest, step.repeat)
-        return tag._replace(earlier_attempts=self._attempts.get(tag.step_key, 0)) if self._attempts else tag
-
     def launch(self, step: Step) -> None:
-        action, execution = step.action, self.execution
+        """Start doing what a step asks for."""
+        action = step.action
         if type(action) is Call:
-            action.tag = self.tag(step)
-            self._run(step) if action.spec.options.queue is None else self._enqueue(step)
+            action.tag = self._steps.tag(step)
+            if action.spec.options.queue is None:
+                self._run(step)
+            else:
+                self._enqueue(step)
         elif isinstance(action, Publish):
             step.details = step.details._replace(target=action.name)
-            self.record(step, EventKind.RESULT, _NONE, effect=(journal.publish, *action))
+            self._steps.record(step, EventKind.RESULT, _NONE, effect=(journal.publish, action.name, action.payload))
         elif isinstance(action, Emit):
-            self.record(
-                step,
-                EventKind.RESULT,
-                _NONE,
-                effect=(journal.emit_one, *execution.item(action.name, None, 1, action.payload)),
-            )
+            item = self._output.next_item(action.name, None, 1, action.payload)
+            self._steps.record(step, EventKind.RESULT, _NONE, effect=(_emit, item))
         else:
             self.others.launch(step)
 
-    def record(
-        self, step: Step, kind: int, payload: bytes, note: str | None = None, effect: tuple[Any, ...] = ()
-    ) -> None:
-        self.working.pop(step, None)
-        if step.key and step.key in self.body.steps:
-            step.has_ended = True
-            if step.has_own_key:
-                step.details = step.details._replace(own_key=True)
-            if type(step.action) is Call and step.action.spec.options.queue is not None:
-                effect = (queues.leave, step.action.tag.step_key)
-            self.execution.record(kind, self._fields(step, note), payload, effect, about=step.details)
-
-    def _fields(self, step: Step, note: str | None = None) -> tuple[Any, ...]:
-        assert step.key
-        return *step.key, step.fingerprint, step.repeat, getattr(step.action, "attempt", 1), step.began_at, note
-
-    def note_beginning(self, step: Step, then: Callable[[], object] | None = None) -> None:
-        self.execution.record(EventKind.BEGIN, self._fields(step), then=then, about=step.details)
-
     def note_interruption(self, step: Step) -> None:
-        """Record that a step was stopped with no outcome, unless that is already on its way to the log."""
+        """Record that a step was stopped with no outcome, unless that is already on its way to the history."""
         if not step.has_ended:
-            step.has_ended, step.began_at = True, step.began_at or self.body.now
             self.others.note_child(step)
-            self.execution.record(EventKind.STOPPED, self._fields(step), about=step.details)
+            self._steps.record_interruption(step)
+
+    def _send(self, operation: Callable[..., object], *args: object) -> None:
+        """Write something that takes the run's key and epoch first."""
+        self.execution.store.send(operation, (self.execution.token.run, self.execution.token.epoch, *args))
 
     def leave_unwanted_queues(self) -> None:
-        """An edit may have taken a step out of the queue in which an earlier owner gave it a place."""
+        """Give up the places that an earlier owner took for steps that an edit has since taken out of their queues."""
         if self._may_have_tickets:
             calls = [step for step in self.body.steps.values() if type(step.action) is Call]
             in_queues = [step for step in calls if step.action.spec.options.queue is not None]
-            wanted = {self.tag(step).step_key: step.action.spec.options.queue.name for step in in_queues}
-            self.execution.store.send(_leave_other_queues, (*self.execution.pen[:2], wanted))
-
-    def fail(self, step: Step, failure: Failure, effect: tuple[Any, ...] = ()) -> None:
-        note, payload = stored_error(failure)
-        runs_once = type(step.action) is Call and step.action.spec.options.max_retries == 0
-        if runs_once and isinstance(failure.error(), NodeDiedError | WorkerCrashedError | TaskTimeoutError):
-            step.details = step.details._replace(in_doubt=True)
-        self.record(step, EventKind.ERROR, payload, note, effect)
-
-    def spawn(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
-        async def guarded() -> None:
-            waits_for_store.set(True)
-            try:
-                await work
-            except Exception as error:
-                self.fail(step, Failure.of(error))
-            self.working.pop(step, None)
-            self.execution.engine.touch(self.execution)
-
-        self.working[step] = task = self.node.spawn(guarded())
-        task.add_done_callback(lambda _: work.close())
+            wanted = {self._steps.tag(step).step_key: step.action.spec.options.queue.name for step in in_queues}
+            self._send(_leave_other_queues, wanted)
 
     def _enqueue(self, step: Step) -> None:
         options, execution = step.action.spec.options, self.execution
         self.queued[step_key := step.action.tag.step_key] = step
-        ticket = (*execution.pen[:2], options.queue._limits(), step_key, options.key, options.priority)
+        ticket = (
+            execution.token.run,
+            execution.token.epoch,
+            options.queue._limits(),
+            step_key,
+            options.key,
+            options.priority,
+        )
         execution.store.send(_enter_queue, ticket, execution.check_written)
-        if execution.row.epoch:  # It may have been given its slot before it was loaded. From now on that is mail.
-            execution.read_news()
+        if execution.row.epoch:  # It may have been given its slot before it was loaded. From now on it is told.
+            execution.read_updates()
 
     def _run(self, step: Step) -> None:
+        """Make a step's call. One that may run only once is first recorded as begun."""
         call: Call = step.action
         self.working[step] = None
         if call.spec.options.max_retries != 0:
             self._accept(step)
         elif step.begun:
             unknown = f"{call.spec.label} was interrupted, so its outcome is unknown; max_retries is 0"
-            self.fail(step, Failure.of(NodeDiedError(unknown)))
+            self._steps.fail(step, Failure.of(NodeDiedError(unknown)))
         else:
-            self.note_beginning(step, functools.partial(self._accept, step))
+            self._steps.record_beginning(step, functools.partial(self._accept, step))
 
     def _accept(self, step: Step) -> None:
+        """Give the node a step's call, and the unrecorded calls that compute its arguments."""
         if step.done():
             return
         needs = list(step.needs)
@@ -166,40 +138,41 @@ class Actions:
     def _ended(self, step: Step) -> None:
         outcome = step.action.ref._outcome
         if type(outcome) is bytes:
-            self.record(step, EventKind.RESULT, freeze(outcome, step.action.spec.the_result), step.note)
+            self._steps.record(step, EventKind.RESULT, freeze(outcome, step.action.spec.the_result), step.note)
         elif step.done() or self.execution.closed:
             return
         elif not isinstance(outcome, Failure):
-            self.spawn(step, self._store_parcel(step, outcome))
+            self._steps.spawn(step, self._store_with_refs(step, outcome))
         elif outcome.kind == Failure.FINAL:
             # Perhaps it was cancelled because the whole loop is being torn down, and then it must run again.
-            self.node.loop.call_later(0.02, self.fail, step, outcome)
+            self.node.loop.call_later(0.02, self._steps.fail, step, outcome)
         else:
-            self.fail(step, outcome)
+            self._steps.fail(step, outcome)
 
-    async def _store_parcel(self, step: Step, parcel: Payload) -> None:
-        await await_values(getattr(parcel, "refs", ()))
-        self.record(
-            step, EventKind.RESULT, freeze(parcel, f"the result of the step {step.action.spec.label}"), step.note
-        )
+    async def _store_with_refs(self, step: Step, result: Payload) -> None:
+        """Record a result that is large or holds refs, once those have their values."""
+        stored = await frozen(result, f"the result of the step {step.action.spec.label}")
+        self._steps.record(step, EventKind.RESULT, stored, step.note)
 
-    def hear(self, news: history.News) -> None:
-        for step_key in news.admitted:
+    def hear(self, updates: history.News) -> None:
+        """Run the steps that their queues have admitted, and end those whose runs have ended."""
+        for step_key in updates.admitted:
             if not (step := self.queued.pop(step_key, None)):
                 continue
-            if self.execution.engine.draining:
+            if self.execution.is_draining():
                 self.body.fresh.append(step)  # It has its slot, so the run is handed back as due.
             else:
                 step.began_at = self.execution.store.now()
                 self._run(step)
-        self.others.hear(news.ended)
+        self.others.hear(updates.ended)
 
     def waits(self) -> list[str]:
+        """What its steps wait for, in words."""
         waits = [f"queue {step.action.spec.options.queue.name}" for step in itertools.islice(self.queued.values(), 20)]
         return waits + self.others.waits() + ["a cancelled step to stop"] * bool(self.execution.holds)
 
     def stop(self, step: Step) -> None:
-        """The body no longer wants it. Nothing new starts until it has really stopped.
+        """Stop a step that the body no longer wants. Nothing new starts until it has really stopped.
 
         A step that this process never launched may have been launched before a crash.
         """
@@ -221,13 +194,13 @@ class Actions:
 
     def _give_up_ticket(self, step: Step) -> None:
         if step.withdraw:
-            self.execution.store.send(step.withdraw, (*self.execution.pen[:2], self.tag(step).step_key))
+            self._send(step.withdraw, self._steps.tag(step).step_key)
         if step.action.spec.options.queue is not None:
-            self.queued.pop(step_key := self.tag(step).step_key, None)
-            self.execution.store.send(_leave_queue, (*self.execution.pen[:2], step_key))
+            self.queued.pop(step_key := self._steps.tag(step).step_key, None)
+            self._send(_leave_queue, step_key)
 
     def withdraw_waiting(self) -> None:
-        """The node is stopping: give up the steps that have not begun, so that only running ones are waited for."""
+        """Give up the steps that have not begun, so that a node that is stopping waits only for running ones."""
         for step in list(self.working):
             if (
                 type(call := step.action) is Call
@@ -241,6 +214,7 @@ class Actions:
                 self.node.calls.cancel(call, True)
 
     def abandon(self) -> None:
+        """Kill every step, and record nothing."""
         for step, task in list(self.working.items()):
             if task:
                 task.cancel()

@@ -21,6 +21,7 @@ WAITING = "its turn to be tried after its process died"
 
 
 def verdict(row: RunRow) -> str | None:
+    """Why a run must be blocked for its crashes, if it must."""
     if row.crashes < BLOCKED_AFTER:
         return None
     return f"the process that ran it died {row.crashes} times in a row, so it may be the cause. Fix it, then resume"
@@ -33,18 +34,18 @@ class CrashTracker:
         self.interrupted: set[str] | None = None  # By name, since a step that timed out may be called anew.
         self._not_run: set[Key] = set()  # Those that run at most once, and so end without running.
 
-    def is_past_the_crash(self, fact: Event, steps: Mapping[Key, Step]) -> bool:
-        """Asked of each fact that is about to be recorded, with the steps that the body waits for."""
+    def is_past_the_crash(self, event: Event, steps: Mapping[Key, Step]) -> bool:
+        """Whether this event, about to be recorded, ends the last interrupted step. The body waits for `steps`."""
         if self.interrupted is None:
             calls = {key: step for key, step in steps.items() if type(step.action) is Call}
             self.interrupted, self._not_run = {key[1] for key in calls}, {key for key in calls if calls[key].begun}
-        if fact.kind <= EventKind.ERROR and fact.key not in self._not_run:
-            self.interrupted.discard(fact.name)
+        if event.kind <= EventKind.ERROR and event.key not in self._not_run:
+            self.interrupted.discard(event.name)
         return not self.interrupted
 
 
-class Turns:
-    """Runs in a crash loop are loaded one at a time: the next once the last has got on or has had its turn.
+class Quarantine:
+    """Lets quarantined runs be loaded one at a time: the next once the last has got on or has had its turn.
 
     A manager keeps processes apart for this. An application tries them in its own, since their steps need its clients.
     """
@@ -54,10 +55,12 @@ class Turns:
         self.run, self._until = 0, 0.0
 
     def is_free(self, crashes: int, alone: bool, last_is_busy: bool) -> bool:
+        """Whether a run with this many crashes may be loaded now."""
         now = time.monotonic()
         if last_is_busy and now < self._until:
             return False
         return alone or crashes != BLOCKED_AFTER - 1 or now - self._since >= UPTIME
 
-    def give(self, row: RunRow) -> None:
-        self.run, self._until = row.key, time.monotonic() + (TURN if row.crashes < BLOCKED_AFTER - 1 else LAST_TURN)
+    def begin_turn(self, row: RunRow) -> None:
+        self.run = row.key
+        self._until = time.monotonic() + (TURN if row.crashes < BLOCKED_AFTER - 1 else LAST_TURN)

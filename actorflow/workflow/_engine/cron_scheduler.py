@@ -1,59 +1,81 @@
-"""What a node that adopts work does unasked: take up runs, and start the scheduled ones."""
+"""Starting the runs of cron workflows when they are due."""
 
 from __future__ import annotations
 
 import asyncio
-from contextlib import closing, suppress
-from typing import Any
+import logging
+from collections import Counter
+from contextlib import closing
 
 from actorflow._node.node import LocalNode
 from actorflow._store.connection import POLL
+from actorflow._store.driver.store import Store
 from actorflow._store.queries import schedules
 from actorflow._store.records import Topic
+from actorflow._system.tasks import back_off
 from actorflow.exceptions import StoreError
-from actorflow.workflow import _programs
+from actorflow.workflow import _registry
 from actorflow.workflow._engine.runs import Runs
+from actorflow.workflow._registry import WorkflowDefinition
+from actorflow.workflow._requests import request_for_workflow
+from actorflow.workflow._schedule import Schedule
+
+_LONGEST_RETRY = 30.0
+_Key = tuple[Schedule, str]  # With the name of its workflow.
+log = logging.getLogger("actorflow")
 
 
 class CronScheduler:
+    """Fires the schedules of the workflows that this process defines. The store lets one node fire each due time."""
+
     def __init__(self, node: LocalNode) -> None:
         self._node, self._runs = node, node.part(Runs)
-        self.next_due: dict[Any, float] = {}  # By schedule and workflow name.
-        self._tasks: list[asyncio.Task[None]] = []
+        self.next_due: dict[_Key, float] = {}
+        self._failures: Counter[_Key] = Counter()  # In a row.
+        self._task: asyncio.Task[None] | None = None
 
     async def start(self) -> None:
-        await self._runs.engine.serve(None)
+        """Fire what is due now, and go on firing in the background."""
         await self.fire_due()
-        self._tasks.append(self._node.spawn(self._keep_schedules()))
+        self._task = self._task or self._node.tasks.supervise("firing schedules", self._keep_firing)
 
     async def fire_due(self) -> None:
-        store = await self._runs.access.open()
-        for workflow in list(_programs.defined.values()):
-            key = workflow._schedule, workflow.name
-            if workflow._schedule and store.now() >= self.next_due.get(key, 0):
-                self.next_due[key] = await self._fire(workflow)
+        """Fire each schedule that is due. One that cannot fire is tried again later, and holds up no other."""
+        store = await self._node.storage.open()
+        for workflow in list(_registry.defined.values()):
+            if not workflow._schedule or store.now() < self.next_due.get(key := (workflow._schedule, workflow.name), 0):
+                continue
+            try:
+                self.next_due[key] = await self._fire(store, workflow, workflow._schedule)
+            except StoreError:  # The store has logged its own trouble.
+                self.next_due[key] = store.now() + POLL
+            except Exception as error:
+                self._failures[key] += 1
+                if self._failures[key] == 1:
+                    log.error("the schedule of %s cannot fire, and is being retried", workflow.name, exc_info=error)
+                self.next_due[key] = store.now() + back_off(POLL / 2, _LONGEST_RETRY, self._failures[key])
+            else:
+                del self._failures[key]
 
-    async def _fire(self, workflow: Any) -> float:
+    async def _fire(self, store: Store, workflow: WorkflowDefinition, schedule: Schedule) -> float:
         """Start the latest due run, if there is one and the one before it has ended. Gives the time to look again."""
-        store, schedule = await self._runs.access.open(), workflow._schedule
-        last_due = await store.write(schedules.register, workflow.name, *schedule)
+        last_due = await store.write(schedules.register, workflow.name, schedule.cron, schedule.timezone)
         now = store.now()
         if due := schedule.latest(last_due, now):
-            request = workflow.options(workflow_id=f"{workflow.name}@{due.isoformat()}")._request((due,), {})
-            run, _ = await self._runs.new_run(request)
+            request = request_for_workflow(workflow, (due,), {}).with_id(f"{workflow.name}@{due.isoformat()}")
+            run = (await self._runs.prepare(request)).run
             if not await store.write(schedules.fire, run._replace(owner=None), due.timestamp()):
                 return now + POLL
-        return float(schedule.next_after(now))
+        return schedule.next_after(now)
 
-    async def _keep_schedules(self) -> None:
-        store = await self._runs.access.open()
-        with closing(self._runs.access.subscribe(Topic(0))) as subscription:
+    async def _keep_firing(self) -> None:
+        store = await self._node.storage.open()
+        with closing(self._node.storage.subscribe(Topic(0))) as subscription:
             while True:
                 await subscription.wait(min(self.next_due.values(), default=float("inf")) - store.now() + 0.001)
                 self.next_due = {key: at for key, at in self.next_due.items() if at > store.now()}
-                with suppress(StoreError):
-                    await self.fire_due()
+                await self.fire_due()
 
     async def stop(self, grace: float) -> None:
-        for task in self._tasks:
-            task.cancel()
+        if self._task:
+            self._task.cancel()

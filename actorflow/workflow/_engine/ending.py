@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import asyncio
-import json
 import logging
 
 from actorflow._model.objects import Failure
 from actorflow._store import details
 from actorflow._store.records import Ending
 from actorflow.workflow._replay.body import Body, Returned
+from actorflow.workflow._runs.outcomes import log_unread
 from actorflow.workflow._stored import encode, stored_error
 
 log = logging.getLogger("actorflow")
 
 
 def ending_of(body: Body, outcome: Returned | BaseException, untold_errors: list[int]) -> Ending:
-    """`untold_errors` are the positions of those that were recorded too late for the body to hear them."""
+    """What to store of a body's outcome. `untold_errors` are the positions of errors that it never heard."""
 
     def ending(status: str, text: str | None, error: BaseException | None, result: bytes) -> Ending:
         summary = None
@@ -43,12 +43,3 @@ def log_ending(workflow_id: str, ending: Ending) -> None:
     if ending.status == "FAILED":
         log.error("workflow %r failed:\n%s", workflow_id, (ending.error or "").rstrip())
     log_unread(workflow_id, ending.status, ending.unread)
-
-
-def log_unread(workflow_id: str, status: str, unread: str | None) -> None:
-    if unread:
-        counts = ", ".join(f"{count} on {topic!r}" for topic, count in json.loads(unread).items())
-        kept = "; they are kept for its resume" if status == "FAILED" else ""
-        log.warning(
-            "workflow %r ended as %s with messages that it never received: %s%s", workflow_id, status, counts, kept
-        )

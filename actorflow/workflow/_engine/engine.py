@@ -8,14 +8,13 @@ import logging
 import time
 from collections import OrderedDict
 from collections.abc import Callable
-from contextlib import closing, suppress
-from typing import TYPE_CHECKING
+from contextlib import suppress
 
 from actorflow._format.errors import describe, printable
 from actorflow._manager.membership import Membership
 from actorflow._model.observing import observers
 from actorflow._node.node import LocalNode
-from actorflow._store.connection import POLL
+from actorflow._store.connection import POLL, Subscription
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import history, moves, queues, runs
 from actorflow._store.queries.history import Loaded
@@ -23,14 +22,13 @@ from actorflow._store.queries.runs import Blockage
 from actorflow._store.records import APP_ROUTE, MANAGER_ROUTE, Finish, Program, RunRow, StepTag, Topic, waits_for_store
 from actorflow._system.output import Printed
 from actorflow.exceptions import StoreError
-from actorflow.workflow import _programs
+from actorflow.workflow import _programs, _registry
 from actorflow.workflow._engine import crash_loops
-from actorflow.workflow._engine.execution import Execution
+from actorflow.workflow._engine.execution import Execution, Owner
+from actorflow.workflow._engine.interfaces import Starter
 from actorflow.workflow._engine.moving import MovableExecution
 from actorflow.workflow._replay.body import Body
-
-if TYPE_CHECKING:
-    from actorflow.workflow._engine.runs import Runs
+from actorflow.workflow._requests import BY_NAME
 
 CLAIM_BATCH = 250
 UNLOAD_AFTER = 5.0
@@ -42,20 +40,40 @@ _SHOWN_AGAIN = 25  # Runs with steps under way take turns, so that watching them
 _AUDIT_PERIOD = 3.0
 log = logging.getLogger("actorflow")
 # Bodies that would not end. Collecting one would run its `finally` blocks in the midst of another run.
-_undead: list[Body] = []
+_unending: list[Body] = []
+
+
+def _needs_conversion(row: RunRow) -> bool:
+    """Whether a client has started it, and no node has yet given it its code and converted its arguments."""
+    is_new = row.definition == BY_NAME and row.code == _programs.placeholder(row.route).digest
+    return is_new and not crash_loops.verdict(row)
+
+
+def _new_execution(engine: Owner, loaded: Loaded, code: _programs.Code, fresh: bool) -> Execution:
+    kind = MovableExecution if loaded.row.route.startswith(MANAGER_ROUTE) else Execution
+    return kind(engine, loaded, code, fresh)
 
 
 class Engine:
-    store: Store
-    runs: Runs
+    """Claims the runs of the routes that it serves, and keeps each loaded while it has something to do."""
+
+    store: Store  # Once it serves anything.
+    runs: Starter  # Set by `Runs`.
+    _work: Subscription
+    _owners: Subscription
 
     def __init__(self, node: LocalNode) -> None:
         self.node, self.member = node, node.part(Membership)
         self.context = contextvars.Context()
         self.executions: dict[int, Execution] = {}
         self.route: str | None = None  # Its own, under a manager or in a script that keeps its runs.
-        self.adopts = self.alone = self.draining = False
-        self.sweeps = 0
+        self.adopts = False  # It serves the routes of the workflows that this process defines.
+        self.alone = False  # Its process is for trying quarantined runs.
+        self.draining = False  # Its node is stopping, so no run is claimed and no step is started.
+        # For tests of workflows: what drives each run, and who is told of one that is blocked.
+        self.new_execution: Callable[[Owner, Loaded, _programs.Code, bool], Execution] = _new_execution
+        self.on_blocked: list[Callable[[RunRow, Blockage], object]] = []
+        self._has_swept = False
         self._routes: list[str] = []
         self._pinned: str | None = None
         self._code: OrderedDict[bytes, _programs.Code] = OrderedDict()
@@ -64,22 +82,24 @@ class Engine:
         self._idle: dict[Execution, float] = {}
         self._show_timer: asyncio.TimerHandle | None = None
         self._sweeping: asyncio.Task[None] | None = None
-        self._turns = crash_loops.Turns()
-        self._audit_at = self._retry_blocked_at = self._tell_suspects_at = 0.0
+        self._quarantine = crash_loops.Quarantine()
+        self._audit_at = self._retry_blocked_at = self._note_waiting_at = 0.0
         self._loading = False
         self._woken_early: set[int] = set()
         node.printers.append(self.keep_output)
         node.before_stop.append(self._drain)  # While all that its steps use is still there.
-        self.member.access.on_woken = self._woken
+        node.storage.on_woken = self._woken
         self.member.on_replaced.append(self._abandon_all)
 
     async def serve(self, route: str | None, alone: bool = False) -> None:
-        """Take up the runs of a home or, given None, those of the workflows that this process defines."""
-        self.route, self.adopts, self.alone = route or self.route, self.adopts or route is None, alone
+        """Take up the runs of a route or, given None, those of the workflows that this process defines."""
+        self.route = route or self.route
+        self.adopts = self.adopts or route is None
+        self.alone = alone
         await self._open()
 
     async def pin(self, route: str) -> None:
-        """Also take up the runs of a home that no other node will ever serve."""
+        """Also take up the runs of a route that no other node will ever serve."""
         self._pinned = route
         await self._open()
 
@@ -87,45 +107,50 @@ class Engine:
         await self.announce()
         self.store = await self.member.join()
         if not self._sweeping:
-            self._subscription = self.member.access.subscribe(Topic.WORK | Topic.OWNERS)
-            self._owners = self.member.access.subscribe(Topic.OWNERS)
+            self._work = self.node.storage.subscribe(Topic.WORK | Topic.OWNERS)
+            self._owners = self.node.storage.subscribe(Topic.OWNERS)
             self.store.on_recovery.append(self._recovered)
-            self._sweeping = self.node.spawn(self._sweep())
+            self._sweeping = self.node.tasks.supervise("taking up runs", self._sweep)
 
     def _recovered(self) -> None:
-        """A commit whose reply was lost may have taken a run from this node, or the sign that one has news."""
+        """Check every run after an outage. A commit whose reply was lost may have taken one away, or its wake-up."""
         self._owners.wake()
         self._woken(list(self.executions))
+
+    def can_load(self, route: str) -> bool:
+        """Whether a new run of this route may be loaded here at once, without being claimed."""
+        return not (self.alone or self.draining) and self.serves(route)
 
     def serves(self, route: str) -> bool:
         return self._sweeping is not None and route in self._routes
 
     async def announce(self) -> None:
-        apps = sorted(_programs.app_routes()) if self.adopts else []
+        """Tell the other nodes which routes it serves, if those have changed."""
+        apps = sorted(_registry.app_routes()) if self.adopts else []
         if (routes := [*filter(None, [self.route, self._pinned]), *apps]) != self._routes:
             self._routes = routes
-            # A manager vouches for its own homes, since it starts their nodes again.
+            # A manager vouches for its own routes, since it starts their nodes again.
             await self.member.serve(self, apps if self.node.settings.manager else routes)
 
     def is_busy(self) -> bool:
-        return bool(self.executions or self._loading or not self.sweeps)
+        return bool(self.executions or self._loading or not self._has_swept)
 
     async def _sweep(self) -> None:
-        with closing(self._subscription), closing(self._owners):
-            try:
-                while True:
-                    wait = POLL
-                    with suppress(StoreError):
-                        wait = await self._sweep_once()
-                    self.sweeps += 1
-                    await self._subscription.wait(wait)
-            except asyncio.CancelledError:
-                if not self.draining:  # The loop is being torn down under us.
-                    self._abandon_all()
-                raise
+        """Look for runs to claim or to wake whenever the store may have changed."""
+        try:
+            while True:
+                wait = POLL
+                with suppress(StoreError):
+                    wait = await self._sweep_once()
+                self._has_swept = True
+                await self._work.wait(wait)
+        except asyncio.CancelledError:
+            if not self.draining:  # The loop is being torn down under us.
+                self._abandon_all()
+            raise
 
     async def _sweep_once(self) -> float:
-        """Gives the time until it should look again."""
+        """Claim and wake the runs that are due, and give the time until it should look again."""
         store, me, now = self.store, self.node.node_id, time.monotonic()
         await self.announce()
         self._unload_idle(now)
@@ -143,7 +168,7 @@ class Engine:
                 await asyncio.sleep(0.01)  # Runs that keep coming are claimed together, and then share their commits.
             return 0
         if tries := due.quarantined and (self.alone or self.adopts or not self.node.settings.manager):
-            await self._try_suspect(due.quarantined, now)
+            await self._try_quarantined(due.quarantined, now)
         if self.adopts and now >= self._retry_blocked_at:
             if await store.read(runs.any_untried, me, self._routes):
                 await self._take(runs.claim_untried, CLAIM_BATCH)
@@ -152,16 +177,18 @@ class Engine:
         wait = 0.02 if tries else POLL
         return wait if due.next_time is None else min(wait, due.next_time - store.now())
 
-    async def _try_suspect(self, crashes: int, now: float) -> None:
-        last = self.executions.get(self._turns.run)
-        if self._turns.is_free(crashes, self.alone, bool(last and last.crashes and last.is_working())):
+    async def _try_quarantined(self, crashes: int, now: float) -> None:
+        """Load the next quarantined run if it is its turn, and else note in the store that they wait."""
+        last = self.executions.get(self._quarantine.run)
+        if self._quarantine.is_free(crashes, self.alone, bool(last and last.crashes and last.is_working())):
             for row in await self._take(runs.claim_quarantined):
-                self._turns.give(row)
-        elif now >= self._tell_suspects_at:
-            self._tell_suspects_at = now + 2 * POLL
+                self._quarantine.begin_turn(row)
+        elif now >= self._note_waiting_at:
+            self._note_waiting_at = now + 2 * POLL
             await self.store.write(runs.keep_quarantined_waiting, self._routes, crash_loops.WAITING)
 
     async def _take(self, claim: Callable[..., list[tuple[RunRow, bool]]], *arguments: object) -> list[RunRow]:
+        """Claim runs with this operation of the store, load them, and give their rows."""
         self._loading = True
         token = waits_for_store.set(True)
         try:
@@ -174,7 +201,7 @@ class Engine:
             self._loading = False
 
     async def _load_all(self, claimed: list[tuple[RunRow, bool]]) -> None:
-        """An outage is waited out, so an error here is the fault of one run's rows, and must not hold up the others."""
+        """Load claimed runs. An outage is waited out, so an error is one run's fault and must hold up no other."""
         try:
             found = await self.store.read(history.load, [row for row, _ in claimed]) if claimed else []
         except StoreError as error:
@@ -183,12 +210,23 @@ class Engine:
             for one in claimed:
                 await self._load_all([one])
             return None
+        by_name = {loaded.row.key: loaded for loaded in found if _needs_conversion(loaded.row)}
+        # All at once, so that they share a commit.
+        converted = dict(zip(by_name, await asyncio.gather(*map(self._convert, by_name.values())), strict=True))
         for loaded, (row, fresh) in zip(found, claimed, strict=True):
             try:
-                await self._load(loaded, fresh)
+                if ready := converted.get(row.key, loaded):
+                    await self._load(ready, fresh)
             except StoreError as error:
                 self._unloadable(row, error)
         return None
+
+    async def _convert(self, loaded: Loaded) -> Loaded | None:
+        try:
+            return await self.runs.convert(loaded)
+        except Exception as error:
+            self._unloadable(loaded.row, error)
+            return None
 
     def _unloadable(self, row: RunRow, error: BaseException) -> None:
         why = printable(f"its code or arguments cannot be loaded:\n{describe(error)}")
@@ -204,6 +242,7 @@ class Engine:
         return self.load(loaded, program, fresh)
 
     def code_of(self, program: Program) -> _programs.Code:
+        """Load a program, or take it from the cache."""
         code = self._code.get(program.digest) or _programs.load(program, prefer_copy=bool(self.node.settings.manager))
         self.remember(program.digest, code)
         return code
@@ -215,12 +254,14 @@ class Engine:
             self._code.popitem(last=False)
 
     def load(self, loaded: Loaded, code: _programs.Code | Program, fresh: bool) -> None:
+        """Begin to drive a run that this node owns. One whose code or arguments cannot be loaded is blocked."""
         row = loaded.row
         if earlier := self.executions.get(row.key):
             earlier.abandon()
-        kind = MovableExecution if row.route.startswith(MANAGER_ROUTE) else Execution
         try:
-            execution = kind(self, loaded, self.code_of(code) if isinstance(code, Program) else code, fresh)
+            execution = self.new_execution(
+                self, loaded, self.code_of(code) if isinstance(code, Program) else code, fresh
+            )
         except (Exception, SystemExit) as error:
             self._unloadable(row, error)
             return
@@ -229,19 +270,21 @@ class Engine:
             observer.run_loaded(execution.body)
         execution.advance_soon()
         if row.epoch and (not fresh or row.key in self._woken_early):
-            execution.read_news()  # Something may have come between its loading and now.
+            execution.read_updates()  # Something may have come between its loading and now.
         if self.draining:
             execution.hand_back()
 
     def block(self, row: RunRow, blockage: Blockage, retry: bool) -> None:
-        """With `retry`, each other node that has its workflow, now or later, tries it once. A script's run has none."""
+        """Mark a run as BLOCKED. With `retry`, each other application that has its workflow tries it once."""
+        for listener in self.on_blocked:
+            listener(row, blockage)
         log.error("workflow %r is blocked: %s", row.id, blockage.error)
         live = [node.id for node in self.member.live if node.id in (row.tried or "")]
         tried = " ".join([*live, self.node.node_id]) if retry and row.route.startswith(APP_ROUTE) else None
         self.store.send(runs.block, (row.key, row.epoch, blockage._replace(tried=tried)))
 
     def left(self, execution: Execution, finish: Finish | None) -> None:
-        """A run is no longer loaded here. If it has ended, this is how."""
+        """Forget a run that is no longer loaded, and tell its waiters. `finish` is None unless it has ended."""
         key = execution.row.key
         if self.executions.get(key) is execution:
             del self.executions[key]
@@ -250,36 +293,40 @@ class Engine:
         self._touched.discard(execution)
         self._in_steps.pop(execution, None)
         self._idle.pop(execution, None)
-        self.runs.waiters.left(key, finish)
+        self.runs.stored.waiters.left(key, finish)
 
     def unwind(self, body: Body) -> None:
+        """Cancel the tasks of an unloaded body, so that its memory is freed."""
         if not body.unwind():
             log.warning("the body of workflow %r ignores being cancelled, so its memory cannot be freed", body.row.id)
-            _undead.append(body)
+            _unending.append(body)
 
     def execution_of(self, tag: StepTag) -> Execution | None:
+        """The run that a step belongs to, if it is still loaded here as it was when the step started."""
         execution = self.executions.get(tag.run)
         return execution if execution and execution.row.epoch == tag.epoch else None
 
     def keep_output(self, printed: Printed) -> None:
         if printed.tag is not None and (execution := self.execution_of(printed.tag)):
-            execution.keep_output(printed)
+            execution.output.keep(printed)
 
     def _woken(self, keys: list[int]) -> None:
         for key in keys:
             if execution := self.executions.get(key):
-                execution.read_news()
+                execution.read_updates()
             elif self._loading:
                 self._woken_early.add(key)
 
     def touch(self, execution: Execution) -> None:
-        """What a run is doing may have changed. It is written a moment later, which spares busy runs the writes."""
+        """Note that what a run is doing may have changed. It is written a moment later, so busy runs write less."""
         self._touched.add(execution)
         if not self._show_timer:
             self._show_timer = self.node.loop.call_later(_SHOW_DELAY, self._show, context=self.context)
 
     def _show(self) -> None:
-        touched, self._touched, self._show_timer = self._touched, set(), None
+        """Store what the touched runs are doing, and choose when to unload those that only wait."""
+        touched, self._touched = self._touched, set()
+        self._show_timer = None
         now, crowded = time.monotonic(), len(self.executions) > COMFORTABLY_LOADED
         for execution in touched:
             self._idle.pop(execution, None)
@@ -289,7 +336,7 @@ class Engine:
                 if crowded and self._has_time(execution, 1):
                     execution.hand_back()
                     continue
-                # A long log is expensive to replay, so its run stays longer.
+                # A long history is expensive to replay, so its run stays longer.
                 self._idle[execution] = now + UNLOAD_AFTER + execution.body.position / 1000
             if execution.show():
                 self._in_steps[execution] = None
@@ -297,6 +344,7 @@ class Engine:
             self.touch(self._in_steps.popitem(last=False)[0])
 
     def _has_time(self, execution: Execution, least: float) -> bool:
+        """Whether its next timer is more than `least` seconds away."""
         deadline = execution.body.next_deadline()
         return deadline is None or deadline - self.store.now() > least
 
@@ -328,11 +376,12 @@ class Engine:
             execution.abandon()
 
     async def stop(self, grace: float) -> None:
-        """Nothing is left to do: running steps were drained before the node began to stop."""
+        """Do nothing, since `_drain` has stopped the engine before the node's parts stop."""
 
     async def _drain(self, grace: float) -> None:
         """Let running steps finish for `grace` seconds. What is left is handed back when the node leaves the store."""
-        self.draining, deadline = True, time.monotonic() + grace
+        self.draining = True
+        deadline = time.monotonic() + grace
         if not self._sweeping:
             return
         for execution in self.executions.values():

@@ -1,88 +1,146 @@
-"""One loaded run: it writes the facts that its body should hear, and tells it each one once that is on disk."""
+"""One loaded run: it writes the events that its body should hear, and tells it each one once that is on disk."""
 
 from __future__ import annotations
 
 import asyncio
 import bisect
+import contextvars
+import enum
 import functools
 import itertools
-import json
 from collections import Counter, deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from actorflow._format.errors import printable
+from actorflow._node.node import LocalNode
 from actorflow._store import details
 from actorflow._store.details import Details
+from actorflow._store.driver.store import Store
 from actorflow._store.queries import control, history, journal, runs
 from actorflow._store.queries.history import Loaded
-from actorflow._store.records import EFFECTS, Activity, Ending, Event, EventKind, Finish, Message, counts_text
-from actorflow._system.output import Printed
+from actorflow._store.queries.runs import Blockage
+from actorflow._store.records import (
+    EFFECTS,
+    Activity,
+    Ending,
+    Event,
+    EventKind,
+    FencingToken,
+    Finish,
+    Message,
+    RunEpoch,
+    RunRow,
+    counts_text,
+)
+from actorflow.workflow._engine import activity
 from actorflow.workflow._engine.actions import Actions
 from actorflow.workflow._engine.crash_loops import CrashTracker
 from actorflow.workflow._engine.ending import ending_of, log_ending
+from actorflow.workflow._engine.interfaces import Starter
+from actorflow.workflow._engine.output import RunOutput
 from actorflow.workflow._programs import Code
-from actorflow.workflow._replay.body import Restart
+from actorflow.workflow._replay.body import Body, Restart
 from actorflow.workflow._replay.setup import body_for, is_news
 from actorflow.workflow._replay.steps import Step, Timer
-from actorflow.workflow._stored import stored_error
 
-if TYPE_CHECKING:
-    from actorflow.workflow._engine.engine import Engine
-
-_REPLAY_TURN = 2000  # Facts replayed before the node's other work gets a turn.
-_SHOW_STEPS_AFTER = 0.3
-_MAX_LINE = 16_000
-_MAX_LAST_ERROR = 2000
+_REPLAY_TURN = 2000  # Events replayed before the node's other work gets a turn.
 _INSTANT = 1e-6
 _BLANK = Event(0, 0, 0, 0)[Event._fields.index("origin") : Event._fields.index("details")]
 
 
-def _last_error(step: Step) -> str | None:
-    failure = getattr(step.action, "retried_for", None)
-    return stored_error(failure)[0][-_MAX_LAST_ERROR:] if failure else None
+class Owner(Protocol):
+    """What has loaded a run. `Engine` is this, and says what each member does."""
+
+    node: LocalNode
+    store: Store
+    runs: Starter
+    context: contextvars.Context
+    draining: bool
+
+    def touch(self, execution: Execution) -> None: ...
+
+    def left(self, execution: Execution, finish: Finish | None) -> None: ...
+
+    def block(self, row: RunRow, blockage: Blockage, retry: bool) -> None: ...
+
+    def unwind(self, body: Body) -> None: ...
+
+
+class Reading(enum.Enum):
+    """Where a run's read of its updates stands. At most one is under way."""
+
+    IDLE = enum.auto()  # Asking makes it UNDER_WAY.
+    UNDER_WAY = enum.auto()  # Its answer makes it IDLE, and asking again makes it STALE.
+    STALE = enum.auto()  # Its answer starts another read.
+
+
+class Phase(enum.Enum):
+    """A loaded run goes through these in order, and may be closed in either of the first two."""
+
+    CATCHING_UP = enum.auto()  # It records what happened while it was not loaded, and starts no step.
+    LIVE = enum.auto()
+    CLOSED = enum.auto()  # It has ended, been blocked or been given up, and records nothing more.
+
+
+_CATCHING_UP, _LIVE, _CLOSED = Phase  # Looking a member up on its enum is slow for what runs with every event.
 
 
 class Execution:
-    closed = False
-    in_flight = 0  # Facts on their way to the disk.
+    """Drives one run's body. A `fresh` run has never had an owner, so it has nothing to replay."""
+
+    phase = Phase.CATCHING_UP
+    closed = False  # Whether the phase is CLOSED.
+    reading = Reading.IDLE
+    in_flight = 0  # Events on their way to the disk.
     holds = 0  # Reasons to start no step just now.
-    reads = 0  # How many times it has asked for its news.
+    reads = 0  # How many times it has asked for its updates.
     crashes: CrashTracker | None = None
     _alarm: asyncio.TimerHandle | None = None
     _alarm_for: float | None = None
-    _reading = _read_again = False
-    _lines = 0
     _scanned = 0  # How many of the body's fresh steps `_new_effects` has looked at.
-    _errors: Mapping[tuple[Step, int], str | None] = MappingProxyType({})  # By running step and attempt.
+    _errors: activity.LastErrors = MappingProxyType({})
 
-    def __init__(self, engine: Engine, loaded: Loaded, code: Code, fresh: bool) -> None:
-        self.engine, self.store, self.loop, row = engine, engine.store, engine.node.loop, loaded.row
-        self.row, self.pen = row, (row.key, row.epoch, row.generation)
-        self._ready = deque([fact for fact in loaded.facts if fact.position > 0])
+    def __init__(self, engine: Owner, loaded: Loaded, code: Code, fresh: bool) -> None:
+        self.engine, self.store, self.loop = engine, engine.store, engine.node.loop
+        self.row = row = loaded.row
+        self.token = FencingToken(row.key, row.epoch, row.generation)
+        self._ready = deque([event for event in loaded.facts if event.position > 0])  # On disk, and yet to be told.
         self._length = len(self._ready)
         self.body, self._entry = body_for(loaded, code, fresh, functools.partial(engine.node.post, self.advance_soon))
-        self._last_at = max((fact.at for fact in loaded.facts), default=0.0)
-        self._effects: list[Step] = []  # Publishes and emits that the carried-over facts are waiting behind.
+        self._last_at = max((event.at for event in loaded.facts), default=0.0)
+        self._effects: list[Step] = []  # Publishes and emits that the carried-over events are waiting behind.
         self._sent: dict[int, Event] = {}  # By position: the errors and messages that are on their way to the disk.
-        self.actions = Actions(self, loaded)
-        self._offsets, self._letters, self._mail = loaded.offsets, loaded.letters, row.mail
-        self._heard = max(
+        self.output = RunOutput(self.store, self.token, loaded.offsets)
+        self.actions = Actions(self, loaded, engine.node, engine.runs, self.output)
+        self._messages = loaded.letters  # Read from the inbox, and not yet recorded.
+        self._wakeups = row.mail  # The store's count of what it should hear of, when it last read its updates.
+        self._last_message = max(
             (f.origin for f in loaded.facts if f.kind in (EventKind.MESSAGE, EventKind.CANCEL)), default=0
         )
-        self._mail_read_at = self.store.now()
+        self._inbox_read_at = self.store.now()
         self._shown = Activity(row.waiting_for, None, row.unread, row.undo_pending or 0)
-        self._catching_up = True
         if row.crashes:
             self.crashes = CrashTracker()
         self._unreached_sent = self._unreached_stored = loaded.unreached
+
+    def is_draining(self) -> bool:
+        """Whether its node is stopping."""
+        return self.engine.draining
+
+    def touch(self) -> None:
+        """Say that what it is doing may have changed."""
+        self.engine.touch(self)
 
     def advance_soon(self) -> None:
         self.loop.call_soon(self.advance, context=self.engine.context)
 
     def advance(self) -> None:
-        """Only ever called by the loop itself: asyncio lets no task drive another loop's tasks."""
+        """Tell the body the events that are ready, then do what it asks for.
+
+        Only the loop itself may call this: asyncio lets no task drive another loop's tasks.
+        """
         if self.closed:
             return None
         body, ready = self.body, self._ready
@@ -113,12 +171,12 @@ class Execution:
             self._store_unreached(unreached)
         if body.carryover and not self._copy_the_rest():
             return self.engine.touch(self)
-        if self._letters or body.timers:
+        if self._messages or body.timers:
             self._record_due()
-        if self._catching_up and not self.in_flight:
-            self._catching_up = False  # What happened while the run was down comes before any step starts again.
+        if self.phase is _CATCHING_UP and not self.in_flight:
+            self.phase = _LIVE
             self.actions.leave_unwanted_queues()
-        if body.fresh and not (self._catching_up or self.holds or self.engine.draining):
+        if body.fresh and self.phase is _LIVE and not (self.holds or self.engine.draining):
             self._launch()
         return self._block() if body.fault else self.engine.touch(self)
 
@@ -132,17 +190,17 @@ class Execution:
             self._unreached_stored = unreached
             return self.advance()
 
-        self.store.send(runs.set_unreached, (*self.pen[:2], unreached), stored)
+        self.store.send(runs.set_unreached, (self.token.run, self.token.epoch, unreached), stored)
 
     def _reuse(self) -> bool:
-        """A carried-over fact is on disk already, so the body hears it without waiting for its copy to get there."""
+        """Make the next carried-over event ready, if any. It is on disk already, so its copy is not awaited."""
         body = self.body
         body.replaying = False
         if self.in_flight or (body.patches.unrecorded and not body.patches.retracing) or self._new_effects():
             return False
-        if fact := self._copy_next(lambda _, written: self.check_written(written)):
-            self._ready.append(fact)
-        return fact is not None
+        if event := self._copy_next(lambda _, written: self.check_written(written)):
+            self._ready.append(event)
+        return event is not None
 
     def _new_effects(self) -> list[Step]:
         """The publishes and emits to be made anew. Also rids `fresh` of kept steps, so that each is looked at once."""
@@ -154,47 +212,55 @@ class Execution:
         return effects
 
     def _copy_the_rest(self) -> bool:
-        """Copy the facts that must keep their place behind new ones. False while they wait for publishes and emits."""
+        """Copy the events that must keep their place behind new ones. False while they wait for publishes and emits."""
         for step in self._new_effects():
             self._effects.append(step)
             self._start(step)
         self._effects = [step for step in self._effects if not step.done()]
-        while not self._effects and self._copy_next(lambda fact, written: self._recorded(fact, None, written)):
+        while not self._effects and self._copy_next(lambda event, written: self._recorded(event, None, written)):
             self.in_flight += 1
         return not self._effects
 
     def _copy_next(self, done: Callable[[Event, bool | Exception], None]) -> Event | None:
+        """Copy the next carried-over event that the body has reached into this generation, and give the copy."""
         body = self.body
         if not (body.carryover and (found := body.carryover.take(body.steps, body.timers))):
             return None
-        (fact, made), self._length = found, self._length + 1
+        event, made = found
+        self._length += 1
         if made and made.key:
             origin, name, occurrence = made.key
-            fact = fact._replace(origin=origin, name=name, occurrence=occurrence)
-            fact = fact._replace(fingerprint=made.fingerprint, repeat=made.repeat)
-        earlier = Details.load(fact.details)
+            event = event._replace(origin=origin, name=name, occurrence=occurrence)
+            event = event._replace(fingerprint=made.fingerprint, repeat=made.repeat)
+        earlier = Details.load(event.details)
         of_outcome = {name: getattr(earlier, name) for name in ("target", "own_key", "in_doubt")}
         about = made.details._replace(**of_outcome) if made else None
-        fact = fact._replace(position=self._length, seen=body.position, details=self._with_draws(about))
-        self.store.send(journal.append, (self.pen, fact), functools.partial(done, fact))
-        return fact
+        event = event._replace(position=self._length, seen=body.position, details=self._with_draws(about))
+        self.store.send(journal.append, (self.token, event), functools.partial(done, event))
+        return event
 
     def _with_draws(self, about: Details | None) -> str | None:
+        """An event's details as they are stored, with the times and random values that were drawn since the last."""
         if self.body.matcher.draws:
-            about, self.body.matcher.draws = (about or Details())._replace(draws=self.body.matcher.draws), []
+            about = (about or Details())._replace(draws=self.body.matcher.draws)
+            self.body.matcher.draws = []
         return details.dump(about) if about else None
 
     def _stop_dropped(self) -> None:
+        """Stop the steps that the body has cancelled."""
         body = self.body
-        stopped, interrupted, body.stopped, body.interrupted = body.stopped, body.interrupted, [], {}
+        stopped, body.stopped = body.stopped, []
+        interrupted, body.interrupted = body.interrupted, {}
         for step in interrupted.values():
             self.actions.note_interruption(step)
         for step in stopped:
             self.actions.stop(step)
 
     def _launch(self) -> None:
+        """Start the steps that the body has asked for, as far as the store knows that it has got."""
         body = self.body
-        fresh, body.fresh, self._scanned = body.fresh, [], 0
+        fresh, body.fresh = body.fresh, []
+        self._scanned = 0
         if (unreached := self._unreached_stored) is not None:
             count = bisect.bisect_left(fresh, unreached, key=lambda step: step.key[0] if step.key else 0)
             fresh, body.fresh = fresh[:count], fresh[count:]
@@ -210,23 +276,26 @@ class Execution:
             self.actions.launch(step)
 
     def release_hold(self) -> None:
+        """Take back one of the `holds`."""
         self.holds -= 1
         self.advance_soon()
 
     def _record_due(self) -> None:
-        """Messages and timers enter the log in the order of the store's clock, however late we come to them."""
+        """Record new messages and due timers in the order of the store's clock, however late we come to them."""
         body, now = self.body, self.store.now()
         deadline = body.next_deadline()
         if deadline is not None and deadline <= now and body.receivers:
-            if self._mail_read_at < deadline:
-                return self.read_news()  # A message may have come in time without our hearing of it.
-            now = self._mail_read_at
-        if self._letters or (deadline is not None and deadline <= now):
+            if self._inbox_read_at < deadline:
+                return self.read_updates()  # A message may have come in time without our hearing of it.
+            now = self._inbox_read_at
+        if self._messages or (deadline is not None and deadline <= now):
             events: list[tuple[float, Message | Timer]] = [(timer.deadline, timer) for timer in body.take_due(now)]
-            times = itertools.accumulate((letter.at for letter in self._letters), max)
-            events += zip(times, self._letters, strict=True)
-            self._heard, self._letters = self._letters[-1].number if self._letters else self._heard, []
-            for _, event in sorted(events, key=lambda event: event[0]):
+            times = itertools.accumulate((message.at for message in self._messages), max)
+            events += zip(times, self._messages, strict=True)
+            if self._messages:
+                self._last_message = self._messages[-1].number
+                self._messages = []
+            for _, event in sorted(events, key=lambda pair: pair[0]):
                 if isinstance(event, Message):
                     self.record(event.kind, (event.number, event.topic, 0), event.payload)
                 else:
@@ -245,6 +314,7 @@ class Execution:
             self._alarm = self.loop.call_later(delay, self.check_time, context=self.engine.context)
 
     def check_time(self) -> None:
+        """Look again at which timers are due."""
         self._set_alarm(None)
         self.advance()
 
@@ -257,94 +327,89 @@ class Execution:
         then: Callable[[], object] | None = None,
         about: Details | None = None,
     ) -> None:
-        """Append a fact, with these `fields` from `origin` on, and do `effect` in the same transaction."""
+        """Append an event, with these `fields` from `origin` on, and do `effect` in the same transaction."""
         if self.closed:
             return
         self._length += 1
         self.in_flight += 1
-        # No two facts of a run have one time, and none is earlier than the last, whatever the clock does.
+        # No two events of a run have one time, and none is earlier than the last, whatever the clock does.
         at = self._last_at = max(self.store.now(), self._last_at + _INSTANT)
         own = self._length, kind, at, self.body.position, *fields, *_BLANK[len(fields) :]
-        fact = Event._make((*own, self._with_draws(about), payload))
+        event = Event._make((*own, self._with_draws(about), payload))
         if kind in (EventKind.ERROR, EventKind.MESSAGE):
-            self._sent[fact.position] = fact
-        if self.crashes and self.crashes.is_past_the_crash(fact, self.body.steps):
-            self.crashes = None  # In the fact's own commit, so that a crash just after it counts as the first.
-            self.store.send(runs.reset_crashes, self.pen[:2])
-        done = functools.partial(self._recorded, fact, then)
+            self._sent[event.position] = event
+        if self.crashes and self.crashes.is_past_the_crash(event, self.body.steps):
+            self.crashes = None  # In the event's own commit, so that a crash just after it counts as the first.
+            self.store.send(runs.reset_crashes, RunEpoch(self.token.run, self.token.epoch))
+        done = functools.partial(self._recorded, event, then)
         if effect:
-            self.store.send(journal.append_with, (self.pen, fact, *effect), done)
+            self.store.send(journal.append_with, (self.token, event, *effect), done)
         else:
-            self.store.send(journal.append, (self.pen, fact), done)
+            self.store.send(journal.append, (self.token, event), done)
 
-    def _recorded(self, fact: Event, then: Callable[[], object] | None, written: bool | Exception) -> None:
+    def _recorded(self, event: Event, then: Callable[[], object] | None, written: bool | Exception) -> None:
+        """Tell the body an event whose write has been answered."""
         self.in_flight -= 1
-        self._sent.pop(fact.position, None)
+        self._sent.pop(event.position, None)
         if written is not True:
             return self.check_written(written)
-        if self.body.patches.retracing and is_news(fact):
+        if self.body.patches.retracing and is_news(event):
             self.body.patches.retracing = False
-        self._ready.append(fact)
+        self._ready.append(event)
         if then and not self.closed:
             then()
         return self.advance()
 
     def check_written(self, written: bool | Exception) -> None:
+        """Block the run if a write failed, and give it up if the write was refused because it has another owner."""
         if isinstance(written, Exception) and not self.closed:
             self.body.refuse(f"the store failed on a part of its history: {written}")
             self._block()
         elif not written:
             self.abandon()
 
-    def read_news(self) -> None:
+    def read_updates(self) -> None:
         """Read the inbox, and learn of the runs and queues that it waits for."""
-        self._read_again = self._reading
-        if not self._reading and not self.closed:
-            self._reading, self.reads = True, self.reads + 1
-            heard = max([self._heard, *(letter.number for letter in self._letters)])
+        if self.reading is not Reading.IDLE:
+            self.reading = Reading.STALE
+        elif not self.closed:
+            self.reading = Reading.UNDER_WAY
+            self.reads += 1
+            heard = max([self._last_message, *(message.number for message in self._messages)])
             request = (self.row.key, heard, bool(self.actions.others.watched), bool(self.actions.queued))
-            self.store.fetch(history.news, request, functools.partial(self._got_news, self.store.now()))
+            self.store.fetch(history.news, request, functools.partial(self._got_updates, self.store.now()))
 
-    def _got_news(self, asked_at: float, news: history.News | Exception) -> None:
-        self._reading = False
+    def _got_updates(self, asked_at: float, updates: history.News | Exception) -> None:
+        is_stale = self.reading is Reading.STALE
+        self.reading = Reading.IDLE
         if self.closed:
             return None
-        if isinstance(news, Exception):
-            return self.check_written(news)
-        self._mail, self._mail_read_at = news.mail, asked_at
-        self._letters += news.letters
-        self.actions.hear(news)
-        if self._read_again:
-            self.read_news()
+        if isinstance(updates, Exception):
+            return self.check_written(updates)
+        self._wakeups, self._inbox_read_at = updates.mail, asked_at
+        self._messages += updates.letters
+        self.actions.hear(updates)
+        if is_stale:
+            self.read_updates()
         return self.advance()
 
-    def emit(self, stream: str, step_key: str | None, attempt: int, payload: bytes) -> None:
-        self.store.send(journal.emit, (self.row.key, *self.item(stream, step_key, attempt, payload)))
-
-    def item(self, stream: str, step_key: str | None, attempt: int, payload: bytes) -> tuple[Any, ...]:
-        place = self._offsets.get(stream, 0)
-        self._offsets[stream] = place + 1
-        return self.row.epoch, stream, place, step_key, attempt, payload
-
-    def keep_output(self, printed: Printed) -> None:
-        for start in range(0, min(len(printed.text), 64 * _MAX_LINE), _MAX_LINE):
-            text = printed.text[start : start + _MAX_LINE].replace("\0", "\\x00")
-            number, self._lines = self.row.epoch << 32 | self._lines, self._lines + 1
-            line = (number, self.store.now(), printed.descriptor, printable(printed.label), printed.pid, text)
-            self.store.send(journal.keep_output, (*self.pen[:2], *line))
-
     def is_working(self) -> bool:
-        """False once only mail or time can move it."""
-        waits = self.in_flight or self.holds or self._reading or self._entry or self._ready or self._letters
+        """Whether it has anything to do but wait for a message, another run or a timer."""
+        waits = (
+            self.in_flight
+            or self.holds
+            or self.reading is not Reading.IDLE
+            or self._entry
+            or self._ready
+            or self._messages
+        )
         return bool(waits or self.actions.working or (self.body.fresh and not self.engine.draining))
 
-    def _slow_steps(self) -> list[Step]:
-        before = self.store.now() - _SHOW_STEPS_AFTER
-        return [step for step in itertools.islice(self.actions.working, 50) if step.began_at < before and step.key]
-
     def waiting_for(self) -> str | None:
+        """What it waits for, in words."""
+        slow_steps = activity.slow_steps(self.actions.working, self.store.now())
         waits = [*self.body.receivers, *self.actions.waits()]
-        waits += [f"durable actor {step.actor!r}" for step in self._slow_steps() if step.actor][:5]
+        waits += [f"durable actor {step.actor!r}" for step in slow_steps if step.actor][:5]
         if not waits and self.body.timers and not self.actions.working:
             waits = ["timer"]
         elif not waits and not self.is_working():
@@ -352,38 +417,43 @@ class Execution:
         return ", ".join(dict.fromkeys(waits)) or None
 
     def _untold(self, kind: int) -> list[Event]:
-        return [fact for fact in (*self._ready, *self._sent.values()) if fact.kind == kind]
+        """The recorded events of a kind that the body has not heard."""
+        return [event for event in (*self._ready, *self._sent.values()) if event.kind == kind]
 
     def _unread(self) -> str | None:
-        """How many messages the body has not received, by topic, among those that are in the log or on their way."""
+        """How many messages the body has not received, by topic, among those that are recorded or on their way."""
         body = self.body
-        if not (body.mailboxes or body.carryover or self._heard):
+        if not (body.mailboxes or body.carryover or self._last_message):
             return None
         counts = Counter({topic: len(messages) for topic, messages in body.mailboxes.items()})
-        counts.update(fact.name for fact in self._untold(EventKind.MESSAGE))
-        counts.update(fact.name for fact in (body.carryover.messages if body.carryover else ()))
+        counts.update(event.name for event in self._untold(EventKind.MESSAGE))
+        counts.update(event.name for event in (body.carryover.messages if body.carryover else ()))
         return counts_text(+counts)
 
     def show(self) -> bool:
         """Tell the store what it is doing, if that has changed. True if it should be asked again soon."""
-        # Describing an error is expensive, so only those of new attempts are described.
-        attempts = [(step, getattr(step.action, "attempt", 1)) for step in self._slow_steps()]
-        self._errors = {key: self._errors.get(key) or _last_error(key[0]) for key in attempts}
-        running = [(step.key and step.key[1], step.began_at, n, error) for (step, n), error in self._errors.items()]
+        self._errors = activity.last_errors(activity.slow_steps(self.actions.working, self.store.now()), self._errors)
         undo_pending = int(bool(self.body.sagas_pending))
-        shown = Activity(self.waiting_for(), json.dumps(running) if running else None, self._unread(), undo_pending)
+        shown = Activity(self.waiting_for(), activity.running_text(self._errors), self._unread(), undo_pending)
         if shown != self._shown:
             self._shown = shown
-            self.store.send(runs.show, (*self.pen[:2], shown))
+            self.store.send(runs.show, (self.token.run, self.token.epoch, shown))
         return bool(self.actions.working)
 
     def hand_back(self) -> None:
-        """Leave it to the store until it has mail or its next timer is due."""
+        """Unload the run. The store wakes it for its next message or timer."""
         wake_at = self.store.now() if self.body.fresh or self.is_working() else self.body.next_deadline()
         unread, undo_pending = self._unread(), int(bool(self.body.sagas_pending))
         keeps_crashes = int(bool(self.crashes and self.crashes.interrupted))
         release = runs.Release(
-            *self.pen[:2], self._mail, wake_at, self.waiting_for(), unread, undo_pending, keeps_crashes
+            self.token.run,
+            self.token.epoch,
+            self._wakeups,
+            wake_at,
+            self.waiting_for(),
+            unread,
+            undo_pending,
+            keeps_crashes,
         )
         self.store.send(runs.release, release)
         self.abandon()
@@ -394,9 +464,11 @@ class Execution:
             self.engine.left(self, None)
 
     def _close(self) -> bool:
+        """Stop its steps and its body. False if that has been done before."""
         if self.closed:
             return False
-        self.closed, self.body.replaying = True, True
+        self.phase, self.closed = _CLOSED, True
+        self.body.replaying = True
         self._set_alarm(None)
         self.actions.abandon()
         if self.body.tasks or self.body.has_generators():
@@ -406,37 +478,42 @@ class Execution:
         return True
 
     def _block(self) -> None:
+        """Store the body's fault, and unload the run as BLOCKED."""
         body = self.body
-        if not body.replaying and not self._catching_up:  # What it stops now is then known to a later generation.
+        if not body.replaying and self.phase is _LIVE:  # What it stops now is then known to a later generation.
             for step in self.actions.working:
                 self.actions.note_interruption(step)
         self._close()
         is_final = body.final_fault
-        blockage = runs.Blockage(
+        undo_pending = int(bool(body.sagas_pending)) if body.sagas_pending or is_final else None
+        blockage = Blockage(
             printable(str(body.fault)),
             blame=details.UNDONE if body.undone and is_final else None,
             mismatch=body.mismatch and details.dump(body.mismatch),
-            undo_pending=1 if body.sagas_pending else 0 if is_final else None,
+            undo_pending=undo_pending,
         )
         self.engine.block(self.row, blockage, retry=not is_final)
         self.engine.left(self, None)
 
     def _end(self) -> None:
+        """Store how the body has ended, once its children have cleaned up."""
         body, outcome = self.body, self.body.outcome
         for step in list(body.steps.values()):
             body.drop_step(step)
         self._stop_dropped()
-        if self.actions.stopping_children:
+        if self.actions.others.stopping_children:
             return  # They clean up first.
         self._close()
         if isinstance(outcome, Restart):
-            self.store.send(control.restart, (*self.pen[:2], outcome.input, body.received))
+            self.store.send(control.restart, (self.token.run, self.token.epoch, outcome.input, body.received))
             self.engine.left(self, None)
             return
-        mail = -1 if self._letters else self._mail  # Those that are not in the log yet are counted by the store.
+        wakeups = (
+            -1 if self._messages else self._wakeups
+        )  # Those that are not in the history yet are counted by the store.
         assert outcome is not None
-        ending = ending_of(body, outcome, [fact.position for fact in self._untold(EventKind.ERROR)])
-        ending = ending._replace(unread=self._unread(), last_message=self._heard, mail=mail)
+        ending = ending_of(body, outcome, [event.position for event in self._untold(EventKind.ERROR)])
+        ending = ending._replace(unread=self._unread(), last_message=self._last_message, mail=wakeups)
         self.store.send(runs.end, ending, self._ended)
 
     def _ended(self, ending: Ending | Exception | None) -> None:

@@ -9,30 +9,34 @@ from actorflow.workflow._engine.execution import Execution
 
 
 class MovableExecution(Execution):
-    """Once moved, it starts no step and cannot end. It is handed back as soon as its running steps are recorded.
+    """A run that a script can move to new code or another route.
 
-    Until then its body still hears timers, messages and cancels, since those may be what stops a step.
+    Once moved, it starts no step and cannot end. It is handed back as soon as its running steps are recorded. Until
+    then its body still hears timers, messages and cancels, since those may be what stops a step.
     """
 
     _moved = False
 
     def notice_move(self, destinations: dict[int, moves.Destination]) -> None:
+        """Compare where the store has the run with where it was when it was loaded."""
         here = moves.Destination(self.row.route, self.row.code)
         if destinations.get(self.row.key, here) != here:
             self._moved = True
             self.advance_soon()
 
-    def _got_news(self, asked_at: float, news: history.News | Exception) -> None:
+    def _got_updates(self, asked_at: float, updates: history.News | Exception) -> None:
         """Look for a move before any message is heard, so that the old code never acts on one sent after it."""
-        hear = functools.partial(super()._got_news, asked_at)
-        if isinstance(news, Exception) or not (self._moved or news.letters):
-            return hear(news)
+        hear = functools.partial(super()._got_updates, asked_at)
+        if isinstance(updates, Exception) or not (self._moved or updates.letters):
+            return hear(updates)
 
         def looked(destinations: dict[int, moves.Destination] | Exception) -> None:
             if isinstance(destinations, Exception):
                 return hear(destinations)
             self.notice_move(destinations)
-            return hear(news._replace(admitted=[]) if self._moved else news)  # They keep their slots for the new code.
+            return hear(
+                updates._replace(admitted=[]) if self._moved else updates
+            )  # They keep their slots for the new code.
 
         return self.store.fetch(moves.destinations, [[self.row.key]], looked)
 
@@ -59,5 +63,5 @@ class MovableExecution(Execution):
         return None
 
     def is_working(self) -> bool:
-        """A moved run is due at once, so that the new code gets to see its timers."""
+        """A moved run counts as working. So it is handed back as due, and the new code gets to see its timers."""
         return self._moved or super().is_working()

@@ -3,66 +3,79 @@
 from __future__ import annotations
 
 import asyncio
-import json
-import logging
 import os
 import sys
 import time
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from actorflow._format.naming import INTERACTIVE, PYTHON
-from actorflow._manager.client import Launcher
 from actorflow._manager.contexts import Context
 from actorflow._model import runtime
+from actorflow._model.settings import NodeKind
 from actorflow._node.node import LocalNode
-from actorflow._store.queries import lookups, moves, runs
+from actorflow._store.queries import moves, runs
 from actorflow._store.records import APP_ROUTE, MANAGER_ROUTE, PINNED_ROUTE, Program, RunRow
 from actorflow._system import imports
-from actorflow.exceptions import WorkflowConflictError
-from actorflow.workflow import _global_refs, _programs
+from actorflow.workflow import _global_refs, _programs, _registry
 from actorflow.workflow._engine.engine import Engine
+from actorflow.workflow._programs import ProgramDetails
 from actorflow.workflow._requests import Request
+from actorflow.workflow._runs.host import Manager, details_of, has_live_app, warn_of_edits
+from actorflow.workflow._sources import Source, capture
 from actorflow.workflow._stored import frozen
 
-# Pruning spares unused code for an hour, so code that is still being started is saved again well before that.
+# Pruning keeps unused code for an hour, so code that is still being started is saved again well before that.
 _SAVED_FOR = 600.0
 # A script that starts runs in a burst asks the manager once.
-_HOME_KEPT_FOR = 0.2
-log = logging.getLogger("actorflow")
+_ROUTE_KEPT_FOR = 0.2
 
 
-class Placed(NamedTuple):
+class Routed(NamedTuple):
+    """A request with its route, and its code and input as they are stored."""
+
     route: str
     program: Program
     code: _programs.Code
     input: bytes
 
 
-class Placement:
-    def __init__(self, node: LocalNode, engine: Engine) -> None:
-        self._node, self._engine, self._settings = node, engine, node.settings
-        self._programs: dict[object, tuple[_programs.Source, Program]] = {}
-        self._saved: dict[bytes, float] = {}
-        self._last_home: tuple[object, str, float] = (None, "", 0.0)
+class _ManagerRoute(NamedTuple):
+    """The manager's last answer, and what it depends on."""
+
+    given: object = None
+    route: str = ""
+    valid_until: float = 0.0
+
+
+class Router:
+    """Chooses the routes of the runs that a node starts or resumes, by its kind and the code that it has."""
+
+    def __init__(self, node: LocalNode, engine: Engine, manager: Manager) -> None:
+        self._node, self._engine, self._manager, self._settings = node, engine, manager, node.settings
+        self._programs: dict[object, tuple[Source, Program]] = {}
+        self._saved: dict[bytes, float] = {}  # When each program is to be saved again.
+        self._last = _ManagerRoute()
         self._compared: dict[tuple[bytes, bytes], tuple[float, bool]] = {}
 
-    async def place(self, request: Request, save: bool) -> Placed:
+    async def route(self, request: Request, save: bool) -> Routed:
+        """Choose a request's route and, with `save`, put its code in the store."""
         source, what = request.source, f"an argument of {request.name}"
         given = await frozen(request.input, what)
-        program = await self._program(source, save)
+        program = await self.program(source, save)
         code = _programs.Code(source.definitions, source.is_graph, {}, PYTHON)
         if self._settings.manager:
             code = self._engine.code_of(program)  # Classes in its values must be those of the code that runs.
         else:
             self._engine.remember(program.digest, code)
-        route = await (self._pinned_home() if request.options.get("pinned") else self._home(source, program, save))
+        route = await (self._pinned_route() if request.options.pinned else self._route_of(source, program, save))
         if (within := runtime.scope.get()) and within.trail:
-            within.trail.note_start(request.name, bool(request.options.get("workflow_id")))
-        return Placed(route, program, code, given)
+            within.trail.note_start(request.name, bool(request.options.workflow_id))
+        return Routed(route, program, code, given)
 
-    async def _program(self, source: _programs.Source, save: bool) -> Program:
+    async def program(self, source: Source, save: bool) -> Program:
+        """The stored form of some code. With `save` it is in the store by then."""
         known = self._programs.get(key := (source.copy, source.app_route, *map(id, source.definitions)))
-        if not known or (self._settings.kind.uses_manager and time.monotonic() > self._last_home[2]):
+        if not known or (self._settings.kind.uses_manager and time.monotonic() > self._last.valid_until):
             if _programs.needs_copy(self._settings):
                 await _global_refs.await_values(source)
             if len(self._programs) >= 256:
@@ -75,76 +88,64 @@ class Placement:
             self._saved[program.digest] = time.monotonic() + _SAVED_FOR
         return program
 
-    async def _home(self, source: _programs.Source, program: Program, wait: bool = True) -> str:
+    async def _route_of(self, source: Source, program: Program, wait: bool = True) -> str:
         settings, engine, route = self._settings, self._engine, source.app_route
         if settings.kind.uses_manager:
-            # Decoding the environment would take longer than the start itself.
-            surroundings = (dict(vars(os.environ)["_data"]), os.getcwd(), *sys.path)
-            same = (surroundings, program.digest, *map(id, source.definitions))
-            if same != self._last_home[0] or time.monotonic() > self._last_home[2]:
-                self._last_home = (
-                    same,
-                    await self._under_manager(Context.here(settings)),
-                    time.monotonic() + _HOME_KEPT_FOR,
-                )
-            return self._last_home[1]
+            return await self._manager_route(source, program)
         if settings.kind.only_starts or engine.serves(route):
             return route
-        if settings.kind.adopts_work and (not settings.manager or route in _programs.app_routes()):
+        if settings.kind.adopts_work and (not settings.manager or route in _registry.app_routes()):
             await self._serve(None, wait)
             return route
-        return await self._own_home(wait)
+        return await self._own_route(wait)
+
+    async def _manager_route(self, source: Source, program: Program) -> str:
+        # Decoding the environment would take longer than the start itself.
+        surroundings = (dict(vars(os.environ)["_data"]), os.getcwd(), *sys.path)
+        given = (surroundings, program.digest, *map(id, source.definitions))
+        if given != self._last.given or time.monotonic() > self._last.valid_until:
+            route = await self._manager.route_for(Context.here(self._settings))
+            self._last = _ManagerRoute(given, route, time.monotonic() + _ROUTE_KEPT_FOR)
+        return self._last.route
 
     async def _serve(self, route: str | None, wait: bool) -> None:
-        """Serving a home writes to the store, which a caller who holds its write lock cannot wait for."""
+        """Have the engine serve a route. That writes, so a caller who holds the write lock cannot `wait` for it."""
         if wait:
             await self._engine.serve(route)
         else:
             self._node.spawn(self._engine.serve(route))
 
-    async def _own_home(self, wait: bool = True) -> str:
+    async def _own_route(self, wait: bool = True) -> str:
         route = self._engine.route or f"{MANAGER_ROUTE}{self._node.node_id}/own"
         if not self._engine.serves(route):
             await self._serve(route, wait)
         return route
 
-    async def _pinned_home(self) -> str:
+    async def _pinned_route(self) -> str:
         await self._engine.pin(route := f"{PINNED_ROUTE}{self._node.node_id}")
         return route
 
-    async def _under_manager(self, context: Context) -> str:
-        return (await self._node.part(Launcher).attach(context)).route
-
-    async def place_again(self, row: RunRow) -> tuple[str, bytes]:
-        """The home and code with which a stored run should go on: the newest code that is to be had."""
-        if row.route.startswith(PINNED_ROUTE):
-            raise WorkflowConflictError(row.id, "runs only in the program that started it; restore it from there")
-        store, settings = await self._node.storage.open(), self._settings
-        details = json.loads((await store.read(runs.program, row.code)).details)
-        if row.route.startswith(APP_ROUTE) and (
-            settings.kind.only_starts or row.route in (await store.read(lookups.Coverage)).routes
-        ):
-            return row.route, row.code
-        if not settings.kind.only_starts and (live := await self._place_live(details)):
+    async def route_again(self, row: RunRow) -> moves.Destination:
+        """The route and code with which a stored run should go on: the newest code that is to be had."""
+        store, kind = await self._node.storage.open(), self._settings.kind
+        details = await details_of(store, row.code)
+        is_left_to_apps = kind.only_starts and row.route.startswith(APP_ROUTE)
+        if is_left_to_apps or details.context is None or await has_live_app(store, row.route):
+            return moves.Destination(row.route, row.code)
+        if not kind.only_starts and (live := await self._route_live(details)):
             return live
-        for path, digest in details["scripts"].items():
-            if _programs.script_digest(path) not in (digest, None):
-                log.warning(
-                    "workflow %r goes on with the code saved at its start; to use %s as it is now, run it", row.id, path
-                )
-        if not (
-            settings.kind.uses_manager or settings.kind.adopts_work or settings.kind.only_starts or settings.manager
-        ):
-            return await self._own_home(), row.code
-        return await self._under_manager(Context.revived(details["context"])), row.code
+        warn_of_edits(row.id, details)
+        if kind is NodeKind.STANDALONE and not self._settings.manager:
+            return moves.Destination(await self._own_route(), row.code)
+        return moves.Destination(await self._manager.route_for(Context.revived(details.context)), row.code)
 
-    async def _place_live(self, details: dict[str, Any]) -> moves.Destination | None:
-        """Place this process's own definitions of a stored program, if it has them all."""
+    async def _route_live(self, details: ProgramDetails) -> moves.Destination | None:
+        """Route this process's own definitions of a stored program, if it has them all."""
         if (live := _programs.find_live(details)) is None:
             return None
-        source = _programs.capture(live, details["is_graph"], details["app_home"], self._settings.kind.uses_manager)
-        program = await self._program(source, True)
-        return moves.Destination(await self._home(source, program), program.digest)
+        source = capture(live, details.is_graph, details.app_home, self._settings.kind.uses_manager)
+        program = await self.program(source, True)
+        return moves.Destination(await self._route_of(source, program), program.digest)
 
     async def move(self, row: RunRow, request: Request) -> list[RunRow]:
         """Move a script's run and its unfinished children to this script's code and environment, if those are new.
@@ -153,12 +154,12 @@ class Placement:
         a rolling deploy; nor do steps, whose code may be the old one.
         """
         settings = self._settings
-        if settings.manager or settings.kind.adopts_work or settings.kind.only_starts or request.options.get("pinned"):
+        if settings.manager or settings.kind.adopts_work or settings.kind.only_starts or request.options.pinned:
             return []
         if not row.route.startswith(MANAGER_ROUTE):
             return []
-        program = await self._program(request.source, True)
-        destination = moves.Destination(await self._home(request.source, program), program.digest)
+        program = await self.program(request.source, True)
+        destination = moves.Destination(await self._route_of(request.source, program), program.digest)
         if destination == (row.route, row.code) or not await self._is_new(row, destination.route, program):
             return []
         graph = await frozen(request.input, f"an argument of {request.name}") if request.source.is_graph else None
@@ -168,7 +169,7 @@ class Placement:
     async def _is_new(self, row: RunRow, route: str, program: Program) -> bool:
         """Whether this script's files or variables differ from the run's.
 
-        Another digest alone does not show that, since a global may hold the time. Another home does only if the same
+        Another digest alone does not show that, since a global may hold the time. Another route does only if the same
         manager gave both, and not to a job on a cluster, which always gets one of its own.
         """
         same_manager = route.rpartition("/")[0] == row.route.rpartition("/")[0]
@@ -185,8 +186,8 @@ class Placement:
         if program.digest == code:
             return False
         stored: Program = await (await self._node.storage.open()).read(runs.program, code)
-        before, now = json.loads(stored.details), json.loads(program.details)
-        if before["scripts"] != now["scripts"] or any(origin == INTERACTIVE for origin, _ in now["addresses"]):
+        before, now = ProgramDetails.load(stored.details), ProgramDetails.load(program.details)
+        if before.scripts != now.scripts or any(origin == INTERACTIVE for origin, _ in now.addresses):
             return True
         try:
             _programs.load(stored, prefer_copy=True)
@@ -195,14 +196,17 @@ class Placement:
         return False
 
     async def _move_children(self, parent: int, route: str) -> list[RunRow]:
+        """Move a run's unfinished descendants, and give those that are blocked."""
         store, parents, blocked = await self._node.storage.open(), [parent], []
-        placed: dict[bytes, moves.Destination] = {}
+        destinations: dict[bytes, moves.Destination] = {}
         while children := await store.read(moves.unfinished_children, parents):
             movable = [child for child in children if child.route.startswith(MANAGER_ROUTE)]
-            for code in {child.code for child in movable} - placed.keys():
-                details = json.loads((await store.read(runs.program, code)).details)
-                placed[code] = await self._place_live(details) or moves.Destination(route, code)
-            await asyncio.gather(*(store.write(moves.move, child.key, placed[child.code], None) for child in movable))
+            for code in {child.code for child in movable} - destinations.keys():
+                details = await details_of(store, code)
+                destinations[code] = await self._route_live(details) or moves.Destination(route, code)
+            await asyncio.gather(
+                *(store.write(moves.move, child.key, destinations[child.code], None) for child in movable)
+            )
             blocked += [child for child in movable if child.status == "BLOCKED"]
             parents = [child.key for child in children]
         return blocked

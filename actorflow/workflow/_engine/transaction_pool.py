@@ -48,13 +48,14 @@ class Connections:
             raise misuse
 
     def _note_error(self, context: Any) -> None:
-        """The step may catch such an error, or meet a like one in another database, so its own error says nothing."""
+        """Note an outage of the store. The step's own error would not show it: it may be caught, or from elsewhere."""
         database, error = self._database, context.original_exception
         is_outage = isinstance(error, database.errors) and (context.is_disconnect or database.is_outage(error))
         if is_outage and context.connection is not None:
             self._outages[context.connection] = database.explain(error)
 
     async def run(self, call: Call, work: Callable[[Any], Awaitable[Any]]) -> bytes:
+        """Do a step's work until it commits or fails by its own fault, and give its stored result."""
         pause = 0.02
         while True:
             try:
@@ -98,12 +99,13 @@ class Connections:
         return await connection.run_sync(lambda plain: operation(ForeignTx(self._database, plain, 0), *args))
 
     async def _limit_idling(self, connection: AsyncConnection, seconds: float | None) -> None:
-        """So that a node that freezes lets go of its locks."""
+        """Have PostgreSQL end the transaction if it idles this long, so that a frozen node lets go of its locks."""
         if self._database.leases and seconds:
             limit = min(round(seconds * 1000), 2**31 - 1)
             await connection.exec_driver_sql(f"SET LOCAL idle_in_transaction_session_timeout = {limit}")
 
     async def _work(self, connection: Any, call: Call, work: Callable[[Any], Awaitable[Any]]) -> Any:
+        """Run the step's function within its timeout, and refuse a commit or rollback of its own."""
         name, limit, plain = call.spec.label, call.spec.timeout, connection.sync_connection
         misuse = RuntimeError(f"{name} must not commit or roll back: that is done for it, with its record")
 

@@ -20,8 +20,8 @@ from actorflow.workflow._replay.answers import ALL, THIS, Answers
 from actorflow.workflow._replay.next_generation import plan_of
 from actorflow.workflow._replay.past_calls import entries_of
 from actorflow.workflow._replay.recovery import Child, Decision
+from actorflow.workflow._runs.outcomes import NO_ANSWERS
 
-_NO_ANSWERS = Answers(strict=False)
 log = logging.getLogger("actorflow")
 
 
@@ -33,11 +33,15 @@ class _Member(NamedTuple):
 
 
 def answers_for_children(recovery: Recovery) -> Answers:
+    """The answers of a run's last resume, as they apply to its children."""
     return Answers(False, frozenset(recovery.keep), frozenset(recovery.rerun), False, recovery.undo_answered)
 
 
 async def plan_resume(store: Store, row: RunRow, answers: Answers, is_for_parent: bool = False) -> Plan | None:
-    """None if the run just goes on where it is. Raises `WorkflowConflictError` if a person must say more first."""
+    """Plan the generation in which a run goes on, or give None if it just goes on where it is.
+
+    Raises `WorkflowConflictError` if a person must say more first.
+    """
     past = await store.read(resuming.past, row)
     if past.summary.undone:
         raise WorkflowConflictError(
@@ -53,6 +57,7 @@ async def plan_resume(store: Store, row: RunRow, answers: Answers, is_for_parent
 
 
 async def plan_fork(store: Store, row: RunRow, answers: Answers, from_step: int) -> Plan:
+    """Plan the history with which a fork begins."""
     decision = await _decide(await store.read(resuming.past, row), answers, from_step)
     return await _plan(store, _Member(decision, ()), True)
 
@@ -66,8 +71,8 @@ async def _parents_that_heard(store: Store, row: RunRow, answers: Answers) -> tu
     parents, child = list[Decision](), row
     while parent := await store.read(resuming.parent_of, child.key):
         past = await store.read(resuming.past, parent)
-        steps = [index for index, fact in enumerate(past.steps) if _is_error_of(fact, child.id)]
-        decision = await _decide(past, _NO_ANSWERS._replace(rerun=frozenset(steps[-1:])))
+        steps = [index for index, event in enumerate(past.steps) if _is_error_of(event, child.id)]
+        decision = await _decide(past, NO_ANSWERS._replace(rerun=frozenset(steps[-1:])))
         if not any(failure.entry and failure.entry.details.target == child.id for failure in decision.failures):
             break
         if (later := [*decision.clean_ups, *decision.unanswered]) and not (answers.strict and ALL in answers.keep):
@@ -81,12 +86,15 @@ async def _parents_that_heard(store: Store, row: RunRow, answers: Answers) -> tu
     return tuple(parents)
 
 
-def _is_error_of(fact: Event, child_id: str) -> bool:
-    return fact.kind == EventKind.ERROR and Details.load(fact.details).target == child_id
+def _is_error_of(event: Event, child_id: str) -> bool:
+    return event.kind == EventKind.ERROR and Details.load(event.details).target == child_id
 
 
 async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
-    """`is_deliberate` is false where nobody chose this run, as when a script starts its id again."""
+    """Decide for a run and its children, and give its plan or refuse.
+
+    `is_deliberate` is false where nobody chose this run, as when a script starts its id again.
+    """
     root, family, unanswered = first.decision, [first], list[str]()
     answers, row = root.answers, root.past.row
     keep, rerun = answers.names()
@@ -134,7 +142,7 @@ async def _is_dropped_unasked(store: Store, fork: Decision, child: Child, row: R
 
 
 def _needs_a_taken_id(parent: Decision, child: Child, is_fork: bool) -> bool:
-    """A child whose id its parent chose is the same run again, unless that id holds a fork's own."""
+    """Whether a child must start anew under an id that its parent chose, and that its earlier run still has."""
     if not child.entry.details.own_key:
         return False
     if is_fork:
@@ -143,6 +151,7 @@ def _needs_a_taken_id(parent: Decision, child: Child, is_fork: bool) -> bool:
 
 
 def _open_questions(family: list[_Member], undo_answered: bool) -> Iterator[str]:
+    """The questions that the answers leave open, for each run of the family."""
     root = family[0].decision
     for decision, parents in family:
         is_own = decision is root
@@ -174,6 +183,7 @@ def _kept_in_vain(child: Decision, answers: Answers) -> set[str]:
 
 
 def _require_known(decision: Decision, names: set[str]) -> None:
+    """Refuse an answer that names no step of the run or its children."""
     past, answers, current = decision.past, decision.answers, set(map(decision.index, decision.entries))
     if THIS in answers.rerun and (decision.is_fork or not past.mismatch.step):
         raise ValueError(f"no call has blocked workflow {past.row.id!r}, so it has none that 'this' could name")

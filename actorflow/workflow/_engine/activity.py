@@ -1,0 +1,41 @@
+"""Describing the steps that a loaded run has under way, for `Run.steps` and the dashboard."""
+
+from __future__ import annotations
+
+import itertools
+import json
+from collections.abc import Iterable, Mapping
+
+from actorflow._model.calls import Call
+from actorflow.workflow._engine.step_recorder import attempt_of
+from actorflow.workflow._replay.steps import Step
+from actorflow.workflow._stored import stored_error
+
+_SHOW_STEPS_AFTER = 0.3
+_MOST_SHOWN = 50
+_MAX_LAST_ERROR = 2000
+# The error for which each running step was last retried, by step and attempt.
+LastErrors = Mapping[tuple[Step, int], str | None]
+
+
+def slow_steps(working: Iterable[Step], now: float) -> list[Step]:
+    """The steps that have been running long enough to be worth showing."""
+    before = now - _SHOW_STEPS_AFTER
+    return [step for step in itertools.islice(working, _MOST_SHOWN) if step.began_at < before and step.key]
+
+
+def last_errors(steps: list[Step], known: LastErrors) -> LastErrors:
+    """The last errors of these steps. Describing one is expensive, so those that are `known` are used again."""
+    attempts = [(step, attempt_of(step)) for step in steps]
+    return {(step, attempt): known.get((step, attempt)) or _last_error(step) for step, attempt in attempts}
+
+
+def _last_error(step: Step) -> str | None:
+    failure = step.action.retried_for if type(step.action) is Call else None
+    return stored_error(failure)[0][-_MAX_LAST_ERROR:] if failure else None
+
+
+def running_text(errors: LastErrors) -> str | None:
+    """The JSON of a run's `running` column: each step's name, start, attempt and last error."""
+    running = [(step.key and step.key[1], step.began_at, attempt, error) for (step, attempt), error in errors.items()]
+    return json.dumps(running) if running else None

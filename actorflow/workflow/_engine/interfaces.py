@@ -1,0 +1,63 @@
+"""What the steps of a loaded run need from the layers above them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Protocol
+
+from actorflow._store.details import Details
+from actorflow._store.driver.store import Store
+from actorflow._store.queries.history import Loaded
+from actorflow._store.records import FencingToken, RunRow
+from actorflow.workflow._replay.answers import Answers
+from actorflow.workflow._replay.body import Body
+from actorflow.workflow._requests import Request, Started
+from actorflow.workflow._runs.stored_runs import StoredRuns
+
+
+class Starter(Protocol):
+    """Starts other runs and lets them go on. `Runs` is this."""
+
+    stored: StoredRuns
+
+    def serves(self, route: str) -> bool: ...
+
+    async def begin(self, request: Request, parent: int | None = None, may_edit: bool = False) -> Started: ...
+
+    async def revive(self, row: RunRow, answers: Answers, request: Request, is_for_parent: bool = False) -> None: ...
+
+    async def redefine(self, row: RunRow, request: Request, answers: Answers) -> bool: ...
+
+    async def convert(self, loaded: Loaded) -> Loaded | None: ...
+
+
+class LoadedRun(Protocol):
+    """The run that steps belong to. `Execution` is this, and says what each member does."""
+
+    row: RunRow
+    token: FencingToken
+    body: Body
+    store: Store
+    holds: int
+    reads: int
+    closed: bool
+
+    def is_draining(self) -> bool: ...
+
+    def touch(self) -> None: ...
+
+    def release_hold(self) -> None: ...
+
+    def read_updates(self) -> None: ...
+
+    def check_written(self, written: bool | Exception) -> None: ...
+
+    def record(
+        self,
+        kind: int,
+        fields: tuple[Any, ...],
+        payload: bytes = b"",
+        effect: tuple[Any, ...] = (),
+        then: Callable[[], object] | None = None,
+        about: Details | None = None,
+    ) -> None: ...

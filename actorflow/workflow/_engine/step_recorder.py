@@ -1,0 +1,87 @@
+"""Keeping track of the steps of a loaded run that are under way, and recording how each one ends."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Callable, Coroutine
+from typing import Any
+
+from actorflow._model.calls import Call
+from actorflow._model.objects import Failure
+from actorflow._node.node import LocalNode
+from actorflow._store.queries import queues
+from actorflow._store.records import EventKind, StepTag, waits_for_store
+from actorflow.exceptions import NodeDiedError, TaskTimeoutError, WorkerCrashedError
+from actorflow.workflow._engine.interfaces import LoadedRun
+from actorflow.workflow._replay.steps import Step
+from actorflow.workflow._stored import stored_error
+
+
+class StepRecorder:
+    """`attempts` has, by step key, the last attempt of an earlier owner that emitted anything."""
+
+    def __init__(self, execution: LoadedRun, node: LocalNode, attempts: dict[str, int]) -> None:
+        self._execution, self._body, self._node, self._attempts = execution, execution.body, node, attempts
+        self.working: dict[Step, asyncio.Task[None] | None] = {}  # With the task that works for each, if there is one.
+
+    def tag(self, step: Step) -> StepTag:
+        """What goes with the step's call."""
+        assert step.key
+        tag = self._body.tag_of(step.key[1], step.digest, step.repeat)
+        return tag._replace(earlier_attempts=self._attempts.get(tag.step_key, 0)) if self._attempts else tag
+
+    def record(
+        self, step: Step, kind: int, payload: bytes, note: str | None = None, effect: tuple[Any, ...] = ()
+    ) -> None:
+        """Record a step's outcome, unless the body no longer wants it."""
+        self.working.pop(step, None)
+        if step.key and step.key in self._body.steps:
+            step.has_ended = True
+            if step.has_own_key:
+                step.details = step.details._replace(own_key=True)
+            if type(step.action) is Call and step.action.spec.options.queue is not None:
+                effect = (queues.leave, step.action.tag.step_key)
+            self._execution.record(kind, self._fields(step, note), payload, effect, about=step.details)
+
+    def fail(self, step: Step, failure: Failure, effect: tuple[Any, ...] = ()) -> None:
+        """Record a step's error."""
+        note, payload = stored_error(failure)
+        runs_once = type(step.action) is Call and step.action.spec.options.max_retries == 0
+        if runs_once and isinstance(failure.error(), NodeDiedError | WorkerCrashedError | TaskTimeoutError):
+            step.details = step.details._replace(in_doubt=True)
+        self.record(step, EventKind.ERROR, payload, note, effect)
+
+    def record_beginning(self, step: Step, then: Callable[[], object] | None = None) -> None:
+        """Record that a step is about to run, and call `then` once that is on disk."""
+        self._execution.record(EventKind.BEGIN, self._fields(step), then=then, about=step.details)
+
+    def record_interruption(self, step: Step) -> None:
+        """Record that a step was stopped with no outcome."""
+        step.has_ended = True
+        step.began_at = step.began_at or self._body.now
+        self._execution.record(EventKind.STOPPED, self._fields(step), about=step.details)
+
+    def _fields(self, step: Step, note: str | None = None) -> tuple[Any, ...]:
+        """The fields of a step's `Event` from `origin` to `note`."""
+        assert step.key
+        return *step.key, step.fingerprint, step.repeat, attempt_of(step), step.began_at, note
+
+    def spawn(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
+        """Do some work for a step in a task. An error of that work is the step's."""
+
+        async def guarded() -> None:
+            waits_for_store.set(True)
+            try:
+                await work
+            except Exception as error:
+                self.fail(step, Failure.of(error))
+            self.working.pop(step, None)
+            self._execution.touch()
+
+        self.working[step] = task = self._node.spawn(guarded())
+        task.add_done_callback(lambda _: work.close())
+
+
+def attempt_of(step: Step) -> int:
+    """Which attempt of a step is running, from 1. Only calls are retried."""
+    return step.action.attempt if type(step.action) is Call else 1

@@ -1,0 +1,62 @@
+"""What the operations on runs need from the node or client that does them."""
+
+from __future__ import annotations
+
+import logging
+from typing import Protocol
+
+from actorflow._manager.contexts import Context
+from actorflow._store.driver.store import Store
+from actorflow._store.queries import lookups, runs
+from actorflow._store.queries.moves import Destination
+from actorflow._store.records import APP_ROUTE, RunRow
+from actorflow.workflow._programs import ProgramDetails, script_digest
+
+log = logging.getLogger("actorflow")
+
+
+class Manager(Protocol):
+    """The way to this machine's manager, which runs the workflows of scripts."""
+
+    async def route_for(self, context: Context) -> str:
+        """The route under which a manager runs this code context. One is started if there is none."""
+
+
+class Host(Protocol):
+    """A node or a client, as the operations on runs see it."""
+
+    def is_loaded(self, key: int) -> bool:
+        """Whether it has this run in memory, and so will tell the waiters when the run leaves."""
+
+    def serves(self, route: str) -> bool:
+        """Whether it takes up the runs of this route itself."""
+
+    async def release_dead_nodes(self, store: Store) -> None:
+        """Hand what dead nodes owned back to the store."""
+
+    async def destination_of(self, row: RunRow) -> Destination:
+        """The route and code with which a stored run should go on."""
+
+    def follow_output(self, key: int, epoch: int) -> None:
+        """Show what a run that has been given to a manager prints from this epoch on, if it shows output at all."""
+
+    async def flush_output(self, keys: set[int]) -> None:
+        """Show the last lines of runs that have ended, before their results are given."""
+
+
+async def details_of(store: Store, code: bytes) -> ProgramDetails:
+    """Read the description of a stored program."""
+    return ProgramDetails.load((await store.read(runs.program, code)).details)
+
+
+async def has_live_app(store: Store, route: str) -> bool:
+    """Whether this is an application's route that some live node serves."""
+    return route.startswith(APP_ROUTE) and route in (await store.read(lookups.Coverage)).routes
+
+
+def warn_of_edits(workflow_id: str, details: ProgramDetails) -> None:
+    """Warn that a run goes on with its saved code, if its script has been edited since."""
+    for path, digest in details.scripts.items():
+        if script_digest(path) not in (digest, None):
+            message = "workflow %r goes on with the code saved at its start; to use %s as it is now, run it"
+            log.warning(message, workflow_id, path)
