@@ -1,4 +1,7 @@
-"""Opening and closing this process's node, on the running loop or on a thread of its own."""
+"""Opening and closing this process's node, on the running loop or on a thread of its own.
+
+The node is imported only when one is opened, so that workers and clients start without it.
+"""
 
 from __future__ import annotations
 
@@ -9,19 +12,22 @@ import os
 import threading
 from collections.abc import Awaitable
 from contextlib import suppress
+from typing import TYPE_CHECKING
 
 from actorflow._model import runtime
 from actorflow._model.settings import Settings
-from actorflow._node.node import LocalNode
-from actorflow._store import location
 from actorflow._system import decimals
 from actorflow.exceptions import NoClusterError
+
+if TYPE_CHECKING:
+    from actorflow._node.node import LocalNode
 
 
 def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
     """Make a node on the running loop, with the parts that its settings ask for, and make it this process's."""
     # These come before the node, whose watchdog would take a slow import for a blocked loop.
     from actorflow._cluster.directory import Directory
+    from actorflow._node.node import LocalNode
 
     if settings.joined:
         from actorflow._cluster.job_peers import JobPeers
@@ -64,6 +70,7 @@ async def or_close(node: LocalNode, starting: Awaitable[None]) -> None:
 
 async def _join(node: LocalNode) -> None:
     from actorflow._cluster.job_peers import JobPeers
+    from actorflow._store import location
 
     if not await node.part(JobPeers).servers.enter():
         raise NoClusterError(f"no node is running on {location.shown(node.settings.storage)}; run `actorflow start`")

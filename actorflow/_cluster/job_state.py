@@ -28,6 +28,7 @@ class StepRoutes:
             self._routes.setdefault(tag, _Route(run_owner, connection)).calls += 1
 
     def remove(self, tag: Tag) -> None:
+        """Count a call of this step as gone."""
         if route := self._routes.get(tag):
             route.calls -= 1
             if not route.calls:
@@ -45,6 +46,7 @@ class StepRoutes:
 
 
 class JobState:
+    """One for each node that runs a job with others."""
     def __init__(self, node_id: str) -> None:
         self.routes = StepRoutes(node_id)
         self.modules = Modules()

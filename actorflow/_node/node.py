@@ -70,7 +70,8 @@ class LocalNode(WaitingRuntime):
     """Puts a node together, and is the way into it from other threads.
 
     It is made and used on its loop. Only the methods of `Runtime` and `finish_first` may be called from other threads.
-    Higher layers extend it through `part`, `before_stop`, `intercept_calls`, `add_printer` and `console`.
+    Higher layers extend it through `part`, `before_stop`, `after_parts`, `intercept_calls`,
+    `add_printer` and `console`.
     """
 
     def __init__(self, settings: Settings, node_id: str | None = None) -> None:

@@ -133,8 +133,12 @@ class Link(asyncio.Protocol):
 
     def _begin_frame(self, transport: asyncio.Transport) -> None:
         """Pickle the oldest messages. A small frame is written at once, and a large one is left in `_unwritten`."""
-        messages, parts = self._outbox[: self._frame_messages], self._pickled
-        del self._outbox[: self._frame_messages]
+        messages, parts = self._outbox, self._pickled
+        if len(messages) <= self._frame_messages:
+            self._outbox = []
+        else:
+            messages = messages[: self._frame_messages]
+            del self._outbox[: self._frame_messages]
         try:
             pickle.dump(messages, self._pickle_file, 5)
             if len(parts) == 1:
