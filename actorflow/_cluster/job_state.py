@@ -47,6 +47,7 @@ class StepRoutes:
 
 class JobState:
     """One for each node that runs a job with others."""
+
     def __init__(self, node_id: str) -> None:
         self.routes = StepRoutes(node_id)
         self.modules = Modules()

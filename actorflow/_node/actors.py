@@ -33,6 +33,7 @@ _LOOP_BATCH = 64
 
 class ActorState(enum.Enum):
     """Where an actor is in its life. `ACTOR_TRANSITIONS` lists the states that may follow each."""
+
     PENDING = enum.auto()  # Its first constructor is waiting or running.
     ALIVE = enum.auto()
     RESTARTING = enum.auto()  # It crashed, and its constructor has not yet run to the end again.
