@@ -13,12 +13,12 @@ from __future__ import annotations
 import functools
 import io
 from binascii import crc32, crc_hqx
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from itertools import zip_longest
 from marshal import dumps
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from actorflow._format.hashing.tokens import LONG_TEXT, NUMBERS, SIZE, VERSION, Defaults, utf8
+from actorflow._format.hashing.tokens import LONG_TEXT, NUMBERS, SIZE, VERSION, Defaults, Token, utf8
 from actorflow._format.modules import is_same
 
 if TYPE_CHECKING:
@@ -28,14 +28,20 @@ _NAMED_ARGUMENTS = 32
 _COUNTS = [bytes([count]) for count in range(_NAMED_ARGUMENTS + 1)]
 
 
+@functools.cache
+def _load_hasher() -> Callable[[Sequence[Any]], tuple[list[Token], Collection[Origin]]]:
+    """Import `tokens_of` once. An import statement in each call would slow every step."""
+    from actorflow._format.hashing.hasher import tokens_of
+
+    return tokens_of
+
+
 def fingerprint_arguments(args: tuple[Any, ...], kwargs: dict[str, Any]) -> bytes:
     """What to store with a call. The first 16 bytes identify its arguments, and the rest is for `difference`."""
     values = [*args, *map(kwargs.__getitem__, sorted(kwargs))] if kwargs else args
     for value in values:
         if not ((cls := type(value)) in NUMBERS or (cls is str and len(value) < LONG_TEXT)):
-            import actorflow._format.hashing.hasher as hasher  # This form takes half the time of `from`.
-
-            tokens, met = hasher.tokens_of(values)
+            tokens, met = _load_hasher()(values)
             return _digests(tokens, kwargs) + _records(met) if met else _digests(tokens, kwargs)
     return _digests(values, kwargs)  # Most arguments are their own tokens.
 
