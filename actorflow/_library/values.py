@@ -7,7 +7,7 @@ only its final receiver unseals it.
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from actorflow._api.core import get
 from actorflow._format import secrets
@@ -16,7 +16,7 @@ from actorflow._format.secrets import lend as lend_secrets
 from actorflow._format.secrets import restore as restore_secrets
 from actorflow._format.stored import as_pickle, enclose
 from actorflow._model import runtime
-from actorflow._model.objects import ObjectRef, pack, unpack
+from actorflow._model.objects import ObjectRef, pack, unpack, value_of
 
 __all__ = [
     "Sealed",
@@ -24,6 +24,7 @@ __all__ = [
     "Withheld",
     "lend_secrets",
     "restore_secrets",
+    "result_now",
     "seal",
     "seal_for_store",
     "unseal",
@@ -33,6 +34,7 @@ __all__ = [
     "withhold_secrets",
 ]
 
+T = TypeVar("T")
 # A pickle, or a ref to one that is large or has refs in it.
 Sealed = bytes | ObjectRef[Any]
 # Gives the named parts of a value, so that an error can say which of them cannot be pickled.
@@ -69,6 +71,11 @@ async def unseal_stored(sealed: Sealed) -> Any:
 def until_ready(ref: ObjectRef[Any]) -> Awaitable[None]:
     """Wait until a ref has its value or its error, and unpickle neither."""
     return ref._done()
+
+
+def result_now(ref: ObjectRef[T]) -> T:
+    """The value of a ref that is ready, or else raise its error. It never waits, so any event loop may call it."""
+    return cast(T, value_of(ref._outcome))
 
 
 def withhold_secrets(data: bytes, taken: list[Secret]) -> Withheld | None:

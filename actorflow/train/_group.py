@@ -13,6 +13,7 @@ from actorflow._library import public as af
 from actorflow._library.mailbox import Mailbox, Message
 from actorflow._library.node import back_off
 from actorflow._library.reporting import describe_amounts
+from actorflow._library.values import result_now
 from actorflow._trials.config import task_options
 from actorflow._trials.driver import Experiment
 from actorflow._trials.event_types import ERROR, PENDING, TERMINATED, Began, TrialAdded
@@ -181,7 +182,7 @@ class _Group:
     def _ended(self, rank: int) -> _Failure | None:
         """Forget a call that has ended. Returns a failure if its worker died."""
         try:
-            self.calls.pop(rank).future().result()
+            result_now(self.calls.pop(rank))
         except (WorkerCrashedError, NodeDiedError) as error:
             return _Failure(rank, Fault.of(error))
         return None

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from actorflow._library import node
 from actorflow._library import public as af
 from actorflow._library.mailbox import Mailbox, Message
+from actorflow._library.values import result_now
 from actorflow._trials.config import task_options
 from actorflow._trials.driver import Experiment
 from actorflow._trials.event_types import ERROR, PENDING, RUNNING, TERMINATED, Began, TrialAdded
@@ -302,12 +303,13 @@ class Search:
         """
         trial = attempt.trial
         self._used.subtract(attempt.resources)
-        ended = attempt.call.future()
-        if attempt.stopped and ended.exception():
-            return self._end(trial, None)
         try:
-            fault = ended.result()
-        except (WorkerCrashedError, NodeDiedError) as error:
+            fault = result_now(attempt.call)
+        except Exception as error:
+            if attempt.stopped:  # It had to be killed.
+                return self._end(trial, None)
+            if not isinstance(error, WorkerCrashedError | NodeDiedError):
+                raise
             fault = Fault.of(error)
             limit = node.default_max_retries()
             if isinstance(error, NodeDiedError) and (limit < 0 or self._lost_nodes[trial.number] < limit):
