@@ -92,17 +92,17 @@ class _Spans(observing.Observer):
         self._open: dict[object, Span] = {}
         self._of_runs: dict[tuple[int, int], dict[str, str]] = {}
 
-    def _begin(self, what: object, name: str, parent: dict[str, str] | None, **facts: Any) -> dict[str, str]:
-        attributes = {f"actorflow.{key}": value for key, value in facts.items()}
+    def _begin(self, what: object, name: str, parent: dict[str, str] | None, **about: Any) -> dict[str, str]:
+        attributes = {f"actorflow.{key}": value for key, value in about.items()}
         span = self._open[what] = self._tracer.start_span(name, observing.context_of(parent), attributes=attributes)
         return observing.trace_of(self._api.set_span_in_context(span))
 
     def call_began(self, call: Call) -> None:
-        parent, facts = call.trace, {}
+        parent, about = call.trace, {}
         if tag := call.tag:
             parent = parent or self._of_runs.get((tag.run, tag.epoch))
-            facts = {"workflow_id": tag.workflow_id, "step_key": tag.step_key}
-        call.trace = self._begin(call, f"{_kind(call)} {call.spec.name}", parent, **facts)
+            about = {"workflow_id": tag.workflow_id, "step_key": tag.step_key}
+        call.trace = self._begin(call, f"{_kind(call)} {call.spec.name}", parent, **about)
 
     def call_retried(self, call: Call, failure: Failure) -> None:
         if span := self._open.get(call):

@@ -9,11 +9,12 @@ from typing import Annotated, Any
 import typer
 
 from actorflow._cli import common
-from actorflow._cli.common import Json, OnRuns, Storage, fail
+from actorflow._cli.common import Json, Storage, fail
+from actorflow._cli.results import report, say, wait_for
 from actorflow._display import gist, parse_since
 from actorflow._format.errors import printable
 from actorflow._model import options as opts
-from actorflow._store.records import ENDED, Finish, Search, Status
+from actorflow._store.records import ENDED, Search, Status
 from actorflow.exceptions import WorkflowError
 
 app = common.group("List, inspect and steer the runs of workflows.")
@@ -97,64 +98,13 @@ def _id(text: str) -> str:
     return opts.text("the id", text)
 
 
-def _say(as_json: bool, data: Any, text: str) -> None:
-    if as_json:
-        common.print_json(data)
-    else:
-        print(text)
-
-
-def _wait(ask: OnRuns, ids: list[str]) -> list[Finish]:
-    """Wait for each run to end. On a terminal, a line for each shows how far it is."""
-    from rich.console import Console
-    from rich.progress import Progress, SpinnerColumn, TextColumn, TimeElapsedColumn
-
-    from actorflow.exceptions import GetTimeoutError
-    from actorflow.workflow._runs.stored_runs import StoredRuns
-
-    console, finishes = Console(stderr=True), list[Finish]()
-    columns = SpinnerColumn(), TextColumn("{task.description}", markup=False), TimeElapsedColumn()
-    with Progress(*columns, console=console, transient=True, disable=not console.is_terminal) as progress:
-        line = progress.add_task("")
-        while len(finishes) < len(ids):
-            workflow_id = ids[len(finishes)]
-            try:
-                finishes.append(ask(StoredRuns.finish, workflow_id, None, 0.25 if console.is_terminal else None))
-            except GetTimeoutError:
-                info, count = ask(StoredRuns.info, workflow_id), ask(StoredRuns.count_steps, workflow_id)
-                place = f"{len(finishes) + 1}/{len(ids)} " if len(ids) > 1 else ""
-                waits = f", waiting for {info.waiting_for}" if info.waiting_for else ""
-                progress.update(line, description=f"{place}{workflow_id}: {info.status}, {count} steps done{waits}")
-    return finishes
-
-
-def _report(finishes: list[Finish], as_json: bool, as_list: bool) -> None:
-    """Print the results, and exit with 1 if any run has none."""
-    from actorflow.workflow._runs.outcomes import value_from
-
-    common.import_from_here()
-    values = {finish.id: value_from(finish) for finish in finishes if finish.status == "SUCCESSFUL"}
-    if as_json and as_list:
-        common.print_json(
-            [{"id": f.id, "status": f.status, "result": values.get(f.id), "error": f.error} for f in finishes]
-        )
-    else:
-        for workflow_id, value in values.items():
-            _say(as_json, value, f"{workflow_id}: " * as_list + printable(str(value)))
-    for finish in finishes:
-        if finish.id not in values:
-            print(f"actorflow: workflow {finish.id!r} is {finish.status}: {finish.error}".rstrip(), file=sys.stderr)
-    if len(values) < len(finishes):
-        raise typer.Exit(1)
-
-
 @command
 def output(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> None:
     """Print a run's result, waiting for it if need be."""
     with common.client(storage) as ask:
         # The result may be of a class from the run's own modules.
         sys.path += ask(lambda runs: runs.code_path(_id(workflow_id)))
-        _report(_wait(ask, [workflow_id]), as_json, False)
+        report(wait_for(ask, [workflow_id]), as_json, False)
 
 
 @command
@@ -194,10 +144,10 @@ def resume(
                     raise
                 print(f"actorflow: {printable(str(error))}", file=sys.stderr)
         if detach or not chosen:
-            _say(as_json, resumed, "\n".join(resumed) or "No runs to resume.")
+            say(as_json, resumed, "\n".join(resumed) or "No runs to resume.")
         else:
             sys.path += [entry for workflow_id in resumed[:20] for entry in ask(StoredRuns.code_path, workflow_id)]
-            _report(_wait(ask, resumed), as_json, everything or len(chosen) > 1)
+            report(wait_for(ask, resumed), as_json, everything or len(chosen) > 1)
         if len(resumed) < len(set(chosen)):
             raise typer.Exit(1)
 
@@ -239,7 +189,7 @@ def cancel(
         info = ask(lambda runs: runs.cancel_and_wait(_id(workflow_id), kill, 10))
         later = {"RESUMABLE": "it will be cancelled when its application is back"}.get(info.status, "it is cleaning up")
         note = "" if info.status in ENDED else f"; {later}, or --kill stops it now"
-        _say(as_json, info, f"{info.id} is {info.status}{note}")
+        say(as_json, info, f"{info.id} is {info.status}{note}")
 
 
 @command
@@ -247,7 +197,7 @@ def delete(workflow_id: Id, as_json: Json = False, storage: Storage = None) -> N
     """Remove a run that nothing is carrying on."""
     with common.client(storage) as ask:
         ask(lambda runs: runs.delete(_id(workflow_id)))
-        _say(as_json, {"id": workflow_id, "deleted": True}, f"Deleted {workflow_id}")
+        say(as_json, {"id": workflow_id, "deleted": True}, f"Deleted {workflow_id}")
 
 
 @command
@@ -273,9 +223,9 @@ def start(
         else:
             started = _start_by_name(storage, name, values, workflow_id)
         if wait:
-            _report(_wait(ask, [started]), as_json, False)
+            report(wait_for(ask, [started]), as_json, False)
         else:
-            _say(as_json, {"id": started}, started)
+            say(as_json, {"id": started}, started)
 
 
 def _start_imported(module: str, name: str, values: list[Any], workflow_id: str | None) -> str:
@@ -313,7 +263,7 @@ def send(
 
     with common.errors_reported(), Client(storage or common.storage_before_command) as client:
         sent = client.handle(workflow_id).send(topic, common.parse_json(value), key)
-        _say(as_json, {"sent": sent}, "Sent." if sent else "That key was sent before.")
+        say(as_json, {"sent": sent}, "Sent." if sent else "That key was sent before.")
 
 
 @command
@@ -332,7 +282,7 @@ def fork(
 
         given = answers(False, _steps(keep), _steps(rerun))
         forked = ask(lambda runs: runs.fork(_id(workflow_id), from_step, new_id and _id(new_id), given))
-        _say(as_json, {"id": forked}, forked)
+        say(as_json, {"id": forked}, forked)
 
 
 @app.command()
@@ -367,4 +317,4 @@ def prune(
         from actorflow._manager.pruning import prune
 
         count = common.ask(prune, common.duration(older_than))
-        _say(as_json, {"deleted": count}, f"Deleted {count} runs.")
+        say(as_json, {"deleted": count}, f"Deleted {count} runs.")

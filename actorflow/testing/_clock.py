@@ -16,10 +16,10 @@ from actorflow._store.queries import nodes, runs, timetable
 from actorflow._store.records import Topic
 from actorflow.workflow import _registry
 from actorflow.workflow._engine.cron_scheduler import CronScheduler
-from actorflow.workflow._engine.execution import Execution, Reading
+from actorflow.workflow._engine.execution import Execution
 from actorflow.workflow._engine.runs import Runs
 
-WORK_TIMEOUT = 30.0  # Real seconds for which one piece of work may keep the clock waiting.
+PATIENCE = 30.0  # Real seconds for which one piece of work may keep the clock waiting.
 
 
 def _look(tx: Tx, node: str, routes: list[str], kinds: list[str]) -> tuple[list[float], dict[int, int]]:
@@ -39,8 +39,8 @@ def is_running(call: Call) -> bool:
 
 def _is_working(execution: Execution) -> bool:
     """Whether a loaded run has work of its own under way."""
-    actions, is_reading = execution.actions, execution.reading is not Reading.IDLE
-    if execution.closed or execution.in_flight or is_reading or any(actions.working.values()):
+    actions = execution.actions
+    if execution.closed or execution.in_flight or execution.inbox.is_reading() or any(actions.working.values()):
         return True
     # Its steps are among the node's calls, and the children that it waits for are among the runs.
     return execution.is_working() and not (actions.working or actions.others.stopping_children)
@@ -116,9 +116,9 @@ class Clock:
             quiet_looks = 0 if work or was_busy else quiet_looks + 1
             waited_for = {item: waited_for.get(item, now) for item in work}
             for (_, what), since in waited_for.items():
-                if now - since > WORK_TIMEOUT:
+                if now - since > PATIENCE:
                     raise TimeoutError(
-                        f"the clock cannot move on: {what} has not finished after {WORK_TIMEOUT:g} s. Steps run in "
+                        f"the clock cannot move on: {what} has not finished after {PATIENCE:g} s. Steps run in "
                         "real time, so stub one that waits"
                     )
             await asyncio.sleep(min((now - min(waited_for.values())) / 4 + 0.001, 0.05) if work else 0)

@@ -157,6 +157,18 @@ def test_one_client_serves_threads_and_forked_children(storage, project):
     assert "Traceback" not in ended.stderr
 
 
+def test_a_client_still_works_while_its_process_exits(project):
+    ended = project.run("""
+        import atexit
+        from actorflow import workflow
+
+        atexit.register(lambda: print(client.handle("a").status()))
+        client = workflow.Client()
+        client.start("absent:flow", workflow_id="a")
+    """)
+    assert (ended.stdout, ended.stderr) == ("RESUMABLE\n", "")
+
+
 async def test_the_workflows_own_options_hold_and_its_arguments_are_converted_once(storage):
     @workflow.define(name="deliver", queue=workflow.Queue("vans", concurrency=1), timeout=3600)
     async def deliver(parcel: Parcel):

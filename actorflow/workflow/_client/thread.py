@@ -38,6 +38,34 @@ class _Job(NamedTuple):
             self.outcome.set_exception(error)
 
 
+class _DaemonExecutor(ThreadPoolExecutor):
+    """Runs each function on a thread of its own. Unlike its base, it still works once the main thread has ended."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._running: set[threading.Thread] = set()
+
+    def submit(self, function: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        outcome: Future[T] = Future()
+        outcome.set_running_or_notify_cancel()
+
+        def run() -> None:
+            try:
+                outcome.set_result(function(*args, **kwargs))
+            except BaseException as error:
+                outcome.set_exception(error)
+            self._running.discard(thread)
+
+        thread = threading.Thread(target=run, name="actorflow-client-call", daemon=True)
+        self._running.add(thread)
+        thread.start()
+        return outcome
+
+    def join(self, timeout: float | None) -> None:
+        for thread in list(self._running):
+            thread.join(timeout)
+
+
 class _Thread:
     """An event loop with a client's `Services`, from its first job until it is stopped."""
 
@@ -70,12 +98,13 @@ class _Thread:
         self._thread.join()
 
     def _run(self) -> None:
-        with ThreadPoolExecutor(thread_name_prefix="actorflow-client") as executor:
-            self._loop.set_default_executor(executor)
-            try:
-                self._loop.run_until_complete(self._serve())
-            finally:
-                self._loop.close()
+        executor = _DaemonExecutor()
+        self._loop.set_default_executor(executor)
+        try:
+            self._loop.run_until_complete(self._serve())
+            executor.join(self._stopping.result())
+        finally:
+            self._loop.close()
         _threads.discard(self)
 
     async def _serve(self) -> None:
@@ -136,10 +165,11 @@ class ClientThread:
     def _enqueue(self, job: _Job) -> None:
         """Give a job to the thread, which is started if need be. The lock must be held."""
         if not (self._thread and self._thread.is_usable()):
-            if self._thread:
-                self._thread.stop_soon(None)
+            interrupted = _stop([self._thread], None) if self._thread else []
             self._thread = _Thread(self.url)
             _threads.add(self._thread)
+            for earlier in interrupted:
+                self._thread.submit(earlier)
         self._thread.submit(job)
 
     def call(self, work: Callable[[Services], Awaitable[T]], only_waits: bool = False) -> T:

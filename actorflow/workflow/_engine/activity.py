@@ -1,4 +1,4 @@
-"""Describing the steps that a loaded run has under way, for `Run.steps` and the dashboard."""
+"""Describing what a loaded run is doing or waiting for, for `Run.steps` and the dashboard."""
 
 from __future__ import annotations
 
@@ -7,7 +7,9 @@ import json
 from collections.abc import Iterable, Mapping
 
 from actorflow._model.calls import Call
+from actorflow.workflow._engine.actions import Actions
 from actorflow.workflow._engine.step_recorder import attempt_of
+from actorflow.workflow._replay.body import Body
 from actorflow.workflow._replay.steps import Step
 from actorflow.workflow._stored import stored_error
 
@@ -22,6 +24,17 @@ def slow_steps(working: Iterable[Step], now: float) -> list[Step]:
     """The steps that have been running long enough to be worth showing."""
     before = now - _SHOW_STEPS_AFTER
     return [step for step in itertools.islice(working, _MOST_SHOWN) if step.began_at < before and step.key]
+
+
+def waiting_for(body: Body, actions: Actions, is_working: bool, now: float) -> str | None:
+    """What a run waits for, in words."""
+    waits = [*body.receivers, *actions.waits()]
+    waits += [f"durable actor {step.actor!r}" for step in slow_steps(actions.working, now) if step.actor][:5]
+    if not waits and body.timers and not actions.working:
+        waits = ["timer"]
+    elif not waits and not is_working:
+        waits = ["nothing but a cancel"]  # Such as a lock or event that none of its tasks will release.
+    return ", ".join(dict.fromkeys(waits)) or None
 
 
 def last_errors(steps: list[Step], known: LastErrors) -> LastErrors:

@@ -7,7 +7,6 @@ import bisect
 import contextvars
 import enum
 import functools
-import itertools
 from collections import Counter, deque
 from collections.abc import Callable
 from types import MappingProxyType
@@ -38,12 +37,13 @@ from actorflow.workflow._engine import activity
 from actorflow.workflow._engine.actions import Actions
 from actorflow.workflow._engine.crash_loops import CrashTracker
 from actorflow.workflow._engine.ending import ending_of, log_ending
+from actorflow.workflow._engine.inbox import Inbox
 from actorflow.workflow._engine.interfaces import Starter
 from actorflow.workflow._engine.output import RunOutput
 from actorflow.workflow._programs import Code
 from actorflow.workflow._replay.body import Body, Restart
 from actorflow.workflow._replay.setup import body_for, is_news
-from actorflow.workflow._replay.steps import Step, Timer
+from actorflow.workflow._replay.steps import Step
 
 _REPLAY_TURN = 2000  # Events replayed before the node's other work gets a turn.
 _INSTANT = 1e-6
@@ -68,14 +68,6 @@ class Owner(Protocol):
     def unwind(self, body: Body) -> None: ...
 
 
-class Reading(enum.Enum):
-    """Where a run's read of its updates stands. At most one is under way."""
-
-    IDLE = enum.auto()  # Asking makes it UNDER_WAY.
-    UNDER_WAY = enum.auto()  # Its answer makes it IDLE, and asking again makes it STALE.
-    STALE = enum.auto()  # Its answer starts another read.
-
-
 class Phase(enum.Enum):
     """A loaded run goes through these in order, and may be closed in either of the first two."""
 
@@ -92,7 +84,6 @@ class Execution:
 
     phase = Phase.CATCHING_UP
     closed = False  # Whether the phase is CLOSED.
-    reading = Reading.IDLE
     in_flight = 0  # Events on their way to the disk.
     holds = 0  # Reasons to start no step just now.
     reads = 0  # How many times it has asked for its updates.
@@ -114,12 +105,7 @@ class Execution:
         self._sent: dict[int, Event] = {}  # By position: the errors and messages that are on their way to the disk.
         self.output = RunOutput(self.store, self.token, loaded.offsets)
         self.actions = Actions(self, loaded, engine.node, engine.runs, self.output)
-        self._messages = loaded.letters  # Read from the inbox, and not yet recorded.
-        self._wakeups = row.mail  # The store's count of what it should hear of, when it last read its updates.
-        self._last_message = max(
-            (f.origin for f in loaded.facts if f.kind in (EventKind.MESSAGE, EventKind.CANCEL)), default=0
-        )
-        self._inbox_read_at = self.store.now()
+        self.inbox = Inbox(loaded, self.store.now())
         self._shown = Activity(row.waiting_for, None, row.unread, row.undo_pending or 0)
         if row.crashes:
             self.crashes = CrashTracker()
@@ -171,7 +157,7 @@ class Execution:
             self._store_unreached(unreached)
         if body.carryover and not self._copy_the_rest():
             return self.engine.touch(self)
-        if self._messages or body.timers:
+        if self.inbox.messages or body.timers:
             self._record_due()
         if self.phase is _CATCHING_UP and not self.in_flight:
             self.phase = _LIVE
@@ -233,8 +219,9 @@ class Execution:
             event = event._replace(origin=origin, name=name, occurrence=occurrence)
             event = event._replace(fingerprint=made.fingerprint, repeat=made.repeat)
         earlier = Details.load(event.details)
-        of_outcome = {name: getattr(earlier, name) for name in ("target", "own_key", "in_doubt")}
-        about = made.details._replace(**of_outcome) if made else None
+        about = None
+        if made:  # What is known of the outcome stays, and what is known of the call is this generation's.
+            about = made.details._replace(target=earlier.target, own_key=earlier.own_key, in_doubt=earlier.in_doubt)
         event = event._replace(position=self._length, seen=body.position, details=self._with_draws(about))
         self.store.send(journal.append, (self.token, event), functools.partial(done, event))
         return event
@@ -285,17 +272,11 @@ class Execution:
         body, now = self.body, self.store.now()
         deadline = body.next_deadline()
         if deadline is not None and deadline <= now and body.receivers:
-            if self._inbox_read_at < deadline:
+            if self.inbox.read_at < deadline:
                 return self.read_updates()  # A message may have come in time without our hearing of it.
-            now = self._inbox_read_at
-        if self._messages or (deadline is not None and deadline <= now):
-            events: list[tuple[float, Message | Timer]] = [(timer.deadline, timer) for timer in body.take_due(now)]
-            times = itertools.accumulate((message.at for message in self._messages), max)
-            events += zip(times, self._messages, strict=True)
-            if self._messages:
-                self._last_message = self._messages[-1].number
-                self._messages = []
-            for _, event in sorted(events, key=lambda pair: pair[0]):
+            now = self.inbox.read_at
+        if self.inbox.messages or (deadline is not None and deadline <= now):
+            for event in self.inbox.take_among(body.take_due(now)):
                 if isinstance(event, Message):
                     self.record(event.kind, (event.number, event.topic, 0), event.payload)
                 else:
@@ -370,24 +351,19 @@ class Execution:
 
     def read_updates(self) -> None:
         """Read the inbox, and learn of the runs and queues that it waits for."""
-        if self.reading is not Reading.IDLE:
-            self.reading = Reading.STALE
-        elif not self.closed:
-            self.reading = Reading.UNDER_WAY
+        if not self.closed and self.inbox.begin_read():
             self.reads += 1
-            heard = max([self._last_message, *(message.number for message in self._messages)])
+            heard = self.inbox.last_read()
             request = (self.row.key, heard, bool(self.actions.others.watched), bool(self.actions.queued))
             self.store.fetch(history.news, request, functools.partial(self._got_updates, self.store.now()))
 
     def _got_updates(self, asked_at: float, updates: history.News | Exception) -> None:
-        is_stale = self.reading is Reading.STALE
-        self.reading = Reading.IDLE
+        is_stale = self.inbox.end_read()
         if self.closed:
             return None
         if isinstance(updates, Exception):
             return self.check_written(updates)
-        self._wakeups, self._inbox_read_at = updates.mail, asked_at
-        self._messages += updates.letters
+        self.inbox.add(updates, asked_at)
         self.actions.hear(updates)
         if is_stale:
             self.read_updates()
@@ -396,25 +372,13 @@ class Execution:
     def is_working(self) -> bool:
         """Whether it has anything to do but wait for a message, another run or a timer."""
         waits = (
-            self.in_flight
-            or self.holds
-            or self.reading is not Reading.IDLE
-            or self._entry
-            or self._ready
-            or self._messages
+            self.in_flight or self.holds or self.inbox.is_reading() or self._entry or self._ready or self.inbox.messages
         )
         return bool(waits or self.actions.working or (self.body.fresh and not self.engine.draining))
 
     def waiting_for(self) -> str | None:
         """What it waits for, in words."""
-        slow_steps = activity.slow_steps(self.actions.working, self.store.now())
-        waits = [*self.body.receivers, *self.actions.waits()]
-        waits += [f"durable actor {step.actor!r}" for step in slow_steps if step.actor][:5]
-        if not waits and self.body.timers and not self.actions.working:
-            waits = ["timer"]
-        elif not waits and not self.is_working():
-            waits = ["nothing but a cancel"]  # Such as a lock or event that none of its tasks will release.
-        return ", ".join(dict.fromkeys(waits)) or None
+        return activity.waiting_for(self.body, self.actions, self.is_working(), self.store.now())
 
     def _untold(self, kind: int) -> list[Event]:
         """The recorded events of a kind that the body has not heard."""
@@ -423,7 +387,7 @@ class Execution:
     def _unread(self) -> str | None:
         """How many messages the body has not received, by topic, among those that are recorded or on their way."""
         body = self.body
-        if not (body.mailboxes or body.carryover or self._last_message):
+        if not (body.mailboxes or body.carryover or self.inbox.last_recorded):
             return None
         counts = Counter({topic: len(messages) for topic, messages in body.mailboxes.items()})
         counts.update(event.name for event in self._untold(EventKind.MESSAGE))
@@ -448,7 +412,7 @@ class Execution:
         release = runs.Release(
             self.token.run,
             self.token.epoch,
-            self._wakeups,
+            self.inbox.wakeups,
             wake_at,
             self.waiting_for(),
             unread,
@@ -509,11 +473,11 @@ class Execution:
             self.engine.left(self, None)
             return
         wakeups = (
-            -1 if self._messages else self._wakeups
+            -1 if self.inbox.messages else self.inbox.wakeups
         )  # Those that are not in the history yet are counted by the store.
         assert outcome is not None
         ending = ending_of(body, outcome, [event.position for event in self._untold(EventKind.ERROR)])
-        ending = ending._replace(unread=self._unread(), last_message=self._last_message, mail=wakeups)
+        ending = ending._replace(unread=self._unread(), last_message=self.inbox.last_recorded, mail=wakeups)
         self.store.send(runs.end, ending, self._ended)
 
     def _ended(self, ending: Ending | Exception | None) -> None:
