@@ -4,8 +4,8 @@ SCRIPT = """
     import asyncio, json, os, random, signal
     import actorflow as af
     from actorflow import workflow
-    from actorflow._store import sqlite, session
-    from actorflow.workflow import _upkeep
+    from actorflow._store.driver import session, sqlite
+    from actorflow.workflow._engine import cron_scheduler
 
     @af.remote
     async def draw():
