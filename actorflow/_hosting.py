@@ -46,7 +46,7 @@ def open_node(settings: Settings, node_id: str | None = None) -> LocalNode:
     if settings.retention is not None:
         from actorflow._manager.pruning import keep_pruning
 
-        node.tasks.supervise("deleting old runs", functools.partial(keep_pruning, node, settings.retention))
+        node.tasks.supervise("deleting old runs", functools.partial(keep_pruning, node.storage, settings.retention))
     return node
 
 

@@ -1,4 +1,4 @@
-"""The process in which a manager runs one code context's workflows and detached actors."""
+"""The process in which a manager runs one code context's workflows, detached actors and share of a job's tasks."""
 
 from __future__ import annotations
 
@@ -11,111 +11,157 @@ import socket
 import sys
 import time
 from contextlib import suppress
+from typing import Protocol, runtime_checkable
+
+import uvloop
 
 from actorflow._adoption import take_up_work
+from actorflow._cluster.lease import NodeLease
 from actorflow._cluster.links import Links
+from actorflow._cluster.membership import NodeMembership
 from actorflow._format.errors import describe
 from actorflow._hosting import close_node, open_node
-from actorflow._manager.contexts import launched_with
-from actorflow._manager.main import GRACE, log_to_stderr
+from actorflow._manager import protocol
 from actorflow._model import runtime
-from actorflow._model.settings import Settings
-from actorflow._node.node import LocalNode
-from actorflow._system import decimals, imports, output
-from actorflow._transport.link import Link, Message
+from actorflow._model.call_state import Call
+from actorflow._node.long_waits import holders
+from actorflow._system import decimals, imports, janitor, output
+from actorflow._transport.channel import Channel
+from actorflow.exceptions import StoreError
 from actorflow.workflow._engine.runs import Runs
+from actorflow.workflow._replay.body import Body
 
 IDLE_LIFE = 5.0
+_IDLE_CHECK_PERIOD = 0.1
 
 
-def _capture_output(node: LocalNode, links: Links) -> None:
-    """What a step prints goes to its run. The rest goes to the manager's log, and to the scripts that are attached."""
-    pid = os.getpid()
+@runtime_checkable
+class _HasWork(Protocol):
+    """A part of the node that may have work which is neither a call nor an actor."""
 
-    def deliver(descriptor: int, text: str) -> None:
-        within = runtime.scope.get()
-        if os.getpid() != pid:
+    def is_busy(self) -> bool: ...
+
+
+class ManagedNode:
+    """A node under a manager: it serves its route until it is told to stop, or has long been idle and unwanted."""
+
+    def __init__(self, control: socket.socket, launch: protocol.NodeLaunch) -> None:
+        self._launch, self._pid = launch, os.getpid()
+        self._stop = asyncio.Event()
+        self._is_wanted = False
+        node = self.node = open_node(launch.settings, launch.node_id)
+        decimals.adopt(launch.decimal)
+        node.on_fatal = self._stop.set
+        node.loop.add_signal_handler(signal.SIGTERM, self._stop.set)
+        self._manager = Channel("the manager", self._handle, node.tasks)
+        self._manager.on_close.append(lambda: os._exit(1))  # Without its manager, its runs are as good as ownerless.
+        self._manager.link.attach(control)
+        self._lease = node.dispatcher.lease = NodeLease(self._manager, node.dispatcher)
+        self._links, self._membership = node.part(Links), node.part(NodeMembership)
+        node.console = self._show
+        output.capture(self._printed)
+
+    async def serve(self) -> None:
+        try:
+            await self._start()
+        except Exception as error:
+            self._manager.tell(protocol.NodeFailed(describe(error)))
+            await asyncio.sleep(0.2)
+            raise
+        gc.freeze()  # The collector need not look through what has been imported again and again.
+        self._manager.tell(protocol.NodeReady())
+        await self._until_idle()
+        await close_node(self.node, protocol.GRACE)
+
+    async def _start(self) -> None:
+        launch = self._launch
+        if launch.app:
+            importlib.import_module(launch.app)
+            decimals.capture()
+        await self._links.listen()
+        await self.node.part(Runs).engine.serve(launch.route, launch.quarantine)
+        if launch.app:
+            await take_up_work(self.node)
+
+    async def _until_idle(self) -> None:
+        life = 0.3 if self._launch.quarantine else IDLE_LIFE
+        active_at = time.monotonic()
+        while not self._stop.is_set():
+            if self._is_wanted or self._is_busy():
+                active_at = time.monotonic()
+            elif time.monotonic() - active_at > life:
+                return self._stop.set()
+            await asyncio.sleep(_IDLE_CHECK_PERIOD)
+        return None
+
+    def _is_busy(self) -> bool:
+        node = self.node
+        if node.actors or node.calls.live or self._links.has_clients():
+            return True
+        return any(isinstance(part, _HasWork) and part.is_busy() for part in node.parts.values())
+
+    def _handle(self, manager: Channel, request: object) -> object:
+        match request:
+            case protocol.LeaseUpdate():
+                self._lease.update(request)
+            case protocol.DescribeUsage():
+                self._lease.report()
+                return holders(self.node.actor_table)
+            case protocol.Stay(wanted):
+                self._is_wanted = wanted
+                return not self._stop.is_set()
+            case protocol.Members():
+                return self._update_members(request)
+            case protocol.ClockOffset(seconds):
+                self._membership.store.offset = seconds
+            case protocol.UseStorage(url):
+                return self.node.storage.use_url(url)
+            case protocol.Stop():
+                self._stop.set()
+        return None
+
+    async def _update_members(self, members: protocol.Members) -> None:
+        with suppress(StoreError):
+            await self._membership.update(members.live, members.dead)
+
+    def _printed(self, descriptor: int, text: str) -> None:
+        """Pass on what code in this process prints, with the step that it came from. A replay prints nothing."""
+        node, within = self.node, runtime.scope.get()
+        if os.getpid() != self._pid:  # A child that user code forked.
             os.write(descriptor, text.encode())
-        elif not getattr(within, "replaying", False):
-            label = getattr(getattr(within, "spec", within), "label", "node")
-            printed = output.Printed(descriptor, text, label, pid, getattr(within, "tag", None))
-            node.print(printed) if node.on_own_loop() else node.post(lambda: node.print(printed))
+            return
+        if isinstance(within, Call):
+            printed = output.Printed(descriptor, text, within.spec.label, self._pid, within.tag)
+        elif not isinstance(within, Body):
+            printed = output.Printed(descriptor, text, getattr(within, "label", "node"), self._pid, None)
+        elif within.replaying:
+            return
+        else:
+            printed = output.Printed(descriptor, text, within.label, self._pid, within.tag)
+        if node.on_own_loop():
+            node.print(printed)
+        else:
+            node.post(lambda: node.print(printed))
 
-    def show(printed: output.Printed) -> None:
+    def _show(self, printed: output.Printed) -> None:
+        """What a step prints goes to its run. The rest goes to the manager's log, and to linked scripts."""
         if printed.tag is None:
-            links.show_to_all(printed)
+            self._links.show_to_all(printed)
             with suppress(OSError):
                 os.write(2, f"({printed.label} pid={printed.pid}) {printed.text}".encode())
 
-    output.capture(deliver)
-    node.printers[:] = [show]
 
-
-async def _serve(
-    control: socket.socket, settings: Settings, node_id: str, route: str, app: str, alone: bool, decimal: str | None
-) -> None:
-    node, stop = open_node(settings, node_id), asyncio.Event()
-    decimals.adopt(decimal)
-    scheduler, wanted = node.dispatcher.scheduler, False
-
-    def obey(messages: list[Message]) -> None:
-        nonlocal wanted
-        share, wanted, stopping = messages[-1]
-        scheduler.share = min(share or scheduler.cpus, scheduler.cpus)
-        node.dispatcher.wake()
-        if stopping:
-            stop.set()
-        for _ in messages if not stop.is_set() else ():
-            manager.send(("heard", None))
-
-    manager = Link(obey, lambda: os._exit(1))  # Without its manager, its runs are as good as ownerless.
-    manager.attach(control)
-    node.loop.add_signal_handler(signal.SIGTERM, stop.set)
-    links = node.part(Links)
-    _capture_output(node, links)
-    try:
-        if app:
-            importlib.import_module(app)
-            decimals.capture()
-        await links.listen()
-        engine = node.part(Runs).engine
-        await engine.serve(route, alone)
-        if app:
-            await take_up_work(node)
-    except Exception as error:
-        manager.send_now([("failed", describe(error))])
-        await asyncio.sleep(0.2)
-        raise
-    gc.freeze()  # The collector need not look through SQLAlchemy again and again.
-    manager.send(("ready", None))
-    active_at, busy = time.monotonic(), None
-    while not stop.is_set():
-        if (
-            wanted
-            or any(part.is_busy() for part in node.parts.values() if hasattr(part, "is_busy"))
-            or node.actors
-            or node.calls.live
-            or links.has_clients()
-        ):
-            active_at = time.monotonic()
-        elif time.monotonic() - active_at > (0 if alone else IDLE_LIFE) + 0.3:
-            stop.set()
-            break
-        if busy != (busy := bool(scheduler.used or scheduler.queues)):
-            manager.send(("busy", busy))
-        await asyncio.sleep(0.1)
-    await close_node(node, GRACE)
+async def _run(control: socket.socket, launch: protocol.NodeLaunch) -> None:
+    await ManagedNode(control, launch).serve()
 
 
 def main() -> None:
-    import uvloop
-
     imports.record()
-    log_to_stderr()
+    output.log_to_stderr()
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
     loop = uvloop.new_event_loop()
-    serving = loop.create_task(_serve(control, *launched_with()))
+    serving = loop.create_task(_run(control, janitor.launched_with(protocol.NodeLaunch)))
     while not serving.done():
         with suppress(SystemExit, KeyboardInterrupt):  # From a task that user code started.
             loop.run_until_complete(serving)

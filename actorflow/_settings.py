@@ -9,13 +9,21 @@ from concurrent.futures import Executor
 from typing import Any
 
 from actorflow._model import options as opts
-from actorflow._model.settings import Job, NodeKind, Settings
+from actorflow._model.settings import Job, NodeKind, Settings, Sizes
 from actorflow._store import location
 from actorflow._system import symlinks
 
 Storage = str | os.PathLike[str]
 # Ray's options that ask for what already holds.
 _ALREADY_SO = {"configure_logging": False, "include_dashboard": False, "local_mode": False}
+
+
+def sizes_from(num_cpus: float | None, num_gpus: int | None, resources: Mapping[str, float] | None) -> Sizes:
+    return Sizes(
+        None if num_cpus is None else opts.amount("num_cpus", num_cpus),
+        None if num_gpus is None else opts.whole(0)("num_gpus", num_gpus),
+        opts.custom_resources("resources", resources or {}),
+    )
 
 
 def settings_from(
@@ -60,9 +68,7 @@ def settings_from(
         job,
         kind,
         joined,
-        num_cpus=None if num_cpus is None else opts.amount("num_cpus", num_cpus),
-        num_gpus=None if num_gpus is None else opts.whole(0)("num_gpus", num_gpus),
-        resources=opts.custom_resources("resources", resources or {}),
+        sizes=sizes_from(num_cpus, num_gpus, resources),
         max_workers=None if max_workers is None else opts.whole(1)("max_workers", max_workers),
         log_to_driver=log_to_driver,
         symlinks=symlinks.find(),

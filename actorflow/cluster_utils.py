@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import dataclasses
 import os
 import signal
 import sys
@@ -14,32 +13,31 @@ from typing import Any, Self
 
 from actorflow import _settings, _start
 from actorflow._api.context import nodes
-from actorflow._manager.contexts import launch_variables, launched_with
+from actorflow._manager.protocol import ManagerSettings
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.settings import NodeKind, Settings
 from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._system import janitor
 from actorflow.exceptions import NodeDiedError
 
 __all__ = ["Cluster", "ClusterNode"]
-_STOP_PATIENCE = 30.0
+_STOP_TIMEOUT = 30.0
 
 
 class ClusterNode:
     """What `Cluster.add_node` gives. Its `node_id` is the one in `af.nodes()`."""
 
-    def __init__(self, keeper: janitor.Janitor, settings: Settings) -> None:
+    def __init__(self, owner: janitor.Janitor, settings: ManagerSettings) -> None:
         self._exited = threading.Event()
         reading, writing = os.pipe()
         with open(reading) as answer:
-            with open(writing), open(log := os.path.join(keeper.scratch, "nodes.log"), "a") as output:
-                env = os.environ | launch_variables(settings)
+            with open(writing), open(log := os.path.join(owner.scratch, "nodes.log"), "a") as output:
+                env = os.environ | janitor.launch_variables(settings)
                 process = janitor.start_python(
                     __name__, [str(writing)], env=env, pass_fds=[writing], stdout=output, stderr=output
                 )
-            keeper.adopt(process, lambda code: self._exited.set())
+            owner.adopt(process, lambda code: self._exited.set())
             self.pid, self.node_id = process.pid, answer.read()
         self.unique_id = self.node_id
         if not self.node_id:
@@ -52,7 +50,7 @@ class ClusterNode:
                 os.kill(self.pid, number)
 
     def _wait(self) -> None:
-        if not self._exited.wait(_STOP_PATIENCE):
+        if not self._exited.wait(_STOP_TIMEOUT):
             self._signal(signal.SIGKILL)
             self._exited.wait()
 
@@ -72,9 +70,9 @@ class Cluster:
     ) -> None:
         if connect and not initialize_head:
             raise ValueError("connect=True needs a node to connect to; give initialize_head=True")
-        self._keeper = janitor.Janitor(os.urandom(8).hex())
-        self._keeper.start()
-        self.address = os.path.join(self._keeper.scratch, "store")
+        self._janitor = janitor.Janitor(os.urandom(8).hex())
+        self._janitor.start()
+        self.address = os.path.join(self._janitor.scratch, "store")
         self._nodes: list[ClusterNode] = []
         self._gpus = 0
         if shutdown_at_exit:
@@ -103,10 +101,10 @@ class Cluster:
     ) -> ClusterNode:
         """Start a node and wait until it serves. Its GPUs are numbered on from those of the nodes before it."""
         opts.refuse_unknown(others, ("num_cpus", "num_gpus", "resources"), "Cluster.add_node")
-        sizes: dict[str, Any] = {"num_cpus": num_cpus, "num_gpus": num_gpus, "resources": resources}
-        settings = _settings.settings_from(storage=self.address, kind=NodeKind.STANDALONE, **sizes)
+        sizes = _settings.sizes_from(num_cpus, num_gpus, resources)
         gpus, self._gpus = tuple(map(str, range(self._gpus, self._gpus + num_gpus))), self._gpus + num_gpus
-        self._nodes.append(node := ClusterNode(self._keeper, dataclasses.replace(settings, role="server", gpus=gpus)))
+        settings = ManagerSettings(location.locate(self.address), is_server=True, sizes=sizes._replace(gpus=gpus))
+        self._nodes.append(node := ClusterNode(self._janitor, settings))
         self.wait_for_nodes()
         return node
 
@@ -141,7 +139,7 @@ class Cluster:
             node._signal(signal.SIGKILL)
         for node in stopping:
             node._wait()
-        self._keeper.close()
+        self._janitor.close()
 
     def __enter__(self) -> Self:
         return self
@@ -160,4 +158,4 @@ def main() -> None:
         with open(descriptor, "w") as answer:
             answer.write(node_id)
 
-    main.run(launched_with()[0], None, announce)
+    main.run(janitor.launched_with(ManagerSettings), announce)

@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from actorflow._format.errors import describe
 from actorflow._model import observing, runtime
-from actorflow._model.calls import CREATE, TASK, Call
+from actorflow._model.call_state import Call
 from actorflow._model.objects import Failure, unpack
+from actorflow._model.specs import CREATE, TASK
 from actorflow._node.node import LocalNode
 from actorflow._system.output import Printed
 from actorflow._version import __version__

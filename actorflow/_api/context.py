@@ -12,9 +12,10 @@ from actorflow._execution import waiting
 from actorflow._model import runtime
 from actorflow._model.call_state import ActorBase, Call
 from actorflow._model.calls import ask, service_call
+from actorflow._scheduling.resources import shown
 
 if TYPE_CHECKING:
-    from collections.abc import Awaitable, Callable
+    from collections.abc import Callable, Iterable
 
     from actorflow._node.node import LocalNode
 
@@ -36,15 +37,15 @@ def inquire(service: Callable[[Any, Call], T]) -> T:
 
 def describe_node(node: LocalNode) -> dict[str, Any]:
     """A lone node's entry in `nodes()`."""
-    scheduler = node.dispatcher.scheduler
+    capacity = node.dispatcher.capacity_of(node.dispatcher.scheduler)
     return {
         "NodeID": node.site_id,
         "Alive": True,
         "NodeManagerHostname": socket.gethostname(),
         "NodeManagerAddress": "127.0.0.1",
         "Pid": os.getpid(),
-        "Resources": scheduler.totals(),
-        "Available": scheduler.available(),
+        "Resources": shown(capacity.size),
+        "Available": capacity.available(),
     }
 
 
@@ -52,32 +53,42 @@ def _nodes(node: LocalNode, request: Call) -> list[dict[str, Any]]:
     return node.placer.remote_nodes.nodes() if node.placer.remote_nodes else [describe_node(node)]
 
 
-def _refresh(node: LocalNode, request: Call) -> Awaitable[None] | None:
-    return node.placer.remote_nodes.refresh() if node.placer.remote_nodes else None
+async def _fresh_nodes(node: LocalNode, request: Call, with_available: bool) -> list[dict[str, Any]]:
+    if node.placer.remote_nodes:
+        return await node.placer.remote_nodes.fresh_nodes(with_available)
+    if node.dispatcher.lease and with_available:
+        await node.dispatcher.lease.describe_machine()  # Which brings the lease up to date.
+    return [describe_node(node)]
+
+
+def _list_nodes(with_available: bool) -> list[dict[str, Any]]:
+    """Code on the node's loop cannot wait, and gets what was last heard."""
+    if runtime.current().on_own_loop():
+        return inquire(_nodes)
+    found: list[dict[str, Any]] = waiting.answer(ask(None, _fresh_nodes, with_available))
+    return found
 
 
 def nodes() -> list[dict[str, Any]]:
     """One dict for each live node, with `NodeID`, `Alive`, `NodeManagerHostname`, `Resources` and `Available`."""
-    if not runtime.current().on_own_loop():
-        waiting.answer(ask(None, _refresh))
-    return list(inquire(_nodes))
+    return _list_nodes(with_available=True)
 
 
-def _total(field: str) -> dict[str, float]:
+def _total(amounts: Iterable[dict[str, float]]) -> dict[str, float]:
     total: Counter[str] = Counter()
-    for node in nodes():
-        total.update(node[field])
+    for each in amounts:
+        total.update(each)
     return dict(total)
 
 
 def cluster_resources() -> dict[str, float]:
     """What the nodes have in all."""
-    return _total("Resources")
+    return _total(node["Resources"] for node in _list_nodes(with_available=False))
 
 
 def available_resources() -> dict[str, float]:
-    """What this job has not reserved just now."""
-    return _total("Available")
+    """What no job has reserved just now."""
+    return _total(node["Available"] for node in nodes())
 
 
 class _Caller(NamedTuple):

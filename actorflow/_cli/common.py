@@ -87,22 +87,25 @@ class OnRuns(Protocol):
 
 
 @contextmanager
-def client(storage: str | None) -> Iterator[OnRuns]:
+def client(storage: str | None, show_output: bool = False) -> Iterator[OnRuns]:
     """Reach the store's runs as a client does, with no node."""
     from actorflow._store.location import locate
+    from actorflow._system.output import show
+    from actorflow.workflow._client.options import ClientOptions
     from actorflow.workflow._client.thread import ClientThread
 
     def on_runs(operation: Callable[[StoredRuns, *Ts], Awaitable[T]], /, *args: *Ts) -> T:
         # No command forks, so all that `only_waits` does here is to let Ctrl-C end the command at once.
         return thread.call(lambda services: operation(services.runs, *args), only_waits=True)
 
-    with errors_reported(), closing(ClientThread(locate(storage or storage_before_command))) as thread:
+    options = ClientOptions(show if show_output else None, revives_apps=True)
+    with errors_reported(), closing(ClientThread(locate(storage or storage_before_command), options)) as thread:
         yield on_runs
 
 
 @contextmanager
 def runs_of_node(storage: str | None, log_to_driver: bool) -> Iterator[OnRuns]:
-    """Reach the store's runs through a node, for a command that may have to give a run to a manager."""
+    """Reach the store's runs through a node, for a command that starts one with code that it has imported."""
     from actorflow.workflow._operations import block_on_runs
 
     def on_runs(operation: Callable[[StoredRuns, *Ts], Awaitable[T]], /, *args: *Ts) -> T:

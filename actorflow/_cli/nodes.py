@@ -2,25 +2,25 @@
 
 from __future__ import annotations
 
-import dataclasses
+import asyncio
 import os
-import signal
-import time
+from collections.abc import Awaitable, Callable
 from contextlib import suppress
-from typing import Annotated, Any
+from typing import Annotated, TypeVar
 
 import typer
 
 from actorflow._cli import common
 from actorflow._cli.common import Json, Storage
 from actorflow._store import location
-from actorflow._store.records import moment
+from actorflow._store.connection import StoreConnection
+from actorflow._store.records import NodeRow, Role, moment
 from actorflow._system.paths import new_path
 
 app = common.group()
 db = common.group("Look after the store's database.")
 app.add_typer(db, name="db")
-_STOP_PATIENCE = 30.0
+T = TypeVar("T")
 
 
 @app.command()
@@ -48,8 +48,12 @@ def start(
 ) -> None:
     """Start a node on a store. It runs until `actorflow stop`, and takes up the runs whose manager is gone."""
     from actorflow._execution.executors import load_factory
-    from actorflow._model.settings import ExecutorFactory, NodeKind
-    from actorflow._settings import settings_from
+    from actorflow._manager import launch, main
+    from actorflow._manager.protocol import ManagerSettings
+    from actorflow._model.settings import ExecutorFactory
+    from actorflow._settings import sizes_from
+    from actorflow._store.driver.database import open_database
+    from actorflow._system import symlinks
     from actorflow._system.machine import find_gpus
 
     if port and not host:
@@ -61,20 +65,18 @@ def start(
             raise typer.BadParameter(str(error), param_hint="--executor") from None
     with common.errors_reported():
         given = storage or common.storage_before_command or (location.last_started() if address == "auto" else address)
-        settings = settings_from(
-            storage=given,
-            num_cpus=num_cpus,
-            num_gpus=num_gpus,
-            resources=common.parse_json(resources),
+        sizes = sizes_from(num_cpus, num_gpus, common.parse_json(resources))
+        settings = ManagerSettings(
+            location.locate(given),
+            is_server=True,
+            temp_dir=temp_dir and new_path("--temp-dir", temp_dir),
+            sizes=sizes._replace(gpus=tuple(find_gpus(num_gpus))),
+            address=(host, port) if host else None,
             retention=common.duration(retention) if retention else None,
-            kind=NodeKind.STANDALONE,
+            executor=factory,
+            app=app and app.removesuffix(".py").replace(os.sep, "."),
+            symlinks=symlinks.find(),
         )
-        settings = dataclasses.replace(settings, role="server", temp_dir=temp_dir and new_path("--temp-dir", temp_dir))
-        reach = (host, port) if host else None
-        settings = dataclasses.replace(settings, gpus=tuple(find_gpus(num_gpus)), address=reach, executor=factory)
-        from actorflow._manager import client, main
-        from actorflow._store.driver.database import open_database
-
         open_database(settings.storage, create=True)
         with suppress(OSError):  # A container may have no home to write in.
             location.remember_start(settings.storage)
@@ -84,11 +86,10 @@ def start(
             said = f'Started node {node_id} on {where}. Join it with af.init(address="auto").'
             common.print_json({"id": node_id, "storage": where}) if as_json else print(said, flush=True)
 
-        module = app and app.removesuffix(".py").replace(os.sep, ".")
         if block:
-            main.run(settings, module, announce)
+            main.run(settings, announce)
         else:
-            announce(client.start_manager(settings, module))
+            announce(launch.start_manager(settings))
 
 
 @app.command()
@@ -98,57 +99,54 @@ def stop(
     storage: Storage = None,
 ) -> None:
     """Stop this machine's managers of a store. Running steps get ten seconds; unfinished runs can be resumed."""
-    with common.reader(storage):
-        from actorflow._cluster.survey import live_nodes, note_stop
+    from actorflow._manager.stopping import stop_managers
 
-        live = common.ask(live_nodes)
-        from actorflow._manager.client import managers_here
-
-        managers = managers_here(live)
-        ids, deadline = [manager.id for manager in managers], time.monotonic() + _STOP_PATIENCE
-        number = signal.SIGKILL if force else signal.SIGTERM
-        while live := [row for row in live if row.id in ids or row.details.get("manager") in ids]:
-            if time.monotonic() > deadline + 15:
-                common.fail(f"the node {live[0].id} (pid {live[0].pid}) does not stop")
-            if force:
-                common.ask(note_stop, [row.id for row in live])
-            for manager in managers_here(live):
-                with suppress(ProcessLookupError):
-                    os.kill(manager.pid, number if time.monotonic() < deadline else signal.SIGKILL)
-            time.sleep(0.05)
-            live = common.ask(live_nodes)
-        said = f"Stopped {len(ids)} node{'s' * (len(ids) > 1)}." if ids else "No manager is running here."
-        common.print_json({"stopped": ids}) if as_json else print(said)
+    ids = _with_store(storage, lambda connection: stop_managers(connection, force))
+    if as_json:
+        common.print_json({"stopped": ids})
+    else:
+        print(f"Stopped {len(ids)} node{'s' * (len(ids) > 1)}." if ids else "No manager is running here.")
 
 
 @app.command()
 def status(as_json: Json = False, storage: Storage = None) -> None:
     """Show the live nodes of a store."""
-    with common.reader(storage):
-        from actorflow._cluster.survey import live_nodes
+    from actorflow._manager.client import live_nodes
+    from actorflow._scheduling.resources import describe_amounts
 
-        live = common.ask(live_nodes)
-        # The nodes of a manager's code contexts share its resources, and are listed within it.
-        nodes: list[dict[str, Any]] = [
-            {"id": row.id, "pid": row.pid, "host": row.host, "role": row.role, "started_at": moment(row.started_at)}
-            | {name: row.details.get(name) for name in ("resources", "app", "version", "python")}
-            | {"contexts": [{"id": own.id, "pid": own.pid} for own in live if own.details.get("manager") == row.id]}
-            for row in live
-            if row.role != "context"
-        ]
-        where = location.shown(location.locate(storage or common.storage_before_command))
+    live = _with_store(storage, live_nodes)
+    where = location.shown(location.locate(storage or common.storage_before_command))
+    rows = [row for row in live if row.role != Role.MANAGED]  # A manager's nodes are listed within it.
+    with common.errors_reported():
         if as_json:
-            return common.print_json({"storage": where, "nodes": nodes})
+            common.print_json({"storage": where, "nodes": [_as_json(row, live) for row in rows]})
+            return
         print(common.cell(f"Store: {where}"))
-        from actorflow._node.dispatcher import describe_amounts
+        table = [(r.id, r.role, r.host, r.pid, moment(r.started_at), describe_amounts(r.resources)) for r in rows]
+        if table:
+            common.print_table(("NODE", "ROLE", "HOST", "PID", "STARTED", "RESOURCES"), table)
+        else:
+            print("No node is running.")
 
-        rows = [
-            (n["id"], n["role"], n["host"], n["pid"], n["started_at"], describe_amounts(n["resources"])) for n in nodes
-        ]
-        common.print_table(("NODE", "ROLE", "HOST", "PID", "STARTED", "RESOURCES"), rows) if rows else print(
-            "No node is running."
-        )
-    return None
+
+def _as_json(row: NodeRow, live: list[NodeRow]) -> dict[str, object]:
+    return (
+        {"id": row.id, "pid": row.pid, "host": row.host, "role": row.role, "started_at": moment(row.started_at)}
+        | {name: row.details.get(name) for name in ("resources", "app", "version", "python")}
+        | {"contexts": [{"id": own.id, "pid": own.pid} for own in live if own.manager == row.id]}
+    )
+
+
+def _with_store(storage: str | None, work: Callable[[StoreConnection], Awaitable[T]]) -> T:
+    async def run() -> T:
+        connection = StoreConnection(location.locate(storage or common.storage_before_command), timeout=60)
+        try:
+            return await work(connection)
+        finally:
+            await connection.close()
+
+    with common.errors_reported():
+        return asyncio.run(run())
 
 
 @db.command()

@@ -124,7 +124,7 @@ def resume(
     """Carry runs on from their last completed step, with this shell's environment, and print their results."""
     if bool(ids) == everything or (include_failed and not everything):
         fail("give the ids of the runs to resume, or else --all (and with it, if you wish, --include-failed)", 2)
-    with common.runs_of_node(storage, log_to_driver=not as_json) as ask:
+    with common.client(storage, show_output=not as_json) as ask:
         from actorflow.workflow._replay.answers import answers
         from actorflow.workflow._runs.stored_runs import StoredRuns
 
@@ -185,7 +185,7 @@ def cancel(
     storage: Storage = None,
 ) -> None:
     """Cancel a run. Its clean-up steps still run."""
-    with common.runs_of_node(storage, log_to_driver=not as_json) as ask:
+    with common.client(storage, show_output=not as_json) as ask:
         info = ask(lambda runs: runs.cancel_and_wait(_id(workflow_id), kill, 10))
         later = {"RESUMABLE": "it will be cancelled when its application is back"}.get(info.status, "it is cleaning up")
         note = "" if info.status in ENDED else f"; {later}, or --kill stops it now"
@@ -277,7 +277,7 @@ def fork(
     storage: Storage = None,
 ) -> None:
     """Start a new run that keeps the results before a step, and print its id."""
-    with common.runs_of_node(storage, log_to_driver=False) as ask:
+    with common.client(storage) as ask:
         from actorflow.workflow._replay.answers import answers
 
         given = answers(False, _steps(keep), _steps(rerun))
@@ -313,8 +313,8 @@ def prune(
     storage: Storage = None,
 ) -> None:
     """Delete the runs that ended long ago, and durable actors' replies of the same age."""
-    with common.reader(storage):
+    with common.client(storage) as ask:
         from actorflow._manager.pruning import prune
 
-        count = common.ask(prune, common.duration(older_than))
+        count = ask(lambda runs: prune(runs.connection, common.duration(older_than)))
         say(as_json, {"deleted": count}, f"Deleted {count} runs.")

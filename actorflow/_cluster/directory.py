@@ -30,13 +30,8 @@ class Directory:
         if not self._node.settings.kind.uses_manager:
             return None
         from actorflow._cluster.links import Links
-        from actorflow._manager.contexts import Context
 
-        await self._node.storage.open()
-        from actorflow._manager.client import Launcher
-
-        _, node_id = await self._node.part(Launcher).attach(Context.here(self._node.settings), wait=True)
-        return (await self._node.part(Links).to(node_id or "")).peer
+        return (await self._node.part(Links).to_own_node()).peer
 
     def _is_private(self, key: Key) -> bool:
         """Whether only this node can have the name."""
@@ -59,11 +54,11 @@ class Directory:
             return key is None or await self.find(key) is None
         await self._node.storage.open()
         from actorflow._cluster.links import Links
-        from actorflow._manager.membership import Membership
+        from actorflow._cluster.membership import NodeMembership
         from actorflow._store.queries import nodes
 
         await self._node.part(Links).listen()
-        store = await self._node.part(Membership).join()
+        store = await self._node.part(NodeMembership).join()
         if key is None:
             return True
         if taken := await store.write(nodes.take_name, *key, self._node.node_id):

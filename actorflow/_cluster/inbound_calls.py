@@ -19,7 +19,7 @@ from actorflow._model.specs import CREATE, METHOD, TASK, CallSpec, SpecKey
 from actorflow._model.strategies import Pinned, PoolKey
 from actorflow._node.actors import EXIT_GRACE, Actor
 from actorflow._node.node import LocalNode
-from actorflow._scheduling.scheduler import ResourceRequest
+from actorflow._scheduling.resources import ResourceRequest
 from actorflow._transport.link import Message
 from actorflow._transport.messages import CANCEL, RUN, Encoded, EncodedDeps, result
 
@@ -85,6 +85,7 @@ class InboundCalls:
             messages.FILES: self._on_files,
             messages.MODULES: self._on_modules,
             messages.WANT: self._on_want,
+            messages.DEMAND: self._on_demand,
         }
 
     def is_busy(self) -> bool:
@@ -94,14 +95,17 @@ class InboundCalls:
         """Send this node's load, if that has changed since the last report."""
         here = self.node.placer.here
         self.owes_report = False
-        loads = {} if self._job.draining else {key: pool.scheduler.load() for key, pool in here.pools.items()}
-        report = messages.report(self.seen, loads, dict(here.groups))
+        capacities = {} if self._job.draining else {key: pool.capacity().copy() for key, pool in here.pools.items()}
+        report = messages.report(self.seen, capacities, dict(here.groups))
         if force or report != self._last_report:
             self._last_report = report
             self.send(report)
 
     def _on_want(self) -> None:
         self.wanted_at = time.monotonic()
+
+    def _on_demand(self, requests: list[ResourceRequest]) -> None:
+        self.node.placer.here.pools[None].want(requests, self)
 
     def _on_identify(self, actor_id: str, restarts: int) -> None:
         self._identity = actor_id, restarts

@@ -9,12 +9,13 @@ from contextlib import suppress
 from typing import Any
 
 from actorflow._cluster.job_state import JobState
-from actorflow._cluster.links import Connection, Links
+from actorflow._cluster.links import Connection
 from actorflow._cluster.remote_node import RemoteActor, RemoteNode, note_wait_of
 from actorflow._cluster.servers import WANTED_FOR, Servers
 from actorflow._model.call_state import Call, Tag, Wait
 from actorflow._node.actors import EXIT_GRACE
 from actorflow._node.node import LocalNode
+from actorflow._scheduling.resources import MachineReport
 from actorflow._system.output import Printed
 from actorflow._transport.peer import Peer
 
@@ -34,8 +35,8 @@ class JobPeers:
     """Keeps a `RemoteNode` for each linked node of this job, and implements the placer's `RemoteNodes`."""
 
     def __init__(self, node: LocalNode) -> None:
-        self._node, self._placer, self._links = node, node.placer, node.part(Links)
-        self._is_script = not node.settings.role
+        self._node, self._placer = node, node.placer
+        self._is_script = not node.settings.kind.is_managed
         self._state = JobState(node.node_id)
         self._peers: list[RemoteNode] = []
         self._report_timer: asyncio.TimerHandle | None = None
@@ -56,8 +57,14 @@ class JobPeers:
     def nodes(self) -> list[dict[str, Any]]:
         return self.servers.nodes()
 
-    async def refresh(self) -> None:
-        await self.servers.refresh()
+    async def fresh_nodes(self, with_available: bool) -> list[dict[str, Any]]:
+        return await self.servers.fresh_nodes(with_available)
+
+    async def describe_resources(self) -> dict[str, MachineReport]:
+        return await self.servers.describe_resources()
+
+    def node_ids(self) -> list[str]:
+        return [connection.other for connection in self.connections()]
 
     def is_busy(self) -> bool:
         """Whether this node runs work for another, or has lately been told that some may come."""
@@ -82,7 +89,7 @@ class JobPeers:
         self._placer.others.setdefault(site_id, peer)
         self.servers.absent.pop(site_id, None)
         connection.on_close.append(lambda: self._remove(peer))
-        self._links.watch(connection)
+        connection.watch(self._node.storage.lease)
         peer.inbound.report()
 
     def _remove(self, peer: RemoteNode) -> None:

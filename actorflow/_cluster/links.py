@@ -4,28 +4,26 @@ from __future__ import annotations
 
 import asyncio
 import os
-import socket
-from collections.abc import Awaitable, Callable
-from contextlib import suppress
+from collections.abc import Callable
 from typing import Any, Protocol
 
 from actorflow._cluster import messages
 from actorflow._format.naming import PYTHON
+from actorflow._manager.client import ManagerClient
+from actorflow._manager.contexts import Context
 from actorflow._model.call_state import Call
 from actorflow._model.calls import service_call
 from actorflow._model.objects import Failure, value_of
 from actorflow._node.node import LocalNode
 from actorflow._store.records import NodeRow
-from actorflow._system.janitor import private, socket_path
+from actorflow._system.janitor import is_suspended
 from actorflow._system.output import Printed
-from actorflow._transport import tls
 from actorflow._transport.link import Link, Message
 from actorflow._transport.messages import HEARTBEAT, OUTPUT, READY
 from actorflow._transport.peer import Peer
 from actorflow._version import __version__
 from actorflow.exceptions import NodeDiedError
 
-_KIND = "link"
 BEATS_IN_A_LEASE = 10
 # A node that only gives us work may just be blocking its loop, and nothing here waits for it.
 _LEASES_FORGIVEN = 6
@@ -57,8 +55,8 @@ class Connection:
     """One link to another node. Each side begins by saying who it is."""
 
     python, is_script, pid = PYTHON, False, 0
-    watched = ended = False
-    shared = True  # Else whoever made it will close it.
+    ended = False
+    _heartbeat: asyncio.TimerHandle | None = None
     job_peer: JobPeer | None = None
     _output_backlog = 0  # Sent since the link became congested.
     _dropped_lines = 0
@@ -77,7 +75,9 @@ class Connection:
         }
         self._why = "is gone, or the link to it was lost"
         self.link.on_drain.append(self._report_dropped)
-        self.link.send(messages.ready(self.node.node_id, __version__, PYTHON, not self.node.settings.role, os.getpid()))
+        self.link.send(
+            messages.ready(self.node.node_id, __version__, PYTHON, not self.node.settings.kind.is_managed, os.getpid())
+        )
         links.connections.add(self)
 
     def send_output(self, printed: Printed) -> None:
@@ -134,12 +134,19 @@ class Connection:
         self._why = why
         self.link.abort()
 
-    def send_heartbeat(self, lease: float) -> None:
-        """Send a heartbeat, and cut the link if the other side has been silent for too long."""
+    def watch(self, lease: float) -> None:
+        """Send heartbeats from now on, and cut the link when the other side's stop."""
+        if not self._heartbeat:
+            self._send_heartbeat(lease)
+
+    def _send_heartbeat(self, lease: float) -> None:
+        if self.ended:
+            return
+        self._heartbeat = self.node.loop.call_later(lease / BEATS_IN_A_LEASE, self._send_heartbeat, lease)
         if not self.link.congested:  # What waits there will show just as well that this node lives.
             self.link.send(messages.heartbeat())
         self.link.silence += 1
-        if self.local and self.link.silence > 2 and (self.is_script or not _is_stopped(self.pid)):
+        if self.local and self.link.silence > 2 and (self.is_script or (self.pid and not is_suspended(self.pid))):
             self.link.silence = 0  # A unix socket is never cut, so it is only busy, or held in a debugger.
         forgiven = self.is_script or (self.job_peer and self.job_peer.only_serves() and not self.peer.is_waiting())
         leases = _LEASES_FORGIVEN if forgiven else 1
@@ -148,6 +155,8 @@ class Connection:
 
     def _closed(self) -> None:
         self.ended = True
+        if self._heartbeat:
+            self._heartbeat.cancel()
         self._links.connections.discard(self)
         with self.node.turn:
             self.peer.close(Failure.of(NodeDiedError(self.loss()), Failure.CRASH))
@@ -159,128 +168,36 @@ class Connection:
         """What to tell those whose calls were lost with this link."""
         return f"the node {self.job_peer.id if self.job_peer else self.other} {self._why}"
 
-    async def made_by(self, connecting: Awaitable[object]) -> None:
-        """Await the connecting of this link, and close it if that fails."""
-        try:
-            await connecting
-        except BaseException:
-            self.link.abort()
-            if not self.ended:
-                self.link.connection_lost(None)
-            raise
-
-
-def _is_stopped(pid: int) -> bool:
-    import psutil
-
-    with suppress(psutil.Error):
-        return not pid or psutil.Process(pid).status() == psutil.STATUS_STOPPED
-    return False
-
 
 class Links:
-    """A node's links to other nodes, and its ends of new ones."""
+    """A node's links to other nodes, and its way to managers."""
 
     def __init__(self, node: LocalNode) -> None:
-        self.node, self._storage = node, node.storage
+        settings = node.settings
+        self.node = node
         self.connections: set[Connection] = set()
-        self._server: asyncio.Future[asyncio.Server] | None = None
-        self._handoff: socket.socket | None = None
-        self._handshakes = tls.PendingHandshakes(node)
-        self._keys: tls.Keys | None = None
-        self._heartbeat_timer: asyncio.TimerHandle | None = None
+        self.managers = ManagerClient(node.storage, node.tasks, joined=settings.joined, temp_dir=settings.temp_dir)
+        self._network = self.managers.network
 
     async def listen(self) -> None:
-        """Start taking links. Only this user can enter the sockets' folder, and anybody else needs the secret."""
-        if not self._server:
-            path = self.node.janitor.socket_path(_KIND)
-            self._server = self.node.spawn(self.node.loop.create_unix_server(lambda: Connection(self).link, path))
-            handoff = self._handoff = private(socket.socket(socket.AF_UNIX, socket.SOCK_DGRAM))
-            handoff.bind(self.node.janitor.socket_path(tls.DOOR))
-            handoff.setblocking(False)
-            self.node.loop.add_reader(handoff.fileno(), self._receive_handoff, handoff)
-        await asyncio.shield(self._server)
-
-    def _receive_handoff(self, handoff: socket.socket) -> None:
-        """Take a connection that this machine's server has accepted for this node."""
-        with suppress(BlockingIOError):
-            for descriptor in socket.recv_fds(handoff, 1, 1)[1]:
-                os.set_inheritable(descriptor, False)
-                self._handshakes.add(self._admit(socket.socket(fileno=descriptor)))
-
-    async def _admit(self, sock: socket.socket) -> None:
-        try:
-            keys, connection = await self._tls(), Connection(self, local=False)
-            await connection.made_by(keys.accept(sock, connection.link))
-            self.watch(connection)
-        except OSError:  # It has not got the secret.
-            sock.close()
-
-    async def _tls(self) -> tls.Keys:
-        if not self._keys:
-            from actorflow._store.driver.database import read_settings
-
-            store = await self._storage.open()
-            secret = (await store.read(read_settings))["secret"]
-            self._keys = await asyncio.to_thread(tls.Keys, secret, store.database.lease)
-        return self._keys
+        """Start taking links."""
+        await self._network.listen(self.node.janitor, lambda local: Connection(self, local=local))
 
     async def to(self, node_id: str, near: NodeRow | None = None) -> Connection:
-        """A link to a node: one that there is already, whichever side made it, or else a new one."""
+        """A link to a node: one that there is already, whichever side made it, or else a new one.
+
+        `near` is the row of the node or of its manager, if the caller has one.
+        """
         for connection in self.connections:
-            if connection.other == node_id and connection.shared and connection.pid and not connection.link.closed:
+            if connection.other == node_id and connection.pid and not connection.link.closed:
                 return connection
-        return await self.open(node_id, near)
+        return await self._network.connect(node_id, near, lambda local: Connection(self, node_id, local=local))
 
-    async def open(self, node_id: str, near: NodeRow | None = None) -> Connection:
-        """Make a new link. `near` is the row of the node or of its manager, if the caller has one."""
-        path = socket_path(node_id, _KIND)
-        local = (not near or near.host == socket.gethostname()) and os.path.exists(path)
-        address = None if local else await self._address_of(node_id, near)
-        keys = address and await self._tls()
-        connection = Connection(self, node_id, local=local)
-        try:
-            if address and keys:
-                await connection.made_by(keys.connect(address, node_id, connection.link))
-                self.watch(connection)
-            else:
-                await connection.made_by(self.node.loop.create_unix_connection(lambda: connection.link, path))
-        except OSError as error:
-            where = f" at {address[0]}:{address[1]}" if address else ""
-            why = error.strerror or str(error) or "it does not answer"
-            raise NodeDiedError(f"the node {node_id} cannot be reached{where}: {why}") from None
-        return connection
-
-    async def _address_of(self, node_id: str, near: NodeRow | None) -> tuple[str, int]:
-        """The address of a server on the node's machine, which passes connections on."""
-        rows = [near] if near else []
-        if not (near and near.details.get("address")) and (store := await self._storage.existing()):
-            from actorflow._store.queries import nodes
-
-            live = (await store.read(nodes.list_nodes))[0]
-            near = near or next((row for row in live if row.id == node_id), None)
-            rows = [row for row in live if near and row.host == near.host and row.details.get("address")]
-            rows.sort(key=lambda row: not near or row.id != near.details.get("manager"))
-        if not rows:
-            elsewhere = near and near.host != socket.gethostname()
-            why = f"no node on {near.host} was started with --host" if near and elsewhere else "it is gone"
-            raise NodeDiedError(f"the node {node_id} cannot be reached: {why}")
-        host, port = rows[0].details["address"]
-        return host, port
-
-    def watch(self, connection: Connection) -> None:
-        """Send heartbeats on a link, and cut it when the other side's stop."""
-        connection.watched = True
-        if not self._heartbeat_timer:
-            self._send_heartbeats()
-
-    def _send_heartbeats(self) -> None:
-        self._heartbeat_timer = None
-        if (watched := [connection for connection in self.connections if connection.watched]) and self._storage.store:
-            lease = self._storage.store.database.lease
-            self._heartbeat_timer = self.node.loop.call_later(lease / BEATS_IN_A_LEASE, self._send_heartbeats)
-            for connection in watched:
-                connection.send_heartbeat(lease)
+    async def to_own_node(self) -> Connection:
+        """A link to the node that a manager keeps for this script's work."""
+        attachment = await self.managers.attach(Context.here(self.node.settings), wait=True)
+        assert attachment.node_id
+        return await self.to(attachment.node_id, self.managers.attached_to)
 
     def has_clients(self) -> bool:
         """Whether anybody is linked. The nodes of a job do not count, or they would keep one another alive."""
@@ -293,11 +210,8 @@ class Links:
                 connection.send_output(printed)
 
     async def stop(self, grace: float) -> None:
-        if self._server and self._server.done() and not self._server.exception():
-            self._server.result().close()
-        if self._handoff:
-            self.node.loop.remove_reader(self._handoff.fileno())
-            self._handoff.close()
+        self._network.stop_listening()
+        self.managers.close()
         for connection in list(self.connections):
             connection.peer.send_unfetched()
             connection.link.close()
@@ -306,5 +220,3 @@ class Links:
                 await asyncio.sleep(0.01)
         for connection in list(self.connections):
             connection.link.abort()
-        if self._heartbeat_timer:
-            self._heartbeat_timer.cancel()

@@ -9,12 +9,13 @@ from actorflow._model.call_state import Tag, Trace
 from actorflow._model.options import RuntimeEnv
 from actorflow._model.specs import SpecKey
 from actorflow._model.strategies import PoolKey
-from actorflow._scheduling.scheduler import Load
+from actorflow._scheduling.capacity import Capacity
+from actorflow._scheduling.resources import ResourceRequest
 from actorflow._system.output import Printed
 from actorflow._transport.link import Message
 from actorflow._transport.messages import CANCEL, HEARTBEAT, OUTPUT, READY, RUN, Encoded, EncodedDeps
 
-FILES, MODULES, CLOSE, WANT, IDENTIFY = range(32, 37)
+FILES, MODULES, CLOSE, WANT, IDENTIFY, DEMAND = range(32, 38)
 REPORT, RETURNED, EXPIRED, REFUSED, DIED, GONE = range(40, 46)
 Files = list[tuple[str, int, bytes]]  # Each one's path, mode and content.
 
@@ -89,12 +90,17 @@ def want() -> Message:
     return (WANT,)
 
 
+def demand(requests: list[ResourceRequest]) -> Message:
+    """Calls wait for these, so ask your manager for them."""
+    return DEMAND, requests
+
+
 # From the node that runs a call to the node that owns it, with RESULT. `remote_node.RemoteNode` handles them.
 
 
-def report(seen: int, loads: dict[PoolKey, Load], groups: dict[str, bool]) -> Message:
-    """The load of each pool, counting the calls up to number `seen`, and whether each of its groups is granted."""
-    return REPORT, seen, loads, groups
+def report(seen: int, capacities: dict[PoolKey, Capacity], groups: dict[str, bool]) -> Message:
+    """The capacity of each pool, counting the calls up to number `seen`, and whether each of its groups is granted."""
+    return REPORT, seen, capacities, groups
 
 
 def returned(numbers: list[int]) -> Message:

@@ -27,7 +27,8 @@ from actorflow._node.actors import Actor
 from actorflow._node.node import LocalNode
 from actorflow._node.views import AHEAD, LENT, Eagerness
 from actorflow._scheduling.capacity import Capacity
-from actorflow._scheduling.scheduler import Load, ReadyQueue, ResourceRequest
+from actorflow._scheduling.resources import ResourceRequest
+from actorflow._scheduling.scheduler import ReadyQueue
 from actorflow._transport.messages import RESULT, Encoded
 from actorflow.exceptions import NodeDiedError
 
@@ -50,30 +51,33 @@ class Batch:
 
 
 class RemotePool:
-    """A pool of another node: its last reported load, less what has been sent to it since."""
+    """A pool of another node: its last reported capacity, less what has been sent to it since."""
 
     used_at = 0
     in_flight = 0  # Tasks that have been sent and not answered.
     window = 0  # How many may be in flight when they are sent ahead.
     window_for: ResourceRequest | None = None  # The tasks that the window is for.
 
-    def __init__(self, remote: RemoteNode, key: PoolKey, load: Load) -> None:
+    def __init__(self, remote: RemoteNode, key: PoolKey, capacity: Capacity) -> None:
         self._remote, self.key = remote, key
         self._unseen: deque[Batch] = deque()  # Those that the last report does not count.
-        self.update(load, 0)
+        self.update(capacity, 0)
 
-    def update(self, load: Load, seen: int) -> None:
-        self._capacity = Capacity(load)
+    def update(self, capacity: Capacity, seen: int) -> None:
+        self._capacity = capacity
         self.size = self._capacity.size
         while self._unseen and self._unseen[0].last <= seen:
             self._unseen.popleft()
         for batch in self._unseen:
-            self._capacity.take(batch.needs, batch.depth, batch.count)
+            self._capacity.promise(batch.needs, batch.depth, batch.count)
 
     def capacity(self) -> Capacity:
         return self._capacity
 
-    def offer(self, queue: ReadyQueue, most: int, eagerness: Eagerness) -> bool:
+    def want(self, requests: Sequence[ResourceRequest]) -> None:
+        self._remote.connection.link.send(messages.demand(list(requests)))
+
+    def offer(self, queue: ReadyQueue[Call], most: int, eagerness: Eagerness) -> bool:
         needs, remote = queue.needs, self._remote
         if eagerness is AHEAD:
             count = min(most, self.window - self.in_flight) if needs == self.window_for else 0
@@ -92,7 +96,7 @@ class RemotePool:
             self.in_flight += batch.count
         if batch.count:
             self._unseen.append(batch)
-            self._capacity.take(needs, queue.depth, batch.count)
+            self._capacity.promise(needs, queue.depth, batch.count)
         return True
 
 
@@ -303,13 +307,13 @@ class RemoteNode:
         if backend := self.actors.get(number):
             backend.mark_gone()
 
-    def _on_report(self, seen: int, loads: dict[PoolKey, Load], groups: dict[str, bool]) -> None:
+    def _on_report(self, seen: int, capacities: dict[PoolKey, Capacity], groups: dict[str, bool]) -> None:
         self.groups = groups
         known, self.pools = self.pools, {}
-        for key, load in loads.items():
+        for key, capacity in capacities.items():
             if pool := known.get(key):
-                pool.update(load, seen)
-            self.pools[key] = pool or RemotePool(self, key, load)
+                pool.update(capacity, seen)
+            self.pools[key] = pool or RemotePool(self, key, capacity)
         self.node.dispatcher.wake()
 
     def _on_refused(self, why: str) -> None:
@@ -320,7 +324,7 @@ class RemoteNode:
         self, group: str, bundles: Mapping[int, ResourceRequest], depth: int, done: Callable[[bool], None]
     ) -> None:
         for needs in bundles.values():
-            self.pools[None].capacity().take(needs, depth)
+            self.pools[None].capacity().promise(needs, depth)
         answer = self.connection.tell(_reserve, group, dict(bundles), depth).ref
 
         def answered() -> None:

@@ -1,36 +1,38 @@
-"""Looking at a store's nodes and their actors, from any node, and marking those that are about to be killed."""
+"""Looking at a store's nodes, their actors and their resources, from any node."""
 
 from __future__ import annotations
 
 import asyncio
 import os
+from collections import Counter
 from contextlib import suppress
 from typing import Any
 
 from actorflow._cluster.links import Links
 from actorflow._cluster.remote_node import RemoteActor
 from actorflow._execution.worker import Worker
+from actorflow._manager import client
 from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode
-from actorflow._store.records import NodeRow
+from actorflow._scheduling.resources import shown
+from actorflow._store.records import NodeRow, Role
 from actorflow.exceptions import NodeDiedError
 
 _ANSWER_TIMEOUT = 5.0
 
 
 async def live_nodes(node: LocalNode) -> list[NodeRow]:
-    if not (store := await node.storage.existing()):
-        return []
-    from actorflow._store.queries import nodes
-
-    return (await store.read(nodes.list_nodes))[0]
+    return await client.live_nodes(node.storage)
 
 
-async def note_stop(node: LocalNode, node_ids: list[str]) -> None:
-    """Record that these nodes are being stopped on purpose, so that their end does not count as a crash."""
-    from actorflow._store.queries import nodes
-
-    await (await node.storage.open()).write(nodes.note_stop, node_ids)
+async def resources_in_use(node: LocalNode, live: list[NodeRow]) -> dict[str, dict[str, float]]:
+    """By node id, for this node and for the managers that answer and their nodes."""
+    reports = await node.part(Links).managers.describe_resources(row for row in live if row.role in Role.MANAGERS)
+    found = {node.node_id: shown(node.dispatcher.scheduler.used())}
+    for manager_id, report in reports.items():
+        found |= {job.node_id: job.used for job in report.jobs}
+        found[manager_id] = dict(sum((Counter(job.used) for job in report.jobs), Counter[str]()))
+    return found
 
 
 def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:
@@ -61,7 +63,8 @@ async def actors(node: LocalNode) -> list[dict[str, Any]]:
                 return list(await (await node.part(Links).to(row.id, row)).ask(_own_actors))
         return []
 
-    others = await asyncio.gather(*(of(row) for row in await live_nodes(node) if row.id != node.node_id))
+    nodes = [row for row in await live_nodes(node) if row.role not in Role.MANAGERS]
+    others = await asyncio.gather(*(of(row) for row in nodes if row.id != node.node_id))
     found = [actor for some in (_own_actors(node, None), *others) for actor in some]
     return sorted(found, key=lambda actor: (actor["name"] is None, actor["name"], actor["class"]))
 

@@ -19,7 +19,7 @@ from actorflow._durable.instance import Instance, Writes
 from actorflow._durable.invocations import DELETE, Invocation
 from actorflow._durable.pending import PendingCalls
 from actorflow._format.errors import describe, printable
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._model.objects import NONE, Failure, Outcome
 from actorflow._node.node import LocalNode
 from actorflow._store.driver.store import Store

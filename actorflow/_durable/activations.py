@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import closing, suppress
 
+from actorflow._cluster.membership import NodeMembership
 from actorflow._durable import registry
 from actorflow._durable.activation import Activation
 from actorflow._durable.inbox import Inbox, invocation_of
@@ -15,7 +16,6 @@ from actorflow._durable.invocations import TIMEOUT, Invocation
 from actorflow._durable.pending import PendingCalls
 from actorflow._durable.registry import ActorType
 from actorflow._format.naming import is_script
-from actorflow._manager.membership import Membership
 from actorflow._node.node import LocalNode
 from actorflow._store.connection import POLL
 from actorflow._store.driver.store import Store
@@ -41,7 +41,7 @@ class ActivationTable:
     def __init__(self, node: LocalNode) -> None:
         self.node = node
         self.pending = node.part(PendingCalls)  # It is made first and so stops last, when it is known what was stored.
-        self._membership = node.part(Membership)
+        self._membership = node.part(NodeMembership)
         self.stopping = False
         self.taken_rows: set[int] = set()  # The inbox's calls that an activation has.
         self._activations: dict[tuple[str, str], Activation] = {}  # By class and key.
@@ -139,7 +139,7 @@ class ActivationTable:
     async def _poll_inbox(self) -> None:
         """Take calls from the inbox as they fall due, and now and then delete expired replies."""
         clean_up_at = 0.0
-        with closing(self._membership.access.subscribe(Topic.CALLS)) as subscription:
+        with closing(self._membership.storage.subscribe(Topic.CALLS)) as subscription:
             while True:
                 if (now := time.monotonic()) > clean_up_at:
                     clean_up_at = now + _CLEAN_UP_PERIOD

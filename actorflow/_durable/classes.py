@@ -21,8 +21,10 @@ from actorflow._execution import waiting
 from actorflow._format.naming import ClassDefinition, Definition
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import TASK, Call, CallSpec, Code, new_call
+from actorflow._model.call_state import Call
+from actorflow._model.calls import new_call
 from actorflow._model.objects import NONE, ObjectRef, value_of
+from actorflow._model.specs import TASK, CallSpec, Code
 from actorflow._node.node import LocalNode
 from actorflow._store.records import GIVEN_KEY
 from actorflow.workflow._bridge import refuse_in_transaction

@@ -18,7 +18,7 @@ from actorflow._durable.invocations import CallOptions, Invocation
 from actorflow._durable.pending import PendingCalls
 from actorflow._durable.registry import ActorType
 from actorflow._durable.stored_calls import StoredCall
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._model.objects import NONE, Failure, ObjectRef, Outcome
 from actorflow._node.node import LocalNode
 from actorflow._store.connection import POLL

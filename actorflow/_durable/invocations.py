@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
 
 from actorflow._durable.registry import ActorType
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._model.objects import Failure, ObjectRef, Outcome, pack, unpack, value_of
 from actorflow._node.node import LocalNode
 from actorflow._store.records import RUN_DIGITS, STEP_KEY

@@ -6,7 +6,7 @@ import weakref
 from typing import Any, Protocol
 
 from actorflow._format.naming import Address
-from actorflow._model.calls import CallSpec
+from actorflow._model.specs import CallSpec
 
 
 class ActorType(Protocol):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 
 from actorflow._durable.invocations import Invocation
 from actorflow._durable.pending import Channel, PendingCalls
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode
 from actorflow.exceptions import NodeDiedError
 

@@ -14,7 +14,8 @@ from typing import Any, Generic, TypeVar
 
 from actorflow._execution import waiting
 from actorflow._model import runtime
-from actorflow._model.calls import Call, ask
+from actorflow._model.call_state import Call
+from actorflow._model.calls import ask
 from actorflow._model.objects import NONE, Failure, Finalizer, ObjectRef, pack, value_of
 
 T = TypeVar("T")

@@ -101,7 +101,7 @@ class Worker:
     serial = True  # It runs one call at a time.
     _quiet = False  # It has sent nothing but small results since it was last given calls.
     # Kept by the dispatcher.
-    allocation: Allocation | None = None
+    allocation: Allocation[Call] | None = None
     window = 1  # How many calls it may have at once.
     progressed_at = 0.0
 

@@ -13,7 +13,8 @@ from typing import NamedTuple
 from actorflow._model.call_state import Call
 from actorflow._model.options import RuntimeEnv
 from actorflow._model.runtime import Runtime
-from actorflow._scheduling.scheduler import UNIT, Allocation
+from actorflow._scheduling.resources import UNIT
+from actorflow._scheduling.scheduler import Allocation
 from actorflow._system import decimals, janitor
 from actorflow._transport.messages import WELCOME, Welcome
 
@@ -34,7 +35,7 @@ class WorkerSetup(NamedTuple):
     gpus: tuple[str, ...]
 
     @classmethod
-    def of(cls, call: Call, allocation: Allocation) -> WorkerSetup:
+    def of(cls, call: Call, allocation: Allocation[Call]) -> WorkerSetup:
         return cls(call.spec.options.runtime_env, allocation.needs.cpu // UNIT or 1, tuple(allocation.gpus))
 
 

@@ -12,7 +12,8 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from actorflow._execution.waiting import answer
 from actorflow._model import runtime
-from actorflow._model.calls import Call, ask
+from actorflow._model.call_state import Call
+from actorflow._model.calls import ask
 from actorflow._model.objects import NONE, ObjectRef
 from actorflow._node.node import LocalNode
 

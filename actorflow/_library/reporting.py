@@ -13,7 +13,7 @@ from actorflow._format.errors import (
     tamed,
     users_frames,
 )
-from actorflow._node.dispatcher import describe_amounts
+from actorflow._scheduling.resources import describe_amounts
 
 __all__ = [
     "describe",

@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, TypeVarTuple
 
 from actorflow._model import runtime
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._store.records import ACTIVE, PINNED_ROUTE, Finish, RunInfo, RunRow, Search, StepTag

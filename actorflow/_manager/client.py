@@ -1,124 +1,166 @@
-"""Finding a manager for this process's work, or starting one."""
+"""Talking to managers: finding one for this process's work, or starting one, and asking it for things."""
 
 from __future__ import annotations
 
 import asyncio
-import dataclasses
-import os
-import socket
 import time
-from contextlib import suppress
-from pathlib import Path
-from typing import NamedTuple
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
+from typing import cast
 
-from actorflow._cluster.links import Connection, Links
-from actorflow._manager.contexts import Context, launch_variables
-from actorflow._model.calls import Call
-from actorflow._model.settings import NodeKind, Settings
-from actorflow._node.node import LocalNode
+from actorflow._manager import protocol
+from actorflow._manager.contexts import Context
+from actorflow._manager.launch import start_manager
+from actorflow._manager.network import Network
+from actorflow._scheduling.resources import MachineReport
 from actorflow._store import location
-from actorflow._store.queries import nodes
-from actorflow._store.records import NodeRow
-from actorflow._system import janitor
-from actorflow.exceptions import NodeDiedError
+from actorflow._store.connection import StoreConnection
+from actorflow._store.records import NodeRow, Role
+from actorflow._system.tasks import TaskSupervisor
+from actorflow._transport.channel import Channel, ReleaseMismatchError
+from actorflow.exceptions import NodeDiedError, StoreError
 
-MANAGERS = ("server", "manager")  # In order of preference.
 _START_LIMIT = 60.0
+_ANSWER_TIMEOUT = 3.0
+# A manager's loop is never blocked, so one that is silent for this long is frozen.
+_LOCAL_SILENCE = 15.0
 
 
-class Attachment(NamedTuple):
-    route: str
-    node_id: str | None  # The node that serves it, if the caller asked to wait for one.
+class ManagerLink:
+    """A connection to one manager, with a method for each request."""
+
+    def __init__(self, channel: Channel, url: str) -> None:
+        self.channel = channel
+        self._url = location.with_password(url) if channel.local else None
+
+    async def attach(self, context: Context, wait: bool) -> protocol.Attachment:
+        request = protocol.Attach(context.sent(self.channel.local), wait, self._url)
+        return cast(protocol.Attachment, await self.channel.ask(request))
+
+    async def find_job_node(self, job: str, context: Context, start: bool) -> str | None:
+        request = protocol.FindJobNode(job, context.sent(self.channel.local), start, self._url if start else None)
+        return cast(str | None, await self.channel.ask(request))
+
+    async def find_own_job(self, node_id: str, job: str) -> protocol.JobContext:
+        return cast(protocol.JobContext, await self.channel.ask(protocol.FindOwnJob(node_id, job)))
+
+    async def describe_resources(self) -> MachineReport:
+        return cast(MachineReport, await self.channel.ask(protocol.DescribeResources()))
 
 
-def log_path(url: str) -> Path:
-    return location.side_folder(url) / "manager.log"
+class ManagerClient:
+    """With `joined`, work goes to one of the cluster's servers, even if none is on this machine."""
 
-
-def managers_here(live: list[NodeRow]) -> list[NodeRow]:
-    here = [node for node in live if node.role in MANAGERS and node.host == socket.gethostname()]
-    return sorted(here, key=lambda node: MANAGERS.index(node.role))
-
-
-def start_manager(settings: Settings, app: str | None = None) -> str:
-    """Start a detached manager and wait until it serves. Gives its id, or "" if another has just been started."""
-    reading, writing = os.pipe()
-    path = log_path(settings.storage)
-    with open(reading, "rb") as answer:
-        with open(path, "ab") as log, open(writing, "wb"):
-            start = log.tell()
-            process = janitor.start_python(
-                "actorflow._manager.main",
-                [str(writing)],
-                env=os.environ | launch_variables(settings, app),
-                pass_fds=[writing],
-                stdout=log,
-                stderr=log,
-            )
-        process.wait()  # It forks, so that the manager is nobody's child.
-        said = answer.read().decode()
-    if said.startswith("ready "):
-        return said.removeprefix("ready ")
-    details = said or path.read_bytes()[start:][-2000:].decode(errors="replace")
-    raise NodeDiedError(f"the manager could not start: {details.strip()} (its log is {path})")
-
-
-async def _attach(node: LocalNode, request: Call, context: Context, wait: bool) -> tuple[str, str | None]:
-    from actorflow._manager.supervisor import Homes
-
-    client = request.caller
-    assert isinstance(client, Connection)
-    return await node.part(Homes).attach(client, context.received(client.local), wait)
-
-
-class Launcher:
-    def __init__(self, node: LocalNode) -> None:
-        self.node, self.access, self.links = node, node.storage, node.part(Links)
-        self._manager: Connection | None = None
+    def __init__(
+        self, storage: StoreConnection, tasks: TaskSupervisor, *, joined: bool = False, temp_dir: str | None = None
+    ) -> None:
+        self._storage, self._tasks, self._joined, self._temp_dir = storage, tasks, joined, temp_dir
+        self.network = Network(storage, tasks)
+        self._manager: ManagerLink | None = None
+        self.attached_to: NodeRow | None = None  # That manager's row, if it was found in the store.
         self._finding = asyncio.Lock()
 
-    async def attach(self, context: Context, wait: bool = False) -> Attachment:
-        """A home for runs in this context. The manager keeps it while this process lives or it has work."""
+    async def attach(self, context: Context, wait: bool = False) -> protocol.Attachment:
+        """The route for runs in this context, and with `wait` its node.
+
+        The manager keeps the route while this process lives or it has work.
+        """
         deadline = time.monotonic() + _START_LIMIT
         while True:
             manager = await self._find(deadline)
             try:
                 async with asyncio.timeout(_START_LIMIT):
-                    return Attachment(*await manager.ask(_attach, context.sent(manager.local), wait))
+                    return await manager.attach(context, wait)
             except TimeoutError:
                 raise self._no_answer() from None
             except NodeDiedError:
-                if not manager.link.closed or time.monotonic() > deadline or "runs actorflow" in manager._why:
+                if not manager.channel.closed or time.monotonic() > deadline:
                     raise
                 await asyncio.sleep(0.05)  # It was just leaving.
 
+    @asynccontextmanager
+    async def linked_to(self, manager_id: str, row: NodeRow | None = None) -> AsyncIterator[ManagerLink]:
+        """A link to a particular manager, for as long as the block lasts."""
+        link = await self._connect(manager_id, row)
+        try:
+            yield link
+        finally:
+            link.channel.close()
+
+    async def describe_resources(self, managers: Iterable[NodeRow]) -> dict[str, MachineReport]:
+        """What each manager's jobs hold, for the managers that answer."""
+        reports: dict[str, MachineReport] = {}
+
+        async def ask(row: NodeRow) -> None:
+            with suppress(NodeDiedError, StoreError, TimeoutError):
+                async with asyncio.timeout(_ANSWER_TIMEOUT), self.linked_to(row.id, row) as manager:
+                    reports[row.id] = await manager.describe_resources()
+
+        await asyncio.gather(*map(ask, managers))
+        return reports
+
+    async def _connect(self, manager_id: str, row: NodeRow | None) -> ManagerLink:
+        def make(local: bool) -> Channel:
+            return Channel(f"the node {manager_id}", lambda *_: None, self._tasks, local=local)
+
+        channel = await self.network.connect(manager_id, row, make)
+        if channel.local:
+            channel.watch(_LOCAL_SILENCE)
+        try:
+            await channel.greeted()
+        except BaseException:
+            channel.link.abort()
+            raise
+        return ManagerLink(channel, self._storage.url)
+
     def _no_answer(self) -> Exception:
-        return NodeDiedError(f"no manager answers; see {log_path(self.access.url)}, or run `actorflow stop`")
+        log = location.manager_log(self._storage.url)
+        return NodeDiedError(f"no manager answers; see {log}, or run `actorflow stop`")
 
-    def is_connected(self) -> bool:
-        return self._manager is not None and not self._manager.link.closed
-
-    async def _find(self, deadline: float) -> Connection:
+    async def _find(self, deadline: float) -> ManagerLink:
         async with self._finding:
-            store = await self.access.open()
-            while not (self._manager and self.is_connected()):
-                candidates = managers_here(live := (await store.read(nodes.list_nodes))[0])
-                if self.node.settings.joined:  # The cluster's nodes, even if none is on this machine.
-                    candidates[:0] = [row for row in (*candidates, *live) if row.role == "server"]
-                for candidate in candidates:
-                    with suppress(NodeDiedError):
-                        self._manager = await self.links.to(candidate.id, candidate)
-                        break
-                else:
+            while not self._manager or self._manager.channel.closed:
+                self._manager = await self._connect_to_any()
+                if not self._manager:
                     if time.monotonic() > deadline:
                         raise self._no_answer()
-                    own = self.node.settings
-                    settings = Settings(
-                        own.job, NodeKind.STANDALONE, num_cpus=own.num_cpus, storage=own.storage, role="manager"
-                    )
-                    if not await asyncio.to_thread(start_manager, dataclasses.replace(settings, temp_dir=own.temp_dir)):
-                        await asyncio.sleep(0.1)
+                    await self._start_one()
             return self._manager
 
-    async def stop(self, grace: float) -> None:
-        """The link closes with the others."""
+    async def _connect_to_any(self) -> ManagerLink | None:
+        candidates: dict[str, NodeRow | None] = {}
+        if self._joined:
+            candidates |= dict.fromkeys(location.managers_here(self._storage.url, servers_only=True))
+            candidates |= {row.id: row for row in await live_nodes(self._storage) if row.role == Role.SERVER}
+        for manager_id in (*candidates, *location.managers_here(self._storage.url)):
+            try:
+                self.attached_to = candidates.get(manager_id)
+                return await self._connect(manager_id, self.attached_to)
+            except ReleaseMismatchError:
+                raise
+            except NodeDiedError:
+                continue
+        return None
+
+    async def _start_one(self) -> None:
+        settings = protocol.ManagerSettings(self._storage.url, is_server=False, temp_dir=self._temp_dir)
+        try:
+            started = await asyncio.to_thread(start_manager, settings)
+        except OSError:
+            await self._storage.open()  # If the store's folder is at fault, this says so better.
+            raise
+        if not started:  # Another script's is starting.
+            await asyncio.sleep(0.05)
+
+    def close(self) -> None:
+        if self._manager:
+            self._manager.channel.close()
+
+
+async def live_nodes(storage: StoreConnection) -> list[NodeRow]:
+    """A store's live nodes and managers."""
+    if not (store := await storage.existing()):
+        return []
+    from actorflow._store.queries import nodes
+
+    return (await store.read(nodes.list_nodes)).live

@@ -5,41 +5,54 @@ from __future__ import annotations
 import dataclasses
 import functools
 import os
-import pickle
 import sys
 from typing import Any, NamedTuple
 
 from actorflow._model.options import RuntimeEnv
-from actorflow._model.settings import Job, Settings
+from actorflow._model.settings import Job, Settings, Sizes
 from actorflow._system import decimals
 from actorflow._system.symlinks import Symlink, rebase
 
-# A new process gets its settings here and not on its command line, where other users could read a password.
-_LAUNCH = "ACTORFLOW_LAUNCH"
 _PATH_VARIABLES = ("PATH", "PWD", "PYTHONPATH", "VIRTUAL_ENV")
 
 
 class Context(NamedTuple):
+    """A manager starts a node for each one that has work."""
+
     python: str
     folder: str
     path: tuple[str, ...]
     environment: tuple[tuple[str, str], ...]
     job: Job
     # What the script's own node has. A manager that was started on purpose goes by its own.
-    num_cpus: float | None = None
-    num_gpus: float | None = None
-    resources: tuple[tuple[str, float], ...] = ()
+    sizes: Sizes = Sizes()
     app: str | None = None  # A module to import, whose workflows and durable actors it takes up.
     decimal: str | None = None
     symlinks: tuple[Symlink, ...] = ()  # Those that led to its paths, as they pointed then.
 
     @classmethod
     def here(cls, settings: Settings) -> Context:
+        """The context of this process's work."""
         # Scripts share a context unless they joined a cluster, where the job's id scopes the names of its actors.
         job = settings.job if settings.joined else dataclasses.replace(settings.job, id="")
-        sizes = (None, None, ()) if settings.joined else (settings.num_cpus, settings.num_gpus, settings.resources)
-        places = sys.executable, os.getcwd(), tuple(map(os.path.abspath, sys.path))
-        return cls(*places, _environment(), job, *sizes, decimal=decimals.settings, symlinks=settings.symlinks)
+        sizes = Sizes() if settings.joined else settings.sizes
+        return cls._of_this_process(job, settings.symlinks)._replace(sizes=sizes)
+
+    @classmethod
+    def of_app(cls, app: str, symlinks: tuple[Symlink, ...]) -> Context:
+        """That of `actorflow start --app`, whose module is looked for in the working directory too."""
+        context = cls._of_this_process(Job(""), symlinks)
+        return context._replace(app=app, path=(context.folder, *context.path))
+
+    @classmethod
+    def _of_this_process(cls, job: Job, symlinks: tuple[Symlink, ...]) -> Context:
+        path = tuple(map(os.path.abspath, sys.path))
+        return cls(sys.executable, os.getcwd(), path, _environment(), job, decimal=decimals.settings, symlinks=symlinks)
+
+    @property
+    def label(self) -> str:
+        """What a message calls the job that runs in it."""
+        return f"the application {self.app}" if self.app else f"a job in {self.folder}"
 
     def latest(self) -> Context:
         """The same context in the release that its symlinks point to now."""
@@ -64,11 +77,12 @@ class Context(NamedTuple):
         )
 
     def sent(self, local: bool) -> Context:
-        """The variables never leave the machine."""
+        """As it is sent to a manager. The variables never leave the machine."""
         return self if local else self._replace(environment=())
 
     def received(self, local: bool) -> Context:
-        return self if local else self.revived(self.storable())._replace(job=self.job)
+        """As a manager uses it. One from another machine gets the manager's variables."""
+        return self if local else self.from_stored(self.storable())._replace(job=self.job)
 
     def storable(self) -> dict[str, Any]:
         """All but the variables, which may be secrets. Its paths go through the symlinks, so they outlast a release."""
@@ -79,22 +93,22 @@ class Context(NamedTuple):
             "folder": own.folder,
             "path": own.path,
             "job": [own.job.namespace, own.job.max_retries, env and [env.working_dir, env.py_modules]],
-            "sizes": [own.num_cpus, own.num_gpus, own.resources],
+            "sizes": [own.sizes.num_cpus, own.sizes.num_gpus, own.sizes.resources],
             "decimal": own.decimal,
             "symlinks": own.symlinks,
         }
 
     @classmethod
-    def revived(cls, stored: dict[str, Any]) -> Context:
+    def from_stored(cls, stored: dict[str, Any]) -> Context:
         """A stored context in the present release, with this process's variables."""
         namespace, max_retries, env = stored["job"]
         job = Job("", namespace, max_retries, env and RuntimeEnv((), env[0], tuple(env[1])))
         cpus, gpus, resources = stored["sizes"]
         links = tuple(Symlink(*link).now() for link in stored.get("symlinks", ()))
-        context = cls(stored["python"], stored["folder"], tuple(stored["path"]), (), job, cpus, gpus)
+        context = cls(stored["python"], stored["folder"], tuple(stored["path"]), (), job)
         context = context._rebased(dict(links))._replace(
             environment=_environment(),
-            resources=tuple(map(tuple, resources)),
+            sizes=Sizes(cpus, gpus, tuple(map(tuple, resources))),
             decimal=stored.get("decimal"),
             symlinks=links,
         )
@@ -116,11 +130,3 @@ class Context(NamedTuple):
 
 def _environment() -> tuple[tuple[str, str], ...]:
     return tuple(sorted(os.environ.items()))
-
-
-def launch_variables(*values: Any) -> dict[str, str]:
-    return {_LAUNCH: pickle.dumps(values).hex()}
-
-
-def launched_with() -> Any:
-    return pickle.loads(bytes.fromhex(os.environ.pop(_LAUNCH)))

@@ -2,50 +2,42 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
-
-from actorflow._manager.contexts import Context
-from actorflow._model.calls import Call
-from actorflow._node.node import LocalNode
-
-if TYPE_CHECKING:
-    from actorflow._manager.supervisor import Home
+from actorflow._manager.node_process import State
+from actorflow._manager.protocol import FindJobNode, FindOwnJob, JobContext
+from actorflow._manager.supervisor import ManagedContext, NodeSupervisor
+from actorflow._transport.channel import Channel
 
 
-class Jobs:
-    def __init__(self, node: LocalNode) -> None:
-        from actorflow._manager.supervisor import Homes
+class JobContexts:
+    def __init__(self, supervisor: NodeSupervisor) -> None:
+        self._supervisor = supervisor
+        self._by_job: dict[str, ManagedContext] = {}
 
-        self.homes = node.part(Homes)
-        self._by_job: dict[str, Home] = {}
-
-    def current(self) -> dict[str, Home]:
+    def _current(self) -> dict[str, ManagedContext]:
         """The nodes that serve one `--app` count as one job, or each would start a node under every other server."""
-        homes = self.homes.homes
-        self._by_job = {job: home for job, home in self._by_job.items() if home.id in homes}
-        self._by_job |= {f"app {home.context.app}": home for home in homes.values() if home.context.app}
+        contexts = self._supervisor.contexts
+        self._by_job = {job: managed for job, managed in self._by_job.items() if managed.route in contexts}
+        self._by_job |= {f"app {managed.context.app}": managed for managed in contexts.values() if managed.context.app}
         return self._by_job
 
-    async def stop(self, grace: float) -> None:
-        """The homes end their own nodes."""
+    async def find_node(self, client: Channel, request: FindJobNode) -> str | None:
+        """Whoever comes first decides the job's context, since only some callers know its variables."""
+        managed = self._current().get(request.job)
+        if not request.start:
+            node = managed.node if managed else None
+            return node.node_id if node and node.state is State.READY else None
+        context = managed.context if managed else request.context.received(client.local)
+        attachment = await self._supervisor.attach(client, context, wait=True)
+        self._current()[request.job] = self._supervisor.contexts[attachment.route]
+        return attachment.node_id
 
-
-async def node_for(node: LocalNode, request: Call, job: str, context: Context, start: bool) -> str | None:
-    """The id of the job's node here. Whoever comes first decides its context, since only some know the variables."""
-    jobs = node.part(Jobs)
-    home = jobs.current().get(job)
-    if not start:
-        return home.child.node_id if home and home.child and home.child.ready.done() else None
-    client: Any = request.caller
-    home_id, node_id = await jobs.homes.attach(client, home.context if home else context.received(client.local), True)
-    jobs.current()[job] = jobs.homes.homes[home_id]
-    return node_id
-
-
-def context_of(node: LocalNode, request: Call, node_id: str, job: str) -> tuple[str, Context]:
-    """The job and the context of one of this server's own nodes."""
-    jobs = node.part(Jobs)
-    home = next(home for home in jobs.homes.homes.values() if any(c.node_id == node_id for c in home.children))
-    job = next((name for name, known in jobs.current().items() if known is home), job)
-    jobs.current().setdefault(job, home)
-    return job, next(child.context for child in home.children if child.node_id == node_id)
+    async def find_own_job(self, request: FindOwnJob) -> JobContext:
+        managed, node = next(
+            (managed, node)
+            for managed in self._supervisor.contexts.values()
+            for node in managed.processes
+            if node.node_id == request.node_id
+        )
+        job = next((name for name, known in self._current().items() if known is managed), request.job)
+        self._current().setdefault(job, managed)
+        return JobContext(job, node.context)

@@ -1,59 +1,78 @@
-"""Being one of the nodes of a store: showing that this one lives, and clearing up after those that do not."""
+"""Being one of a store's members: showing that this process lives, and releasing the work of those that do not."""
 
 from __future__ import annotations
 
 import asyncio
 import logging
-import math
 import os
 import socket
-import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any, BinaryIO
+from typing import BinaryIO
 
 from actorflow._format.naming import PYTHON
-from actorflow._node.node import LocalNode
+from actorflow._manager.liveness import LeaseKeeper
+from actorflow._store import location
+from actorflow._store.connection import StoreConnection
 from actorflow._store.driver.sql import Tx
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import nodes
-from actorflow._store.records import NodeRow, Topic
+from actorflow._store.records import NodeRow, Role, Topic
 from actorflow._system import sigterm
-from actorflow._system.machine import try_lock
+from actorflow._system.locks import try_lock
+from actorflow._system.tasks import TaskSupervisor
 from actorflow._version import __version__
 from actorflow.exceptions import StoreError
 
-# A node whose loop has been stuck this long stops renewing its lease, so that others take over its runs.
-STUCK_LIMIT = 60.0
 log = logging.getLogger("actorflow")
 
 
+async def release_dead(
+    store: Store, trusts_lapses: Callable[[], bool] = lambda: True, spare: str = ""
+) -> nodes.NodeList:
+    """Hand back to the store all that dead nodes owned. Gives the members as they were just before."""
+    trusted = trusts_lapses()
+    members = await store.read(nodes.list_nodes)
+    for node_id, is_certain in members.dead.items():
+        if node_id != spare and (is_certain or (trusted and trusts_lapses())):
+            await store.write(nodes.release_node, node_id, is_certain, True)
+            location.forget_node(store.database.url, node_id)
+    return members
+
+
 class Membership:
+    """This process's row among the store's nodes, and what it knows of the others.
+
+    A manager, or a node without one, renews its own lease and watches the others. A manager's node does neither: its
+    manager renews its lease, and tells it of changes.
+    """
+
     store: Store
 
-    def __init__(self, node: LocalNode) -> None:
-        self.node, self.access = node, node.storage
-        settings = node.settings
-        role = settings.role or ("app" if settings.kind.adopts_work or settings.kind.only_starts else "script")
-        details: dict[str, Any] = {"version": __version__, "python": PYTHON, "manager": settings.manager}
-        details["resources"] = node.dispatcher.scheduler.totals()
-        self.row = NodeRow(node.node_id, role, socket.gethostname(), os.getpid(), time.time(), details)
+    def __init__(self, node_id: str, role: str, storage: StoreConnection, tasks: TaskSupervisor) -> None:
+        self.storage, self._tasks = storage, tasks
+        details = {"version": __version__, "python": PYTHON, "machine": location.machine_id()}
+        self.row = NodeRow(node_id, role, socket.gethostname(), os.getpid(), time.time(), details)
         self.live: list[NodeRow] = []
+        self.dead: dict[str, bool] = {}  # Not yet released, with whether the death is certain.
         self.on_change: list[Callable[[], object]] = []
-        self.on_replaced: list[Callable[[], object]] = []
-        self.joined = False
+        self.on_replaced: list[Callable[[], object]] = []  # It was taken for dead, and its work has gone to others.
+        self.joined = self._leaving = False
         self._joining = asyncio.Lock()
         self._lock: BinaryIO | None = None
         self._routes: dict[object, list[str]] = {}
-        self._stopped = threading.Event()
-        self._told = self.row  # As the store has it.
-        self._dead: dict[str, bool] = {}
-        # When lapsed leases can be believed: once this node has seen the store up for a lease, and while it still does.
-        self._trusted = (0.0, math.inf)
-        node.before_stop.insert(0, self._note_stop)
+        self._stored: NodeRow | None = None  # Its row as the store has it, if that is known.
+        self._leases: LeaseKeeper | None = None
+        self._watching: asyncio.Task[None] | None = None
+        self._version: int | None = None
+
+    def living(self) -> list[str]:
+        """The nodes whose leases this process renews. Called on another thread."""
+        return [self.row.id]
 
     async def join(self) -> Store:
+        """Become a member, if this is not one yet."""
         if not self.joined:
             async with self._joining:
                 if not self.joined:
@@ -61,20 +80,19 @@ class Membership:
         return self.store
 
     async def _join(self) -> None:
-        store = self.store = await self.access.open()
+        store = self.store = await self.storage.open()
         store.node = self.row.id
         await self._enter()
         self.joined = True
-        if store.database.leases:
-            self._trusted = (0.0, 0.0)
-            threading.Thread(target=self._keep_lease, name="actorflow-lease", daemon=True).start()
-        self._watching = self.node.spawn(self._watch())
-        await self.describe()
+        if self.row.role != Role.MANAGED:
+            self._leases = LeaseKeeper(store, self.living) if store.database.leases else None
+            self._watching = self._tasks.supervise("watching the other nodes", self._watch)
+        await self._publish()
 
     async def _enter(self) -> None:
         try:
-            lock = try_lock(str(path := nodes.lock_path(self.access.url, self.row.id, create=True)))
-            if not self.node.settings.kind.uses_manager:
+            lock = try_lock(path := location.lock_path(self.storage.url, self.row.id, create=True))
+            if self.notes_sigterm():
                 sigterm.watch(path, self._report_stop if self.store.database.leases else None)
         except OSError as error:
             raise StoreError(f"cannot make a lock file for the store at {self.store.database.name}: {error}") from None
@@ -82,92 +100,89 @@ class Membership:
             self._lock.close()
         self._lock = lock or self._lock
         await self.store.write(nodes.join, row := self.row)
-        self._told = row
+        self._stored = row
 
-    async def describe(self, **details: Any) -> None:
-        """Say more about this node to the others."""
-        row = self.row = self.row._replace(details=self.row.details | details)
-        if self.joined and row != self._told:
-            self._told = row._replace(details={})  # Unknown until the write is answered.
+    def notes_sigterm(self) -> bool:
+        """Whether it may own work, against which a SIGTERM that ends it at once must not count as a crash."""
+        return False
+
+    def amend(self, **details: object) -> None:
+        """Say more about this node. The others hear of it when it joins, or at its next poll."""
+        self.row = self.row._replace(details=self.row.details | details)
+
+    async def _publish(self) -> None:
+        row = self.row
+        if self.joined and row != self._stored:
+            self._stored = None
             await self.store.write(nodes.describe, row)
-            self._told = row if row == self.row else self._told
+            self._stored = row if row == self.row else None
 
     async def serve(self, who: object, routes: list[str]) -> None:
-        """Say which ownerless runs this node will carry on."""
+        """Say which routes' ownerless runs this node will take up. Each caller has its own list."""
         self._routes[who] = routes
-        served = sorted(route for routes in self._routes.values() for route in routes)
-        await self.describe(homes=served, routes=served)
+        self.amend(routes=sorted(route for routes in self._routes.values() for route in routes))
+        await self._publish()
 
-    async def look(self) -> list[NodeRow]:
-        """The nodes that are alive now. What the dead ones owned is handed back."""
-        live, dead = await self.bury_dead(self.store)
-        changed, self.live, self._dead = (live, dead) != (self.live, self._dead), live, dead
-        if self.row.id not in self.known():
-            await self._rejoin()
+    async def release_dead(self, store: Store) -> nodes.NodeList:
+        return await release_dead(store, self._leases.trusts_lapses if self._leases else lambda: True, self.row.id)
+
+    async def look(self) -> None:
+        """Read the members now, and release the dead."""
+        await self.update(*await self.release_dead(self.store))
+
+    async def update(self, live: list[NodeRow], dead: dict[str, bool]) -> None:
+        changed = (live, dead) != (self.live, self.dead)
+        self.live, self.dead = live, dead
         for listener in self.on_change if changed else ():
             listener()
-        return live
-
-    def known(self) -> set[str]:
-        """The nodes that had not been taken for dead at the last look."""
-        return {*self._dead, *(node.id for node in self.live)}
-
-    async def bury_dead(self, store: Store) -> tuple[list[NodeRow], dict[str, bool]]:
-        trusted = self._trusted[0] <= store.now() <= self._trusted[1]
-        live, dead = await store.read(nodes.list_nodes)
-        for node_id, certain in dead.items():
-            if node_id != self.row.id and (certain or (trusted and store.now() <= self._trusted[1])):
-                await store.write(nodes.release_node, node_id, certain, True)
-                nodes.lock_path(self.access.url, node_id).unlink(missing_ok=True)
-        return live, dead
+        if self.joined and self.row.id not in (*dead, *(node.id for node in live)):
+            await self._rejoin_if_released()
 
     async def is_known(self) -> bool:
+        """Whether the store still has this node's row."""
         live, dead = await self.store.read(nodes.list_nodes)
         return self.row.id in (*dead, *(node.id for node in live))
 
-    async def _rejoin(self) -> None:
-        """The epoch of all it owned has risen, so the store refuses whatever it still writes for those."""
-        if not self._stopped.is_set():
-            log.warning("this node was taken for dead, and its work has gone to others; it is joining again")
-            for listener in self.on_replaced:
-                listener()
-            await self._enter()
+    async def _rejoin_if_released(self) -> None:
+        """The epoch of all that it owned has risen, so the store refuses whatever it still writes for those."""
+        async with self._joining:
+            if not await self.is_known() and not self._leaving:
+                log.warning("this node was taken for dead, and its work has gone to others; it is joining again")
+                for listener in self.on_replaced:
+                    listener()
+                await self._enter()
 
     async def _watch(self) -> None:
-        with closing(self.access.subscribe(Topic.NODES)) as subscription:
+        with closing(self.storage.subscribe(Topic.NODES)) as subscription:
             while True:
                 with suppress(StoreError):
-                    await self.look()
-                    await self.describe()
+                    version = await self.store.read(self._version_if_all_is_well, self.live)
+                    if version is None or version != self._version or self.dead:
+                        await self.look()
+                        self._version = version
+                    await self._publish()
                 await subscription.wait()
 
-    def _keep_lease(self) -> None:
-        """On its own thread and connection, so that neither a busy loop nor a long commit lets the lease lapse."""
-        database, first = self.store.database, True
-        lease, renewal = database.lease, database.lease / 5
-        while not self._stopped.is_set():
-            with suppress(database.errors), closing(database.connect()) as connection:
-                while not self._stopped.is_set():
-                    now = database.clock(connection)
-                    self.store.offset = now - time.time()
-                    since, until = self._trusted
-                    if now > until:  # What kept this node from the store may have kept the others too.
-                        since = now + lease - (database.uptime(connection) if first else 0)
-                    self._trusted, first = (since, now + 3 * renewal), False
-                    if self.node.watchdog.stuck_for() < STUCK_LIMIT:
-                        nodes.renew(Tx(database, connection.cursor(), None, now), self.row.id)
-                    self._stopped.wait(renewal)
-            self._trusted = (0.0, 0.0)
-            self._stopped.wait(0.25)
+    def _version_if_all_is_well(self, tx: Tx, live: list[NodeRow]) -> int | None:
+        """The version of the membership, or None if somebody seems to have died.
+
+        Everybody checks the lock files of their own machine. The oldest member that watches is the leader: it alone
+        checks all the leases, and the others check its lease.
+        """
+        leader = next((node.id for node in live if node.role != Role.MANAGED), self.row.id)
+        status = nodes.membership_status(tx, leader)
+        has_lapsed = tx.database.leases and (nodes.any_lapsed(tx) if leader == self.row.id else status.leader_lapsed)
+        has_died = any(nodes.has_died_here(tx, node.id) for node in live)
+        return None if has_lapsed or has_died else status.version
 
     def _report_stop(self) -> None:
-        """Tell other machines, on a connection of its own, since the loop may be blocked."""
+        """Tell other machines of a SIGTERM, on a connection of its own, since the loop may be blocked."""
         database = self.store.database
         with suppress(database.errors), closing(database.connect()) as connection:
             nodes.note_stop(Tx(database, connection.cursor(), None, self.store.now()), [self.row.id])
 
-    async def _note_stop(self, grace: float) -> None:
-        """Whoever stops this node may not wait as long as its steps take."""
+    async def note_stop(self, grace: float) -> None:
+        """Record that this node was told to stop, since whoever did so may kill it before its steps have ended."""
         if self._lock:
             with suppress(OSError):
                 self._lock.write(b"stopping\n")
@@ -175,12 +190,16 @@ class Membership:
             self.store.send(nodes.note_stop, ([self.row.id],))
 
     async def stop(self, grace: float) -> None:
-        self._stopped.set()
+        """Leave the store, and hand back all that this node owns."""
+        self._leaving = True
         sigterm.unwatch()
-        if self.joined:
+        if self._leases:
+            self._leases.stop()
+        if self._watching:
             self._watching.cancel()
+        if self.joined:
             self.store.send(nodes.release_node, (self.row.id, True, False))
             await self.store.flush(max(grace, 3))
         if self._lock:
-            nodes.lock_path(self.access.url, self.row.id).unlink(missing_ok=True)
+            location.forget_node(self.storage.url, self.row.id)
             self._lock.close()

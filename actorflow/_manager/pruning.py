@@ -5,16 +5,19 @@ from __future__ import annotations
 import asyncio
 from contextlib import suppress
 
-from actorflow._node.node import LocalNode
+from actorflow._store.connection import StoreConnection
 from actorflow.exceptions import StoreError
 
 _BATCH = 200
 _PERIOD = 600.0
 
 
-async def prune(node: LocalNode, older_than: float) -> int:
-    """In small transactions, so that other work goes on. Gives the number of runs deleted."""
-    if not (store := await node.storage.existing()):
+async def prune(storage: StoreConnection, older_than: float) -> int:
+    """Delete the runs that ended more than `older_than` seconds ago, and give their number.
+
+    It uses small transactions, so that other work goes on.
+    """
+    if not (store := await storage.existing()):
         return 0
     from actorflow._store.queries import actors, control
 
@@ -26,8 +29,8 @@ async def prune(node: LocalNode, older_than: float) -> int:
     return count
 
 
-async def keep_pruning(node: LocalNode, retention: float) -> None:
+async def keep_pruning(storage: StoreConnection, retention: float) -> None:
     while True:
         with suppress(StoreError):
-            await prune(node, retention)
+            await prune(storage, retention)
         await asyncio.sleep(min(max(retention / 2, 1), _PERIOD))

@@ -1,318 +1,266 @@
-"""A manager's code contexts: it starts a node for each one that has work, and shares out the CPUs among them."""
+"""Keeps a node running for each code context that has work or an attached script."""
 
 from __future__ import annotations
 
 import asyncio
 import dataclasses
-import functools
 import itertools
 import json
-import logging
 import os
-import socket
 import time
-from collections import deque
+from collections.abc import Callable
 from contextlib import closing, suppress
-from typing import Any
 
-from actorflow._manager.contexts import Context, launch_variables
+from actorflow._manager.contexts import Context
 from actorflow._manager.membership import Membership
-from actorflow._model.settings import NodeKind
-from actorflow._node.node import LocalNode
-from actorflow._scheduling.scheduler import UNIT
+from actorflow._manager.node_process import NodeProcess, Parent, State
+from actorflow._manager.protocol import Attachment, ManagerSettings, NodeLaunch, Stop
+from actorflow._model.settings import NodeKind, Settings
 from actorflow._store.connection import POLL
-from actorflow._store.driver.sql import Row, Tx
+from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import control, lookups, moves, nodes, queues, runs
 from actorflow._store.records import MANAGER_ROUTE, Topic
-from actorflow._system import imports, janitor
-from actorflow._transport.link import Link, Message
+from actorflow._system import imports
+from actorflow._transport.channel import Channel
 from actorflow.exceptions import NodeDiedError, StoreError
 
-MAX_TRIALS = 4  # A code context's processes for suspect runs, which take turns in them.
-FAILED_STARTS = 3
-log = logging.getLogger("actorflow")
+MAX_QUARANTINE_NODES = 4  # For each context. The runs that keep crashing take turns in them.
+FAILED_STARTS = 3  # After so many in a row, the context's runs are blocked.
+_UNUSED_FOR = 2.0
 
 
-def _orphans(tx: Tx, own: list[str]) -> list[Row]:
-    """The nodes are counted again afterwards, since a manager announces a home before any run is given to it."""
-    found = control.orphans(tx, [*own, *lookups.Coverage(tx).routes])
-    served = lookups.Coverage(tx).routes
-    return [row for row in found if row[0] not in served]
+class ManagedContext:
+    """A code context under this manager: the route of its runs, its nodes, and the scripts attached to it."""
 
-
-class Child:
-    """The node of a code context, or one that tries suspect runs one at a time."""
-
-    def __init__(self, homes: Homes, home: Home, alone: bool) -> None:
-        self.homes, self.home, self.alone = homes, home, alone
-        self.node_id = os.urandom(8).hex()
-        self.busy = True
-        self.failure: str | None = None
-        self.ready: asyncio.Future[bool] = homes.node.loop.create_future()
-        self.exited: asyncio.Future[None] = homes.node.loop.create_future()
-        self._orders: Message = ()
-        self._unheard: deque[asyncio.Future[bool]] = deque()  # One for each order that it has not yet answered.
-        self.missed_at: float | None = None  # Since when it has been absent from the store's nodes.
-        node = homes.node
-        context = self.context = home.context_now()
-        node.janitor.start()
-        self.import_log = os.path.join(node.janitor.scratch, f"{self.node_id}.imports")
-        job = dataclasses.replace(context.job, id=context.job.id or self.node_id)
-        settings = dataclasses.replace(node.settings, job=job, role="context", manager=node.node_id, retention=None)
-        settings = dataclasses.replace(
-            settings,
-            kind=NodeKind.MANAGED_APP if context.app else NodeKind.MANAGED,
-            joined=node.settings.role == "server",
-        )
-        settings = dataclasses.replace(settings, symlinks=context.symlinks)
-        if node.settings.role != "server":
-            sizes = {name: getattr(context, name) for name in ("num_cpus", "num_gpus", "resources")}
-            settings = dataclasses.replace(settings, **sizes)
-        variables = launch_variables(settings, self.node_id, home.id, context.app, alone, context.decimal)
-        self.link = Link(self._receive, lambda: None)
-        ours, theirs = socket.socketpair()
-        self.link.attach(ours)
-        with theirs:
-            try:
-                self.process = janitor.start_python(
-                    "actorflow._managed_node",
-                    [str(theirs.fileno())],
-                    python=context.python,
-                    path=context.path,
-                    cwd=context.folder,
-                    env=dict(context.environment) | variables | {imports.VARIABLE: self.import_log},
-                    pass_fds=[theirs.fileno()],
-                )
-            except OSError as error:
-                self.failure = str(error)
-                node.post(functools.partial(self._exited, 1))
-            else:
-                node.janitor.adopt(self.process, lambda code: node.post(functools.partial(self._exited, code)))
-
-    def _receive(self, messages: list[Message]) -> None:
-        for kind, value in messages if not self.exited.done() else ():
-            if kind == "ready":
-                self.home.failed_starts = 0
-                self.ready.set_result(True)
-            elif kind == "heard":
-                self._unheard.popleft().set_result(True)
-            elif kind == "failed":
-                self.failure = value
-            else:
-                self.busy = value
-                self.homes.give_orders()
-
-    def order(self, *orders: Any) -> None:
-        if orders != self._orders:
-            self._orders = orders
-            self._unheard.append(self.homes.node.loop.create_future())
-            self.link.send(orders)
-
-    async def obeys(self) -> bool:
-        """False if it was already leaving when its latest orders came."""
-        return await asyncio.shield(self._unheard[-1]) if self._unheard else not self.exited.done()
-
-    def _exited(self, code: int) -> None:
-        if not self.ready.done():
-            self.ready.set_result(False)
-            self.failure = self.failure or f"its process {janitor.describe_exit(code)}"
-            self.home.failed_starts += 1
-            self.home.failure, self.home.failed_at = self.failure, time.monotonic()
-        if code:
-            log.warning("the node %s of %s %s", self.node_id, self.context.folder, janitor.describe_exit(code))
-        self.exited.set_result(None)
-        self.link.abort()
-        while self._unheard:
-            self._unheard.pop().set_result(False)
-        with suppress(FileNotFoundError):
-            os.unlink(self.import_log)
-        self.home.children.remove(self)
-        self.homes.changed()
-
-
-class Home:
-    def __init__(self, name: str, context: Context) -> None:
-        self.id, self.context = name, context
-        self.children: list[Child] = []
-        self.clients: set[object] = set()
-        self.stale = False  # Its node has loaded files that have since been edited, so new work goes elsewhere.
+    def __init__(self, route: str, context: Context) -> None:
+        self.route, self.context = route, context
+        self.processes: list[NodeProcess] = []
+        self.clients: set[Channel] = set()
+        self.is_stale = False  # Its node has loaded files that have since been edited, so new work goes elsewhere.
         self.failed_starts = 0
         self.failure, self.failed_at = "", 0.0
         self.used_at = time.monotonic()
 
     @property
-    def child(self) -> Child | None:
-        return next((child for child in self.children if not child.alone), None)
+    def node(self) -> NodeProcess | None:
+        """Its ordinary node."""
+        return next((process for process in self.processes if not process.quarantine), None)
 
     def context_now(self) -> Context:
         """What a new node gets: the latest release, unless it must match a script that is sending it tasks."""
         return self.context if self.context.job.id and self.clients else self.context.latest()
 
     def has_old_code(self) -> bool:
-        child = self.child
-        return child is not None and (child.context != self.context_now() or imports.is_stale(child.import_log))
+        node = self.node
+        return node is not None and (node.context != self.context_now() or imports.is_stale(node.import_log))
 
     def may_start(self) -> bool:
         return time.monotonic() - self.failed_at >= min(self.failed_starts, 10)
 
+    def tell_node_whether_to_stay(self) -> None:
+        if node := self.node:
+            node.set_wanted(bool(self.clients or self.context.app))
 
-class Homes:
-    def __init__(self, node: LocalNode) -> None:
-        self.node, self.member = node, node.part(Membership)
-        self.homes: dict[str, Home] = {}
+
+def _orphans(tx: Tx, own: list[str]) -> list[control.Orphan]:
+    """The runs' routes that no live node serves.
+
+    The nodes are listed again afterwards, since a manager announces a route before any run is given to it.
+    """
+    found = control.orphans(tx, [*own, *lookups.Coverage(tx).routes])
+    served = lookups.Coverage(tx).routes
+    return [orphan for orphan in found if orphan.route not in served]
+
+
+class NodeSupervisor:
+    def __init__(
+        self,
+        parent: Parent,
+        settings: ManagerSettings,
+        membership: Membership,
+        on_change: Callable[[NodeProcess], None],
+    ) -> None:
+        self._parent, self._settings, self._membership, self._on_change = parent, settings, membership, on_change
+        self.contexts: dict[str, ManagedContext] = {}  # By route.
         self._numbers = itertools.count(1)
         self._stopping = False
-        self._seek_orphans = False
+        self._seek_orphans = settings.is_server
+        self._polling: asyncio.Task[None] | None = None
 
     def start(self) -> None:
-        self._subscription = self.member.access.subscribe(Topic.WORK)
-        self._tending = self.node.spawn(self._tend())
-        if self.node.settings.role == "server":
-            self._seek_orphans = True
-            self.member.on_change.append(lambda: setattr(self, "_seek_orphans", True))
+        self._polling = self._parent.tasks.supervise("looking after the nodes", self._poll)
+        self._membership.on_change.append(self._members_changed)
 
-    async def home_for(self, context: Context) -> Home:
-        for home in self.homes.values():
-            if home.context == context and not home.stale:
-                home.stale = not context.app and home.has_old_code()
-                if not home.stale:
-                    break
-        else:
-            home = Home(f"{MANAGER_ROUTE}{self.node.node_id}/{next(self._numbers)}", context)
-            self.homes[home.id] = home
-        home.used_at, home.failed_starts = time.monotonic(), 0
-        await self.member.serve(self, list(self.homes))
-        return home
+    def _members_changed(self) -> None:
+        self._seek_orphans = self._settings.is_server
 
-    async def attach(self, client: Any, context: Context, wait: bool) -> tuple[str, str | None]:
+    def processes(self) -> list[NodeProcess]:
+        return [process for managed in list(self.contexts.values()) for process in managed.processes]
+
+    async def manage(self, context: Context) -> ManagedContext:
+        """The entry of a context, which is made and announced to the store if there is none with its present code."""
+        managed = self._find(context) or self._add(context)
+        managed.used_at, managed.failed_starts = time.monotonic(), 0
+        await self._membership.serve(self, list(self.contexts))
+        return managed
+
+    def _find(self, context: Context) -> ManagedContext | None:
+        for managed in self.contexts.values():
+            if managed.context == context and not managed.is_stale:
+                managed.is_stale = not context.app and managed.has_old_code()
+                if not managed.is_stale:
+                    return managed
+        return None
+
+    def _add(self, context: Context) -> ManagedContext:
+        route = f"{MANAGER_ROUTE}{self._membership.row.id}/{next(self._numbers)}"
+        managed = self.contexts[route] = ManagedContext(route, context)
+        return managed
+
+    async def attach(self, client: Channel, context: Context, wait: bool) -> Attachment:
+        """Keep the context's node for as long as `client` is linked."""
         if self._stopping:
-            client.link.close()
+            client.close()
             raise NodeDiedError("the manager is stopping")
-        home = await self.home_for(context)
-        if client not in home.clients and not client.link.closed:
-            for other in self.homes.values():
-                if other.stale:
-                    other.clients.discard(client)
-            home.clients.add(client)
-            client.on_close += [functools.partial(home.clients.discard, client), self.give_orders]
-        self._ensure(home)
-        return home.id, await self.ready_node(home) if wait else None
+        managed = await self.manage(context)
+        if client not in managed.clients and not client.closed:
+            for other in self.contexts.values():
+                if other.is_stale:
+                    self._detach(other, client)
+            managed.clients.add(client)
+            client.on_close.append(lambda: self._detach(managed, client))
+        self._ensure_node(managed)
+        return Attachment(managed.route, await self.ready_node(managed) if wait else None)
 
-    async def ready_node(self, home: Home) -> str:
+    def _detach(self, managed: ManagedContext, client: Channel) -> None:
+        managed.clients.discard(client)
+        managed.tell_node_whether_to_stay()
+
+    async def ready_node(self, managed: ManagedContext) -> str:
+        """The id of the context's node, once that takes links."""
         while not self._stopping:
-            child = self._ensure(home)
-            if not await asyncio.shield(child.ready):
-                raise NodeDiedError(
-                    f"the node for {home.context.app or home.context.folder} could not start: {child.failure}"
-                )
-            if await child.obeys():
-                return child.node_id
+            node = self._ensure_node(managed)
+            await node.started.wait()
+            if node.state is State.FAILED:
+                context = managed.context
+                raise NodeDiedError(f"the node for {context.app or context.folder} could not start: {node.failure}")
+            if await node.will_stay():
+                return node.node_id
         raise NodeDiedError("the manager is stopping")
 
-    def _ensure(self, home: Home) -> Child:
-        if not (child := home.child):
-            home.children.append(child := Child(self, home, alone=False))
-        self.give_orders()
-        return child
+    def _ensure_node(self, managed: ManagedContext) -> NodeProcess:
+        node = managed.node or self._start_node(managed, quarantine=False)
+        managed.tell_node_whether_to_stay()
+        return node
 
-    def changed(self) -> None:
-        self.give_orders()
-        self.member.access.notify_here(Topic.WORK | Topic.NODES)
+    def _start_node(self, managed: ManagedContext, quarantine: bool) -> NodeProcess:
+        context, own, node_id = managed.context_now(), self._settings, os.urandom(8).hex()
+        settings = Settings(
+            job=dataclasses.replace(context.job, id=context.job.id or node_id),
+            kind=NodeKind.MANAGED_APP if context.app else NodeKind.MANAGED,
+            joined=own.is_server,
+            manager=self._membership.row.id,
+            sizes=own.sizes if own.is_server else context.sizes,
+            executor=own.executor,
+            storage=self._membership.storage.url,
+            temp_dir=own.temp_dir,
+            symlinks=context.symlinks,
+        )
+        launch = NodeLaunch(node_id, settings, managed.route, context.app, quarantine, context.decimal)
+        process = NodeProcess(self._parent, launch, context, lambda process: self._state_changed(managed, process))
+        managed.processes.append(process)
+        return process
 
-    def give_orders(self) -> None:
-        """Tell each node its share of the CPUs, and whether to stay although it is idle."""
-        children = [child for home in self.homes.values() for child in home.children]
-        busy, cpus = sum(child.busy for child in children), self.node.dispatcher.scheduler.cpus
-        for child in children:
-            rivals = busy - child.busy
-            share = max(cpus // (rivals + 1) // UNIT, 1) * UNIT if rivals else None
-            wanted = not child.alone and bool(child.home.clients or child.home.context.app)
-            child.order(share, wanted, self._stopping)
+    def _state_changed(self, managed: ManagedContext, process: NodeProcess) -> None:
+        if process.state is State.READY:
+            managed.failed_starts = 0
+        else:
+            managed.processes.remove(process)
+            self._membership.storage.notify_here(Topic.WORK | Topic.NODES)
+        if process.state is State.FAILED:
+            managed.failed_starts += 1
+            managed.failure, managed.failed_at = process.failure, time.monotonic()
+        self._on_change(process)
 
-    async def _tend(self) -> None:
-        with closing(self._subscription) as subscription:
+    async def _poll(self) -> None:
+        with closing(self._membership.storage.subscribe(Topic.WORK)) as subscription:
             while True:
                 wait = POLL
                 with suppress(StoreError):
                     if self._seek_orphans:
                         await self._adopt_orphans()
-                    for home in list(self.homes.values()):
-                        wait = min(wait, await self._look_after(home))
-                await asyncio.sleep(0.05)  # Its nodes hear the same bells and do the work, so there is no hurry.
+                    for managed in list(self.contexts.values()):
+                        wait = min(wait, await self._look_after(managed))
+                await asyncio.sleep(0.05)  # Its nodes get the same notifications and do the work, so there is no hurry.
                 await subscription.wait(wait)
 
-    async def _look_after(self, home: Home) -> float:
-        """Start the nodes that a home's runs need. Gives the time until it may need more."""
-        store = self.member.store
-        due = await store.read(runs.due, "", [home.id], 2 * POLL)
+    async def _look_after(self, managed: ManagedContext) -> float:
+        """Start the nodes that a context's runs need. Gives the time until it may need more."""
+        store, context = self._membership.store, managed.context
+        due = await store.read(runs.due, "", [managed.route], 2 * POLL)
         if due.next_time is not None and due.next_time <= store.now():
             await store.write(queues.admit_due)
-        self._end_lost(home)
-        await self._leave_deleted_release(home)
-        if home.failed_starts >= FAILED_STARTS and not home.context.app:
-            home.failed_starts = 0
+        await self._leave_deleted_release(managed)
+        if managed.failed_starts >= FAILED_STARTS and not context.app:
+            managed.failed_starts = 0
             why = (
-                f"no process could be started for it: {home.failure}. See the manager's log, check that "
-                f"{home.context.python} has this release of actorflow, then resume it"
+                f"no process could be started for it: {managed.failure}. See the manager's log, check that "
+                f"{context.python} has this release of actorflow, then resume it"
             )
-            await store.write(control.block_route, home.id, why)
-        elif not home.child and (due.claimable or due.next_time or home.context.app) and home.may_start():
-            self._ensure(home)
-        trials = [child for child in home.children if child.alone]
-        if due.quarantined and len(trials) < MAX_TRIALS and all(child.ready.done() for child in trials):
-            home.children.append(Child(self, home, alone=True))
-            self.give_orders()
-        if home.children or home.clients:
-            home.used_at = time.monotonic()
-        elif time.monotonic() - home.used_at > 2:
-            checked_at = home.used_at = time.monotonic()
-            if not await store.read(runs.has_work, home.id) and home.used_at == checked_at:
-                del self.homes[home.id]
-                await self.member.serve(self, list(self.homes))
+            await store.write(control.block_route, managed.route, why)
+        elif (due.claimable or due.next_time or context.app) and managed.may_start():
+            self._ensure_node(managed)
+        states = [process.state for process in managed.processes if process.quarantine]
+        if due.quarantined and len(states) < MAX_QUARANTINE_NODES and State.STARTING not in states:
+            self._start_node(managed, quarantine=True)
+        await self._forget_if_unused(managed)
         return 0.1 if due.quarantined else POLL
 
-    async def _leave_deleted_release(self, home: Home) -> None:
-        """A node whose release is gone can import nothing and start no worker, so its runs go to the new release."""
-        if not (child := home.child) or all(os.path.isdir(link.target) for link in child.context.symlinks):
-            return
-        if not home.context.app and (latest := child.context.latest()) != child.context:
-            home.stale = True
-            if await self.member.store.read(runs.has_work, home.id):
-                await self.member.store.write(moves.move_route, home.id, (await self.home_for(latest)).id)
+    async def _forget_if_unused(self, managed: ManagedContext) -> None:
+        if managed.processes or managed.clients:
+            managed.used_at = time.monotonic()
+        elif time.monotonic() - managed.used_at > _UNUSED_FOR:
+            checked_at = managed.used_at = time.monotonic()
+            if not await self._membership.store.read(runs.has_work, managed.route) and managed.used_at == checked_at:
+                del self.contexts[managed.route]
+                await self._membership.serve(self, list(self.contexts))
 
-    def _end_lost(self, home: Home) -> None:
-        """A node that was taken for dead, and has not joined again, is frozen. Another must start in its place."""
-        now, known = time.monotonic(), self.member.known()
-        for child in home.children:
-            if child.node_id in known or not child.ready.done():
-                child.missed_at = None
-            elif now - (missed_at := child.missed_at or now) <= self.member.store.database.lease:
-                child.missed_at = missed_at
-            else:
-                log.warning("the node %s of %s has stopped answering", child.node_id, child.context.folder)
-                janitor.kill_group(child.process.pid)
+    async def _leave_deleted_release(self, managed: ManagedContext) -> None:
+        """Move runs to the new release when their node's is deleted, since it can then start no worker."""
+        node, store = managed.node, self._membership.store
+        if not node or all(os.path.isdir(link.target) for link in node.context.symlinks):
+            return
+        if not managed.context.app and (latest := node.context.latest()) != node.context:
+            managed.is_stale = True
+            if await store.read(runs.has_work, managed.route):
+                await store.write(moves.move_route, managed.route, (await self.manage(latest)).route)
 
     async def _adopt_orphans(self) -> None:
         """Take up the runs of scripts whose manager is gone. They get this manager's environment."""
         self._seek_orphans = False
-        store = self.member.store
+        store = self._membership.store
         try:
-            await self.member.look()
-            for old_home, digest in await store.read(_orphans, list(self.homes)):
-                details = json.loads((await store.read(runs.program, digest)).details)
-                home = await self.home_for(Context.revived(details["context"]))
-                await store.write(control.move, old_home, digest, home.id)
-        except StoreError:
+            await self._membership.look()
+            for orphan in await store.read(_orphans, list(self.contexts)):
+                details = json.loads((await store.read(runs.program, orphan.code)).details)
+                managed = await self.manage(Context.from_stored(details["context"]))
+                await store.write(control.move, orphan.route, orphan.code, managed.route)
+        except Exception:
             self._seek_orphans = True
+            raise
 
     async def stop(self, grace: float) -> None:
+        """Ask the nodes to leave, wait for them, and then kill those that are left."""
         self._stopping = True
-        self._tending.cancel()
-        self.give_orders()
-        if children := [child for home in self.homes.values() for child in home.children]:
-            # One whose loop is blocked cannot say so itself.
-            self.member.store.send(nodes.note_stop, ([child.node_id for child in children],))
-            await asyncio.wait([child.exited for child in children], timeout=grace + 10)
-        for home in self.homes.values():
-            for child in home.children:
-                janitor.kill_group(child.process.pid)
+        if self._polling:
+            self._polling.cancel()
+        if processes := self.processes():
+            for process in processes:
+                process.channel.tell(Stop())
+            # One whose loop is blocked cannot record this itself.
+            self._membership.store.send(nodes.note_stop, ([process.node_id for process in processes],))
+            with suppress(TimeoutError):
+                async with asyncio.timeout(grace + 10):
+                    await asyncio.gather(*(process.exited.wait() for process in processes))
+        for process in self.processes():
+            process.kill()

@@ -86,7 +86,7 @@ class ActorBase:
     options: Options
     label: str
     runtime_env: RuntimeEnv | None
-    allocation: Allocation | None = None
+    allocation: Allocation[Call] | None = None
     creation: Call | None = None  # The constructor's call, while that is waiting or running.
     restarts = 0
     token: weakref.ref[ObjectRef[Any]]  # The ref that its handles share.
@@ -108,7 +108,7 @@ class ActorBase:
         """Let go of a call that has finished, in whatever way."""
         raise NotImplementedError
 
-    def launch(self, allocation: Allocation | None) -> None:
+    def launch(self, allocation: Allocation[Call] | None) -> None:
         """Run the constructor, now that its resources are reserved."""
         raise NotImplementedError
 
@@ -169,8 +169,8 @@ class Call(Scope):
 
         # Kept by the scheduler.
         self.depth = self.rank = 0
-        self.ready_queue: ReadyQueue | None = None
-        self.allocation: Allocation | None = None
+        self.ready_queue: ReadyQueue[Call] | None = None
+        self.allocation: Allocation[Call] | None = None
 
     def stop_timer(self) -> None:
         if self.timer:

@@ -11,14 +11,10 @@ from collections.abc import Callable
 from typing import Any, TypeVarTuple
 
 from actorflow._model import runtime
-from actorflow._model.call_state import Call as Call
+from actorflow._model.call_state import Call
 from actorflow._model.objects import ObjectRef, pack
 from actorflow._model.options import Options
-from actorflow._model.specs import CREATE as CREATE
-from actorflow._model.specs import SERVICE
-from actorflow._model.specs import TASK as TASK
-from actorflow._model.specs import CallSpec as CallSpec
-from actorflow._model.specs import Code as Code
+from actorflow._model.specs import SERVICE, CallSpec, Code
 
 Args = TypeVarTuple("Args")
 

@@ -56,6 +56,15 @@ class ExecutorFactory(NamedTuple):
     folder: str
 
 
+class Sizes(NamedTuple):
+    """What a user gave a node or a server to hand out. None stands for what the machine has."""
+
+    num_cpus: float | None = None
+    num_gpus: float | None = None
+    resources: tuple[tuple[str, float], ...] = ()
+    gpus: tuple[str, ...] | None = None  # Their names in CUDA_VISIBLE_DEVICES, if a server has settled them.
+
+
 @dataclasses.dataclass(frozen=True)
 class Settings:
     job: Job
@@ -63,10 +72,7 @@ class Settings:
     joined: bool = False  # Its job runs on the servers of a cluster.
     manager: str | None = None  # The id of the manager that started this node.
 
-    num_cpus: float | None = None
-    num_gpus: float | None = None
-    resources: tuple[tuple[str, float], ...] = ()
-    gpus: tuple[str, ...] | None = None  # Their names in CUDA_VISIBLE_DEVICES, if a server has settled them.
+    sizes: Sizes = Sizes()  # noqa: RUF009
     max_workers: int | None = None
     executor: Executor | ExecutorFactory | None = None
 
@@ -77,5 +83,3 @@ class Settings:
     log_to_driver: bool = True
     temp_dir: str | None = None
     symlinks: tuple[Symlink, ...] = ()
-    role: str = ""
-    address: tuple[str, int] | None = None

@@ -15,7 +15,7 @@ from actorflow._format.naming import Definition
 from actorflow._model.objects import Payload, SerializedValue, pack, unpack
 from actorflow._model.options import Options
 from actorflow._model.strategies import Strategy
-from actorflow._scheduling.scheduler import UNIT, ResourceRequest
+from actorflow._scheduling.resources import UNIT, ResourceRequest
 
 
 class CallKind(enum.IntEnum):

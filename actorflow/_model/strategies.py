@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Literal, NamedTuple
 
-from actorflow._scheduling.scheduler import ResourceRequest
+from actorflow._scheduling.resources import ResourceRequest
 
 # One of a node's schedulers: its own, or that of a bundle, by its group's id and its index.
 PoolKey = tuple[str, int] | None

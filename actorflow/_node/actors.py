@@ -137,7 +137,7 @@ class Actor(ActorBase):
             call.actor, call.deps, call.depth = self, self._deps, self.depth
             self._calls.admit(call)
 
-    def launch(self, allocation: Allocation | None) -> None:
+    def launch(self, allocation: Allocation[Call] | None) -> None:
         self.allocation = allocation
         call = self.creation
         assert call

@@ -3,9 +3,8 @@
 from __future__ import annotations
 
 import asyncio
-import logging
 import time
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Protocol
 
 from actorflow._execution.backends import LoopBackend, ThreadBackend
@@ -15,23 +14,29 @@ from actorflow._model.call_state import RUNNING, Call, Result
 from actorflow._model.objects import Failure, ObjectRef
 from actorflow._model.specs import CREATE
 from actorflow._node.call_table import CallTable
-from actorflow._scheduling.scheduler import UNIT, Allocation, Scheduler
+from actorflow._scheduling.capacity import Capacity
+from actorflow._scheduling.resources import UNIT, MachineReport, ResourceRequest
+from actorflow._scheduling.scheduler import Allocation, Scheduler
 from actorflow.exceptions import WorkerCrashedError
 
 SHORT_TASK = 0.001  # Sending longer ones ahead saves little, and would only shuffle their order.
 TICK = 0.02
 IDLE_WORKER_LIFE = 5.0
-STALL_WARNING = 5.0
-log = logging.getLogger("actorflow")
 
 
-def describe_amounts(amounts: dict[str, float]) -> str:
-    """Resources as a phrase, such as `2 CPU, 1 GPU`."""
+class Lease(Protocol):
+    """The share of the machine that a manager lets this node use."""
 
-    def one(name: str, amount: float) -> str:
-        return f"{amount / 2**30:,.4g} GiB memory" if name == "memory" else f"{amount:,.15g} {name}"
+    def capacity(self) -> Capacity:
+        """The node's capacity, counting as free what the manager would lease to it at once."""
 
-    return ", ".join(map(one, amounts, amounts.values())) or "nothing"
+    def want(self, key: Hashable, requests: Sequence[ResourceRequest]) -> None:
+        """Ask, for a moment, for what is needed by something that is in no ready queue here."""
+
+    def report_soon(self) -> None:
+        """Tell the manager what the node uses and wants, which may have changed."""
+
+    async def describe_machine(self) -> MachineReport: ...
 
 
 class PickHooks(Protocol):
@@ -46,8 +51,9 @@ class Dispatcher:
     """Starts the calls that this node's schedulers pick, and owns the workers that run tasks."""
 
     placer: PickHooks | None = None  # None until there is more to decide than the node's own scheduler can.
+    lease: Lease | None = None  # None if the node has no manager.
 
-    def __init__(self, scheduler: Scheduler, calls: CallTable, workers: WorkerContext) -> None:
+    def __init__(self, scheduler: Scheduler[Call], calls: CallTable, workers: WorkerContext) -> None:
         self.scheduler = scheduler
         self._calls, self._workers = calls, workers
         self._turn, self._loop = workers.turn, workers.turn.loop
@@ -60,9 +66,13 @@ class Dispatcher:
         self.is_due = False  # A round of starting calls is scheduled.
         self._ticker: asyncio.TimerHandle | None = None
         self._reaper: asyncio.TimerHandle | None = None
-        self._warned_at = -1
+        self.on_waiting: Callable[[], None] = lambda: None  # Called now and then while calls wait for resources.
 
-    def queue(self, call: Call, scheduler: Scheduler) -> None:
+    def capacity_of(self, scheduler: Scheduler[Call]) -> Capacity:
+        """What one of `schedulers` could start now. Do not change it."""
+        return self.lease.capacity() if self.lease and scheduler is self.scheduler else scheduler.capacity
+
+    def queue(self, call: Call, scheduler: Scheduler[Call]) -> None:
         """Let a call wait for the resources of one of `schedulers`."""
         scheduler.add(call, call.spec.needs, call.spec.options.priority)
         self.wake()
@@ -95,10 +105,12 @@ class Dispatcher:
                 needs_tick = True
         if placer:
             placer.after_picks()
+        if self.lease:
+            self.lease.report_soon()
         if needs_tick and not self._ticker:
             self._ticker = self._loop.call_later(TICK, self._tick)
 
-    def start(self, call: Call, allocation: Allocation | None) -> None:
+    def start(self, call: Call, allocation: Allocation[Call] | None) -> None:
         """Start an attempt, on the back end that its mode asks for."""
         spec = call.spec
         call.allocation = allocation
@@ -114,7 +126,7 @@ class Dispatcher:
             self._calls.started(call)
         return backend.start((call,))
 
-    def _start_in_worker(self, call: Call, allocation: Allocation) -> None:
+    def _start_in_worker(self, call: Call, allocation: Allocation[Call]) -> None:
         setup = WorkerSetup.of(call, allocation)
         idle = self._idle.get(setup)
         while idle and idle[-1].state is not ACTIVE:
@@ -141,7 +153,7 @@ class Dispatcher:
         self.release(call.allocation)
         self.call_ended(call, result)
 
-    def release(self, allocation: Allocation | None) -> None:
+    def release(self, allocation: Allocation[Call] | None) -> None:
         if allocation:
             allocation.scheduler.release(allocation)
             self.wake()
@@ -231,26 +243,13 @@ class Dispatcher:
             if now - worker.progressed_at > TICK:
                 worker.window = 1
                 worker.take_back()
-        idle = not any(scheduler.running for scheduler in self.schedulers)
         for scheduler in self.schedulers:
             scheduler.tick(now)
-        if idle and (waiting := next((scheduler for scheduler in self.schedulers if scheduler.queues), None)):
-            self._warn_if_stalled(waiting, now)
+            if scheduler.queues:
+                self.on_waiting()
         self.wake()
 
-    def _warn_if_stalled(self, scheduler: Scheduler, now: float) -> None:
-        if scheduler.quiet_for(now) > STALL_WARNING and self._warned_at != scheduler.events:
-            self._warned_at = scheduler.events
-            queue = next(iter(scheduler.queues.values()))
-            why = (
-                f"{scheduler.max_workers} workers are blocked, which is the limit; raise max_workers in af.init"
-                if scheduler.is_capped(queue.needs, queue.depth)
-                else f"it asks for {describe_amounts(queue.needs.amounts())}, and actors and blocked tasks "
-                f"leave {describe_amounts(scheduler.available())}"
-            )
-            log.warning("nothing is running, and %s cannot start: %s", queue.top().spec.label, why)
-
-    def lend(self, allocation: Allocation, refs: Iterable[ObjectRef[Any]], freely: bool) -> None:
+    def lend(self, allocation: Allocation[Call], refs: Iterable[ObjectRef[Any]], freely: bool) -> None:
         """Lend a blocked call's CPU, and make the calls that it waits for count as its children."""
         allocation.scheduler.block(allocation, freely)
         for worker in list(self._pipelined):
@@ -266,7 +265,7 @@ class Dispatcher:
                 wanted.append(call.actor and call.actor.creation)
         self.wake()
 
-    def reclaim(self, allocation: Allocation, resume: Callable[[], object]) -> None:
+    def reclaim(self, allocation: Allocation[Call], resume: Callable[[], object]) -> None:
         """Call `resume` once a blocked call has its CPU back."""
         allocation.scheduler.unblock(allocation, resume)
         allocation.scheduler.resume()

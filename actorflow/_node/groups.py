@@ -14,10 +14,9 @@ from actorflow._model.objects import Failure
 from actorflow._model.options import Options
 from actorflow._model.strategies import GroupSpec, InGroup
 from actorflow._node.actors import ActorTable
-from actorflow._node.dispatcher import describe_amounts
 from actorflow._node.views import LocalNodeView, NodeView, RemoteNodeView
 from actorflow._scheduling.capacity import Capacity, lay_out
-from actorflow._scheduling.scheduler import ResourceRequest
+from actorflow._scheduling.resources import ResourceRequest, describe_amounts
 from actorflow.exceptions import UnschedulableError
 
 _ENDS_KEPT = 1000
@@ -114,7 +113,12 @@ class Groups:
         spec, missing = group.spec, group.missing()
         holders = list(group.layout.values())
         pools = {view: view.pools[None] for view in self._views() if None in view.pools and not view.refusal}
-        if layout := lay_out(missing, spec.strategy, {s: p.capacity() for s, p in pools.items()}, holders, group.depth):
+        capacities = {view: pool.capacity() for view, pool in pools.items()}
+        contested = {view: capacity.with_contested() for view, capacity in capacities.items()}
+        empty = {view: Capacity(capacity.size) for view, capacity in capacities.items()}
+        # A node that is asked for what other jobs' tasks use refuses, but has them give way for the next try.
+        layouts = (lay_out(missing, spec.strategy, free, holders, group.depth) for free in (capacities, contested))
+        if layout := next(filter(None, layouts), None):
             parts: defaultdict[NodeView, dict[int, ResourceRequest]] = defaultdict(dict)
             for index, view in layout.items():
                 parts[view][index] = missing[index]
@@ -125,7 +129,7 @@ class Groups:
                 view.reserve(
                     spec.id, bundles, group.depth, functools.partial(self._on_answer, group, parts, answers, view)
                 )
-        elif lay_out(missing, spec.strategy, {s: Capacity.empty(p.size) for s, p in pools.items()}, holders, 0):
+        elif lay_out(missing, spec.strategy, empty, holders, 0):
             group.stranded_at = None
         else:
             group.stranded_at = group.stranded_at or time.monotonic()

@@ -19,18 +19,21 @@ from actorflow._execution.waiting import WaitingRuntime
 from actorflow._execution.worker import Worker, WorkerContext
 from actorflow._execution.worker_process import WorkerLauncher
 from actorflow._format.errors import describe
+from actorflow._manager.machine_resources import GpuLocks, amounts_of
 from actorflow._model.call_state import Call
 from actorflow._model.objects import Failure, ObjectRef, Payload, pinned
 from actorflow._model.settings import Settings
 from actorflow._node.actors import EXIT_GRACE, ActorTable
 from actorflow._node.call_table import CallTable, Interceptor
 from actorflow._node.dispatcher import Dispatcher
+from actorflow._node.long_waits import LongWaits
 from actorflow._node.names import Directory, Names
 from actorflow._node.placer import Placer
 from actorflow._node.waits import Waits
-from actorflow._scheduling.scheduler import UNIT, Scheduler
+from actorflow._scheduling.resources import CPU, UNIT, gpus_in
+from actorflow._scheduling.scheduler import Scheduler
 from actorflow._store.connection import StoreConnection
-from actorflow._system import machine, output
+from actorflow._system import output
 from actorflow._system.janitor import Janitor
 from actorflow._system.segments import Segments
 from actorflow._system.tasks import TaskSupervisor
@@ -81,7 +84,8 @@ class LocalNode(WaitingRuntime):
         self.site_id = settings.manager if settings.joined and settings.manager else self.node_id
         self.state = RUNNING
         self.stop_cause = "the node was shut down before this call ended"
-        self.on_fatal: Callable[[], object] = lambda: None  # Set by whoever opened it, to stop it.
+        self.on_fatal: Callable[[], object] = self._begin_stop  # Its process may have more to do than stop it.
+        self._stopping: asyncio.Task[None] | None = None
 
         self.loop = asyncio.get_running_loop()
         self.thread_id = threading.get_ident()
@@ -105,16 +109,21 @@ class LocalNode(WaitingRuntime):
         self.segments = Segments(self.janitor.scratch, self.janitor.start, lambda: self.post(self._keep_spares_briefly))
         self._spare_timer: asyncio.TimerHandle | None = None
         self.copies: dict[str, str] = {}  # Where the files of a `runtime_env` are, by their path on the driver.
-        self._device_locks = machine.FileClaims(settings.manager)
-        self._assemble(_scheduler_for(settings, self._device_locks))
+        self._gpu_locks = GpuLocks()
+        self._assemble(self._new_scheduler())
         self.storage = StoreConnection(settings.storage, settings.store_timeout, managed=settings.kind.is_managed)
         self.watchdog = Watchdog(self.thread_id, self.post)
 
-    def _assemble(self, scheduler: Scheduler) -> None:
+    def _new_scheduler(self) -> Scheduler[Call]:
+        settings, size = self.settings, amounts_of(self.settings.sizes)
+        max_workers = settings.max_workers or max(64, 4 * size[CPU] // UNIT)
+        return Scheduler(size, max_workers, None if settings.kind.is_managed else self._gpu_locks)
+
+    def _assemble(self, scheduler: Scheduler[Call]) -> None:
         """Make the objects that run calls, each from those before it."""
         self.calls = CallTable(self)
         self.workers: set[Worker] = set()
-        launcher = WorkerLauncher(self, self.janitor, self.copies, has_gpus=bool(scheduler.free_gpus))
+        launcher = WorkerLauncher(self, self.janitor, self.copies, has_gpus=bool(gpus_in(scheduler.capacity.size)))
         workers = WorkerContext(self, self.turn, launcher, self.calls, self.print, self.workers)
         self.dispatcher = Dispatcher(scheduler, self.calls, workers)
         self.actor_table = ActorTable(self.calls, self.dispatcher, workers)
@@ -122,6 +131,9 @@ class LocalNode(WaitingRuntime):
         self.names = Names(self.job, self.actor_table, self.tasks)
         self.placer = Placer(self.site_id, self.job, self.actor_table)
         self.waits = Waits(self.dispatcher, self.placer, self.actors)
+        show = self.print if self.settings.kind.is_managed else None
+        long_waits = LongWaits(self.node_id, self.placer, self.actor_table, self.tasks, self._gpu_locks, show)
+        self.dispatcher.on_waiting = long_waits.watch
         self.calls.enqueue = self.placer.enqueue
         self.calls.create_actor = self.names.create
 
@@ -226,11 +238,15 @@ class LocalNode(WaitingRuntime):
         self.stop_cause = f"the node has stopped, because {cause}"
         self.on_fatal()
 
+    def _begin_stop(self) -> None:
+        if self.state is RUNNING and not self._stopping:
+            self._stopping = self.loop.create_task(self._stop(0), context=self._context)
+
     def part(self, kind: type[PartT]) -> PartT:
         """The node's one part of this kind, made when it is first needed. Parts stop in reverse order."""
         if kind not in self.parts:
             if self.state is STOPPED:
-                raise NodeDiedError("the node has stopped")
+                raise NodeDiedError(self.stop_cause if self._stopping else "the node has stopped")
             self.parts[kind] = kind(self)
         part: PartT = self.parts[kind]
         return part
@@ -251,6 +267,9 @@ class LocalNode(WaitingRuntime):
 
     async def stop(self, grace: float) -> None:
         """Stop the parts, each with `grace` seconds for its running work, then all calls, actors and workers."""
+        await (self._stopping or self._stop(grace))
+
+    async def _stop(self, grace: float) -> None:
         self._run_inbox()
         self.state = DRAINING
         if promised := [ref._done() for ref in list(self._promised)]:
@@ -265,7 +284,7 @@ class LocalNode(WaitingRuntime):
         pinned.clear()
         self.dispatcher.stop()
         self.placer.stop()
-        self._device_locks.close()
+        self._gpu_locks.keep_only(())
         self.watchdog.stop()
         self.janitor.close()
         await asyncio.sleep(0)  # Transports close on the next turn.
@@ -301,15 +320,3 @@ class LocalNode(WaitingRuntime):
         await self.actor_table.until_empty()
         await asyncio.gather(*(worker.exited for worker in self.workers))
         self.actor_table.abandoned_tasks.cancel()
-
-
-def _scheduler_for(settings: Settings, device_locks: machine.FileClaims) -> Scheduler:
-    cpus = machine.count_cpus() if settings.num_cpus is None else settings.num_cpus
-    other = {"memory": machine.count_memory(), **dict(settings.resources)}
-    return Scheduler(
-        round(cpus * UNIT),
-        machine.find_gpus(settings.num_gpus) if settings.gpus is None else settings.gpus,
-        {name: round(amount * UNIT) for name, amount in other.items()},
-        settings.max_workers or max(64, int(4 * cpus)),
-        device_locks,
-    )

@@ -8,8 +8,8 @@ wait on this node's own scheduler are offered to other nodes in the same way.
 from __future__ import annotations
 
 import asyncio
+import functools
 import itertools
-import logging
 import time
 from collections.abc import Awaitable
 from operator import attrgetter
@@ -21,14 +21,13 @@ from actorflow._model.settings import Job
 from actorflow._model.specs import CallSpec
 from actorflow._model.strategies import InGroup, OnNode, Pinned, Strategy
 from actorflow._node.actors import ActorTable
-from actorflow._node.dispatcher import STALL_WARNING, describe_amounts
 from actorflow._node.groups import Groups
 from actorflow._node.views import AHEAD, IDLE, LENT, Eagerness, LocalNodeView, LocalPool, NodeView, Pool, RemoteNodeView
+from actorflow._scheduling.resources import MachineReport, ResourceRequest, describe_amounts, fit, shown
 from actorflow._scheduling.scheduler import ReadyQueue, Scheduler
 from actorflow.exceptions import UnschedulableError, WorkerCrashedError
 
 TICK = 0.05
-log = logging.getLogger("actorflow")
 
 
 class RemoteNodes(Protocol):
@@ -53,10 +52,16 @@ class RemoteNodes(Protocol):
         """Tell a call's owner what it blocks on, if that is another node. Only the owner can see a deadlock."""
 
     def nodes(self) -> list[dict[str, Any]]:
-        """What `af.nodes()` gives."""
+        """What `af.nodes()` gives, as far as is known without asking anybody."""
 
-    async def refresh(self) -> None:
-        """Bring `nodes` up to date."""
+    async def fresh_nodes(self, with_available: bool) -> list[dict[str, Any]]:
+        """What `af.nodes()` gives, after reading the store and, if `with_available`, asking each server."""
+
+    async def describe_resources(self) -> dict[str, MachineReport]:
+        """By server, for those that answer."""
+
+    def node_ids(self) -> list[str]:
+        """Those of the job's nodes that are linked."""
 
 
 class Placer:
@@ -71,11 +76,11 @@ class Placer:
         self.others: dict[str, RemoteNodeView] = {}
         self.groups = Groups(self, actors)
         # It has no resources, and serves only to keep the pending calls in order.
-        self._pending = Scheduler(0, (), {}, 0, self._own.device_locks)
+        self._pending = Scheduler[Call]({}, 0)
+        self._fits_here = functools.lru_cache(maxsize=256)(self._own.capacity.could_ever_fit)
         self._turns = itertools.count(1)
-        self._stranded: dict[ReadyQueue, float] = {}  # Since when no pool could ever run each queue's calls.
+        self._stranded: dict[ReadyQueue[Call], float] = {}  # Since when no pool could ever run each queue's calls.
         self._ticker: asyncio.TimerHandle | None = None
-        self._still_for = 0.0  # How long calls have been pending while nothing ran.
 
     def engage(self) -> None:
         """Take part in the dispatcher's rounds from now on. Until then a simple program pays nothing for this."""
@@ -115,7 +120,7 @@ class Placer:
             self._place(call)
         elif not spec.reserves:
             dispatcher.start(call, None)
-        elif not self._own.could_ever_fit(spec.needs):
+        elif not self._fits_here(spec.needs):
             self._place(call)
         else:
             self._own.add(call, spec.needs, spec.options.priority)
@@ -158,7 +163,9 @@ class Placer:
             keys = [(group.id, index) for index in indexes if spec.needs.within(group.bundles[index])]
             found = [view.pools[key] for view in views for key in keys if key in view.pools]
             return found if found or not keys else None
-        fitting = {s.id: pool for s in views if (pool := s.pools.get(None)) and spec.needs.within(pool.size)}
+        fitting = {
+            view.id: pool for view in views if (pool := view.pools.get(None)) and fit(spec.needs, pool.size) is not None
+        }
         if isinstance(strategy, OnNode):
             if strategy.node_id in fitting:
                 return [fitting[strategy.node_id]]
@@ -190,7 +197,7 @@ class Placer:
         if not self._ticker and (self._pending.queues or self.groups.pending or self.here.closing):
             self._ticker = asyncio.get_running_loop().call_later(TICK, self._tick)
 
-    def _distribute(self, queue: ReadyQueue, searching: bool) -> None:
+    def _distribute(self, queue: ReadyQueue[Call], searching: bool) -> None:
         """Offer a queue's calls to its pools in turn: for idle CPUs, then for lent ones, then to be sent ahead."""
         spec = queue.top().spec
         pools = self._pools(spec)
@@ -214,13 +221,12 @@ class Placer:
                 self._offer(pool, queue, min(share, queue.size), AHEAD)
         return None
 
-    def _offer(self, pool: Pool, queue: ReadyQueue, most: int, eagerness: Eagerness) -> bool:
+    def _offer(self, pool: Pool, queue: ReadyQueue[Call], most: int, eagerness: Eagerness) -> bool:
         if taken := pool.offer(queue, most, eagerness):
             pool.used_at = next(self._turns)
-            self._still_for = 0.0
         return taken
 
-    def _fail_if_hopeless(self, queue: ReadyQueue, spec: CallSpec) -> None:
+    def _fail_if_hopeless(self, queue: ReadyQueue[Call], spec: CallSpec) -> None:
         """Fail the calls of a queue that no pool could ever run, unless a node that could may still come."""
         strategy = spec.strategy
         since = self._stranded.setdefault(queue, time.monotonic())
@@ -253,40 +259,51 @@ class Placer:
     def describe_nodes(self) -> str:
         """What each node has, for a message about something that fits on none."""
         if not self.remote_nodes:
-            return f"this node has {describe_amounts(self._own.totals())}, and is the only one ({self.here.id})"
+            size = describe_amounts(shown(self._own.capacity.size))
+            return f"this node has {size}, and is the only one ({self.here.id})"
         phrases = [
-            f"the node {view.id} {view.refusal or 'has ' + describe_amounts(view.pools[None].size.amounts())}"
+            f"the node {view.id} {view.refusal or 'has ' + describe_amounts(shown(view.pools[None].size))}"
             for view in self.views()
             if None in view.pools
         ]
         phrases += self.remote_nodes.absences()
         return "; ".join(phrases[:10]) or "no node of the cluster is alive; run `actorflow start`"
 
+    def has_pending(self) -> bool:
+        return bool(self._pending.queues or self.groups.pending)
+
+    def pending_queues(self) -> list[tuple[ReadyQueue[Call], list[Pool]]]:
+        """Each with the pools that could run its calls, but for those that wait for their placement group."""
+        queues = list(self._pending.queues.values())
+        return [(queue, pools) for queue in queues if (pools := self._pools(queue.top().spec)) is not None]
+
+    def own_node_ids(self) -> list[str]:
+        """The ids of this job's other nodes."""
+        return self.remote_nodes.node_ids() if self.remote_nodes else []
+
     def _tick(self) -> None:
-        """Try again to place what waits, and warn if nothing has moved for long."""
+        """Try again to place what waits, and ask for it where other jobs' tasks are in its way."""
         self._ticker = None
         self._stranded = {queue: since for queue, since in self._stranded.items() if queue.size}
+        wanted: dict[Pool, list[ResourceRequest]] = {}
+        for queue, pools in self.pending_queues():
+            for pool in pools:
+                capacity = pool.capacity()
+                if capacity.contested and capacity.with_contested().fits(queue.needs, queue.depth):
+                    wanted.setdefault(pool, []).append(queue.needs)
+        for pool, requests in wanted.items():
+            pool.want(requests)
+        if self.has_pending():
+            self._dispatcher.on_waiting()
         self._dispatcher.wake()
-        pools = [pool for view in self.views() for pool in view.pools.values()]
-        waiting = [queue.top().spec.label for queue in self._pending.queues.values()]
-        waiting += [group.spec.label for group in self.groups.pending.values()]
-        still = waiting and not self.is_searching() and not any(pool.capacity().running for pool in pools)
-        before, self._still_for = self._still_for, self._still_for + TICK if still else 0.0
-        if before < STALL_WARNING <= self._still_for:
-            free = "; ".join(
-                describe_amounts(s.pools[None].capacity().available()) for s in self.views() if None in s.pools
-            )
-            why = f"the nodes have free {free}" if free else "no node is alive"
-            log.warning("nothing is running, and %s cannot start: %s", waiting[0], why)
 
     def stop(self) -> None:
         if self._ticker:
             self._ticker.cancel()
 
 
-def _strategy_of(queue: ReadyQueue) -> Strategy | None:
-    call: Call = queue.top()
-    return call.spec.strategy
+def _strategy_of(queue: ReadyQueue[Call]) -> Strategy | None:
+    return queue.top().spec.strategy
 
 
 def _may_choose(strategy: Strategy) -> bool:

@@ -3,15 +3,17 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Protocol
 
+from actorflow._model.call_state import Call
 from actorflow._model.objects import Failure
 from actorflow._model.strategies import PoolKey
 from actorflow._node.actors import ActorTable
 from actorflow._node.dispatcher import Dispatcher
 from actorflow._scheduling.capacity import Capacity
-from actorflow._scheduling.scheduler import UNIT, Allocation, ReadyQueue, ResourceRequest, Scheduler
+from actorflow._scheduling.resources import Amounts, ResourceRequest
+from actorflow._scheduling.scheduler import Allocation, ReadyQueue, Scheduler
 from actorflow.exceptions import WorkerCrashedError
 
 
@@ -29,12 +31,15 @@ IDLE, LENT, AHEAD = Eagerness
 class Pool(Protocol):
     """One scheduler's resources, on this node or another."""
 
-    size: ResourceRequest
+    size: Amounts
     used_at: int  # Higher for a pool that took a call more recently.
 
     def capacity(self) -> Capacity: ...
 
-    def offer(self, queue: ReadyQueue, most: int, eagerness: Eagerness) -> bool:
+    def want(self, requests: Sequence[ResourceRequest]) -> None:
+        """Say that calls wait for these, so that other jobs on its machine give way."""
+
+    def offer(self, queue: ReadyQueue[Call], most: int, eagerness: Eagerness) -> bool:
         """Take up to `most` calls from the top of a queue, and say whether it took any."""
 
 
@@ -68,35 +73,33 @@ class RemoteNodeView(NodeView, Protocol):
         """Tell it that a placement group has ended."""
 
 
-class _NoLocks:
-    """The device locks of a bundle. There is nothing to lock, since its allocation holds the devices."""
-
-    def take(self, name: str) -> bool:
-        return True
-
-    def drop(self, name: str) -> None:
-        return None
-
-
 class LocalPool:
     """A pool of this node. A bundle's has the `allocation` that it was carved from."""
 
     used_at = 0
 
-    def __init__(self, dispatcher: Dispatcher, scheduler: Scheduler, allocation: Allocation | None = None) -> None:
+    def __init__(
+        self, dispatcher: Dispatcher, scheduler: Scheduler[Call], allocation: Allocation[Call] | None = None
+    ) -> None:
         self._dispatcher, self.scheduler, self.allocation = dispatcher, scheduler, allocation
-        self.size = allocation.needs if allocation else scheduler.size()
+        self.size = scheduler.capacity.size
 
     def capacity(self) -> Capacity:
-        return Capacity(self.scheduler.load())
+        return self._dispatcher.capacity_of(self.scheduler)
 
-    def offer(self, queue: ReadyQueue, most: int, eagerness: Eagerness) -> bool:
+    def want(self, requests: Sequence[ResourceRequest], key: Hashable = None) -> None:
+        if self._dispatcher.lease and not self.allocation:
+            self._dispatcher.lease.want(key, requests)
+
+    def offer(self, queue: ReadyQueue[Call], most: int, eagerness: Eagerness) -> bool:
         if eagerness is AHEAD or (
             eagerness is IDLE and not self.capacity().fits(queue.needs, queue.depth, borrow=False)
         ):
             return False
         if allocation := self.scheduler.try_allocate(queue.needs, queue.depth):
             self._dispatcher.start(queue.scheduler.take(queue, 1)[0], allocation)
+        else:
+            self.want([queue.needs])
         return allocation is not None
 
 
@@ -117,19 +120,19 @@ class LocalNodeView:
     def reserve(
         self, group: str, bundles: Mapping[int, ResourceRequest], depth: int, done: Callable[[bool], None]
     ) -> None:
-        allocations: dict[int, Allocation] = {}
+        allocations: dict[int, Allocation[Call]] = {}
         for index, needs in bundles.items():
             if (group, index) in self.pools or not (allocation := self._scheduler.try_allocate(needs, depth)):
                 for allocation in allocations.values():
                     self._scheduler.release(allocation)
+                self.pools[None].want(list(bundles.values()), group)
                 return done(False)
             allocations[index] = allocation
         for index, allocation in allocations.items():
-            needs = allocation.needs
-            inner = Scheduler(needs.cpu, allocation.gpus, dict(needs.other), self._scheduler.max_workers, _NoLocks())
-            inner.free_gpus = dict.fromkeys(allocation.gpus, min(needs.gpu, UNIT))
+            inner = Scheduler[Call](dict(allocation.amounts), self._scheduler.capacity.max_workers)
             self.pools[group, index] = LocalPool(self._dispatcher, inner, allocation)
             self._dispatcher.schedulers.append(inner)
+        self.pools[None].want([], group)
         self._dispatcher.wake()
         return done(True)
 

@@ -22,7 +22,7 @@ class Waits:
     def __init__(self, dispatcher: Dispatcher, placer: Placer, actors: Collection[ActorBase]) -> None:
         self._dispatcher, self._placer, self._actors = dispatcher, placer, actors
 
-    def allocation_of(self, request: Call) -> Allocation | None:
+    def allocation_of(self, request: Call) -> Allocation[Call] | None:
         """The resources held by whoever asked for a service."""
         if isinstance(request.caller, ActorBase):
             return request.caller.allocation

@@ -1,97 +1,131 @@
-"""What a scheduler has free, as another node can reckon with it, and how a group's bundles are laid out. No I/O."""
+"""What a scheduler has free, and so whether a call could start there. Also how a group's bundles are laid out.
+
+A scheduler keeps its own `Capacity`, and sends copies to the other nodes of its job, which reckon with them.
+"""
 
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Collection, Mapping
-from copy import deepcopy
-from typing import Any
+from collections.abc import Callable, Collection, Mapping
+from typing import TypeVar
 
-from actorflow._scheduling.scheduler import UNIT, Load, ResourceRequest
+from actorflow._scheduling.resources import CPU, Amounts, Gpu, ResourceRequest, add, fit, minus, shown
+
+Place = TypeVar("Place")
 
 
 class Capacity:
-    """A scheduler's load, less what has been promised since it was measured."""
+    def __init__(self, size: Amounts, max_workers: int = 1) -> None:
+        self.size = size
+        self.free = {CPU: 0, **size}  # Below zero while more is in use than a manager's lease allows.
+        self.pinned: Amounts = {}  # What actors and bundles hold.
+        self.withheld: Amounts = {}  # The part of its size that it may not use just now, since it shares a machine.
+        self.contested: Amounts = {}  # The part of that which other jobs' tasks use, and would give up if asked.
+        self.max_workers = max_workers
+        self.lent = 0  # How much of the free CPU belongs to blocked calls.
+        self.running = 0  # Tasks that are not blocked.
+        # By depth: the CPU that counts against calls there, and the workers that tasks there occupy.
+        self.cpu_at: dict[int, int] = {}
+        self.workers_at: dict[int, int] = {}
 
-    def __init__(self, load: Load) -> None:
-        size, self.cpu, self.lent, cpu_at, self._max_workers, workers_at, gpus, other, self.running = load
-        self.size = ResourceRequest(*size)
-        self._cpu_at, self._workers_at = dict(cpu_at), dict(workers_at)
-        self._gpus, self._other = list(gpus), dict(other)
+    def copy(self) -> Capacity:
+        twin = object.__new__(Capacity)
+        vars(twin).update(vars(self))
+        twin.free, twin.cpu_at, twin.workers_at = dict(self.free), dict(self.cpu_at), dict(self.workers_at)
+        twin.pinned = dict(self.pinned)
+        return twin
 
-    @classmethod
-    def empty(cls, size: ResourceRequest) -> Capacity:
-        gpus = [UNIT] * (size.gpu // UNIT)
-        return cls((size[:3], size.cpu, 0, {}, 1, {}, gpus, dict(size.other), 0))
+    def widen(self, unused: Amounts, unpinned: Amounts) -> None:
+        """Count as free what a manager would lease at once, given what its other jobs leave `unused` and `unpinned`."""
+        withheld = minus(self.withheld, minus(self.withheld, minus(self.size, unused)))
+        add(self.free, minus(self.withheld, withheld))
+        self.withheld, self.contested = withheld, minus(withheld, minus(self.size, unpinned))
+
+    def with_contested(self) -> Capacity:
+        """What would be free after asking other jobs to give way."""
+        if not self.contested:
+            return self
+        twin = self.copy()
+        add(twin.free, self.contested)
+        return twin
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Capacity) and vars(other) == vars(self)
 
     def available(self) -> dict[str, float]:
-        return ResourceRequest(max(self.cpu, 0), sum(self._gpus), tuple(self._other.items())).amounts()
+        return shown(self.free)
+
+    def could_ever_fit(self, needs: ResourceRequest) -> bool:
+        return fit(needs, self.size) is not None
+
+    def fits_once_tasks_end(self, needs: ResourceRequest) -> bool:
+        return fit(needs, minus(self.size, self.withheld, self.pinned)) is not None
+
+    def is_out_of_workers(self, needs: ResourceRequest, depth: int) -> bool:
+        return needs.in_worker and not needs.for_life and self.workers_at.get(depth, 0) >= self.max_workers
+
+    def fit(
+        self, needs: ResourceRequest, depth: int, *, borrow: bool = True, usable: Callable[[Gpu], bool] | None = None
+    ) -> Amounts | None:
+        """What a call would take, or None if it cannot start. Without `borrow`, lent CPUs count as taken."""
+        if needs.cpu:
+            if self.cpu_at.get(depth, 0) + needs.cpu > self.size.get(CPU, 0):
+                return None
+            if not borrow and needs.cpu > self.free[CPU] - self.lent:
+                return None
+        return None if self.is_out_of_workers(needs, depth) else fit(needs, self.free, usable)
 
     def fits(self, needs: ResourceRequest, depth: int, *, borrow: bool = True) -> bool:
-        """Without `borrow`, the CPUs of blocked jobs count as taken."""
-        if needs.cpu:
-            unclaimed = self.size.cpu - self._cpu_at.get(depth, 0)
-            if needs.cpu > min(self.cpu if borrow else self.cpu - self.lent, unclaimed):
-                return False
-        if needs.in_worker and not needs.for_life and self._workers_at.get(depth, 0) >= self._max_workers:
-            return False
-        if needs.gpu and self._devices(needs) is None:
-            return False
-        return not needs.other or all(units <= self._other.get(name, 0) for name, units in needs.other)
+        return self.fit(needs, depth, borrow=borrow) is not None
 
-    def _devices(self, needs: ResourceRequest) -> list[int] | None:
-        each, count = min(needs.gpu, UNIT), -(-needs.gpu // UNIT)
-        found = sorted((free, place) for place, free in enumerate(self._gpus) if free >= each)[:count]
-        return [place for _, place in found] if len(found) == count else None
-
-    def take(self, needs: ResourceRequest, depth: int, count: int = 1) -> None:
-        self.cpu -= needs.cpu * count
-        self._cpu_at[depth] = self._cpu_at.get(depth, 0) + needs.cpu * count
+    def take(self, needs: ResourceRequest, depth: int, amounts: Amounts, count: int = 1) -> None:
+        add(self.free, amounts, -count)
+        self.cpu_at[depth] = self.cpu_at.get(depth, 0) + needs.cpu * count
         if needs.in_worker and not needs.for_life:
-            self._workers_at[depth] = self._workers_at.get(depth, 0) + count
-        for name, units in needs.other:
-            self._other[name] = self._other.get(name, 0) - units * count
+            self.workers_at[depth] = self.workers_at.get(depth, 0) + count
+
+    def promise(self, needs: ResourceRequest, depth: int, count: int = 1) -> None:
+        """Count calls as started, although there may be no room for them all."""
+        self.take(needs, depth, {CPU: needs.cpu, **dict(needs.other)}, count)
         for _ in range(count if needs.gpu else 0):
-            for place in self._devices(needs) or ():
-                self._gpus[place] -= min(needs.gpu, UNIT)
+            add(self.free, fit(ResourceRequest(gpu=needs.gpu), self.free) or {}, -1)
 
 
 def lay_out(
     bundles: Mapping[int, ResourceRequest],
     strategy: str,
-    rooms: Mapping[Any, Capacity],
-    holders: Collection[Any],
+    capacities: Mapping[Place, Capacity],
+    holders: Collection[Place],
     depth: int,
-) -> dict[int, Any] | None:
-    """A key of `rooms` for each bundle, or None if they do not all fit. `holders` have the group's other bundles."""
-    if strategy.endswith("PACK"):
-        for site in holders or rooms:
-            if site in rooms and (whole := _fill(bundles, "PACK", {site: deepcopy(rooms[site])}, holders, depth)):
+) -> dict[int, Place] | None:
+    """A place for each bundle, or None if they do not all fit. `holders` have the group's other bundles."""
+    if strategy in ("PACK", "STRICT_PACK"):
+        for place in holders or capacities:
+            if place in capacities and (whole := _fill(bundles, "PACK", {place: capacities[place]}, holders, depth)):
                 return whole
-    if strategy == "STRICT_PACK":
-        return None
-    return _fill(bundles, strategy, {site: deepcopy(room) for site, room in rooms.items()}, holders, depth)
+    return None if strategy == "STRICT_PACK" else _fill(bundles, strategy, capacities, holders, depth)
 
 
 def _fill(
     bundles: Mapping[int, ResourceRequest],
     strategy: str,
-    rooms: Mapping[Any, Capacity],
-    holders: Collection[Any],
+    capacities: Mapping[Place, Capacity],
+    holders: Collection[Place],
     depth: int,
-) -> dict[int, Any] | None:
+) -> dict[int, Place] | None:
+    left = {place: capacity.copy() for place, capacity in capacities.items()}
     counts, layout = Counter(holders), {}
     sign = -1 if strategy == "PACK" else 1
 
-    def fitting(needs: ResourceRequest) -> list[Any]:
-        return [site for site, room in rooms.items() if room.fits(needs, depth)]
+    def fitting(needs: ResourceRequest) -> list[Place]:
+        return [place for place, capacity in left.items() if capacity.fits(needs, depth)]
 
-    # The choosiest first, so that a bundle that could go anywhere does not take the only place of another.
+    # Those with the fewest choices first, so that a bundle that could go anywhere does not take another's only place.
     for index in sorted(bundles, key=lambda index: (len(fitting(bundles[index])), -bundles[index].cpu)):
-        sites = [site for site in fitting(bundles[index]) if strategy != "STRICT_SPREAD" or not counts[site]]
-        if not sites:
+        places = [place for place in fitting(bundles[index]) if strategy != "STRICT_SPREAD" or not counts[place]]
+        if not places:
             return None
-        site = layout[index] = min(sites, key=lambda site: sign * counts[site])
-        counts[site] += 1
-        rooms[site].take(bundles[index], depth)
+        place = layout[index] = min(places, key=lambda place: sign * counts[place])
+        counts[place] += 1
+        left[place].promise(bundles[index], depth)
     return layout

@@ -1,73 +1,63 @@
-"""Decides what runs next on one node. It does no I/O and reads no clock.
+"""Decides which waiting call starts next on one node, and with which resources. It does no I/O and reads no clock.
 
 The rules:
 
-- Jobs start by priority, then deepest first, then in the order they came. One that does not fit is passed over.
-- The CPUs of running jobs never add up to more than the node has.
-- A blocked job lends its CPU, but still counts against jobs at its own depth. So its children can start at once and
+- Calls start by priority, then deepest first, then in the order they came. One that does not fit is passed over.
+  A call's depth is the number of calls that it descends from.
+- Running calls never use more than the node has or, under a manager, than it has leased.
+- A blocked call lends its CPU, but still counts against calls at its own depth. So its children can start at once and
   its siblings cannot, which keeps the number of processes to the CPUs times the depth.
-- When lent CPUs stay idle, blocked jobs stop counting against their siblings, up to `max_workers` at each depth.
-- A job takes its CPU back before it goes on, ahead of any new job. If actors now hold it for life, it goes on without.
+- When lent CPUs stay idle, blocked calls stop counting against their siblings, up to `max_workers` at each depth.
+- A call takes its CPU back before it goes on, ahead of any new one. If actors now hold it for life, it goes on without.
 """
 
 from __future__ import annotations
 
 import itertools
-from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections import deque
+from collections.abc import Callable, Iterable
 from heapq import heappop, heappush
-from typing import Any, NamedTuple, Protocol
+from typing import Generic, Protocol, Self, TypeVar
 
-UNIT = 10_000  # Amounts are whole ten-thousandths, so that fractions add up exactly.
-PATIENCE = 0.1
-# While other jobs run they may be about to unblock the waiters, so more processes are started more reluctantly.
-PATIENCE_WHILE_BUSY = 2.0
+from actorflow._scheduling.capacity import Capacity
+from actorflow._scheduling.resources import CPU, Amounts, Gpu, ResourceRequest, add, gpus_in, minus
+
+LEND_TO_SIBLINGS_AFTER = 0.1
+# While other calls run they may be about to unblock the waiters, so more processes are started more reluctantly.
+LEND_TO_SIBLINGS_WHILE_BUSY = 2.0
 _PRIORITY_SHIFT = 48
-_arrivals = itertools.count(1)  # One for all schedulers, since a job keeps its rank when it moves between them.
-# Plain data, as it goes to other nodes often. `Room` reads it.
-Load = tuple[Any, ...]
-
-
-class ResourceRequest(NamedTuple):
-    cpu: int = 0
-    gpu: int = 0
-    other: tuple[tuple[str, int], ...] = ()
-    for_life: bool = False
-    in_worker: bool = True
-    group: Hashable = None
-
-    def amounts(self) -> dict[str, float]:
-        return {name: units / UNIT for name, units in (("CPU", self.cpu), ("GPU", self.gpu), *self.other) if units}
-
-    def within(self, size: ResourceRequest) -> bool:
-        if self.cpu > size.cpu or self.gpu > size.gpu:
-            return False
-        return not self.other or all(units <= dict(size.other).get(name, 0) for name, units in self.other)
+_MOST_WANTED = 128
+_arrivals = itertools.count(1)  # One for all schedulers, since a call keeps its rank when it moves between them.
 
 
 class Schedulable(Protocol):
+    """The part of a call that the scheduler keeps."""
+
     depth: int
     rank: int
-    ready_queue: ReadyQueue | None
+    ready_queue: ReadyQueue[Self] | None
+
+
+CallT = TypeVar("CallT", bound=Schedulable)
 
 
 class DeviceLocks(Protocol):
-    """Settles which of a machine's nodes may hand out a device or resource just now."""
+    """Keeps programs that know nothing of one another from handing out the same GPU."""
 
-    def take(self, name: str) -> bool: ...
+    def take(self, gpu: Gpu) -> bool: ...
 
-    def drop(self, name: str) -> None: ...
+    def keep_only(self, gpus: Iterable[Gpu]) -> None: ...
 
 
-class ReadyQueue:
-    """The waiting jobs of one shape and depth. A job that has left is skipped when it comes to the top."""
+class ReadyQueue(Generic[CallT]):
+    """The waiting calls that ask for the same at one depth. One that has left is skipped when it comes to the top."""
 
-    def __init__(self, scheduler: Scheduler, needs: ResourceRequest, depth: int) -> None:
+    def __init__(self, scheduler: Scheduler[CallT], needs: ResourceRequest, depth: int) -> None:
         self.scheduler, self.needs, self.depth = scheduler, needs, depth
-        self.heap: list[tuple[int, Any]] = []
+        self.heap: list[tuple[int, CallT]] = []
         self.size = 0
 
-    def top(self) -> Any:
+    def top(self) -> CallT:
         while self.heap[0][1].ready_queue is not self:
             heappop(self.heap)
         return self.heap[0][1]
@@ -77,222 +67,161 @@ class ReadyQueue:
         return rank >> _PRIORITY_SHIFT, -self.depth, rank
 
 
-class Allocation:
-    """Resources set aside for a job, and for the jobs of its lane that follow it."""
+class Allocation(Generic[CallT]):
+    """Resources set aside for a call, and for the calls of its queue that follow it."""
 
-    gpus: Sequence[str] = ()
     waits = 0  # How many of its threads or coroutines are blocked.
     lent = False
-    counted = True  # Against jobs at its depth.
+    counted = True  # Against calls at its depth.
     released = False
 
-    def __init__(self, scheduler: Scheduler, needs: ResourceRequest, depth: int) -> None:
-        self.scheduler, self.needs, self.depth, self.cpu = scheduler, needs, depth, needs.cpu
+    def __init__(self, scheduler: Scheduler[CallT], needs: ResourceRequest, depth: int, amounts: Amounts) -> None:
+        self.scheduler, self.needs, self.depth, self.amounts = scheduler, needs, depth, amounts
+        self.cpu = needs.cpu  # Zero once it has had to go on without.
+
+    @property
+    def gpus(self) -> list[str]:
+        """The names of its GPUs, for `CUDA_VISIBLE_DEVICES`."""
+        return [gpu.name for gpu in gpus_in(self.amounts)] if self.needs.gpu else []
 
 
-class Scheduler:
-    def __init__(
-        self, cpus: int, gpus: Iterable[str], other: Mapping[str, int], max_workers: int, device_locks: DeviceLocks
-    ) -> None:
-        self.cpus = self.share = cpus  # The share is lower while other nodes of the machine need CPUs too.
-        self.max_workers, self.device_locks = max_workers, device_locks
-        self.free_gpus = dict.fromkeys(gpus, UNIT)
-        self.other, self.free_other = dict(other), dict(other)
-        self.used = self.used_for_life = self.running = self.allocations = 0
-        self.queues: dict[tuple[ResourceRequest, int], ReadyQueue] = {}
-        self.lenders: set[Allocation] = set()
+class Scheduler(Generic[CallT]):
+    def __init__(self, size: Amounts, max_workers: int, device_locks: DeviceLocks | None = None) -> None:
+        self.capacity = Capacity(size, max_workers)
+        self.queues: dict[tuple[ResourceRequest, int], ReadyQueue[CallT]] = {}
+        self.lenders: set[Allocation[CallT]] = set()
+        self.resuming: deque[tuple[Allocation[CallT], Callable[[], object]]] = deque()
+        self.allocations = 0
         self.events = 0  # Rises whenever anything starts, ends or blocks.
-        self._cpu_at: Counter[int] = Counter()
-        self._workers_at: Counter[int] = Counter()
-        self.resuming: deque[tuple[Allocation, Callable[[], object]]] = deque()
+        self._cpu_pinned_elsewhere = 0
+        self.cpus, self._device_locks = size.get(CPU, 0), device_locks
+        self._free, self._pinned = self.capacity.free, self.capacity.pinned
         self._quiet = (0, 0.0)
 
-    def size(self) -> ResourceRequest:
-        return ResourceRequest(self.cpus, len(self.free_gpus) * UNIT, tuple(self.other.items()))
+    # Queueing
 
-    def totals(self) -> dict[str, float]:
-        return self.size().amounts()
-
-    def load(self) -> Load:
-        limit = self.cpus if self.used == self.used_for_life else self.share
-        return (
-            (self.cpus, len(self.free_gpus) * UNIT, tuple(self.other.items())),
-            0 if self.resuming else limit - self.used,
-            sum([allocation.cpu for allocation in self.lenders]),
-            dict(self._cpu_at),
-            self.max_workers,
-            dict(self._workers_at),
-            list(self.free_gpus.values()),
-            dict(self.free_other),
-            self.running,
-        )
-
-    def available(self) -> dict[str, float]:
-        return ResourceRequest(
-            self.cpus - self.used, sum(self.free_gpus.values()), tuple(self.free_other.items())
-        ).amounts()
-
-    def could_ever_fit(self, needs: ResourceRequest) -> bool:
-        return (
-            needs.cpu <= self.cpus
-            and needs.gpu <= len(self.free_gpus) * UNIT
-            and all(units <= self.other.get(name, 0) for name, units in needs.other)
-        )
-
-    def add(self, job: Schedulable, needs: ResourceRequest, priority: int = 0) -> None:
-        """Queue a job. One that was queued before gets its old place back."""
-        queue = self.queues.get((needs, job.depth))
+    def add(self, call: CallT, needs: ResourceRequest, priority: int = 0) -> None:
+        """Queue a call. One that was queued before gets its old place back."""
+        queue = self.queues.get((needs, call.depth))
         if queue is None:
-            queue = self.queues[needs, job.depth] = ReadyQueue(self, needs, job.depth)
-        rank = job.rank = job.rank or next(_arrivals) - (priority << _PRIORITY_SHIFT)
-        job.ready_queue = queue
+            queue = self.queues[needs, call.depth] = ReadyQueue(self, needs, call.depth)
+        rank = call.rank = call.rank or next(_arrivals) - (priority << _PRIORITY_SHIFT)
+        call.ready_queue = queue
         queue.size += 1
-        heappush(queue.heap, (rank, job))
+        heappush(queue.heap, (rank, call))
 
-    def remove(self, job: Schedulable) -> None:
-        queue, job.ready_queue = job.ready_queue, None
+    def remove(self, call: CallT) -> None:
+        queue, call.ready_queue = call.ready_queue, None
         if queue:
             queue.size -= 1
             if not queue.size:
                 del self.queues[queue.needs, queue.depth]
 
-    def deepen(self, job: Schedulable, depth: int) -> None:
-        """Make a job that a blocked one waits for count as its child."""
-        if job.depth < depth:
-            queue, job.depth = job.ready_queue, depth
+    def deepen(self, call: CallT, depth: int) -> None:
+        """Make a call that a blocked one waits for count as its child."""
+        if call.depth < depth:
+            queue, call.depth = call.ready_queue, depth
             if queue:
-                queue.scheduler.remove(job)
-                queue.scheduler.add(job, queue.needs)
+                queue.scheduler.remove(call)
+                queue.scheduler.add(call, queue.needs)
 
-    def pick(self) -> tuple[Any, Allocation] | None:
-        """The next job to start, with its resources."""
-        for queue in (
-            sorted(self.queues.values(), key=ReadyQueue.order) if len(self.queues) > 1 else self.queues.values()
-        ):
-            if self.fits(queue.needs, queue.depth) and (allocation := self._allocate(queue.needs, queue.depth)):
-                return self.take(queue, 1)[0], allocation
-        return None
-
-    def try_allocate(self, needs: ResourceRequest, depth: int) -> Allocation | None:
-        """Resources for something that waits elsewhere."""
-        return self._allocate(needs, depth) if self.fits(needs, depth) else None
-
-    def more(self, allocation: Allocation, most: int) -> list[Any]:
-        """Further jobs to run on a grant, unless its resources would serve better elsewhere."""
-        queue = self.queues.get((allocation.needs, allocation.depth))
-        if (
-            not queue
-            or self.resuming
-            or allocation.lent
-            or allocation.cpu < allocation.needs.cpu
-            or self.used > self.share
-        ):
-            return []
-        if len(self.queues) > 1:
-            order = queue.order()
-            for other in self.queues.values():
-                if other.order() < order and other.needs.cpu <= self.share - self.used_for_life:
-                    return []
-        self.events += 1
-        return self.take(queue, min(most, (queue.size + 1) // 2))  # Half is left for the other workers.
-
-    def take(self, queue: ReadyQueue, count: int) -> list[Any]:
-        jobs: list[Any] = []
+    def take(self, queue: ReadyQueue[CallT], count: int) -> list[CallT]:
+        """Remove calls from the top of a queue."""
+        calls: list[CallT] = []
         heap = queue.heap
-        while len(jobs) < count:
-            job = heappop(heap)[1]
-            if job.ready_queue is queue:
-                job.ready_queue = None
-                jobs.append(job)
+        while len(calls) < count:
+            call = heappop(heap)[1]
+            if call.ready_queue is queue:
+                call.ready_queue = None
+                calls.append(call)
         queue.size -= count
         if not queue.size:
             del self.queues[queue.needs, queue.depth]
-        return jobs
+        return calls
+
+    def _in_order(self) -> Iterable[ReadyQueue[CallT]]:
+        return sorted(self.queues.values(), key=ReadyQueue.order) if len(self.queues) > 1 else self.queues.values()
+
+    # Starting and ending
+
+    def pick(self) -> tuple[CallT, Allocation[CallT]] | None:
+        """The next call to start, with its resources."""
+        for queue in self._in_order():
+            if allocation := self.try_allocate(queue.needs, queue.depth):
+                return self.take(queue, 1)[0], allocation
+        return None
 
     def fits(self, needs: ResourceRequest, depth: int) -> bool:
-        if needs.cpu and (self.resuming or not self._has_cpu(needs.cpu) or self._is_full(needs, depth)):
-            return False
-        if self.is_capped(needs, depth):
-            return False
-        return not needs.other or all(units <= self.free_other[name] for name, units in needs.other)
+        return not (needs.cpu and self.resuming) and self.capacity.fits(needs, depth)
 
-    def _has_cpu(self, cpu: int) -> bool:
-        # Whatever the share, a node may run one job, or it could wait for ever on the other nodes.
-        return self.used + cpu <= (self.cpus if self.used == self.used_for_life else self.share)
-
-    def _is_full(self, needs: ResourceRequest, depth: int) -> bool:
-        return self._cpu_at[depth] + needs.cpu > self.cpus
-
-    def is_capped(self, needs: ResourceRequest, depth: int) -> bool:
-        return needs.in_worker and not needs.for_life and self._workers_at[depth] >= self.max_workers
-
-    def _allocate(self, needs: ResourceRequest, depth: int) -> Allocation | None:
-        allocation = Allocation(self, needs, depth)
-        if (needs.gpu or needs.other) and not self._take_devices(allocation):
+    def try_allocate(self, needs: ResourceRequest, depth: int) -> Allocation[CallT] | None:
+        if needs.cpu and (self.resuming or needs.cpu > self._free[CPU]):
             return None
+        locks = self._device_locks if needs.gpu else None
+        amounts = self.capacity.fit(needs, depth, usable=locks.take if locks else None)
+        if amounts is None:
+            if locks:
+                self._unlock_idle_gpus()
+            return None
+        self.capacity.take(needs, depth, amounts)
         self.allocations += 1
-        self._cpu_at[depth] += needs.cpu
-        self._workers_at[depth] += needs.in_worker and not needs.for_life
-        self._run(allocation, 1)
-        return allocation
-
-    def _take_devices(self, allocation: Allocation) -> bool:
-        needs, gpus = allocation.needs, list[str]()
-        each, count = min(needs.gpu, UNIT), -(-needs.gpu // UNIT)
-        # The fullest device that fits, so that fractions leave whole devices free.
-        for name in sorted(self.free_gpus, key=self.free_gpus.__getitem__):
-            if len(gpus) < count and self.free_gpus[name] >= each and self.device_locks.take(f"GPU-{name}"):
-                gpus.append(name)
-        granted = len(gpus) == count and all(self.device_locks.take(name) for name, _ in needs.other)
-        allocation.gpus = gpus
-        self._change_devices(allocation, -1 if granted else 0)
-        return granted
-
-    def _change_devices(self, allocation: Allocation, sign: int) -> None:
-        for name in allocation.gpus:
-            self.free_gpus[name] += sign * min(allocation.needs.gpu, UNIT)
-            if self.free_gpus[name] == UNIT:
-                self.device_locks.drop(f"GPU-{name}")
-        for name, units in allocation.needs.other:
-            self.free_other[name] += sign * units
-            if self.free_other[name] == self.other[name]:
-                self.device_locks.drop(name)
-
-    def _run(self, allocation: Allocation, sign: int) -> None:
         self.events += 1
-        self.used += sign * allocation.cpu
-        if allocation.needs.for_life:
-            self.used_for_life += sign * allocation.cpu
+        if needs.for_life:
+            add(self._pinned, amounts)
         else:
-            self.running += sign
+            self.capacity.running += 1
+        return Allocation(self, needs, depth, amounts)
 
-    def _count(self, allocation: Allocation, counted: bool) -> None:
-        self._cpu_at[allocation.depth] += (counted - allocation.counted) * allocation.cpu
-        allocation.counted = counted
+    def more(self, allocation: Allocation[CallT], most: int) -> list[CallT]:
+        """Further calls to run on an allocation, unless its resources would serve better elsewhere."""
+        queue = self.queues.get((allocation.needs, allocation.depth))
+        if not queue or self.resuming or allocation.lent or allocation.cpu < allocation.needs.cpu:
+            return []
+        if self.capacity.withheld and any(self._free[resource] < 0 for resource in allocation.amounts):
+            return []
+        if len(self.queues) > 1:
+            order, cpu_for_tasks = (
+                queue.order(),
+                self.cpus - self.capacity.withheld.get(CPU, 0) - self._pinned.get(CPU, 0),
+            )
+            if any(other.order() < order and other.needs.cpu <= cpu_for_tasks for other in self.queues.values()):
+                return []
+        self.events += 1
+        return self.take(queue, min(most, (queue.size + 1) // 2))  # Half is left for the other workers.
 
-    def release(self, allocation: Allocation) -> None:
-        needs, allocation.released = allocation.needs, True
-        self.allocations -= 1
+    def release(self, allocation: Allocation[CallT]) -> None:
+        needs, capacity = allocation.needs, self.capacity
         if allocation.lent:
-            self.lenders.discard(allocation)
-        else:
-            self._run(allocation, -1)
+            self._set_lent(allocation, False)
         self._count(allocation, False)
-        self._workers_at[allocation.depth] -= needs.in_worker and not needs.for_life
-        if needs.gpu or needs.other:
-            self._change_devices(allocation, 1)
+        allocation.released = True
+        self.allocations -= 1
+        self.events += 1
+        add(self._free, allocation.amounts)
+        if needs.for_life:
+            add(self._pinned, allocation.amounts, -1)
+        else:
+            capacity.running -= 1
+            if needs.in_worker:
+                capacity.workers_at[allocation.depth] -= 1
+        if needs.gpu:
+            self._unlock_idle_gpus()
 
-    def block(self, allocation: Allocation, freely: bool = False) -> None:
-        """The job waits. It lends its CPU to deeper jobs or, if `freely`, to any."""
+    def _unlock_idle_gpus(self) -> None:
+        if self._device_locks:
+            self._device_locks.keep_only(gpus_in(self.used()))
+
+    # Lending the CPU of a blocked call
+
+    def block(self, allocation: Allocation[CallT], freely: bool = False) -> None:
+        """The call waits. It lends its CPU to deeper calls or, if `freely`, to any."""
         allocation.waits += 1
         if not allocation.lent and not allocation.released:
-            allocation.lent = True
-            self.lenders.add(allocation)
-            self._run(allocation, -1)
+            self._set_lent(allocation, True)
             self._count(allocation, not freely)
 
-    def unblock(self, allocation: Allocation, go_on: Callable[[], object]) -> None:
-        """The job's wait is over. `resume` will call `go_on` when it has its CPU again."""
+    def unblock(self, allocation: Allocation[CallT], go_on: Callable[[], object]) -> None:
+        """The call's wait is over. `resume` will call `go_on` when it has its CPU again."""
         allocation.waits -= 1
         self.resuming.append((allocation, go_on))
 
@@ -301,25 +230,76 @@ class Scheduler:
             allocation, go_on = self.resuming.popleft()
             # While another of its threads or coroutines still waits, taking the CPU back could starve that one.
             if allocation.lent and not allocation.released and not allocation.waits:
-                if self.used_for_life + allocation.cpu > self.cpus:
-                    self._count(allocation, False)
-                    allocation.cpu = 0
-                elif not self._has_cpu(allocation.cpu):
+                if allocation.cpu > self._cpu_not_pinned():
+                    self._go_without_cpu(allocation)
+                elif allocation.cpu and allocation.cpu > self._free[CPU]:
                     self.resuming.append((allocation, go_on))
                     continue
-                allocation.lent = False
-                self.lenders.discard(allocation)
+                self._set_lent(allocation, False)
                 self._count(allocation, True)
-                self._run(allocation, 1)
             go_on()
+
+    def _cpu_not_pinned(self) -> int:
+        """What is left beside the actors and bundles that are not blocked."""
+        lent = sum(allocation.cpu for allocation in self.lenders if allocation.needs.for_life)
+        return self.cpus - self._cpu_pinned_elsewhere - self._pinned.get(CPU, 0) + lent
+
+    def _go_without_cpu(self, allocation: Allocation[CallT]) -> None:
+        self._count(allocation, False)
+        self.capacity.lent -= allocation.cpu
+        if allocation.needs.for_life:
+            add(self._pinned, {CPU: allocation.cpu}, -1)
+        allocation.amounts.pop(CPU, None)
+        allocation.cpu = 0
+
+    def _set_lent(self, allocation: Allocation[CallT], lent: bool) -> None:
+        sign, allocation.lent = 1 if lent else -1, lent
+        (self.lenders.add if lent else self.lenders.discard)(allocation)
+        self.events += 1
+        self._free[CPU] += sign * allocation.cpu
+        self.capacity.lent += sign * allocation.cpu
+        if not allocation.needs.for_life:
+            self.capacity.running -= sign
+
+    def _count(self, allocation: Allocation[CallT], counted: bool) -> None:
+        self.capacity.cpu_at[allocation.depth] += (counted - allocation.counted) * allocation.cpu
+        allocation.counted = counted
 
     def quiet_for(self, now: float) -> float:
         """How long nothing has started, ended or blocked, as far as calls of this method can tell."""
-        if self._quiet[0] != self.events:
-            self._quiet = self.events, now
-        return now - self._quiet[1]
+        events, since = self._quiet
+        if events != self.events:
+            self._quiet, since = (self.events, now), now
+        return now - since
 
     def tick(self, now: float) -> None:
-        if self.quiet_for(now) >= (PATIENCE_WHILE_BUSY if self.running else PATIENCE):
+        if self.quiet_for(now) >= (LEND_TO_SIBLINGS_WHILE_BUSY if self.capacity.running else LEND_TO_SIBLINGS_AFTER):
             for allocation in self.lenders:
                 self._count(allocation, False)
+
+    # Leasing from a manager
+
+    def set_lease(self, amounts: Amounts, cpu_pinned_elsewhere: int = 0) -> None:
+        """From now on start calls only within `amounts`. Those that are running go on."""
+        add(self._free, self.capacity.withheld)
+        self.capacity.withheld = minus(self.capacity.size, amounts)
+        add(self._free, self.capacity.withheld, -1)
+        self._cpu_pinned_elsewhere = cpu_pinned_elsewhere
+
+    def used(self) -> Amounts:
+        return minus(self.capacity.size, self.capacity.withheld, self._free)
+
+    def wanted(self, others: Iterable[ResourceRequest] = ()) -> tuple[ResourceRequest, ...]:
+        """What it would start now if nothing were withheld: first its own calls, and then `others`."""
+        whole = self.capacity.copy()
+        add(whole.free, self.capacity.withheld)
+        resuming = [(ResourceRequest(allocation.cpu), -1, 1) for allocation, _ in self.resuming if allocation.cpu]
+        queued = [(queue.needs, queue.depth, queue.size) for queue in self._in_order()]
+        wanted: list[ResourceRequest] = []
+        for needs, depth, count in (*resuming, *queued, *((needs, -1, 1) for needs in others)):
+            for _ in range(min(count, _MOST_WANTED)):
+                if not (amounts := whole.fit(needs, depth)):
+                    break
+                whole.take(needs, depth, amounts)
+                wanted.append(ResourceRequest(needs.cpu, needs.gpu, needs.other))
+        return tuple(wanted)

@@ -76,15 +76,16 @@ class StoreConnection:
 
     One that is `managed` belongs to a manager's node. The manager has shown that the URL is right, so an outage is
     waited out, and it passes on PostgreSQL's notifications, so the node needs no `LISTEN` of its own.
+    A manager's connection `relays` them.
     """
 
-    def __init__(self, url: str, timeout: float, *, managed: bool = False) -> None:
+    def __init__(self, url: str, timeout: float, *, managed: bool = False, relays: bool = False) -> None:
         self.url, self.loop = url, asyncio.get_running_loop()
         self.store: Store | None = None
         self.on_woken: Callable[[list[int]], None] = lambda keys: None
         # A run has just ended whose caller waited in this process, so others are unlikely to be waiting too.
         self.heard_here = False
-        self._timeout, self._managed = timeout, managed
+        self._timeout, self._managed, self._relays = timeout, managed, relays
         self._subscriptions: set[Subscription] = set()
         self._opening = asyncio.Lock()
         self._suffix = f".{location.digest(url)}"
@@ -93,6 +94,12 @@ class StoreConnection:
         self._listening = self._stopped = self._cooling = False
         self._unsent = Topic(0)
         self._unhurried: asyncio.TimerHandle | None = None
+
+    @property
+    def lease(self) -> float:
+        """How many seconds a node may be silent before it is taken for dead. The store must be open."""
+        assert self.store
+        return self.store.database.lease
 
     async def open(self) -> Store:
         """The store, which is made if there is none."""
@@ -110,13 +117,20 @@ class StoreConnection:
 
                 self.store = Store(opened, self._timeout)
                 self.store.on_commit = self._committed
+                if self._subscriptions:
+                    self._listen()
         return self.store
 
+    async def use_url(self, url: str) -> None:
+        """Connect with another password from now on. Raises `StoreError` if the database refuses it."""
+        if self.store:
+            await asyncio.to_thread(self.store.database.use_url, url)
+        self.url = url
+
     def subscribe(self, topics: Topic) -> Subscription:
-        """Hear of changes from now on. The store must be open."""
-        if not self._listening:
+        """Hear of changes from now on or, if the store is not open yet, from when it is."""
+        if self.store:
             self._listen()
-            self._listening = True
         return Subscription(topics, self._subscriptions)
 
     def notify_here(self, topics: int) -> None:
@@ -167,12 +181,15 @@ class StoreConnection:
             return
         for name in names:
             if name.endswith(self._suffix) and name != sender:
-                path = os.path.join(self._folder, name)
-                with suppress(OSError):  # It is gone, or has so many waiting that one more says nothing.
-                    try:
-                        self._datagrams().sendto(bytes([topics]), path)
-                    except ConnectionRefusedError:  # Its process was killed.
-                        os.unlink(path)
+                self._send_datagram(topics, name)
+
+    def _send_datagram(self, topics: int, name: str) -> None:
+        path = os.path.join(self._folder, name)
+        with suppress(OSError):  # It is gone, or has so many waiting that one more says nothing.
+            try:
+                self._datagrams().sendto(bytes([topics]), path)
+            except ConnectionRefusedError:  # Its process was killed.
+                os.unlink(path)
 
     @functools.cached_property
     def _folder(self) -> str:
@@ -186,18 +203,29 @@ class StoreConnection:
 
     def _listen(self) -> None:
         assert self.store
-        if self.store.database.leases:
+        if self._listening:
+            return
+        self._listening = True
+        if self.store.database.leases and not self._managed:
             listen, arguments = self.store.database.listen, (self._notified, lambda: self._stopped)
             threading.Thread(target=listen, args=arguments, name="actorflow-listen", daemon=True).start()
         else:
+            for name in os.listdir(self._folder):  # An empty notification clears away the sockets of killed processes.
+                self._send_datagram(0, name)
             self._datagrams().bind(os.path.join(self._folder, self._name))
             self.loop.add_reader(self._datagrams().fileno(), self._read_datagrams)
 
     def _notified(self, payload: str) -> None:
         sender, _, topics = payload.partition(" ")
-        if sender != self._name and topics.isdecimal():
+        if topics.isdecimal():
             with suppress(RuntimeError):  # The loop has closed.
-                self.loop.call_soon_threadsafe(self.notify_here, int(topics))
+                self.loop.call_soon_threadsafe(self._pass_on, int(topics), sender)
+
+    def _pass_on(self, topics: int, sender: str) -> None:
+        if sender != self._name:
+            self.notify_here(topics)
+        if self._relays and not self._stopped:
+            self._send_datagrams(topics, sender)
 
     def _read_datagrams(self) -> None:
         topics = 0

@@ -2,17 +2,18 @@
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
 import re
 import shlex
-import socket
+import sys
 from contextlib import suppress
 from pathlib import Path
 from urllib.parse import quote, unquote
 
 from actorflow._format import releases
-from actorflow._system.paths import new_path
+from actorflow._system.paths import new_path, user_folder
 from actorflow.exceptions import StoreError
 
 VARIABLE = "ACTORFLOW_STORAGE"
@@ -121,7 +122,16 @@ def may_exist(url: str) -> bool:
 
 
 def digest(url: str) -> str:
-    return hashlib.sha256(shown(url).encode(errors="surrogateescape")).hexdigest()[:16]
+    """A short name for a store, which is the same whatever password its URL has."""
+    bare = re.sub(r"(?i)[?&]password=\*\*\*", "", shown(url).replace(":***@", "@"))
+    return hashlib.sha256(bare.encode(errors="surrogateescape")).hexdigest()[:16]
+
+
+def with_password(url: str) -> str:
+    """The URL with the password that this process would connect with, which may be in `$PGPASSWORD`."""
+    if file_of(url) or shown(url) != url or not (password := os.environ.get("PGPASSWORD")):
+        return url
+    return f"{url}{'&' if '?' in url else '?'}password={quote(password, safe='')}"
 
 
 def state_folder() -> Path:
@@ -146,15 +156,67 @@ def is_shared(url: str) -> bool:
 
 
 def side_folder(url: str, *parts: str, create: bool = True) -> Path:
-    """Where this machine keeps the lock files and logs that belong to a store."""
+    """Where the files that go with a store are kept: its logs, its lock files and the results of searches."""
     if not (file := file_of(url)):
-        folder = state_folder() / f"{socket.gethostname()}-{digest(url)}"
+        folder = state_folder() / digest(url)
     else:
         folder = Path(file).parent if Path(file).name == FILE_NAME else Path(f"{file}-actorflow")
     if create:
         folder.mkdir(0o700, parents=True, exist_ok=True)
-        folder.joinpath(*parts).mkdir(0o700, exist_ok=True)
+        folder.joinpath(*parts).mkdir(0o700, parents=True, exist_ok=True)
     return folder.joinpath(*parts)
+
+
+@functools.cache
+def _boot() -> str:
+    """Differs between machines, between containers and between restarts, but not with the host name."""
+    sockets = os.stat(user_folder())
+    boot = Path("/proc/sys/kernel/random/boot_id").read_text() if sys.platform == "linux" else ""
+    return f"{boot} {sockets.st_dev} {sockets.st_ino}"
+
+
+def machine_id() -> str:
+    """The same for the processes that can see one another's lock files and sockets."""
+    return hashlib.sha256(os.fsencode(f"{_boot()} {state_folder()}")).hexdigest()[:16]
+
+
+def machine_folder(url: str, *parts: str, create: bool = True) -> Path:
+    """Where this machine keeps a store's lock files.
+
+    A SQLite store belongs to one machine. For PostgreSQL each has a folder, since machines may share a home folder.
+    """
+    return side_folder(url, *([] if file_of(url) else [machine_id()]), *parts, create=create)
+
+
+def lock_path(url: str, node_id: str, create: bool = False) -> Path:
+    """The file that a node keeps locked for as long as it lives."""
+    return machine_folder(url, "nodes", create=create) / f"{node_id}.lock"
+
+
+def manager_log(url: str) -> Path:
+    return side_folder(url) / "manager.log"
+
+
+def manager_marker(url: str, manager_id: str, is_server: bool) -> Path:
+    """The empty file by which scripts find a manager without opening the store."""
+    return machine_folder(url, "nodes", create=False) / f"{manager_id}.{'server' if is_server else 'manager'}"
+
+
+def managers_here(url: str, servers_only: bool = False) -> list[str]:
+    """The ids of the managers that this machine may have for a store: servers first, and then the oldest first."""
+    found: dict[str, tuple[bool, float]] = {}
+    with suppress(OSError):
+        for marker in machine_folder(url, "nodes", create=False).iterdir():
+            if marker.suffix == ".server" or (marker.suffix == ".manager" and not servers_only):
+                with suppress(FileNotFoundError):
+                    found[marker.stem] = marker.suffix != ".server", marker.stat().st_mtime
+    return sorted(found, key=found.__getitem__)
+
+
+def forget_node(url: str, node_id: str) -> None:
+    """Remove the files of a node or manager that has left or died."""
+    for path in (manager_marker(url, node_id, True), manager_marker(url, node_id, False), lock_path(url, node_id)):
+        path.unlink(missing_ok=True)
 
 
 def shown(url: str) -> str:

@@ -277,15 +277,47 @@ class Search(NamedTuple):
     after: str | None = None
 
 
+class Role:
+    """The kinds of member, as they are stored and shown."""
+
+    APP, SCRIPT = "app", "script"
+    MANAGER, SERVER = "manager", "server"  # A script started the first, and `actorflow start` the second.
+    MANAGED = "context"  # A manager's node for one code context.
+    MANAGERS = (SERVER, MANAGER)
+
+
 class NodeRow(NamedTuple):
-    """A member of the cluster."""
+    """A member of the cluster: a node or a manager."""
 
     id: str
-    role: str  # "app", "script", "context", "manager" or "server", which is a manager started on purpose.
-    host: str
+    role: str
+    host: str  # Only for people to read.
     pid: int
     started_at: float
-    details: dict[str, Any]  # Among them its routes and resources.
+    details: dict[str, Any]  # What it says of itself, as JSON. Other releases may say other things.
+
+    @property
+    def manager(self) -> str | None:
+        """The id of its manager, if it has one."""
+        return self.details.get("manager")
+
+    @property
+    def machine(self) -> str | None:
+        return self.details.get("machine")
+
+    @property
+    def address(self) -> tuple[str, int] | None:
+        """Where a server listens for other machines."""
+        return tuple(address) if (address := self.details.get("address")) else None
+
+    @property
+    def resources(self) -> dict[str, float]:
+        return dict(self.details.get("resources", {}))
+
+    @property
+    def routes(self) -> list[str]:
+        """Those whose ownerless runs it takes up."""
+        return list(self.details.get("routes", ()))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import os
+import pickle
 import resource
 import shutil
 import signal
@@ -18,6 +19,8 @@ from typing import Any, Protocol, TypeVar
 
 from actorflow._system.paths import new_path, user_folder
 
+T = TypeVar("T")
+_LAUNCH = "ACTORFLOW_LAUNCH"
 _TEMP_DIR = "ACTORFLOW_TEMP_DIR"
 # A shell costs a megabyte and outlives SIGKILL of its parent, whose end it sees as the end of its input.
 _SCRIPT = """
@@ -67,6 +70,27 @@ def start_python(
         entries.append(home)
     command = [python or sys.executable, "-P", "-c", _BOOT.format(module=module), *arguments, json.dumps(entries)]
     return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
+
+
+def launch_variables(launch: object) -> dict[str, str]:
+    """The environment variable that carries settings to a new process. Other users could read its command line."""
+    return {_LAUNCH: pickle.dumps(launch).hex()}
+
+
+def launched_with(kind: type[T]) -> T:
+    """What `launch_variables` was given for this process."""
+    launch = pickle.loads(bytes.fromhex(os.environ.pop(_LAUNCH)))
+    assert isinstance(launch, kind)
+    return launch
+
+
+def is_suspended(pid: int) -> bool:
+    """Whether a signal such as SIGSTOP has stopped a process."""
+    import psutil
+
+    with suppress(psutil.Error):
+        return psutil.Process(pid).status() == psutil.STATUS_STOPPED
+    return False
 
 
 def describe_exit(code: int) -> str:

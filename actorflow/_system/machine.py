@@ -1,75 +1,69 @@
-"""What this machine has to hand out."""
+"""What this machine or container has to hand out: its CPUs, memory and GPUs."""
 
 from __future__ import annotations
 
-import fcntl
 import glob
-import hashlib
+import math
 import os
+import re
 from contextlib import suppress
 from pathlib import Path
-from typing import BinaryIO
 
-from actorflow._system.janitor import private
-from actorflow._system.paths import user_folder
+CGROUPS = "/sys/fs/cgroup"
+NVIDIA_DRIVER = "/proc/driver/nvidia/gpus"
+DEVICES = "/dev"
+
+
+def _cgroup_numbers(*files: str) -> list[int] | None:
+    """The numbers in these files of the container's control group. None if one is absent, or says "no limit"."""
+    with suppress(OSError, ValueError):
+        numbers = [int(word) for file in files for word in Path(CGROUPS, file).read_text().split()]
+        return numbers if min(numbers) > 0 else None
+    return None
 
 
 def count_cpus() -> int:
-    """Honours CPU affinity and container quotas, which `os.cpu_count` does not."""
-    from loky import cpu_count
+    """The CPUs that this process may use, given its affinity and its container's quota."""
+    cpus = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    if quota := _cgroup_numbers("cpu.max") or _cgroup_numbers("cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"):
+        allowed, period = quota
+        return min(cpus, math.ceil(allowed / period))
+    return cpus
 
-    return int(cpu_count())
+
+def count_memory() -> int:
+    limit = _cgroup_numbers("memory.max") or _cgroup_numbers("memory/memory.limit_in_bytes") or []
+    return min([os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES"), *limit])
 
 
 def find_gpus(count: float | None) -> list[str]:
-    """The ids of the GPUs to hand out. A `count` is believed, since the user may know of devices that we cannot see."""
+    """The names of the GPUs to hand out. A `count` is believed, since the user may know of some that we cannot see."""
     if (visible := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
-        return [str(index) for index in range(len(glob.glob("/dev/nvidia[0-9]*")) if count is None else int(count))]
+        return [str(index) for index in range(len(_open_devices()) if count is None else int(count))]
     names = [name.strip() for name in visible.split(",") if name.strip() not in ("", "-1", "NoDevFiles")]
     if count is not None and count > len(names):
         raise ValueError(f"num_gpus is {count:g}, but CUDA_VISIBLE_DEVICES={visible!r} shows only {len(names)}")
     return names if count is None else names[: int(count)]
 
 
-def count_memory() -> int:
-    limits = [os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")]
-    for path in ("/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"):
-        with suppress(OSError, ValueError):  # Absent, or "max".
-            limits.append(int(Path(path).read_text()))
-    return min(limits)
+def device_of(name: str) -> str:
+    """The machine's own name for a GPU that is called `name` here, which is an index or the start of a UUID.
+
+    An index counts only the devices that this process may open, so two Slurm jobs each have a GPU 0.
+    """
+    devices = _open_devices()
+    if name.isdecimal() and int(name) < len(devices):
+        return list(devices)[int(name)]
+    return next((device for device, uuid in devices.items() if uuid and uuid.startswith(name)), name)
 
 
-def try_lock(path: str) -> BinaryIO | None:
-    """Lock a file for as long as what is returned stays open, which ends with the process. None if it is held."""
-    file = private(open(path, "ab+", buffering=0))  # noqa: SIM115
-    try:
-        fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-    except BlockingIOError:
-        file.close()
-        return None
-    return file
-
-
-class FileClaims:
-    """Keeps two nodes from handing out the same thing: a GPU of the machine, or a resource of their one manager."""
-
-    def __init__(self, manager: str | None) -> None:
-        self._manager = manager
-        self._held: dict[str, BinaryIO] = {}
-
-    def take(self, name: str) -> bool:
-        folder = "gpus" if name.startswith("GPU-") else self._manager
-        if folder and name not in self._held:
-            file = try_lock(os.path.join(user_folder(folder), hashlib.sha256(name.encode()).hexdigest()[:16]))
-            if file is None:
-                return False
-            self._held[name] = file
-        return True
-
-    def drop(self, name: str) -> None:
-        if file := self._held.pop(name, None):
-            file.close()
-
-    def close(self) -> None:
-        for name in list(self._held):
-            self.drop(name)
+def _open_devices() -> dict[str, str]:
+    """The device files that this process may open, with their UUIDs if the driver tells them, in CUDA's order."""
+    described = {}
+    for path in sorted(glob.glob(f"{NVIDIA_DRIVER}/*/information")):  # By PCI address.
+        with suppress(OSError):
+            facts = dict(re.findall(r"(?m)^(Device Minor|GPU UUID):\s*(\S+)", Path(path).read_text()))
+            described[f"nvidia{facts.get('Device Minor')}"] = facts.get("GPU UUID", "")
+    files = sorted(glob.glob("nvidia[0-9]*", root_dir=DEVICES), key=lambda file: (len(file), file))
+    devices = described | {file: "" for file in files if file not in described}
+    return {file: uuid for file, uuid in devices.items() if os.access(os.path.join(DEVICES, file), os.R_OK)}

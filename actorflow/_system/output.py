@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import io
+import logging
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -40,6 +41,15 @@ def capture(deliver: Callable[[int, str], None]) -> None:
         )
         for descriptor in (1, 2)
     )
+
+
+def log_to_stderr() -> None:
+    """Send our log to the process's real stderr, which for a manager and its nodes is the manager's log."""
+    handler = logging.StreamHandler(sys.__stderr__)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(process)d %(levelname)s %(message)s"))
+    log = logging.getLogger("actorflow")
+    log.addHandler(handler)
+    log.propagate = False
 
 
 def show(printed: Printed) -> None:

@@ -198,6 +198,12 @@ class Link(asyncio.Protocol):
         if self._transport:
             self._transport.abort()
 
+    def never_connected(self) -> None:
+        """Close a link whose connecting has failed."""
+        self.abort()
+        if hasattr(self, "on_close"):
+            self.connection_lost(None)
+
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = cast("asyncio.Transport", transport)
         if self.closed:

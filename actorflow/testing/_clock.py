@@ -8,7 +8,7 @@ from collections.abc import Iterator
 
 from actorflow._durable.activations import ActivationTable
 from actorflow._durable.classes import is_durable_call
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode
 from actorflow._store.driver.sql import Tx
 from actorflow._store.driver.store import Store
@@ -90,7 +90,7 @@ class Clock:
         for execution in self.engine.executions.values():
             loop.call_soon(execution.check_time, context=self.engine.context)
         if self.store.database.leases:
-            await self.store.write(nodes.renew, self.node.node_id)
+            await self.store.write(nodes.renew_leases, [self.node.node_id])
 
     def _time_left(self, call: Call) -> float:
         assert call.timer

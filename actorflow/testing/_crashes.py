@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple, Self, TypeVar
 
 from actorflow._format.fingerprint import fingerprint
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode
 from actorflow._store.queries.history import Loaded
 from actorflow._store.queries.runs import Blockage

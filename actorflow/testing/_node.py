@@ -13,8 +13,9 @@ from actorflow import _adoption, _hosting, _settings, _start
 from actorflow._api.functions import RemoteFunction
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import Call, CallSpec, Code
+from actorflow._model.call_state import Call
 from actorflow._model.settings import NodeKind
+from actorflow._model.specs import CallSpec, Code
 from actorflow._node.node import LocalNode
 
 if TYPE_CHECKING:

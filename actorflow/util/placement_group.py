@@ -15,7 +15,7 @@ from actorflow._model.calls import ask
 from actorflow._model.objects import ObjectRef
 from actorflow._model.specs import CREATE, CallSpec
 from actorflow._model.strategies import GroupSpec, InGroup
-from actorflow._scheduling.scheduler import ResourceRequest
+from actorflow._scheduling.resources import ResourceRequest
 from actorflow.exceptions import GetTimeoutError
 from actorflow.util._common import refuse_in_body
 

@@ -6,8 +6,8 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import Any, NamedTuple
 
-from actorflow._model.calls import TASK, CallSpec, Code
 from actorflow._model.options import Options
+from actorflow._model.specs import TASK, CallSpec, Code
 from actorflow.workflow._replay.body import Body
 from actorflow.workflow._replay.comparing import Asked
 from actorflow.workflow._replay.steps import Step, defer

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple, NoReturn
 
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import Call, ask, service_call
+from actorflow._model.call_state import Call
+from actorflow._model.calls import ask, service_call
 from actorflow._node.node import LocalNode
 from actorflow._store.records import StepTag, moment
 from actorflow.exceptions import SerializationError

@@ -10,7 +10,8 @@ from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, cast
 
 from actorflow._execution import waiting
 from actorflow._model import runtime
-from actorflow._model.calls import Call, ask
+from actorflow._model.call_state import Call
+from actorflow._model.calls import ask
 from actorflow._model.objects import NONE, ObjectRef, value_of
 from actorflow._node.node import LocalNode
 from actorflow._store.records import waits_for_store

@@ -13,8 +13,10 @@ from actorflow._api.functions import RemoteFunction
 from actorflow._format.naming import Definition
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import TASK, Call, new_call
+from actorflow._model.call_state import Call
+from actorflow._model.calls import new_call
 from actorflow._model.graph import Bound, Entry, Slot, fill, flatten, replaced, within
+from actorflow._model.specs import TASK
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._actions import Publish, effect, step_spec
 from actorflow.workflow._options import RunOptions, check_metadata

@@ -13,8 +13,8 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, Self, TypeVar, TypeV
 from actorflow._format.errors import hide_frames
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import CallSpec
 from actorflow._model.objects import pack
+from actorflow._model.specs import CallSpec
 from actorflow._store.records import RunInfo, Search, Status, StepInfo, metadata_text
 from actorflow.exceptions import GetTimeoutError
 from actorflow.workflow import _operations

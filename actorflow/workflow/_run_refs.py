@@ -7,7 +7,8 @@ from typing import Any, NamedTuple, cast
 from actorflow._api import core
 from actorflow._execution.waiting import answer
 from actorflow._model import runtime
-from actorflow._model.calls import Call, ask
+from actorflow._model.call_state import Call
+from actorflow._model.calls import ask
 from actorflow._model.objects import NONE, Failure, ObjectRef, unpack
 from actorflow._node.node import LocalNode
 from actorflow._store.records import Finish

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, overload
 from actorflow._api.functions import RemoteFunction
 from actorflow._model import options as opts
 from actorflow._model import runtime
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._model.objects import ObjectRef
 from actorflow._node.node import LocalNode
 from actorflow.workflow._bridge import in_transaction

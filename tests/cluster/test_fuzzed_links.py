@@ -14,8 +14,8 @@ from support import until
 
 import actorflow as af
 from actorflow._store.driver.database import read_settings
+from actorflow._transport.handoff import _MOST_PENDING as CROWD
 from actorflow._transport.link import HEADER, MAX_FRAME, FrameError, Frames, frame
-from actorflow._transport.tls import _MOST_STRANGERS as CROWD
 from actorflow._transport.tls import Keys
 
 # A peer that has the secret may run code, and a pickle may import or ask for any memory. These opcodes do that.

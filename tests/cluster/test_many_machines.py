@@ -25,11 +25,16 @@ from actorflow._transport.link import HEADER, frame
 from actorflow._transport.tls import Keys
 from actorflow.exceptions import NodeDiedError, UnschedulableError
 
+pytestmark = pytest.mark.usefixtures("postgres")
+
 
 def start_machine(project, name, *options):
+    """Start a server with a host name and a folder for lock files of its own, as another machine has."""
     site = project.write(f"{name}/sitecustomize.py", f"import socket; socket.gethostname = lambda: {name!r}").parent
     arguments = ("-m", "actorflow", "start", "--block", "--json", "--num-cpus", 1, *options)
-    project.start(*arguments, env={"PYTHONPATH": str(site), "MACHINE": name}, cwd=site, stderr=None)
+    project.start(
+        *arguments, env={"PYTHONPATH": str(site), "MACHINE": name, "XDG_STATE_HOME": str(site)}, cwd=site, stderr=None
+    )
     return lambda: until(lambda: [row for row in live("server") if row.host == name], 60)[0]
 
 
@@ -190,7 +195,7 @@ def test_strangers_never_reach_the_unpickler_and_a_bad_frame_closes_only_its_own
 def test_a_node_that_cannot_run_the_same_code_says_why(project, monkeypatch):
     closed = start_machine(project, "closed")
     start_machine(project, "a", "--host", "127.0.0.1")()
-    assert not psutil.Process(closed().pid).net_connections("inet")
+    assert psutil.CONN_LISTEN not in [each.status for each in psutil.Process(closed().pid).net_connections("inet")]
     monkeypatch.syspath_prepend(project.write("mine/prices.py", "VAT = 20").parent)
     __import__("prices")
     monkeypatch.syspath_prepend((theirs := project.write("theirs/prices.py", "VAT = 19")).parent)

@@ -8,7 +8,7 @@ from support import is_alive, until
 
 import actorflow as af
 from actorflow._scheduling.capacity import Capacity, lay_out
-from actorflow._scheduling.scheduler import UNIT, ResourceRequest
+from actorflow._scheduling.resources import UNIT, ResourceRequest
 from actorflow.exceptions import ActorDiedError, UnschedulableError
 from actorflow.util import get_current_placement_group, placement_group, remove_placement_group
 from actorflow.util.scheduling_strategies import NodeAffinitySchedulingStrategy, PlacementGroupSchedulingStrategy
@@ -145,6 +145,6 @@ def test_bad_groups_are_refused_by_name(node):
     ],
 )
 def test_bundles_are_laid_out_by_their_strategy(strategy, cpus, sites):
-    rooms = {"a": Capacity.empty(ResourceRequest(2 * UNIT)), "b": Capacity.empty(ResourceRequest(3 * UNIT))}
+    rooms = {"a": Capacity({"CPU": 2 * UNIT}), "b": Capacity({"CPU": 3 * UNIT})}
     bundles = {index: ResourceRequest(count * UNIT, for_life=True) for index, count in enumerate(cpus)}
     assert lay_out(bundles, strategy, rooms, [], 0) == (sites and dict(enumerate(sites)))

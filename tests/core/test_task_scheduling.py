@@ -11,7 +11,7 @@ from support import is_alive, until
 
 import actorflow as af
 from actorflow._model import runtime
-from actorflow._node import dispatcher
+from actorflow._node import dispatcher, long_waits
 from actorflow.exceptions import UnschedulableError
 
 
@@ -98,7 +98,7 @@ def test_more_tasks_than_cpus_meet_and_then_keep_to_the_cpus(project):
 
 
 def test_a_node_stalled_at_its_worker_limit_says_so(monkeypatch, caplog):
-    monkeypatch.setattr(dispatcher, "STALL_WARNING", 0.2)
+    monkeypatch.setattr(long_waits, "WARN_AFTER", 0.2)
     af.init(num_cpus=1, max_workers=1)
     barrier, meet = Barrier.remote(2), af.remote(lambda barrier: af.get(barrier.meet.remote()))
     refs = [meet.remote(barrier) for _ in range(2)]

@@ -115,7 +115,7 @@ async def test_a_workflows_calls_count_once_and_go_with_the_run(actorflow_node):
     assert await crash_at_every_step(move, alice, bob) == 10
     assert (await alice.read.remote(), await bob.read.remote()) == ([10, "relayed", -2], [1, 1, "relayed", 8])
     assert await count_calls() == 8  # With the record of the one inner call.
-    assert await prune(runtime.active, 0)
+    assert await prune(runtime.active.storage, 0)
     assert await count_calls() == 0
 
 

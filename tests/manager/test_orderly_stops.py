@@ -61,7 +61,7 @@ def release_nodes(from_another_machine=False):
 
     for (node_id,) in sql("SELECT id FROM {nodes}"):
         if from_another_machine:
-            nodes.lock_path(location.locate(None), node_id).unlink(missing_ok=True)
+            location.lock_path(location.locate(None), node_id).unlink(missing_ok=True)
         read(release, node_id)
     assert not sql("SELECT id FROM {nodes}")
 

@@ -35,7 +35,7 @@ def join(store):
     with ExitStack() as stack:
 
         async def join(name):
-            lock = stack.enter_context(nodes.lock_path(store.database.url, name, create=True).open("wb"))
+            lock = stack.enter_context(location.lock_path(store.database.url, name, create=True).open("wb"))
             fcntl.flock(lock, fcntl.LOCK_EX)
             await store.write(nodes.join, row(name))
             return lock

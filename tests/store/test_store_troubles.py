@@ -14,7 +14,7 @@ from support import eventually, until
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._manager import main
+from actorflow._manager import manager
 from actorflow._model import runtime
 from actorflow._store import location
 from actorflow._store.driver import mounts
@@ -129,9 +129,9 @@ asyncio.run(main())
 def test_the_managers_log_is_capped(project):
     project.cli("start")
     log = Path(os.environ["ACTORFLOW_STORAGE"], "manager.log")
-    os.truncate(log, main.LOG_LIMIT + 1)
-    until(lambda: log.stat().st_size < main.LOG_LIMIT)
-    assert log.with_suffix(".log.1").stat().st_size > main.LOG_LIMIT
+    os.truncate(log, manager.LOG_LIMIT + 1)
+    until(lambda: log.stat().st_size < manager.LOG_LIMIT)
+    assert log.with_suffix(".log.1").stat().st_size > manager.LOG_LIMIT
 
 
 @af.remote

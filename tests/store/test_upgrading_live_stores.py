@@ -7,7 +7,6 @@ from runs_support import sql
 
 from actorflow._store import location
 from actorflow._store.driver import database
-from actorflow._store.queries import nodes
 from actorflow.exceptions import StoreError
 
 NODE = """
@@ -61,7 +60,7 @@ def test_a_node_on_another_machine_counts_until_its_lease_runs_out(old_node):
     old_node.kill()
     old_node.wait()
     [(node_id,)] = sql("UPDATE {nodes} SET lease = lease + 600 RETURNING id")
-    nodes.lock_path(location.locate(None), node_id).unlink()
+    location.lock_path(location.locate(None), node_id).unlink()
     with pytest.raises(StoreError, match=node_id):
         upgrade()
     sql("UPDATE {nodes} SET lease = 0")

@@ -112,7 +112,7 @@ async def open_shop(project):
 
 async def workers():
     """The processes that take up runs, by node id."""
-    return {node.id: node.pid for node in await on_node(live_nodes) if node.details.get("homes")}
+    return {node.id: node.pid for node in await on_node(live_nodes) if node.routes}
 
 
 async def has_workers(count):

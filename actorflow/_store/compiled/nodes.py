@@ -60,23 +60,6 @@ def describe(tx: Tx, id: str, details: str) -> int:
     return tx.run(DESCRIBE, id, details)
 
 
-RENEW = Statement(
-    parameters=["id", "lease"],
-    sqlite="""
-        UPDATE af_nodes SET lease=:lease
-        WHERE af_nodes.id = :id
-    """,
-    postgresql="""
-        UPDATE actorflow.af_nodes SET lease=CAST(:lease AS DOUBLE PRECISION)
-        WHERE actorflow.af_nodes.id = CAST(:id AS TEXT)
-    """,
-)
-
-
-def renew(tx: Tx, id: str, lease: float) -> int:
-    return tx.run(RENEW, id, lease)
-
-
 RENEW_LEASES = Statement(
     parameters=["ids", "lease"],
     lists=["ids"],

@@ -125,7 +125,7 @@ def _require_old_nodes_stopped(database: Database) -> None:
         found = int(read_settings(tx)["format"])
     alive = [f"{node.role} {node.id} (process {node.pid} on {node.host})" for node in live]
     # One that is frozen past its lease still holds its lock, and would join again.
-    alive += [f"{node} (frozen)" for node in dead if not dead[node] and nodes.lock_path(database.url, node).exists()]
+    alive += [f"{node} (frozen)" for node in dead if not dead[node] and location.lock_path(database.url, node).exists()]
     if alive and found < FORMAT:
         lapse = " One that died on another machine counts until its lease has run out." if database.leases else ""
         raise StoreError(

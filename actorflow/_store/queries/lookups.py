@@ -63,7 +63,7 @@ class Coverage:
         self.ids = [node.id for node in live]
         self.routes: dict[str, list[str]] = {}
         for node in live:
-            for route in node.details.get("homes", ()):
+            for route in node.routes:
                 self.routes.setdefault(route, []).append(node.id)
 
     def true_status(self, status: str, route: str, owner: str | None, tried: str | None) -> str:

@@ -5,7 +5,6 @@ import fcntl
 import json
 import math
 from contextlib import suppress
-from pathlib import Path
 from typing import NamedTuple
 
 from actorflow._store import location
@@ -34,15 +33,10 @@ class MembershipStatus(NamedTuple):
     leader_lapsed: bool
 
 
-def lock_path(url: str, node_id: str, create: bool = False) -> Path:
-    """The file that a node keeps locked for as long as it lives."""
-    return location.side_folder(url, "nodes", create=create) / f"{node_id}.lock"
-
-
 def _holds_lock(url: str, node_id: str) -> bool | None:
     """Whether a node holds its lock file. None if this machine has no such file."""
     try:
-        with open(lock_path(url, node_id), "rb") as file:
+        with open(location.lock_path(url, node_id), "rb") as file:
             fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except FileNotFoundError:
         return None
@@ -57,6 +51,11 @@ def _liveness(tx: Tx, node_id: str, lease: float) -> _Liveness:
         tx.database.require_present()  # Or else all the locks went with it.
         return _Liveness.DEAD
     return _Liveness.LAPSED if tx.database.leases and lease < tx.now else _Liveness.ALIVE
+
+
+def has_died_here(tx: Tx, node_id: str) -> bool:
+    """Whether a node's lock file shows that it is dead. This reads nothing from the store."""
+    return _liveness(tx, node_id, math.inf) is _Liveness.DEAD
 
 
 def _membership_changed(tx: Tx) -> None:
@@ -77,11 +76,6 @@ def describe(tx: Tx, node: NodeRow) -> None:
     """Store a node's new details."""
     sql.describe(tx, node.id, json.dumps(node.details))
     _membership_changed(tx)
-
-
-def renew(tx: Tx, node_id: str) -> bool:
-    """Extend a node's lease. False if the node has been taken for dead."""
-    return sql.renew(tx, node_id, tx.now + tx.database.lease) == 1
 
 
 def renew_leases(tx: Tx, node_ids: list[str]) -> int:
@@ -126,7 +120,7 @@ def _was_told_to_stop(tx: Tx, node_id: str) -> bool:
     if sql.delete_setting(tx, STOPPING + node_id):
         return True
     with suppress(OSError):
-        return lock_path(tx.database.url, node_id).stat().st_size > 0
+        return location.lock_path(tx.database.url, node_id).stat().st_size > 0
     return False
 
 

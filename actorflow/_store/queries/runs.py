@@ -105,7 +105,9 @@ def _start_one(tx: Tx, run: NewRun) -> float | RunRow | Exception:
             tx.topics |= Topic.WORK
             again = _start_one(tx, run._replace(key=new_key(), owner=None))
             return by_id(tx, run.id) or again
-        return existing.created_at if existing.key == run.key else existing
+        # The same start has come twice. Whoever meant to own it must not, unless the first one made it theirs.
+        is_repeated = existing.key == run.key and run.owner in (None, existing.owner)
+        return existing.created_at if is_repeated else existing
     if len(run.input) > journal.INLINE_IN_RUN:
         journal.put(tx, run.key, INPUT_SLOT, run.input)
     if run.queue:

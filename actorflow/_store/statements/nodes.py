@@ -62,10 +62,6 @@ def describe(id: Str, details: Str) -> Count:
     return update(nodes).where(nodes.c.id == id).values(details=details)
 
 
-def renew(id: Str, lease: Float) -> Count:
-    return update(nodes).where(nodes.c.id == id).values(lease=lease)
-
-
 def renew_leases(ids: Strs, lease: Float) -> Count:
     return update(nodes).where(nodes.c.id.in_(ids)).values(lease=lease)
 

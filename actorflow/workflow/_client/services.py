@@ -2,31 +2,36 @@
 
 from __future__ import annotations
 
+from actorflow._manager.client import ManagerClient
 from actorflow._manager.contexts import Context
+from actorflow._manager.membership import release_dead
 from actorflow._store.connection import StoreConnection
 from actorflow._store.driver.store import Store
-from actorflow._store.queries import nodes
 from actorflow._store.queries.moves import Destination
 from actorflow._store.records import APP_ROUTE, RunRow
 from actorflow._system.tasks import TaskSupervisor
-from actorflow.exceptions import StoreError, WorkflowConflictError
+from actorflow.exceptions import StoreError
+from actorflow.workflow._client.options import DEFAULTS, ClientOptions
 from actorflow.workflow._client.starting import NamedStarter
-from actorflow.workflow._runs.host import Manager, details_of, warn_of_edits
+from actorflow.workflow._runs.following import OutputFollower
+from actorflow.workflow._runs.host import details_of, has_live_app, warn_of_edits
 from actorflow.workflow._runs.stored_runs import StoredRuns
 
 STORE_TIMEOUT = 60.0
 
 
 class Services:
-    """A client's `Host` for `runs`. Without a `manager` it cannot let a script's run go on."""
+    """A client's `Host` for `runs`."""
 
-    def __init__(self, url: str, manager: Manager | None = None) -> None:
-        self._manager = manager
+    def __init__(self, url: str, options: ClientOptions = DEFAULTS) -> None:
+        self._options = options
         self._tasks = TaskSupervisor(self._fail)
         self._connection = StoreConnection(url, STORE_TIMEOUT)
         self.runs = StoredRuns(self._connection, self._tasks, self)
         self.starter = NamedStarter(self._connection)
         self.has_failed = False
+        self._managers = ManagerClient(self._connection, self._tasks)
+        self._output = OutputFollower(self._connection, self._tasks, options.show, self.runs.waiters.delegated.discard)
 
     def _fail(self, cause: str) -> None:
         self.has_failed = True
@@ -35,36 +40,34 @@ class Services:
     def is_loaded(self, key: int) -> bool:
         return False
 
+    def watch_by_link(self, key: int) -> bool:
+        return False
+
     def serves(self, route: str) -> bool:
         return False
 
     async def release_dead_nodes(self, store: Store) -> None:
         """Release only those whose death is certain. A client has not watched the store enough to trust leases."""
-        _, dead = await store.read(nodes.list_nodes)
-        for node_id, is_certain in dead.items():
-            if is_certain:
-                await store.write(nodes.release_node, node_id, True, True)
-                nodes.lock_path(self._connection.url, node_id).unlink(missing_ok=True)
+        await release_dead(store, trusts_lapses=lambda: False)
 
     async def destination_of(self, row: RunRow) -> Destination:
         """An application's run is left to its application, and a script's goes to a manager with its saved code."""
-        if row.route.startswith(APP_ROUTE):
+        store = await self._connection.open()
+        if row.route.startswith(APP_ROUTE) and (not self._options.revives_apps or await has_live_app(store, row.route)):
             return Destination(row.route, row.code)
-        details = await details_of(await self._connection.open(), row.code)
-        if not (self._manager and details.context):
-            raise WorkflowConflictError(
-                row.id,
-                "was started by a script, and needs a manager to go on; use `actorflow workflow resume` or `fork`",
-            )
+        details = await details_of(store, row.code)
+        if not details.context:
+            return Destination(row.route, row.code)
         warn_of_edits(row.id, details)
-        return Destination(await self._manager.route_for(Context.revived(details.context)), row.code)
+        return Destination((await self._managers.attach(Context.from_stored(details.context))).route, row.code)
 
     def follow_output(self, key: int, epoch: int) -> None:
-        """A client shows no output."""
+        self._output.follow(key, epoch)
 
     async def flush_output(self, keys: set[int]) -> None:
-        """A client shows no output."""
+        await self._output.show(keys)
 
     async def close(self) -> None:
+        self._managers.close()
         await self._tasks.stop()
         await self._connection.close()

@@ -17,6 +17,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from actorflow.exceptions import StoreError
+from actorflow.workflow._client.options import DEFAULTS, ClientOptions
 
 if TYPE_CHECKING:
     from actorflow.workflow._client.services import Services
@@ -69,8 +70,8 @@ class _DaemonExecutor(ThreadPoolExecutor):
 class _Thread:
     """An event loop with a client's `Services`, from its first job until it is stopped."""
 
-    def __init__(self, url: str) -> None:
-        self._url = url
+    def __init__(self, url: str, options: ClientOptions) -> None:
+        self._url, self._options = url, options
         self._loop = asyncio.new_event_loop()
         self._services: Services | None = None
         self._jobs: dict[asyncio.Task[None], _Job] = {}
@@ -131,9 +132,11 @@ class _Thread:
     async def _perform(self, job: _Job) -> None:
         try:
             if not self._services:
-                from actorflow.workflow._client.services import Services  # Here, it holds up no caller's loop.
+                from actorflow.workflow._client.services import (  # Here, it holds up no caller's loop.
+                    Services,
+                )
 
-                self._services = Services(self._url)
+                self._services = Services(self._url, self._options)
             value = await job.work(self._services)
         except Exception as error:
             job.fail(error)
@@ -148,8 +151,8 @@ class ClientThread:
     _thread: _Thread | None = None
     _is_closed = False
 
-    def __init__(self, url: str) -> None:
-        self.url = url
+    def __init__(self, url: str, options: ClientOptions = DEFAULTS) -> None:
+        self.url, self._options = url, options
 
     def submit(self, work: Callable[[Services], Awaitable[T]], only_waits: bool = False) -> Future[T]:
         """Begin a call. Cancelling the future cancels it."""
@@ -166,7 +169,7 @@ class ClientThread:
         """Give a job to the thread, which is started if need be. The lock must be held."""
         if not (self._thread and self._thread.is_usable()):
             interrupted = _stop([self._thread], None) if self._thread else []
-            self._thread = _Thread(self.url)
+            self._thread = _Thread(self.url, self._options)
             _threads.add(self._thread)
             for earlier in interrupted:
                 self._thread.submit(earlier)

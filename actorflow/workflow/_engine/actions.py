@@ -6,7 +6,7 @@ import functools
 import itertools
 from collections.abc import Callable
 
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._model.objects import Failure, Payload
 from actorflow._node.node import LocalNode
 from actorflow._store.driver.sql import Tx

@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Iterable, Mapping
 
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow.workflow._engine.actions import Actions
 from actorflow.workflow._engine.step_recorder import attempt_of
 from actorflow.workflow._replay.body import Body

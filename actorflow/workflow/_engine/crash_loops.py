@@ -9,7 +9,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping
 
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._store.records import BLOCKED_AFTER, Event, EventKind, RunRow
 from actorflow.workflow._replay.steps import Key, Step
 

@@ -10,8 +10,8 @@ from collections import OrderedDict
 from collections.abc import Callable
 from contextlib import suppress
 
+from actorflow._cluster.membership import NodeMembership
 from actorflow._format.errors import describe, printable
-from actorflow._manager.membership import Membership
 from actorflow._model.observing import observers
 from actorflow._node.node import LocalNode
 from actorflow._store.connection import POLL, Subscription
@@ -63,7 +63,7 @@ class Engine:
     _owners: Subscription
 
     def __init__(self, node: LocalNode) -> None:
-        self.node, self.member = node, node.part(Membership)
+        self.node, self.member = node, node.part(NodeMembership)
         self.context = contextvars.Context()
         self.executions: dict[int, Execution] = {}
         self.route: str | None = None  # Its own, under a manager or in a script that keeps its runs.
@@ -73,6 +73,8 @@ class Engine:
         # For tests of workflows: what drives each run, and who is told of one that is blocked.
         self.new_execution: Callable[[Owner, Loaded, _programs.Code, bool], Execution] = _new_execution
         self.on_blocked: list[Callable[[RunRow, Blockage], object]] = []
+        self.printed = 0  # How many times its runs' steps have printed.
+        self._departures: dict[int, asyncio.Future[Finish | None]] = {}
         self._has_swept = False
         self._routes: list[str] = []
         self._pinned: str | None = None
@@ -86,7 +88,7 @@ class Engine:
         self._audit_at = self._retry_blocked_at = self._note_waiting_at = 0.0
         self._loading = False
         self._woken_early: set[int] = set()
-        node.printers.append(self.keep_output)
+        node.add_printer(self.keep_output)
         node.before_stop.append(self._drain)  # While all that its steps use is still there.
         node.storage.on_woken = self._woken
         self.member.on_replaced.append(self._abandon_all)
@@ -247,6 +249,9 @@ class Engine:
         self.remember(program.digest, code)
         return code
 
+    def cached_code(self, digest: bytes) -> _programs.Code | None:
+        return self._code.get(digest)
+
     def remember(self, digest: bytes, code: _programs.Code) -> None:
         self._code[digest] = code
         self._code.move_to_end(digest)
@@ -294,6 +299,14 @@ class Engine:
         self._in_steps.pop(execution, None)
         self._idle.pop(execution, None)
         self.runs.stored.waiters.left(key, finish)
+        if self._departures and (departure := self._departures.pop(key, None)):
+            departure.set_result(finish)
+
+    async def departure(self, key: int) -> Finish | None:
+        """Wait until a run is no longer loaded here. Gives how it ended, if that is why."""
+        if key not in self.executions:
+            return None
+        return await asyncio.shield(self._departures.setdefault(key, self.node.loop.create_future()))
 
     def unwind(self, body: Body) -> None:
         """Cancel the tasks of an unloaded body, so that its memory is freed."""
@@ -308,6 +321,7 @@ class Engine:
 
     def keep_output(self, printed: Printed) -> None:
         if printed.tag is not None and (execution := self.execution_of(printed.tag)):
+            self.printed += 1
             execution.output.keep(printed)
 
     def _woken(self, keys: list[int]) -> None:

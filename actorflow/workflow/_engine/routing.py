@@ -83,10 +83,14 @@ class Router:
                 self._saved.clear()
             known = self._programs[key] = source, _programs.program_of(source, self._settings)
         program = known[1]
-        if save and time.monotonic() > self._saved.get(program.digest, 0):
+        if save:
+            await self.save(program)
+        return program
+
+    async def save(self, program: Program) -> None:
+        if time.monotonic() > self._saved.get(program.digest, 0):
             await (await self._node.storage.open()).write(runs.save_program, program)
             self._saved[program.digest] = time.monotonic() + _SAVED_FOR
-        return program
 
     async def _route_of(self, source: Source, program: Program, wait: bool = True) -> str:
         settings, engine, route = self._settings, self._engine, source.app_route
@@ -137,7 +141,7 @@ class Router:
         warn_of_edits(row.id, details)
         if kind is NodeKind.STANDALONE and not self._settings.manager:
             return moves.Destination(await self._own_route(), row.code)
-        return moves.Destination(await self._manager.route_for(Context.revived(details.context)), row.code)
+        return moves.Destination(await self._manager.route_for(Context.from_stored(details.context)), row.code)
 
     async def _route_live(self, details: ProgramDetails) -> moves.Destination | None:
         """Route this process's own definitions of a stored program, if it has them all."""

@@ -2,28 +2,26 @@
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
-from actorflow._manager.client import Launcher
-from actorflow._manager.contexts import Context
-from actorflow._manager.membership import Membership
+from actorflow._cluster.membership import NodeMembership
 from actorflow._node.node import LocalNode
 from actorflow._store.driver.store import Store
-from actorflow._store.queries import history, resuming, runs
+from actorflow._store.queries import history, resuming
 from actorflow._store.queries.history import Loaded
 from actorflow._store.queries.moves import Destination
 from actorflow._store.queries.resuming import Plan, Redefinition, Revival
 from actorflow._store.records import ACTIVE, Limits, NewRun, RunRow, new_key
-from actorflow.exceptions import NodeDiedError, StoreError
+from actorflow.exceptions import NodeDiedError
 from actorflow.workflow._engine.conversion import convert_run
 from actorflow.workflow._engine.engine import Engine
-from actorflow.workflow._engine.following import OutputFollower
+from actorflow.workflow._engine.handover import Handover
+from actorflow.workflow._engine.inserting import insert
 from actorflow.workflow._engine.routing import Routed, Router
-from actorflow.workflow._programs import Code
 from actorflow.workflow._replay.answers import Answers
 from actorflow.workflow._replay.setup import patch_count
 from actorflow.workflow._requests import BY_NAME, Request, Started, as_started_here, new_id, require_same
+from actorflow.workflow._runs.following import OutputFollower
 from actorflow.workflow._runs.host import details_of
 from actorflow.workflow._runs.outcomes import NO_ANSWERS
 from actorflow.workflow._runs.planning import plan_resume
@@ -37,16 +35,6 @@ class Prepared(NamedTuple):
     routed: Routed
 
 
-class _NodesManager:
-    """The manager that a node is attached to."""
-
-    def __init__(self, node: LocalNode) -> None:
-        self._node = node
-
-    async def route_for(self, context: Context) -> str:
-        return (await self._node.part(Launcher).attach(context)).route
-
-
 class Runs:
     """A node's part for starting runs. It is also the `Host` of `stored`, which has all the other operations."""
 
@@ -55,18 +43,35 @@ class Runs:
         self.engine = node.part(Engine)
         self.engine.runs = self
         self.stored = StoredRuns(node.storage, node.tasks, self)
-        self.router = Router(node, self.engine, _NodesManager(node))
+        self._handover = Handover(node)
+        self.router = Router(node, self.engine, self._handover)
         self.default_queue: Limits | None = None
-        self._output = OutputFollower(node, self.stored.waiters.delegated.discard)
+        show = node.print if node.settings.log_to_driver else None
+        self._output = OutputFollower(node.storage, node.tasks, show, self.stored.waiters.delegated.discard)
 
     def is_loaded(self, key: int) -> bool:
         return key in self.engine.executions
+
+    def watch_by_link(self, key: int) -> bool:
+        if has_sent := self._handover.has_sent(key):
+            self._node.spawn(self._tell_ending(key))
+        return has_sent
+
+    async def _tell_ending(self, key: int) -> None:
+        finish = None
+        try:
+            if ended := await self._handover.ending(key):
+                if ended.may_have_printed:
+                    await self.flush_output({key})
+                finish = ended.finish
+        finally:
+            self.stored.waiters.left(key, finish)
 
     def serves(self, route: str) -> bool:
         return self.engine.serves(route)
 
     async def release_dead_nodes(self, store: Store) -> None:
-        await self._node.part(Membership).bury_dead(store)
+        await self._node.part(NodeMembership).release_dead(store)
 
     async def destination_of(self, row: RunRow) -> Destination:
         return await self.router.route_again(row)
@@ -78,13 +83,12 @@ class Runs:
         await self._output.show(keys)
 
     async def prepare(self, request: Request, parent: int | None = None, save: bool = True) -> Prepared:
-        """Choose a new run's route and owner. Without `save` nothing is written, not even its code."""
+        """Choose a new run's route. Without `save` nothing is written, not even its code."""
         routed, options = await self.router.route(request, save), request.options
         if options.queue:
             queue: Limits | None = options.queue._limits()
         else:
             queue = None if parent else self.default_queue
-        runs_here = save and not (queue or options.delay) and self.engine.can_load(routed.route)
         run = NewRun(
             key=new_key(),
             id=options.workflow_id or new_id(),
@@ -93,7 +97,6 @@ class Runs:
             code=routed.program.digest,
             fingerprint=request.fingerprint_of(routed.input),
             input=routed.input,
-            owner=self._node.node_id if runs_here else None,
             metadata=options.metadata,
             timeout=options.timeout,
             delay=options.delay or 0.0,
@@ -111,21 +114,22 @@ class Runs:
 
         With `may_edit`, a graph that has failed, or a child of `parent`, may be given again with other arguments.
         """
-        run, routed = await self.prepare(request, parent)
-        store = self._node.storage.store
-        assert store
-        try:
-            # Loaded by the commit's own callback, so that a caller who leaves meanwhile strands nothing.
-            outcome = await store.write_one(runs.start, run, functools.partial(self._inserted, run, routed.code))
-        except StoreError:
-            if not run.owner or await self._node.part(Membership).is_known():
-                raise
-            outcome = await store.write_one(runs.start, run._replace(owner=None))  # This node was taken for dead.
-        if not isinstance(outcome, RunRow):
+        hands_over = self._node.settings.kind.uses_manager and not request.options.pinned
+        run, routed = await self.prepare(request, parent, save=not hands_over)
+        if hands_over and (inserted := await self._handover.insert(run, routed.program)):
+            existing = inserted.existing
+        else:
+            if hands_over:
+                await self.router.save(routed.program)
+            existing = await insert(self.engine, run, routed.code)
+        if not existing:
+            if hands_over:
+                self.stored.note_delegation(run.route, run.key, 0)
             return Started(run.id, run.key)
-        if not (may_edit and await self._is_editable(store, request, outcome, parent)):
-            require_same(request, run, await _comparable(store, request, outcome))
-        return Started(run.id, outcome.key, outcome)
+        store = await self._node.storage.open()
+        if not (may_edit and await self._is_editable(store, request, existing, parent)):
+            require_same(request, run, await _comparable(store, request, existing))
+        return Started(run.id, existing.key, existing)
 
     async def _is_editable(self, store: Store, request: Request, existing: RunRow, parent: int | None) -> bool:
         """Whether it is that parent's child or, with no parent, a failed graph that ends in a node of the same name."""
@@ -135,15 +139,6 @@ class Runs:
         if existing.status != "FAILED" or not request.source.is_graph or request.name != existing.name:
             return False
         return (await details_of(store, existing.code)).is_graph
-
-    def _inserted(self, run: NewRun, code: Code, made_at: object) -> None:
-        if not isinstance(made_at, float):  # Its id was taken, or the write failed.
-            return
-        if run.owner:
-            loaded = Loaded(_row_of(run, made_at), run.input, [], [], {}, {}, unreached=run.unreached)
-            self.engine.load(loaded, code, fresh=True)
-        elif self._node.settings.kind.uses_manager:
-            self.stored.note_delegation(run.route, run.key, 0)
 
     async def start(self, request: Request, retry: Answers | None = None) -> Started:
         """Start a run. A script's unfinished run of this id goes on with the code just given.
@@ -218,32 +213,3 @@ async def _comparable(store: Store, request: Request, existing: RunRow) -> RunRo
 
 def _redefinition(request: Request, stored_input: bytes) -> Redefinition:
     return Redefinition(request.name, request.fingerprint_of(stored_input), request.definition)
-
-
-def _row_of(run: NewRun, made_at: float) -> RunRow:
-    """The row of a run that has just been inserted with an owner, without reading it back."""
-    return RunRow(
-        key=run.key,
-        id=run.id,
-        name=run.name,
-        status="RUNNING",
-        route=run.route,
-        code=run.code,
-        fingerprint=run.fingerprint,
-        owner=run.owner,
-        epoch=0,
-        generation=0,
-        seed=run.key,
-        mail=0,
-        crashes=0,
-        tried=None,
-        timeout=run.timeout,
-        created_at=made_at,
-        started_at=made_at,
-        resumed_at=None,
-        ended_at=None,
-        waiting_for=None,
-        running=None,
-        metadata=run.metadata,
-        error=None,
-    )

@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._model.objects import Failure
 from actorflow._node.node import LocalNode
 from actorflow._store.queries import queues

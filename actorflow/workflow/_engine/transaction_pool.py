@@ -12,7 +12,7 @@ from sqlalchemy import event
 from sqlalchemy.exc import DBAPIError
 from sqlalchemy.ext.asyncio import AsyncConnection
 
-from actorflow._model.calls import Call
+from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode
 from actorflow._store.driver.sql import ForeignTx
 from actorflow._store.queries import journal

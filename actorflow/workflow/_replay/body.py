@@ -20,7 +20,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from actorflow._format.errors import summarize
 from actorflow._format.values import Namespace
 from actorflow._model import runtime
-from actorflow._model.calls import CallSpec, new_call
+from actorflow._model.calls import new_call
+from actorflow._model.specs import CallSpec
 from actorflow._store.details import Draw, Mismatch, Recovery
 from actorflow._store.records import SLEEP, TIMEOUT, Event, EventKind, RunRow, StepTag
 from actorflow.exceptions import SerializationError, TaskTimeoutError

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from actorflow._format import arguments
-from actorflow._model.calls import CallSpec
+from actorflow._model.specs import CallSpec
 from actorflow._store.details import Mismatch
 from actorflow.exceptions import SerializationError
 

@@ -28,6 +28,9 @@ class Host(Protocol):
     def is_loaded(self, key: int) -> bool:
         """Whether it has this run in memory, and so will tell the waiters when the run leaves."""
 
+    def watch_by_link(self, key: int) -> bool:
+        """Have the node that a run was sent to tell the waiters when the run leaves it. False if there is none."""
+
     def serves(self, route: str) -> bool:
         """Whether it takes up the runs of this route itself."""
 

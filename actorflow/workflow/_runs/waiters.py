@@ -8,7 +8,7 @@ import time
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 
-from actorflow._store.connection import StoreConnection, Subscription
+from actorflow._store.connection import POLL, StoreConnection, Subscription
 from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import history, lookups
 from actorflow._store.records import ENDED, MANAGER_ROUTE, PINNED_ROUTE, Finish, RunRow, Topic, waits_for_store
@@ -63,8 +63,11 @@ class Waiters:
         future: asyncio.Future[Finish] = self._connection.loop.create_future()
         awaited = self._awaited.get(key) or self._awaited.setdefault(key, _AwaitedRun(workflow_id))
         awaited.futures[future] = waits_for_store.get()
+        polling = None
         try:
-            if not self._host.is_loaded(key):
+            if self._host.watch_by_link(key):  # The store is polled too, in case that node is frozen.
+                polling = self._connection.loop.call_later(POLL, self.left, key, None)
+            elif not self._host.is_loaded(key):
                 self.left(key, None)
             if timeout is None:
                 return await future
@@ -73,6 +76,8 @@ class Waiters:
         except TimeoutError:
             raise GetTimeoutError(f"workflow {workflow_id!r} has not ended after {timeout:g} s") from None
         finally:
+            if polling:
+                polling.cancel()
             if self._awaited.get(key) is awaited:  # It gave up before the run ended.
                 del awaited.futures[future]
                 if not awaited.futures:

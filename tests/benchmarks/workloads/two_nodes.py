@@ -2,7 +2,6 @@
 
 import contextlib
 import os
-import socket
 import subprocess
 import sys
 
@@ -26,7 +25,9 @@ def ray_cluster():
 def our_cluster():
     for cpus in ("0", "2"):
         subprocess.run([sys.executable, "-m", "actorflow", "start", "--host=127.0.0.1", "--num-cpus", cpus], check=True)
-    socket.gethostname = lambda: "elsewhere"  # So that the calls go over TLS, as they do between machines.
+    from actorflow._manager import network
+
+    network.is_here = lambda url, node_id: False  # So that the calls go over TLS, as they do between machines.
     yield "auto"
 
 

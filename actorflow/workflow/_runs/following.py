@@ -7,20 +7,28 @@ import time
 from collections.abc import Callable
 from contextlib import closing, suppress
 
-from actorflow._node.node import LocalNode
+from actorflow._store.connection import StoreConnection
 from actorflow._store.queries import lookups
 from actorflow._store.records import Topic, key_at
 from actorflow._system.output import Printed
+from actorflow._system.tasks import TaskSupervisor
 from actorflow.exceptions import StoreError
 
+_FIRST_POLL = 0.2  # A script whose runs end sooner, and print nothing, never opens the store.
 _RECENT = 60.0  # Children that are older than this are not looked for.
 
 
 class OutputFollower:
     """Polls the store for the output of runs and of their children. `on_ended` gets the key of each that has ended."""
 
-    def __init__(self, node: LocalNode, on_ended: Callable[[int], object]) -> None:
-        self._node, self._on_ended = node, on_ended
+    def __init__(
+        self,
+        connection: StoreConnection,
+        tasks: TaskSupervisor,
+        show: Callable[[Printed], None] | None,
+        on_ended: Callable[[int], object],
+    ) -> None:
+        self._connection, self._tasks, self._print, self._on_ended = connection, tasks, show, on_ended
         self._cursors: dict[int, int] = {}  # The number of the last line shown, by run.
         self._children: set[int] = set()  # The recent children of those runs, which are followed only once.
         self._task: asyncio.Task[None] | None = None
@@ -28,12 +36,14 @@ class OutputFollower:
 
     def follow(self, key: int, epoch: int) -> None:
         """Show what the run's owners print from this epoch on."""
-        if self._node.settings.log_to_driver:
+        if self._print:
             self._cursors.setdefault(key, (epoch << 32) - 1)
-            self._task = self._task or self._node.tasks.supervise("showing the output of runs", self._poll)
+            self._task = self._task or self._tasks.supervise("showing the output of runs", self._poll)
 
     async def _poll(self) -> None:
-        with closing(self._node.storage.subscribe(Topic.OUTPUT)) as subscription:
+        await asyncio.sleep(_FIRST_POLL)
+        with closing(self._connection.subscribe(Topic.OUTPUT)) as subscription:
+            subscription.wake()
             while True:
                 await subscription.wait()
                 with suppress(StoreError):
@@ -42,9 +52,9 @@ class OutputFollower:
 
     async def show(self, keys: set[int]) -> None:
         """Print the new lines of those among these runs that are followed, and of the children of followed runs."""
-        if not self._task:
+        if not (self._task and self._print):
             return
-        store = await self._node.storage.open()
+        store = await self._connection.open()
         async with self._showing:
             keys |= self._children
             while cursors := {key: self._cursors[key] for key in sorted(keys) if key in self._cursors}:
@@ -53,7 +63,7 @@ class OutputFollower:
                 for key in cursors:
                     for line in lines.get(key, ()):
                         self._cursors[key] = line.number
-                        self._node.print(Printed(line.descriptor, line.text, line.label, line.pid, None))
+                        self._print(Printed(line.descriptor, line.text, line.label, line.pid, None))
                     if key not in unfinished:
                         del self._cursors[key]
                         self._on_ended(key)

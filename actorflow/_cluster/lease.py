@@ -1,0 +1,89 @@
+"""A managed node's side of leasing: it keeps its scheduler within the lease, and tells the manager what it wants."""
+
+from __future__ import annotations
+
+import asyncio
+import time
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple, cast
+
+from actorflow._manager.protocol import DescribeResources, LeaseUpdate, NodeStarted
+from actorflow._node.dispatcher import Dispatcher
+from actorflow._scheduling.capacity import Capacity
+from actorflow._scheduling.resource_table import Lease, Usage
+from actorflow._scheduling.resources import CPU, MachineReport, ResourceRequest, minus
+from actorflow._transport.channel import Channel
+
+# The least time between two reports: while the node lacks part of the machine, and while it has all.
+_SHORT_GAP, _LONG_GAP = 0.005, 0.1
+_WANT_LIFE = 0.3  # Whoever still waits says so again before then.
+
+
+class _Want(NamedTuple):
+    requests: Sequence[ResourceRequest]
+    expires_at: float
+
+
+class NodeLease:
+    """Implements the dispatcher's `Lease`."""
+
+    def __init__(self, manager: Channel, dispatcher: Dispatcher) -> None:
+        self._manager, self._dispatcher, self._scheduler = manager, dispatcher, dispatcher.scheduler
+        size = self._scheduler.capacity.size
+        self._update = LeaseUpdate(Lease(0, {}), size, size)
+        self._wants: dict[Hashable, _Want] = {}
+        self._reported = Usage(0, {}, {}, ())
+        self._reported_at = 0.0
+        self._timer: asyncio.TimerHandle | None = None
+        self._gap = 0.0  # That which the timer waits out.
+        self._scheduler.set_lease({})
+        manager.tell(NodeStarted(size))
+
+    def update(self, update: LeaseUpdate) -> None:
+        self._update = update
+        pinned_elsewhere = minus(self._scheduler.capacity.size, update.unpinned)
+        self._scheduler.set_lease(update.lease.amounts, pinned_elsewhere.get(CPU, 0))
+        self._dispatcher.wake()
+
+    def capacity(self) -> Capacity:
+        capacity = self._scheduler.capacity.copy()
+        capacity.widen(self._update.unused, self._update.unpinned)
+        return capacity
+
+    def want(self, key: Hashable, requests: Sequence[ResourceRequest]) -> None:
+        self._wants[key] = _Want(requests, time.monotonic() + _WANT_LIFE)
+        self.report_soon()
+
+    def report_soon(self) -> None:
+        if self._update.lease.version != self._reported.version:  # The manager waits to hear that.
+            return self.report()
+        gap = _SHORT_GAP if self._scheduler.capacity.withheld else _LONG_GAP
+        if self._timer and self._gap <= gap:
+            return None
+        return self._report_in(self._reported_at + gap - time.monotonic(), gap)
+
+    def _report_in(self, delay: float, gap: float) -> None:
+        if delay <= 0:
+            return self.report()
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._gap = asyncio.get_running_loop().call_later(max(delay, 0.001), self.report), gap
+        return None
+
+    def report(self) -> None:
+        """Send the manager this node's usage, if that has changed."""
+        scheduler, now = self._scheduler, time.monotonic()
+        if self._timer:
+            self._timer.cancel()
+        self._timer, self._reported_at = None, now
+        self._wants = {key: want for key, want in self._wants.items() if want.expires_at > now}
+        wanted = scheduler.wanted(needs for want in self._wants.values() for needs in want.requests)
+        usage = Usage(self._update.lease.version, scheduler.used(), minus(scheduler.capacity.pinned), wanted)
+        if usage != self._reported:
+            self._reported = usage
+            self._manager.tell(usage)
+        if self._wants:  # To withdraw them when they expire.
+            self._report_in(_LONG_GAP, _LONG_GAP)
+
+    async def describe_machine(self) -> MachineReport:
+        return cast(MachineReport, await self._manager.ask(DescribeResources()))

@@ -1,0 +1,206 @@
+"""The manager: it owns a machine's resources for one store, and supervises a node for each code context.
+
+It imports no user code, runs no task and carries no step's commit.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import logging
+import os
+import shutil
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from actorflow._manager import protocol
+from actorflow._manager.contexts import Context
+from actorflow._manager.jobs import JobContexts
+from actorflow._manager.leasing import MachineResources
+from actorflow._manager.machine_resources import amounts_of
+from actorflow._manager.membership import Membership
+from actorflow._manager.network import Network
+from actorflow._manager.node_process import NodeProcess, State
+from actorflow._manager.protocol import GRACE
+from actorflow._manager.pruning import keep_pruning
+from actorflow._manager.supervisor import NodeSupervisor
+from actorflow._scheduling.resource_table import Usage
+from actorflow._scheduling.resources import shown
+from actorflow._store import location
+from actorflow._store.connection import StoreConnection
+from actorflow._store.records import Role
+from actorflow._system.janitor import Janitor
+from actorflow._system.tasks import TaskSupervisor
+from actorflow._transport.channel import Channel
+from actorflow._transport.handoff import Listener
+from actorflow.exceptions import NodeDiedError, StoreError
+
+IDLE_LIFE = 30.0
+LOG_LIMIT = 10 << 20
+_STORE_TIMEOUT = 60.0
+_UPKEEP_PERIOD = 0.5
+log = logging.getLogger("actorflow")
+
+
+class _ManagerMembership(Membership):
+    processes: Callable[[], list[NodeProcess]] = list
+
+    def living(self) -> list[str]:
+        return [self.row.id, *(process.node_id for process in self.processes())]
+
+
+class Manager:
+    def __init__(self, settings: protocol.ManagerSettings) -> None:
+        self.settings, self.id = settings, os.urandom(8).hex()
+        self.stop_requested = asyncio.Event()
+        self.tasks = TaskSupervisor(self._fail)
+        self.janitor = Janitor(self.id, settings.temp_dir)
+        self._failure: str | None = None
+        self._urls_used: set[str] = set()
+        self._storage = StoreConnection(settings.storage, _STORE_TIMEOUT, relays=True)
+        role = Role.SERVER if settings.is_server else Role.MANAGER
+        self._membership = _ManagerMembership(self.id, role, self._storage, self.tasks)
+        self._network = Network(self._storage, self.tasks)
+        self._listener: Listener | None = None
+        self._clients: set[Channel] = set()
+        self._resources = MachineResources(amounts_of(settings.sizes))
+        self._supervisor = NodeSupervisor(self, settings, self._membership, self._node_changed)
+        self._jobs = JobContexts(self._supervisor)
+        self._membership.processes = self._supervisor.processes
+        self._membership.on_change.append(self._members_changed)
+
+    async def serve(self, on_ready: Callable[[str], None]) -> None:
+        """Serve until `stop_requested` is set. Raises `NodeDiedError` if a background task kept failing."""
+        try:
+            await self._start()
+            on_ready(self.id)
+            await self.stop_requested.wait()
+        finally:
+            await self._stop()
+        if self._failure:
+            raise NodeDiedError(f"the manager has stopped, because {self._failure}")
+
+    async def _start(self) -> None:
+        settings = self.settings
+        await self._storage.open()
+        await self._network.listen(self.janitor, self._accept)
+        self._listener = Listener(*settings.address, self.tasks) if settings.address else None
+        self._describe()
+        await self._membership.join()
+        location.manager_marker(settings.storage, self.id, settings.is_server).touch()
+        self._supervisor.start()
+        self.tasks.supervise("the manager's upkeep", self._upkeep)
+        if (retention := settings.retention) is not None:
+            self.tasks.supervise("deleting old runs", lambda: keep_pruning(self._storage, retention))
+        if settings.app:
+            context = Context.of_app(settings.app, settings.symlinks)
+            await self._supervisor.ready_node(await self._supervisor.manage(context))
+
+    def _describe(self) -> None:
+        address = list(self._listener.address) if self._listener else None
+        self._membership.amend(app=self.settings.app, address=address, resources=shown(self._resources.table.total()))
+
+    def _fail(self, cause: str) -> None:
+        self._failure = cause
+        self.stop_requested.set()
+
+    # Requests
+
+    def _accept(self, local: bool) -> Channel:
+        self._clients.add(client := Channel("a client", self._handle_client, self.tasks, local=local))
+        client.on_close.append(lambda: self._clients.discard(client))
+        return client
+
+    async def _handle_client(self, client: Channel, request: object) -> object:
+        match request:
+            case protocol.Attach(context, wait, storage):
+                await self._use_storage(storage)
+                return await self._supervisor.attach(client, context.received(client.local), wait)
+            case protocol.FindJobNode():
+                await self._use_storage(request.storage)
+                return await self._jobs.find_node(client, request)
+            case protocol.FindOwnJob():
+                return await self._jobs.find_own_job(request)
+            case protocol.DescribeResources():
+                report = await self._resources.describe()
+                return report._replace(available={}) if self.stop_requested.is_set() else report
+        raise TypeError(f"{request!r} is not a request to a manager")
+
+    def handle_node(self, node: NodeProcess, request: object) -> object:
+        match request:
+            case Usage():
+                self._resources.report(node, request)
+            case protocol.NodeStarted(size):
+                self._resources.add(node, size)
+            case protocol.DescribeResources():
+                return self._resources.describe()
+        return None
+
+    async def _use_storage(self, url: str | None) -> None:
+        """Take a script's password, if it is new and works, for all later connections of the manager and its nodes."""
+        if not url or url == location.with_password(self._storage.url):
+            return
+        self._urls_used.add(location.with_password(self._storage.url))
+        try:
+            await self._storage.use_url(url)
+        except StoreError:
+            if url in self._urls_used:  # A script from before the change, which may go on.
+                return
+            raise
+        for process in self._supervisor.processes():
+            process.channel.tell(protocol.UseStorage(url))
+
+    # The nodes
+
+    def _node_changed(self, process: NodeProcess) -> None:
+        if process.state is State.READY:
+            self._tell_members(process)
+        else:
+            self._resources.remove(process)
+
+    def _members_changed(self) -> None:
+        for process in self._supervisor.processes():
+            self._tell_members(process)
+
+    def _tell_members(self, process: NodeProcess) -> None:
+        process.channel.tell(protocol.Members(self._membership.live, self._membership.dead))
+
+    async def _upkeep(self) -> None:
+        store, needed_at = self._membership.store, time.monotonic()
+        while self.settings.is_server or time.monotonic() - needed_at < IDLE_LIFE:
+            await asyncio.sleep(_UPKEEP_PERIOD)
+            if store.database.is_gone():
+                log.warning("the store has been removed, so its manager is leaving")
+                break
+            if self._supervisor.contexts or self._clients:
+                needed_at = time.monotonic()
+            if store.database.leases:  # Only then could another machine take over from a node that is frozen.
+                for process in self._supervisor.processes():
+                    if process.state is State.READY:
+                        process.check_health(store.offset, _UPKEEP_PERIOD, store.database.lease)
+            _cap(location.manager_log(self.settings.storage))
+            self._describe()
+        self.stop_requested.set()
+
+    async def _stop(self) -> None:
+        location.manager_marker(self.settings.storage, self.id, self.settings.is_server).unlink(missing_ok=True)
+        await self._membership.note_stop(GRACE)
+        await self._supervisor.stop(GRACE)
+        if self._listener:
+            await self._listener.stop()
+        self._network.stop_listening()
+        for client in list(self._clients):
+            client.close()
+        await self._membership.stop(GRACE)
+        await self._storage.close(GRACE)
+        await self.tasks.stop()
+        self.janitor.close()
+
+
+def _cap(path: os.PathLike[str]) -> None:
+    """Keep the log within its limit. Many processes append to it, so it is emptied in place, with one copy kept."""
+    with suppress(OSError):
+        if os.path.getsize(path) > LOG_LIMIT:
+            with suppress(OSError):
+                shutil.copyfile(path, f"{path}.1")
+            os.truncate(path, 0)

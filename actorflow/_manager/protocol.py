@@ -1,0 +1,134 @@
+"""All that is said to a manager, and all that it says to its nodes. Each request's docstring names its reply."""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from actorflow._manager.contexts import Context
+from actorflow._model.settings import ExecutorFactory, Settings, Sizes
+from actorflow._scheduling.resource_table import Lease
+from actorflow._scheduling.resources import Amounts
+from actorflow._store.records import NodeRow
+from actorflow._system.symlinks import Symlink
+
+GRACE = 10.0  # How long running steps get to finish when a manager stops.
+
+# What a new process is started with
+
+
+class ManagerSettings(NamedTuple):
+    storage: str
+    is_server: bool  # `actorflow start` started it. It stays when idle, and scripts can join it.
+    temp_dir: str | None = None
+    # For a server.
+    sizes: Sizes = Sizes()
+    address: tuple[str, int] | None = None  # Where it listens for other machines.
+    retention: float | None = None
+    executor: ExecutorFactory | None = None
+    app: str | None = None
+    symlinks: tuple[Symlink, ...] = ()
+
+
+class NodeLaunch(NamedTuple):
+    node_id: str
+    settings: Settings
+    route: str
+    app: str | None
+    quarantine: bool  # It tries the runs that keep crashing, one at a time.
+    decimal: str | None
+
+
+# From a script, a client or another machine's node to a manager
+
+
+class Attach(NamedTuple):
+    """Keep a node for this code context while the caller is linked. Gives an `Attachment`."""
+
+    context: Context
+    wait: bool  # For the node to be ready.
+    storage: str | None  # The caller's URL, whose password may be newer. It never leaves the machine.
+
+
+class Attachment(NamedTuple):
+    route: str
+    node_id: str | None  # If the caller waited for it.
+
+
+class FindJobNode(NamedTuple):
+    """Gives the id of a job's node on this server. Without `start`, None if there is none."""
+
+    job: str
+    context: Context
+    start: bool
+    storage: str | None
+
+
+class FindOwnJob(NamedTuple):
+    """From one of this server's nodes. Gives its `JobContext`."""
+
+    node_id: str
+    job: str
+
+
+class JobContext(NamedTuple):
+    job: str
+    context: Context
+
+
+class DescribeResources(NamedTuple):
+    """Gives a `MachineReport`, for which each of the manager's nodes is asked anew. Its nodes may ask this too."""
+
+
+# From a node to its manager. It also sends its `Usage` whenever that changes.
+
+
+class NodeStarted(NamedTuple):
+    size: Amounts
+
+
+class NodeReady(NamedTuple):
+    """It has loaded its application, joined the store and takes links."""
+
+
+class NodeFailed(NamedTuple):
+    why: str
+
+
+# From a manager to its node
+
+
+class LeaseUpdate(NamedTuple):
+    lease: Lease
+    unused: Amounts  # The machine's resources, less what others use.
+    unpinned: Amounts  # The machine's resources, less what others' actors and bundles hold.
+
+
+class DescribeUsage(NamedTuple):
+    """Has the node send its `Usage` now. Gives the names of some of the actors and calls that hold its resources."""
+
+
+class Stay(NamedTuple):
+    """Says whether the node should stay although it is idle. Gives False if it is already leaving."""
+
+    wanted: bool
+
+
+class Members(NamedTuple):
+    live: list[NodeRow]
+    dead: dict[str, bool]
+
+
+class ClockOffset(NamedTuple):
+    """The store's clock minus this machine's. Gives None, which shows that the node's loop is not stuck."""
+
+    seconds: float
+
+
+class UseStorage(NamedTuple):
+    """The store's password has changed."""
+
+    url: str
+
+
+class Stop(NamedTuple):
+    """Let running steps finish, and leave."""
