@@ -45,10 +45,6 @@ class CallOptions(NamedTuple):
         return self.call_key
 
 
-# Its first name is hashed into the stored fingerprint of every durable step.
-CallOptions._v1_name = "Terms"  # type: ignore[attr-defined]
-
-
 class RunningCall(NamedTuple):
     """Names a call whose method is running, in a way that means the same on every node. Stored by position."""
 

@@ -1,6 +1,6 @@
 """The fingerprint of format 1, with which its runs are still checked. The bytes that it gives must never change.
 
-It hashes the names of our own classes and reducers. One that is renamed keeps its former name in `_v1_name`.
+It hashes the names of our own classes and reducers. One that is renamed is hashed by its stable name (`names.py`).
 
 Pickle's bytes will not do: they depend on which strings are shared, and on the order of sets.
 
@@ -25,6 +25,7 @@ from typing import Any, cast
 
 import cloudpickle
 
+from actorflow._format.names import hashed_name
 from actorflow._format.naming import Definition
 
 Row = Sequence[Any]
@@ -148,7 +149,7 @@ class _Encoder:
 def _row_maker(kind: Any) -> Callable[[Any], Row]:
     """The function that takes instances of a class apart into rows."""
     if issubclass(kind, type | Definition):
-        return lambda value: _named(value, _first_name(value, value.__qualname__))
+        return lambda value: _named(value, value.__qualname__)
     if issubclass(kind, FunctionType):
         return _function
     if issubclass(kind, CodeType):
@@ -160,13 +161,9 @@ def _row_maker(kind: Any) -> Callable[[Any], Row]:
     if issubclass(kind, pickle.PickleBuffer | memoryview | bytearray):
         return _buffer
     if (own := getattr(kind, "_fingerprint", None)) is not None:
-        return lambda value: ("own", _first_name(kind, kind.__name__), own(value))
+        name = hashed_name(kind, kind.__name__)
+        return lambda value: ("own", name, own(value))
     return _reduced
-
-
-def _first_name(code: Any, name: Any) -> Any:
-    """The name to hash: for one of our own classes or functions that was renamed, the one that it first had."""
-    return getattr(code, "__dict__", {}).get("_v1_name", name)
 
 
 def _named(value: Any, name: str) -> Row:
@@ -176,7 +173,7 @@ def _named(value: Any, name: str) -> Row:
     """
     module = getattr(value, "__module__", None) or ""
     package = module.partition(".")[0]
-    return ("named", package.lstrip("_") if "." in module or module in _STANDARD else None, name)
+    return ("named", package.lstrip("_") if "." in module or module in _STANDARD else None, hashed_name(value, name))
 
 
 def _function(value: FunctionType) -> Row:
@@ -202,4 +199,6 @@ def _reduced(value: Any) -> Row:
     make, arguments, state, items, pairs = (*reduced, None, None, None)[:5]
     entries = pairs and (list(pairs) if isinstance(value, OrderedDict) else dict(pairs))
     contents = (items and list(items), entries) if items or pairs else None
-    return "object", _first_name(make, getattr(make, "__qualname__", make)), arguments, state, contents
+    qualname = getattr(make, "__qualname__", None)
+    maker = make if qualname is None else hashed_name(make, qualname)
+    return "object", maker, arguments, state, contents

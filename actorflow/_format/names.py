@@ -2,6 +2,7 @@
 
 A stable name is an area and a name, such as `workflow.Run`. It never changes, and none is ever removed. When the code
 moves, change the module in its row. When it is renamed, write `stable=new` in place of its name.
+Fingerprints hash the same name, so a rename changes no stored hash either.
 
 Every public class and function has one, since a copy of a script may use it. So has whatever else can be stored.
 """
@@ -27,6 +28,7 @@ _TABLE = (
     ("core", "_model.objects", "ObjectRef restore"),
     ("core", "_model.options", "RuntimeEnv"),
     ("core", "_model.strategies", "GroupSpec InGroup OnNode Pinned"),
+    ("core", "_scheduling.resources", "Shape=ResourceRequest"),
     ("core", "_execution.streams", "ObjectRefGenerator"),
     ("durable", "_durable.classes", "DurableClass DurableHandle DurableMethod durable"),
     ("durable", "_durable.invocations", "Terms=CallOptions"),
@@ -59,7 +61,7 @@ _TABLE = (
     ("store", "_store.records", "RunInfo Status StepInfo"),
     ("telemetry", "telemetry", "LogFilter RunLogHandler disable enable_metrics enable_tracing"),
     ("train", "train._config", "BackendConfig ScalingConfig"),
-    ("train", "train._group", "TrainingFailedError TrainingJob"),
+    ("train", "train._group", "TrainingFailedError TrainingJob=TrainingExperiment"),
     ("train", "train._trainer", "DataParallelTrainer TrainRunInfo get_run list_runs"),
     ("train", "train.torch", "TorchConfig TorchTrainer get_device prepare_data_loader prepare_model"),
     ("trials", "_trials.checkpoint", "Checkpoint"),
@@ -74,7 +76,7 @@ _TABLE = (
     ("tune", "tune._space", "Choice Function Grid Normal Range Space _Branch choice grid_search lograndint loguniform"),
     ("tune", "tune._space", "_without_config qrandint quniform randint randn sample_from uniform"),
     ("tune", "tune._trainable", "Trainable with_parameters with_resources"),
-    ("tune", "tune._tuner", "Plan SearchJob TuneConfig Tuner"),
+    ("tune", "tune._tuner", "Plan=ResolvedTuneConfig SearchJob=SearchExperiment TuneConfig Tuner"),
     ("tune", "tune.schedulers", "AsyncHyperBandScheduler FIFOScheduler MedianStoppingRule"),
     ("tune", "tune.search._searchers", "BasicVariantGenerator ConcurrencyLimiter OptunaSearch"),
     ("util", "util._completion", "as_completed map_unordered"),
@@ -113,6 +115,9 @@ PLACES = {
     for entry in entries.split()
 }
 _NAMES = {place: name for name, place in PLACES.items()}
+_RENAMED: dict[tuple[str, str], str] = {
+    place: name.partition(".")[2] for place, name in _NAMES.items() if not name.endswith(f".{place.qualname}")
+}
 
 
 def name_of(module: str, qualname: str) -> str | None:
@@ -120,6 +125,13 @@ def name_of(module: str, qualname: str) -> str | None:
     outer, dot, inner = qualname.partition(".")
     name = _NAMES.get(Place(module, outer))
     return name and name + dot + inner
+
+
+def hashed_name(code: object, qualname: str) -> str:
+    """The name by which fingerprints know a class or function: its own, or the first that it had if we renamed it."""
+    outer, dot, inner = qualname.partition(".")
+    first = _RENAMED.get((getattr(code, "__module__", ""), outer))
+    return qualname if first is None else first + dot + inner
 
 
 def place_of(name: str) -> Place:

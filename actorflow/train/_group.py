@@ -63,7 +63,7 @@ class _Failure(NamedTuple):
 
 
 @dataclasses.dataclass
-class TrainingJob(Experiment):
+class TrainingExperiment(Experiment):
     """A training run: one trial, each of whose attempts is a whole group of workers."""
 
     kind = TRAIN

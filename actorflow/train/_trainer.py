@@ -14,7 +14,7 @@ from actorflow._trials.result import Result
 from actorflow._trials.session import takes
 from actorflow._trials.state import TRAIN
 from actorflow.train._config import BackendConfig, ScalingConfig
-from actorflow.train._group import TrainingJob
+from actorflow.train._group import TrainingExperiment
 
 
 class DataParallelTrainer:
@@ -53,7 +53,7 @@ class DataParallelTrainer:
         """
         arguments = (self.train_loop_config,) if takes(self._function, {}) else ()
         name, path = launch.name_and_path(self.run_config, self._function)
-        experiment = TrainingJob(
+        experiment = TrainingExperiment(
             name, path, self.run_config, self._function, arguments, self.scaling_config, self.backend_config
         )
         workflow_id = launch.workflow_id_in(TRAIN, path) or launch.prepare(experiment, {})

@@ -56,7 +56,7 @@ class TuneConfig:
             raise TypeError(f"scheduler must be one from actorflow.tune.schedulers, not {self.scheduler!r}")
 
 
-class Plan:
+class ResolvedTuneConfig:
     """A `TuneConfig` with its gaps filled from its searcher and scheduler, and theirs from it."""
 
     def __init__(self, config: TuneConfig) -> None:
@@ -79,13 +79,13 @@ class Plan:
 
 
 @dataclasses.dataclass
-class SearchJob(Experiment):
+class SearchExperiment(Experiment):
     """A search. It is stored in its folder, without its trainable, so that it can be restored."""
 
     kind = TUNE
     trainable: Trainable
     space: Space
-    plan: Plan
+    plan: ResolvedTuneConfig
     seed: int
     tag: str  # Begins each trial's id, so that searches that share a folder do not share their trials' folders.
     resume_unfinished: bool = True
@@ -135,20 +135,20 @@ class Tuner:
             wanted = ", ".join(["config", *inner.parameters])
             raise TypeError(f"the trainable {launch.label_of(inner.function)} must take ({wanted})")
         self._space = Space({} if param_space is None else param_space)
-        self._plan = Plan(or_default("tune_config", tune_config, TuneConfig))
+        self._plan = ResolvedTuneConfig(or_default("tune_config", tune_config, TuneConfig))
         self._run_config: RunConfig = or_default("run_config", run_config, RunConfig)
         for callback in self._run_config.callbacks or ():
             if not isinstance(callback, Callback):
                 raise TypeError(f"callbacks must be instances of tune.Callback, not {callback!r}")
-        self._search_job: SearchJob | None = None
+        self._job: SearchExperiment | None = None
         self._id = ""
 
-    def _new_search(self) -> SearchJob:
+    def _new_search(self) -> SearchExperiment:
         import numpy.random
 
         name, path = launch.name_and_path(self._run_config, self._trainable.function)
         seed, tag = int(numpy.random.randint(2**31)), os.urandom(3).hex()
-        search = SearchJob(name, path, self._run_config, self._trainable, self._space, self._plan, seed, tag)
+        search = SearchExperiment(name, path, self._run_config, self._trainable, self._space, self._plan, seed, tag)
         without_code: dict[str, Any] = {"trainable": None}  # `restore` is given it again.
         settings = encode(dataclasses.replace(search, **without_code), "the search's space and settings")
         self._id = launch.prepare(search, {_SETTINGS: settings})
@@ -156,20 +156,20 @@ class Tuner:
 
     def fit(self) -> ResultGrid:
         """Run the trials that remain. A trial's error is in its result; an error of the search itself is raised."""
-        self._search_job = self._search_job or self._new_search()
-        state, error = launch.fit(self._search_job, self._id)
+        self._job = self._job or self._new_search()
+        state, error = launch.fit(self._job, self._id)
         if error and not isinstance(error, FailedFast):
             raise error
-        return self._grid(self._search_job, state)
+        return self._grid(self._job, state)
 
     def get_results(self) -> ResultGrid:
         """What is recorded so far, without running anything."""
-        if not self._search_job:
+        if not self._job:
             raise RuntimeError("this search has not begun; call fit, or Tuner.restore for an earlier one")
-        return self._grid(self._search_job, launch.read(TUNE, self._search_job.path, self._id))
+        return self._grid(self._job, launch.read(TUNE, self._job.path, self._id))
 
     @staticmethod
-    def _grid(search: SearchJob, state: ExperimentState) -> ResultGrid:
+    def _grid(search: SearchExperiment, state: ExperimentState) -> ResultGrid:
         for trial in state.trials:
             trial.config = search.space.config(trial.draws.load())
         return ResultGrid(state)
@@ -202,7 +202,7 @@ class Tuner:
         if not settings.is_file() or not (workflow_id := launch.workflow_id_in(TUNE, path)):
             why = "its record is not in this store" if settings.is_file() else "it is not the folder of a search"
             raise FileNotFoundError(f"{path} cannot be restored: {why}")
-        search: SearchJob = decode(settings.read_bytes())
+        search: SearchExperiment = decode(settings.read_bytes())
         tuner = cls(trainable, param_space=param_space, tune_config=search.plan.config, run_config=search.run_config)
         if param_space is not None and tuner._space.outline() != search.space.outline():
             raise ValueError("param_space must draw from the same keys, bounds and numbers of values as it did")
@@ -210,5 +210,5 @@ class Tuner:
         search.space = search.space if param_space is None else tuner._space
         search.resume_unfinished, search.resume_errored = resume_unfinished, resume_errored
         search.restart_errored = restart_errored
-        tuner._search_job, tuner._id = search, workflow_id
+        tuner._job, tuner._id = search, workflow_id
         return tuner

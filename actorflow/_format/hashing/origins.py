@@ -16,6 +16,7 @@ from blake3 import blake3
 
 from actorflow._format.hashing.tokens import utf8
 from actorflow._format.modules import module_of
+from actorflow._format.names import hashed_name
 from actorflow._format.naming import find
 
 _STANDARD = sys.stdlib_module_names - {"__main__"}
@@ -43,7 +44,7 @@ def named(code: Any, qualname: str | None = None) -> Origin:
     """The origin of something that is known by its name."""
     qualname = qualname or code.__qualname__
     if is_ours(code):  # Ours may move freely, and one that is renamed keeps its first name.
-        return Origin(f"actorflow:{getattr(code, '__dict__', {}).get('_v1_name', qualname)}")
+        return Origin(f"actorflow:{hashed_name(code, qualname)}")
     package, *path = (getattr(code, "__module__", None) or "").split(".")
     if package in _STANDARD:  # Its private modules come and go: `_decimal`, `pathlib._local`.
         public = ".".join([package.lstrip("_"), *(part for part in path if not part.startswith("_"))])
