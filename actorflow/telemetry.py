@@ -173,10 +173,10 @@ class LogFilter(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         within = runtime.scope.get()
-        tag = getattr(within, "tag", None)
+        tag = within.tag if within else None
         vars(record).setdefault("workflow_id", tag.workflow_id if tag else "-")
         vars(record).setdefault("step", (tag and tag.name) or "-")
-        return not getattr(within, "replaying", False)
+        return not (within and within.replaying)
 
 
 class RunLogHandler(logging.Handler):
@@ -191,7 +191,7 @@ class RunLogHandler(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         node, within = runtime.active, runtime.scope.get()
-        if not (tag := getattr(within, "tag", None)) or not isinstance(node, LocalNode) or node.settings.manager:
+        if not (within and (tag := within.tag)) or not isinstance(node, LocalNode) or node.settings.manager:
             return
         from actorflow.workflow._engine.engine import Engine
 
@@ -200,7 +200,7 @@ class RunLogHandler(logging.Handler):
         except Exception:
             self.handleError(record)
             return
-        printed = Printed(2, text + "\n", tag.name or getattr(within, "label", ""), os.getpid(), tag)
+        printed = Printed(2, text + "\n", tag.name or within.label, os.getpid(), tag)
 
         def keep() -> None:
             if Engine in node.parts:

@@ -20,6 +20,7 @@ from actorflow._model import runtime
 from actorflow._model.call_state import ActorBase, Call
 from actorflow._model.calls import Args, ask
 from actorflow._model.objects import Failure, ObjectRef, pack, unpack, value_of
+from actorflow._model.scope import current_tag
 from actorflow._model.specs import METHOD
 from actorflow.exceptions import GetTimeoutError
 
@@ -100,7 +101,7 @@ def get(object_refs: Any, *, timeout: opts.Duration | None = None) -> Any:
 
 def _are_stored_values(given: object) -> bool:
     """Whether `get` was given values in a step. What were refs in its arguments are values once they are stored."""
-    if not getattr(runtime.scope.get(), "tag", None):
+    if not current_tag():
         return False
     items = given if isinstance(given, list | tuple) else [given]
     return not any(isinstance(item, ObjectRef | ObjectRefGenerator) for item in items)

@@ -94,7 +94,7 @@ def shutdown(
     as_json: Json = False,
     storage: Storage = None,
 ) -> None:
-    """Delete every application, once its requests are answered, and close the front end."""
+    """Delete every application, once its requests are answered, and close the proxy."""
     _serve()
     with common.node(storage):
         from actorflow.serve._api import shut_down

@@ -7,17 +7,17 @@ from typing import Annotated
 import typer
 
 from actorflow._cli import common
-from actorflow._cli.common import Json, Storage
+from actorflow._cli.common import Json, OnRuns, Storage
 from actorflow._format.errors import printable
 
 Name = Annotated[str, typer.Argument(help="Its name, or the id of its workflow.")]
 Limit = Annotated[int, typer.Option(min=1, help="At most this many.")]
 
 
-def _list(kind: str, limit: int, as_json: bool) -> None:
-    from actorflow._trials import events, tables
+def _list(on_runs: OnRuns, kind: str, limit: int, as_json: bool) -> None:
+    from actorflow._trials import reader, tables
 
-    runs = common.ask(events.list_runs, kind, limit)
+    runs = on_runs(reader.list_runs, kind, limit)
     if as_json:
         common.print_json(runs)
     elif runs:
@@ -29,12 +29,12 @@ def _list(kind: str, limit: int, as_json: bool) -> None:
         print("No runs.")
 
 
-def _show(kind: str, name: str, limit: int, as_json: bool) -> None:
-    from actorflow._trials import events, tables
+def _show(on_runs: OnRuns, kind: str, name: str, limit: int, as_json: bool) -> None:
+    from actorflow._trials import reader, tables
 
-    run, record = common.ask(events.read_run, kind, name)
+    run, state = on_runs(reader.read_run, kind, name)
     if as_json:
-        common.print_json(vars(run) | {"trials": list(map(tables.as_data, record.trials))})
+        common.print_json(vars(run) | {"trials": list(map(tables.as_data, state.trials))})
         return
     shown: dict[str, object] = {
         "Name": run.name,
@@ -47,15 +47,15 @@ def _show(kind: str, name: str, limit: int, as_json: bool) -> None:
         if value not in (None, ""):
             print(f"{label + ':':13}{common.cell(value)}")
     if kind == "tune":
-        count, table = len(record.trials), tables.of_trials(record, record.ranked()[:limit])
-    elif record.trials:
-        count, table = len(record.trials[0].reports), tables.of_reports(record.trials[0], limit)
-    if record.trials and count:
+        count, table = len(state.trials), tables.of_trials(state, state.ranked()[:limit])
+    elif state.trials:
+        count, table = len(state.trials[0].reports), tables.of_reports(state.trials[0], limit)
+    if state.trials and count:
         print()
         common.print_table(table[0], table[1:])
         if count > limit:
             print(f"({count - limit:,} more; raise --limit to see them)")
-    if error := tables.error_of(run, record):
+    if error := tables.error_of(run, state):
         print(f"\n{printable(error).rstrip()}")
 
 
@@ -64,13 +64,13 @@ def _group(kind: str, about: str, listing: str, showing: str) -> typer.Typer:
 
     @group.command("list", help=listing)
     def list_runs(limit: Limit = 100, as_json: Json = False, storage: Storage = None) -> None:
-        with common.node(storage):
-            _list(kind, limit, as_json)
+        with common.client(storage) as on_runs:
+            _list(on_runs, kind, limit, as_json)
 
     @group.command(help=showing)
     def show(name: Name, limit: Limit = 20, as_json: Json = False, storage: Storage = None) -> None:
-        with common.node(storage):
-            _show(kind, name, limit, as_json)
+        with common.client(storage) as on_runs:
+            _show(on_runs, kind, name, limit, as_json)
 
     return group
 

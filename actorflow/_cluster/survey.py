@@ -6,7 +6,7 @@ import asyncio
 import os
 from collections import Counter
 from contextlib import suppress
-from typing import Any
+from typing import TYPE_CHECKING, NamedTuple
 
 from actorflow._cluster.links import Links
 from actorflow._cluster.remote_node import RemoteActor
@@ -18,7 +18,25 @@ from actorflow._scheduling.resources import shown
 from actorflow._store.records import NodeRow, Role
 from actorflow.exceptions import NodeDiedError
 
+if TYPE_CHECKING:
+    from actorflow._store.queries.overview import DurableClass
+
 _ANSWER_TIMEOUT = 5.0
+
+
+class LiveActor(NamedTuple):
+    """An actor, as the command line and the dashboard list it."""
+
+    id: str
+    name: str | None
+    namespace: str | None
+    class_name: str
+    state: str
+    lifetime: str | None
+    pid: int
+    restarts: int
+    pending: int  # Calls that have not finished.
+    node: str
 
 
 async def live_nodes(node: LocalNode) -> list[NodeRow]:
@@ -35,29 +53,29 @@ async def resources_in_use(node: LocalNode, live: list[NodeRow]) -> dict[str, di
     return found
 
 
-def _own_actors(node: LocalNode, request: Call | None) -> list[dict[str, Any]]:
+def _own_actors(node: LocalNode, request: Call | None) -> list[LiveActor]:
     return [
-        {
-            "id": actor.id,
-            "name": actor.options.name,
-            "namespace": actor.options.namespace,
-            "class": actor.label,
-            "state": actor.state.name,
-            "lifetime": actor.options.lifetime,
-            "pid": actor.backend.process.pid if isinstance(actor.backend, Worker) else os.getpid(),
-            "restarts": actor.restarts,
-            "pending": actor.pending,
-            "node": node.node_id,
-        }
+        LiveActor(
+            id=actor.id,
+            name=actor.options.name,
+            namespace=actor.options.namespace,
+            class_name=actor.label,
+            state=actor.state.name,
+            lifetime=actor.options.lifetime,
+            pid=actor.backend.process.pid if isinstance(actor.backend, Worker) else os.getpid(),
+            restarts=actor.restarts,
+            pending=actor.pending,
+            node=node.node_id,
+        )
         for actor in node.actors
         if not actor.death and not isinstance(actor.backend, RemoteActor)  # The node that runs it lists it.
     ]
 
 
-async def actors(node: LocalNode) -> list[dict[str, Any]]:
+async def actors(node: LocalNode) -> list[LiveActor]:
     """The actors of this node and of the others that take links."""
 
-    async def of(row: NodeRow) -> list[dict[str, Any]]:
+    async def of(row: NodeRow) -> list[LiveActor]:
         with suppress(NodeDiedError, TimeoutError):
             async with asyncio.timeout(_ANSWER_TIMEOUT):
                 return list(await (await node.part(Links).to(row.id, row)).ask(_own_actors))
@@ -66,10 +84,10 @@ async def actors(node: LocalNode) -> list[dict[str, Any]]:
     nodes = [row for row in await live_nodes(node) if row.role not in Role.MANAGERS]
     others = await asyncio.gather(*(of(row) for row in nodes if row.id != node.node_id))
     found = [actor for some in (_own_actors(node, None), *others) for actor in some]
-    return sorted(found, key=lambda actor: (actor["name"] is None, actor["name"], actor["class"]))
+    return sorted(found, key=lambda actor: (actor.name is None, actor.name, actor.class_name))
 
 
-async def durable_classes(node: LocalNode, most: int = 1 << 62) -> list[tuple[str, int, int]]:
+async def durable_classes(node: LocalNode, most: int = 1 << 62) -> list[DurableClass]:
     if not (store := await node.storage.existing()):
         return []
     from actorflow._store.queries import overview

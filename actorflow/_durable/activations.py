@@ -130,7 +130,7 @@ class ActivationTable:
         del self._idle_since[activation], self._activations[activation.kind, activation.key]
         activation.close()
         if activation.epoch is not None:
-            self.store.send(actors.release, (activation.kind, activation.key, activation.epoch))
+            self.store.send(actors.release, actors.ActorEpoch(activation.kind, activation.key, activation.epoch))
 
     def _drop_all_idle(self) -> None:
         for activation in list(self._idle_since):

@@ -290,19 +290,21 @@ async def _relay(
     node, task = runtime.current(), runtime.scope.get()
     assert isinstance(node, LocalNode)
     assert isinstance(task, Call)
-    if options.is_step and not options.call_key:
-        options = options._replace(call_key=key_of_step(task.tag.run, task.tag.step_key))
+    step = task.tag if options.is_step else None
+    assert step or not options.is_step
+    if step and not options.call_key:
+        options = options._replace(call_key=key_of_step(step.run, step.step_key))
     call = new_call(task.spec, args, kwargs)
     call.deps = deps or call.deps
     invocation = Invocation(cls, key, method, options, call)
     if task.trail:
         task.trail.join(invocation)
-    if options.is_step:
-        invocation.step = CallingStep(task.tag.run, task.tag.epoch, task.tag.step_key)
+    if step:
+        invocation.step = CallingStep(step.run, step.epoch, step.step_key)
     elif options.delay is not None:
         invocation.hold_until_stored(node)
         task.ref._state = call  # So that `af.cancel` withdraws it, while it outlives the task that made it.
-    node.part(CallRouter).submit(invocation, task.tag.run if options.is_step else task.caller)
+    node.part(CallRouter).submit(invocation, step.run if step else task.caller)
     if options.until_stored:
         await invocation.on_disk()
         return [call.ref]

@@ -92,8 +92,11 @@ class _Closed(NamedTuple):
 def _receive(node: LocalNode, request: Call, sender: int, content: object, wants_reply: bool) -> object:
     """Runs on the node that owns the mailbox's ref."""
     assert request.about is not None
-    mailbox: Mailbox[object] | _Closed = request.about._state
-    return mailbox.reply if isinstance(mailbox, _Closed) else mailbox._accept(sender, content, wants_reply)
+    mailbox = request.about._state
+    if isinstance(mailbox, _Closed):
+        return mailbox.reply
+    assert isinstance(mailbox, Mailbox)
+    return mailbox._accept(sender, content, wants_reply)
 
 
 class Sender:

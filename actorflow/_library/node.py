@@ -14,6 +14,7 @@ from actorflow._model import options as opts
 from actorflow._model import runtime
 from actorflow._model.objects import NONE, Finalizer, ObjectRef
 from actorflow._model.runtime import new_context, refuse_on_loop
+from actorflow._model.scope import refuse_in_body
 from actorflow._node.names import Found
 from actorflow._node.node import LocalNode
 from actorflow._system.tasks import back_off
@@ -64,13 +65,6 @@ def is_in_body() -> bool:
     """Whether the calling code is the body of a workflow, which is replayed."""
     within = runtime.scope.get()
     return within is not None and within.is_body
-
-
-def refuse_in_body(call: str) -> None:
-    """In the body of a workflow, block the run and raise, since a replay would make `call` again."""
-    within = runtime.scope.get()
-    if within and within.is_body:
-        raise within.refuse(f"it calls {call}, which a replay would do again; move that into a step")
 
 
 def node_id() -> str:

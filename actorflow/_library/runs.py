@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, TypeVarTu
 
 from actorflow._model import runtime
 from actorflow._model.call_state import Call
+from actorflow._model.step_tag import StepTag
 from actorflow._node.node import LocalNode
 from actorflow._store import location
-from actorflow._store.records import ACTIVE, PINNED_ROUTE, Finish, RunInfo, RunRow, Search, StepTag
+from actorflow._store.records import ACTIVE, PINNED_ROUTE, Finish, RunInfo, RunRow, Search
 from actorflow.exceptions import GetTimeoutError, WorkflowNotFoundError, WorkflowStillActiveError
 from actorflow.workflow._bridge import blocking, on_node, runs_of
 from actorflow.workflow._definition import Workflow
@@ -28,9 +29,13 @@ if TYPE_CHECKING:
     from actorflow._store.driver.sql import Tx
     from actorflow._store.queries.journal import NewItem
 
+if TYPE_CHECKING:
+    from actorflow.workflow._runs.stored_runs import StoredRuns
+
 __all__ = [
     "Activity",
     "Ending",
+    "Reader",
     "StepWriter",
     "Store",
     "activity",
@@ -52,6 +57,8 @@ Ts = TypeVarTuple("Ts")
 T = TypeVar("T")
 # The way to a store's runs. To a library it is opaque: it only passes it back to this module.
 Store: TypeAlias = LocalNode
+# The same for the functions that only read, which a client can call too.
+Reader: TypeAlias = "LocalNode | StoredRuns"
 _POLL_INTERVAL = 0.2
 
 
@@ -81,6 +88,10 @@ async def is_unreachable(store: Store) -> bool:
     return bool(opened and opened.trouble)
 
 
+def _stored(store: Reader) -> StoredRuns:
+    return runs_of(store).stored if isinstance(store, LocalNode) else store
+
+
 async def _row(store: Store, workflow_id: str) -> RunRow | None:
     with suppress(WorkflowNotFoundError):
         return await runs_of(store).stored.row(workflow_id)
@@ -91,17 +102,17 @@ async def exists(store: Store, workflow_id: str) -> bool:
     return await _row(store, workflow_id) is not None
 
 
-async def info(store: Store, workflow_id: str) -> RunInfo:
+async def info(store: Reader, workflow_id: str) -> RunInfo:
     """Like `Run.info`."""
-    return await runs_of(store).stored.info(workflow_id)
+    return await _stored(store).info(workflow_id)
 
 
 async def find(
-    store: Store, name: str, limit: int | None, after: str | None = None, metadata: dict[str, str] | None = None
+    store: Reader, name: str, limit: int | None, after: str | None = None, metadata: dict[str, str] | None = None
 ) -> list[RunInfo]:
     """Like `workflow.find`."""
     search = Search(name=name, metadata=metadata, limit=limit, after=after)
-    return await runs_of(store).stored.find(search)
+    return await _stored(store).find(search)
 
 
 class Activity(enum.Enum):
@@ -164,10 +175,10 @@ async def wait(store: Store, workflow_id: str, timeout: float | None) -> Ending 
     return None
 
 
-async def read_stream(store: Store, workflow_id: str, name: str, offset: int) -> list[bytes]:
+async def read_stream(store: Reader, workflow_id: str, name: str, offset: int) -> list[bytes]:
     """The encoded items that a run's stream holds from `offset` on. Unlike `Run.stream`, it waits for no more."""
     found: list[bytes] = []
-    while page := await runs_of(store).stored.items(workflow_id, name, offset + len(found), 0):
+    while page := await _stored(store).items(workflow_id, name, offset + len(found), 0):
         found += [item.payload for item in page]
     return found
 
@@ -185,9 +196,9 @@ def _read_published(tx: Tx, workflow_ids: Sequence[str], name: str) -> list[byte
     return [value_of(workflow_id) for workflow_id in workflow_ids]
 
 
-async def published(store: Store, workflow_ids: Sequence[str], name: str) -> list[bytes | None]:
+async def published(store: Reader, workflow_ids: Sequence[str], name: str) -> list[bytes | None]:
     """The encoded value that each run has published under `name`, or None. Unlike `Run.get`, it does not wait."""
-    opened = await store.storage.open()
+    opened = await _stored(store).connection.open()
     return await opened.read(_read_published, workflow_ids, name)
 
 

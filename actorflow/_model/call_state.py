@@ -8,7 +8,7 @@ import functools
 import os
 import weakref
 from collections.abc import Callable, Collection, Sequence
-from typing import Any, NamedTuple, Protocol, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol, TypeAlias
 
 from actorflow._model.objects import Failure, ObjectRef, Outcome, Payload, RefOwner
 from actorflow._model.options import Options, RuntimeEnv
@@ -16,10 +16,13 @@ from actorflow._model.scope import Scope
 from actorflow._model.specs import CallSpec
 from actorflow._scheduling.scheduler import Allocation, ReadyQueue
 
+if TYPE_CHECKING:
+    from actorflow._model.step_tag import StepTag
+
 # How an attempt ended. It is a list if the call has several refs to fill.
 Result = Outcome | list[Payload]
 # The workflow step that a call is, or descends from. It belongs to the workflow engine, and is only passed on here.
-Tag: TypeAlias = Any
+Tag: TypeAlias = "StepTag | None"
 # The W3C headers that name a span.
 Trace = dict[str, str]
 

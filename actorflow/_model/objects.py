@@ -239,8 +239,8 @@ class ObjectRef(Shared, Generic[T_co]):
         self._waiters: dict[Callable[[], object], None] | None = None
         self._id = 0
         self._owner: RefOwner | None = None  # None if this process owns it.
-        # At its owner: the call that will fill it, or the actor or stream that it stands for.
-        self._state: Any = None
+        # At its owner: the call that will fill it, or the actor, stream or mailbox that it stands for.
+        self._state: object = None
         self._keep: object = None  # Something whose finalizer should run when this ref goes.
 
     def _identify(self, given: int = 0) -> int:

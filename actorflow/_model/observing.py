@@ -47,7 +47,8 @@ def context_of(trace: dict[str, str] | None) -> Any:
 
 def current_trace() -> Trace | None:
     """The current span, or else that of the running call."""
-    return trace_of(None) or getattr(scope.get(), "trace", None)
+    within = scope.get()
+    return trace_of(None) or (within.trace if within else None)
 
 
 def enter(trace: dict[str, str]) -> None:

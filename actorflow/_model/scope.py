@@ -3,10 +3,13 @@
 from __future__ import annotations
 
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import TYPE_CHECKING, Any, cast
 
 from actorflow._model import objects
 from actorflow._model.specs import CallSpec
+
+if TYPE_CHECKING:
+    from actorflow._model.step_tag import StepTag
 
 
 class Scope:
@@ -15,6 +18,10 @@ class Scope:
     is_body = False
     lends = False  # Whether it holds a CPU, which it lends while it waits.
     trail: Trail | None = None
+    tag: StepTag | None = None  # The workflow step that it belongs to.
+    trace: dict[str, str] | None = None  # The W3C headers that name its span.
+    label = ""  # A body's workflow, by name.
+    replaying = False  # It is a body that is going through its recorded history.
 
     def step(self, spec: CallSpec, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         """In a workflow's body, make a recorded step of what would elsewhere be a call."""
@@ -50,3 +57,16 @@ class Trail(Scope):
 
 # Refs read the same variable, and know only the part of a scope that awaiting them needs.
 scope = cast("ContextVar[Scope | None]", objects.awaiting_scope)
+
+
+def current_tag() -> StepTag | None:
+    """The tag of the workflow step or body that the running code belongs to, if any."""
+    within = scope.get()
+    return within.tag if within else None
+
+
+def refuse_in_body(call: str) -> None:
+    """In the body of a workflow, block the run and raise, since a replay would make `call` again."""
+    within = scope.get()
+    if within and within.is_body:
+        raise within.refuse(f"it calls {call}, which a replay would do again; move that into a step")

@@ -144,11 +144,8 @@ class CallTable:
 
     def place(self, call: Call) -> None:
         """Find a task or constructor somewhere to run: for the first time, or again after it came back unstarted."""
-        self.place_with(self.interceptors, call)
-
-    def place_with(self, interceptors: list[Interceptor], call: Call) -> None:
         call.state = QUEUED
-        for intercept in interceptors:
+        for intercept in self.interceptors:
             if intercept(call):
                 return
         self.enqueue(call)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextvars
 import enum
-import functools
 import logging
 import os
 import threading
@@ -149,19 +148,6 @@ class LocalNode(WaitingRuntime):
     def intercept_calls(self, interceptor: Interceptor) -> None:
         """Show each task and constructor to `interceptor` before it is placed, ahead of earlier interceptors."""
         self.calls.interceptors.insert(0, interceptor)
-
-    @property
-    def place(self) -> Callable[[Call], None]:
-        """Places a call. Assigning a function adds an interceptor that takes every call; prefer `intercept_calls`."""
-        return functools.partial(self.calls.place_with, list(self.calls.interceptors))
-
-    @place.setter
-    def place(self, place: Callable[[Call], None]) -> None:
-        def take(call: Call) -> bool:
-            place(call)
-            return True
-
-        self.intercept_calls(take)
 
     def add_printer(self, printer: Printer) -> None:
         """Give `printer` all that calls print from now on. It runs on the loop, and must not block."""

@@ -6,6 +6,7 @@ Each area (runs, nodes, queues and so on) has a file of the same name in three f
 - `compiled/` is generated from that by `make sql`: each database's SQL, and a typed function of the same name.
 - `queries/` has the operations, which call those functions as `sql.NAME(tx, ...)`.
 
-`driver/` runs the operations, with group commit. `schema.py` has the tables, and `records.py` the plain data.
+`driver/` runs the operations, with group commit. `schema.py` has the tables. `records.py` and
+`replay_records.py` have the plain data.
 Modules with many `NamedTuple`s do not postpone their annotations, since each would be compiled at every start.
 """

@@ -9,7 +9,6 @@ import time
 from collections.abc import Collection, Mapping
 from contextvars import ContextVar
 from datetime import UTC, datetime
-from hashlib import blake2b
 from typing import Any, NamedTuple, Self
 
 
@@ -196,9 +195,9 @@ class RunRow(NamedTuple):
     epoch: int
     generation: int
     seed: int
-    mail: int
+    updates: int
     crashes: int
-    tried: str | None
+    tried_by: str | None
     timeout: float | None
     created_at: float
     started_at: float | None
@@ -230,11 +229,11 @@ class Ending(NamedTuple):
     epoch: int
     status: str
     error: str | None
-    blame: str | None  # A `details.Summary`.
+    summary: str | None  # A `details.Summary`.
     result: bytes
     unread: str | None = None  # Among the messages that its owner knew of.
     last_message: int = 0  # The number of the last of those.
-    mail: int = 0  # The run's count of updates when its owner last looked.
+    updates: int = 0  # The run's count of updates when its owner last looked.
 
 
 class Finish(NamedTuple):
@@ -244,25 +243,6 @@ class Finish(NamedTuple):
     status: str
     error: str | None
     result: bytes
-
-
-class StepTag(NamedTuple):
-    """Identifies a step. It goes with the step's call, and with the calls that it makes, wherever they run."""
-
-    workflow_id: str
-    run: int
-    epoch: int
-    seed: int
-    name: str
-    fingerprint: bytes
-    repeat: int
-    earlier_attempts: int = 0
-    recorded: bool = True  # False for a call that only computes an argument of the step.
-
-    @property
-    def step_key(self) -> str:
-        text = f"{self.run} {self.seed} {self.repeat} {self.fingerprint.hex()} {self.name}"
-        return blake2b(text.encode(), digest_size=16).hexdigest()
 
 
 class Search(NamedTuple):

@@ -83,9 +83,9 @@ runs = _table(
     generation=BigInteger,
     seed=BigInteger,
     wake_at=[Double],  # When somebody should look at it: claim it or, if it has an owner, read its inbox.
-    mail=BigInteger,  # The count of its updates: messages, admissions, and the ends of runs that it waits for.
+    updates=BigInteger,  # The count of its updates: messages, admissions, and the ends of runs that it waits for.
     crashes=BigInteger,
-    tried=[Text],  # The nodes that could not replay it. Null if trying elsewhere is no use.
+    tried_by=[Text],  # The nodes that could not replay it. Null if trying elsewhere is no use.
     has_dependents=BigInteger,  # 1 if its end concerns a queue or another run.
     parent=[BigInteger],
     queue=[Text],
@@ -119,8 +119,8 @@ _index("runs_due", runs.c.route, runs.c.wake_at, where=runs.c.wake_at.is_not(Non
 _index("runs_parent", runs.c.parent, where=runs.c.parent.is_not(None))
 
 # The runs' histories: a row for each `records.Event`.
-log = _table(
-    "log",
+events = _table(
+    "events",
     _key("run", BigInteger),
     _key("generation", BigInteger),
     _key("position", BigInteger),

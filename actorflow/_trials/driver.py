@@ -20,7 +20,7 @@ from actorflow._library import public as af
 from actorflow._library.reporting import tamed
 from actorflow._library.stored import decode
 from actorflow._trials.config import CheckpointConfig, FailureConfig, RunConfig
-from actorflow._trials.events import workflow_name
+from actorflow._trials.reader import workflow_name
 from actorflow._trials.state import TRAIN, TUNE, ExperimentState
 from actorflow._trials.values import Fault
 from actorflow._trials.writer import EventWriter

@@ -13,7 +13,7 @@ from typing import Any, Concatenate, ParamSpec, TypeVar
 from actorflow._library import node, runs
 from actorflow._library import public as af
 from actorflow._library.stored import encode
-from actorflow._trials import driver, events
+from actorflow._trials import driver, reader
 from actorflow._trials.checkpoint import write_atomically
 from actorflow._trials.config import RunConfig
 from actorflow._trials.driver import Driver, Experiment
@@ -80,7 +80,7 @@ def prepare(experiment: Experiment, files: dict[str, bytes]) -> str:
 def read(kind: str, path: str, workflow_id: str) -> ExperimentState:
     """The state that an experiment's stored events add up to."""
     state = ExperimentState(kind, path)
-    events.catch_up(state, with_store(events.read_events, workflow_id, 0))
+    reader.catch_up(state, with_store(reader.read_events, workflow_id, 0))
     return state
 
 
@@ -101,7 +101,7 @@ async def _start(
     keep_alive = None
     if not copy:
         driver.attached[fit_id] = Driver(experiment, fit_id)
-        keep_alive = node.on_release(lambda: _abort(fit_id, events.LOST))
+        keep_alive = node.on_release(lambda: _abort(fit_id, reader.LOST))
     definition = driver.search if experiment.kind == TUNE else driver.training
     described = definition.options(metadata={"name": experiment.name, "path": experiment.path})
     try:
@@ -131,10 +131,10 @@ def _follow(experiment: Experiment, workflow_id: str, state: ExperimentState) ->
     with Progress(experiment.name, state, experiment.run_config.verbose) as progress:
         while True:
             ending = with_store(runs.wait, workflow_id, _POLL_INTERVAL)
-            events.catch_up(state, with_store(events.read_events, workflow_id, state.offset), progress.on_event)
+            reader.catch_up(state, with_store(reader.read_events, workflow_id, state.offset), progress.on_event)
             progress.refresh()
             if ending:
-                progress.close(with_store(events.find_run, experiment.kind, workflow_id))
+                progress.close(with_store(reader.find_run, experiment.kind, workflow_id))
                 return ending.error()
 
 

@@ -7,8 +7,8 @@ from collections import deque
 from typing import TYPE_CHECKING, Self
 
 from actorflow._library.reporting import printable
-from actorflow._trials.event_types import PENDING, RUNNING, TERMINATED, Event, Reported, StatusChanged
-from actorflow._trials.events import Overview
+from actorflow._trials.events import PENDING, RUNNING, TERMINATED, Event, Reported, StatusChanged
+from actorflow._trials.reader import Overview
 from actorflow._trials.state import TUNE, ExperimentState, Trial
 from actorflow._trials.tables import of_reports, of_trials, pairs, progress_of
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from actorflow._library import checks
 from actorflow._trials.checkpoint import Checkpoint, path_of
-from actorflow._trials.event_types import ERROR, TERMINATED
+from actorflow._trials.events import ERROR, TERMINATED
 from actorflow._trials.state import UNUSABLE, Trial, score_key
 from actorflow._trials.values import flat, score
 

@@ -17,7 +17,7 @@ from typing import Any, TypedDict
 from actorflow._trials import checkpoint as files
 from actorflow._trials.checkpoint import Checkpoint
 from actorflow._trials.config import CheckpointConfig
-from actorflow._trials.event_types import (
+from actorflow._trials.events import (
     ERROR,
     PENDING,
     TERMINATED,

@@ -7,8 +7,8 @@ from typing import Any
 
 from actorflow._library.reporting import printable
 from actorflow._trials.checkpoint import path_of
-from actorflow._trials.event_types import ERROR
-from actorflow._trials.events import Overview
+from actorflow._trials.events import ERROR
+from actorflow._trials.reader import Overview
 from actorflow._trials.state import ExperimentState, Statistics, Trial
 from actorflow._trials.values import flat
 

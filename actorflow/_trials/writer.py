@@ -10,7 +10,7 @@ from actorflow._library import runs
 from actorflow._library.stored import decode, encode_plain
 from actorflow._trials import checkpoint as files
 from actorflow._trials.config import CheckpointConfig
-from actorflow._trials.event_types import (
+from actorflow._trials.events import (
     RUNNING,
     CheckpointsDropped,
     Event,
@@ -20,7 +20,7 @@ from actorflow._trials.event_types import (
     TrialStatus,
     encode_events,
 )
-from actorflow._trials.events import EVENTS, SUMMARY, Summary, catch_up, read_events
+from actorflow._trials.reader import EVENTS, SUMMARY, Summary, catch_up, read_events
 from actorflow._trials.state import ExperimentState, Trial
 from actorflow._trials.values import Fault, RecordedDict
 

@@ -20,7 +20,6 @@ from actorflow._library.values import (
     unseal_blocking,
     withhold_secrets,
 )
-from actorflow._library.values import unseal_stored as unseal_stored
 from actorflow.serve.config import AutoscalingConfig, HTTPOptions
 
 # Whether a handler returned, and its value or else its error. A plain pair, which is the cheapest to send.

@@ -19,7 +19,7 @@ from actorflow.workflow._engine.cron_scheduler import CronScheduler
 from actorflow.workflow._engine.execution import Execution
 from actorflow.workflow._engine.runs import Runs
 
-PATIENCE = 30.0  # Real seconds for which one piece of work may keep the clock waiting.
+WORK_TIMEOUT = 30.0  # Real seconds for which one piece of work may keep the clock waiting.
 
 
 def _look(tx: Tx, node: str, routes: list[str], kinds: list[str]) -> tuple[list[float], dict[int, int]]:
@@ -55,16 +55,11 @@ class Clock:
         self.node, self.engine = node, node.part(Runs).engine
         self._activations, self._schedules = node.part(ActivationTable), node.part(CronScheduler)
         self._moving = asyncio.Lock()
-        self._ahead: float | None = None
 
     async def ready(self) -> None:
-        """Open the store, and make it go by this clock."""
+        """Open the store, whose clock this moves."""
         await self.engine.serve(None)
-        store = self.store = await self._activations.ready()
-        if self._ahead is None:
-            self._ahead = store.offset
-            store.now = lambda: time.time() + (self._ahead or 0)  # type: ignore[method-assign]
-            store.database.clock = lambda connection: store.now()  # type: ignore[method-assign]
+        self.store = await self._activations.ready()
 
     async def advance(self, seconds: float) -> None:
         """Move on, stopping at each due time until its work is done."""
@@ -81,7 +76,7 @@ class Clock:
 
     async def jump(self, seconds: float) -> None:
         """Move on at once, and bring the timers of retries and runs forward."""
-        self._ahead = (self._ahead or 0) + seconds
+        self.store.skipped += seconds
         loop = self.node.loop
         for call in filter(_awaits_retry, self.node.calls.live):
             left = self._time_left(call) - seconds
@@ -116,9 +111,9 @@ class Clock:
             quiet_looks = 0 if work or was_busy else quiet_looks + 1
             waited_for = {item: waited_for.get(item, now) for item in work}
             for (_, what), since in waited_for.items():
-                if now - since > PATIENCE:
+                if now - since > WORK_TIMEOUT:
                     raise TimeoutError(
-                        f"the clock cannot move on: {what} has not finished after {PATIENCE:g} s. Steps run in "
+                        f"the clock cannot move on: {what} has not finished after {WORK_TIMEOUT:g} s. Steps run in "
                         "real time, so stub one that waits"
                     )
             await asyncio.sleep(min((now - min(waited_for.values())) / 4 + 0.001, 0.05) if work else 0)

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple, Self, TypeVar
 from actorflow._format.fingerprint import fingerprint
 from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode
-from actorflow._store.queries.history import Loaded
 from actorflow._store.queries.runs import Blockage
 from actorflow._store.records import ENDED, Event, EventKind, RunRow
+from actorflow._store.replay_records import Loaded
 from actorflow.testing._clock import Clock, clock_of, is_running
 from actorflow.workflow._definition import Workflow
 from actorflow.workflow._engine.execution import Execution, Owner

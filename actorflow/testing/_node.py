@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 import asyncio
-import functools
 import inspect
 import tempfile
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 from actorflow import _adoption, _hosting, _settings, _start
@@ -81,11 +80,11 @@ class TestNode:
         awaited = inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(step.__wrapped__)
         mock = (AsyncMock if awaited else Mock)(name=step.__name__, side_effect=function, return_value=None)
         if not self._stubs:
-            self._node.place = functools.partial(self._place, self._node.place)
+            self._node.intercept_calls(self._apply_stub)
         self._stubs.setdefault(step.__name__, {})[step.__wrapped__] = Code(mock)
         return mock
 
-    def _place(self, place: Callable[[Call], None], call: Call) -> None:
+    def _apply_stub(self, call: Call) -> bool:
         """Put a call's stub, if it has one, in place of its code before the node places it."""
         spec = call.spec
         if spec.code and spec.name in self._stubs and (stub := self._stubs[spec.name].get(spec.code.load())):
@@ -93,7 +92,7 @@ class TestNode:
             plain = {name: getattr(opts.Options, name) for name in _UNPLACED}
             options = spec.changed(mode="loop" if on_loop else "thread", is_async=on_loop, **plain).options
             call.spec = CallSpec(spec.kind, stub, spec.name, options)
-        place(call)
+        return False
 
     async def advance(self, duration: opts.Duration = 0) -> None:
         """Move the clock, and return when nothing is left to do but wait.

@@ -16,7 +16,7 @@ from actorflow._library.reporting import describe_amounts
 from actorflow._library.values import result_now
 from actorflow._trials.config import task_options
 from actorflow._trials.driver import Experiment
-from actorflow._trials.event_types import ERROR, PENDING, TERMINATED, Began, TrialAdded
+from actorflow._trials.events import ERROR, PENDING, TERMINATED, Began, TrialAdded
 from actorflow._trials.session import (
     STOP,
     Context,

@@ -7,9 +7,9 @@ from collections.abc import Callable
 from typing import Any
 
 from actorflow._library import checks
-from actorflow._trials import events, launch
+from actorflow._trials import launch, reader
 from actorflow._trials.config import RunConfig, or_default
-from actorflow._trials.events import Overview
+from actorflow._trials.reader import Overview
 from actorflow._trials.result import Result
 from actorflow._trials.session import takes
 from actorflow._trials.state import TRAIN
@@ -72,9 +72,9 @@ class TrainRunInfo(Overview):
 def list_runs(limit: int | None = None) -> list[TrainRunInfo]:
     """The store's training runs, newest first."""
     limit = None if limit is None else checks.whole(0)("limit", limit)
-    return [TrainRunInfo(**vars(run)) for run in launch.with_store(events.list_runs, TRAIN, limit)]
+    return [TrainRunInfo(**vars(run)) for run in launch.with_store(reader.list_runs, TRAIN, limit)]
 
 
 def get_run(name: str) -> TrainRunInfo:
     """The newest training run with this name. Raises a `LookupError` if there is none."""
-    return TrainRunInfo(**vars(launch.with_store(events.find_run, TRAIN, checks.text("name", name))))
+    return TrainRunInfo(**vars(launch.with_store(reader.find_run, TRAIN, checks.text("name", name))))

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any, overload
 
 from actorflow._library import checks
-from actorflow._trials.event_types import TERMINATED
+from actorflow._trials.events import TERMINATED
 from actorflow._trials.result import Result, data_frame
 from actorflow._trials.state import UNUSABLE, ExperimentState, ScoreKey, Trial, score_key
 from actorflow._trials.values import flat, score

@@ -17,7 +17,7 @@ from actorflow._library.mailbox import Mailbox, Message
 from actorflow._library.values import result_now
 from actorflow._trials.config import task_options
 from actorflow._trials.driver import Experiment
-from actorflow._trials.event_types import ERROR, PENDING, RUNNING, TERMINATED, Began, TrialAdded
+from actorflow._trials.events import ERROR, PENDING, RUNNING, TERMINATED, Began, TrialAdded
 from actorflow._trials.session import STOP, Context, Ended, Report, parse_message, report_end, stop_workers
 from actorflow._trials.state import Trial
 from actorflow._trials.values import Fault, RecordedDict, plain, score

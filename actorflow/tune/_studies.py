@@ -15,7 +15,7 @@ from optuna.storages import InMemoryStorage
 from optuna.trial import TrialState
 
 from actorflow._library.stored import decode, encode
-from actorflow._trials.event_types import ERROR, TERMINATED
+from actorflow._trials.events import ERROR, TERMINATED
 from actorflow._trials.state import UNUSABLE, Trial, score_key
 from actorflow._trials.values import flat, score
 from actorflow.tune._space import Choice, Grid, Range, Space

@@ -1,4 +1,4 @@
-"""Checks and deadlines that the tools share."""
+"""A check and a deadline that the tools share."""
 
 from __future__ import annotations
 
@@ -8,11 +8,6 @@ from actorflow._model import options as opts
 from actorflow._model import runtime
 
 Timeout = opts.Duration | None
-
-
-def refuse_in_body(call: str) -> None:
-    if (within := runtime.scope.get()) and within.is_body:
-        raise within.refuse(f"it calls {call}, which a replay would do again; move that into a step")
 
 
 def can_block() -> bool:

@@ -13,11 +13,11 @@ from actorflow._model import runtime
 from actorflow._model.call_state import Call
 from actorflow._model.calls import ask
 from actorflow._model.objects import ObjectRef
+from actorflow._model.scope import refuse_in_body
 from actorflow._model.specs import CREATE, CallSpec
 from actorflow._model.strategies import GroupSpec, InGroup
 from actorflow._scheduling.resources import ResourceRequest
 from actorflow.exceptions import GetTimeoutError
-from actorflow.util._common import refuse_in_body
 
 if TYPE_CHECKING:
     from actorflow._node.node import LocalNode

@@ -11,8 +11,10 @@ from actorflow._model import options as opts
 from actorflow._model import runtime
 from actorflow._model.call_state import Call
 from actorflow._model.calls import ask, service_call
+from actorflow._model.scope import current_tag
+from actorflow._model.step_tag import StepTag
 from actorflow._node.node import LocalNode
-from actorflow._store.records import StepTag, moment
+from actorflow._store.records import moment
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._actions import Emit, Publish, effect
 from actorflow.workflow._bridge import runs_of
@@ -33,7 +35,7 @@ class Current(NamedTuple):
 
 
 def _tag(function: str) -> StepTag:
-    tag: StepTag | None = getattr(runtime.scope.get(), "tag", None)
+    tag = current_tag()
     if tag is None:
         raise RuntimeError(f"workflow.{function} can only be used in a workflow or in one of its steps")
     return tag

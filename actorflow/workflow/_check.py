@@ -13,8 +13,8 @@ from actorflow._format.values import Namespace, preferred
 from actorflow._node.node import LocalNode
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import history, lookups, publications
-from actorflow._store.queries.history import Loaded
 from actorflow._store.records import Event, EventKind, Search
+from actorflow._store.replay_records import Loaded
 from actorflow.exceptions import ActorflowError
 from actorflow.workflow import _programs, _registry
 from actorflow.workflow._programs import ProgramDetails
@@ -71,10 +71,10 @@ def _label(event: Event) -> str:
 async def _held_values(store: Store, loaded: Loaded) -> AsyncIterator[tuple[str, bytes]]:
     """Every stored value of a run, with words for what it is."""
     yield "its arguments", loaded.input
-    for event in loaded.facts:
+    for event in loaded.events:
         if event.kind in (EventKind.RESULT, EventKind.ERROR, EventKind.MESSAGE):
             yield _label(event), event.payload
-    for message in loaded.letters:
+    for message in loaded.messages:
         if message.kind == EventKind.MESSAGE:
             yield f"an unread message on {message.topic!r}", message.payload
     for name, payload in await store.read(publications.of_run, loaded.row.key):

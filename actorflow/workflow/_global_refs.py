@@ -10,6 +10,7 @@ from typing import Any
 
 from actorflow._format.naming import Definition
 from actorflow._format.values import Snapshot
+from actorflow._model.call_state import Call
 from actorflow._model.identity import innermost
 from actorflow._model.objects import ObjectRef
 from actorflow.exceptions import SerializationError
@@ -24,7 +25,7 @@ async def await_values(source: Source) -> None:
     """Wait for the calls under way. A delayed call may be days off, so it raises `SerializationError` instead."""
     for root in source.refs:
         for ref in unready([root]):
-            if getattr(ref._state, "is_delayed", False):
+            if isinstance(ref._state, Call) and ref._state.is_delayed:
                 raise _cannot_send(source, root, "it holds the ref of a delayed call that has not been made yet")
             with suppress(TimeoutError):
                 await asyncio.wait_for(ref._done(), QUIET_WAIT)

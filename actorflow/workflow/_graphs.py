@@ -12,10 +12,10 @@ from actorflow._api.core import get
 from actorflow._api.functions import RemoteFunction
 from actorflow._format.naming import Definition
 from actorflow._model import options as opts
-from actorflow._model import runtime
 from actorflow._model.call_state import Call
 from actorflow._model.calls import new_call
 from actorflow._model.graph import Bound, Entry, Slot, fill, flatten, replaced, within
+from actorflow._model.scope import current_tag
 from actorflow._model.specs import TASK
 from actorflow.exceptions import SerializationError
 from actorflow.workflow._actions import Publish, effect, step_spec
@@ -87,7 +87,7 @@ def continuation(node: Bound[Any]) -> Any:
     """Returned by a step, it lets the graph `node` give that step's result. Outside a workflow it runs the graph."""
     if not isinstance(node, Bound):
         raise TypeError(f"workflow.continuation takes a graph made with .bind(), not {type(node).__name__}")
-    tag = getattr(runtime.scope.get(), "tag", None)
+    tag = current_tag()
     return node if tag and tag.recorded else get(node.execute())
 
 
@@ -309,10 +309,10 @@ async def _node(
         recorded = extra.checkpoint or needed or extra.catch_exceptions
         value = await (step := _call(target, given, extra)) if recorded else Unrecorded(target, given)
     except Exception as error:
-        cursor.not_before = max(cursor.not_before, body.told_at)
+        cursor.not_before = max(cursor.not_before, body.delivered_at)
         fail(error)
     else:
-        cursor.not_before = max(cursor.not_before, body.told_at if recorded else 0)
+        cursor.not_before = max(cursor.not_before, body.delivered_at if recorded else 0)
         if isinstance(value, Bound):
             _schedule(flatten(value), _publishing(step, extra.task_id, done, fail) if extra.task_id else done, fail)
         else:

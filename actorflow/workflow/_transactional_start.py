@@ -12,10 +12,10 @@ from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_s
 from actorflow._model import runtime
 from actorflow._node.node import LocalNode
 from actorflow._store import location
-from actorflow._store.driver import database
 from actorflow._store.driver.sql import ForeignTx
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import history, runs
+from actorflow._store.queries.settings import read_settings
 from actorflow._store.records import NewRun, Program, RunRow, Topic
 from actorflow.exceptions import StoreError
 from actorflow.workflow._bridge import in_transaction, on_node, runs_of
@@ -43,7 +43,7 @@ async def _prepare(node: LocalNode, request: Request, locked: bool) -> _Insertio
         )
     # On PostgreSQL the code is saved apart, or its row would make the application's transactions wait for each other.
     run, routed = await runs_of(node).prepare(request, save=store.database.leases)
-    store_id = (await store.read(database.read_settings))["store_id"] if store.database.leases else None
+    store_id = (await store.read(read_settings))["store_id"] if store.database.leases else None
     return _Insertion(store, store_id, run._replace(owner=None), routed.program)
 
 
@@ -72,7 +72,7 @@ def _insert(connection: Connection, request: Request, node: LocalNode, insertion
     store.database.require_shareable(tx)
     if store_id is None:
         runs.save_program(tx, program)
-    elif not store.database.has_tables(tx) or database.read_settings(tx)["store_id"] != store_id:
+    elif not store.database.has_tables(tx) or read_settings(tx)["store_id"] != store_id:
         raise _wrong_database(store.database.url)
     (outcome,) = runs.start.function(tx, [run])
     if isinstance(outcome, Exception):

@@ -7,11 +7,22 @@ revision = "0002"
 down_revision = "0001"
 
 RELEASE = "0.2.0"
+RUN_COLUMNS = {
+    "home": "route",
+    "deaths": "crashes",
+    "blame": "summary",
+    "tied": "has_dependents",
+    "mail": "updates",
+    "tried": "tried_by",
+}
 
 
 def upgrade() -> None:
-    op.add_column("af_log", sa.Column("details", sa.Text()))
-    for old, new in {"home": "route", "deaths": "crashes", "blame": "summary", "tied": "has_dependents"}.items():
+    op.rename_table("af_log", "af_events")
+    if op.get_bind().dialect.name == "postgresql":
+        op.execute("ALTER INDEX af_log_pkey RENAME TO af_events_pkey")
+    op.add_column("af_events", sa.Column("details", sa.Text()))
+    for old, new in RUN_COLUMNS.items():
         op.alter_column("af_runs", old, new_column_name=new)
     op.alter_column("af_items", "place", new_column_name="position")
     op.drop_column("af_runs", "streak")

@@ -13,7 +13,7 @@ from runs_support import live, read
 from support import until
 
 import actorflow as af
-from actorflow._store.driver.database import read_settings
+from actorflow._store.queries.settings import read_settings
 from actorflow._transport.handoff import _MOST_PENDING as CROWD
 from actorflow._transport.link import HEADER, MAX_FRAME, FrameError, Frames, frame
 from actorflow._transport.tls import Keys

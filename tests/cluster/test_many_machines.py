@@ -20,7 +20,7 @@ from support import until
 import actorflow as af
 from actorflow import workflow
 from actorflow._cluster import remote_node, shipping
-from actorflow._store.driver.database import read_settings
+from actorflow._store.queries.settings import read_settings
 from actorflow._transport.link import HEADER, frame
 from actorflow._transport.tls import Keys
 from actorflow.exceptions import NodeDiedError, UnschedulableError

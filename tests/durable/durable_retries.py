@@ -27,7 +27,7 @@ def attempt(action, **options):
     return teller.do.options(key="once", **options).remote(action)
 
 
-async def fails_then_is_mended(action, error=PermissionError):
+async def fails_then_is_fixed(action, error=PermissionError):
     for _ in range(2):
         with pytest.raises(error):
             await attempt(action)

@@ -105,7 +105,7 @@ async def test_everything_that_is_due_happens_in_order(actorflow_node):
 
 @asynchronous
 async def test_unloaded_runs_wake(actorflow_node, monkeypatch):
-    monkeypatch.setattr("actorflow.workflow._engine.engine.COMFORTABLY_LOADED", 0)
+    monkeypatch.setattr("actorflow.workflow._engine.run_watcher.COMFORTABLY_LOADED", 0)
     run = await reminders.start("a", 24, 24)
     while (await run.info()).owner:
         await asyncio.sleep(0.01)
@@ -127,7 +127,7 @@ async def test_rate_limits_and_retries_follow_the_clock(actorflow_node):
 
 @asynchronous
 async def test_a_step_that_never_ends_is_named(actorflow_node, monkeypatch):
-    monkeypatch.setattr("actorflow.testing._clock.PATIENCE", 0.3)
+    monkeypatch.setattr("actorflow.testing._clock.WORK_TIMEOUT", 0.3)
 
     async def stuck(amount):
         await asyncio.Event().wait()

@@ -33,7 +33,7 @@ async def invoice(key=None):
         if key != "stubborn":
             raise
         order = "wait"
-    if order == "fail" and not invoice.mended:
+    if order == "fail" and not invoice.fixed:
         raise ValueError(order)
     await fee
 
@@ -43,7 +43,7 @@ def stored():
 
 
 async def started(*args):
-    invoice.mended = False
+    invoice.fixed = False
     run = await invoice.start(*args)
     await eventually(stored)
     return run
@@ -113,7 +113,7 @@ async def test_a_resumed_run_makes_it_again_with_its_whole_delay(actorflow_node,
     await ENDINGS["fail"](run := await started(key))
     await asyncio.gather(run.result(), return_exceptions=True)
     await actorflow_node.advance(HOUR / 2)
-    invoice.mended = True
+    invoice.fixed = True
     await run.resume()
     await actorflow_node.advance(HOUR - 60)
     assert await alice.read.remote() == []

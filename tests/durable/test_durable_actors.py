@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import functools
 import threading
 
 import pydantic
@@ -73,11 +72,11 @@ async def test_a_replaced_owner_of_a_run_cannot_store_a_call(actorflow_node):
     async def pay():
         await alice.add.options(delay=0).remote(1)
 
-    def replace_owner_then(place, call):
+    def replace_owner(call):
         call.tag = call.tag._replace(epoch=call.tag.epoch - 1)
-        place(call)
+        return False
 
-    runtime.active.place = functools.partial(replace_owner_then, runtime.active.place)
+    runtime.active.intercept_calls(replace_owner)
     with pytest.raises(NodeDiedError, match="gone to another node"):
         await pay()
     assert await count_calls() == 0
@@ -155,7 +154,7 @@ async def test_chains_that_wait_for_each_other_end_by_the_timeout_and_say_so():
             await dinner()
 
 
-async def test_a_circle_raises_at_once_and_a_call_that_is_not_awaited_closes_none():
+async def test_a_cycle_raises_at_once_and_a_call_that_is_not_awaited_closes_none():
     @af.durable
     class Pinger:
         async def start(self, other, gate):

@@ -5,7 +5,7 @@ import functools
 
 import pytest
 from durable_bank import Teller, add_in_task, peer
-from durable_retries import a, attempt, b, balances, bank, c, call_outside, fails_then_is_mended, outage, teller
+from durable_retries import a, attempt, b, balances, bank, c, call_outside, fails_then_is_fixed, outage, teller
 from support import eventually
 
 import actorflow as af
@@ -105,7 +105,7 @@ async def is_refused(action, why, left):
 
 @pytest.mark.parametrize("way", RECORDED)
 async def test_a_debit_that_was_given_back_indirectly_is_made_anew(bank, way):
-    await fails_then_is_mended(action := functools.partial(refund_in_handler, way))
+    await fails_then_is_fixed(action := functools.partial(refund_in_handler, way))
     await attempt(action)
     assert await balances() == [70, 30, 0]
 
@@ -138,7 +138,7 @@ async def test_a_workflow_that_a_thread_starts_is_recorded(bank, monkeypatch):
 
 
 async def test_a_refund_needs_no_handler_to_be_seen(bank):
-    await fails_then_is_mended(action := functools.partial(refund_with_no_handler, "task"))
+    await fails_then_is_fixed(action := functools.partial(refund_with_no_handler, "task"))
     await attempt(action)
     assert await balances() == [70, 30, 0]
 
@@ -229,7 +229,7 @@ async def only_reports_its_failure():
 
 @pytest.mark.parametrize("action", [computes, with_a_key, with_a_workflow_id, debit_in_task, only_reports_its_failure])
 async def test_what_is_safe_to_repeat_goes_on(bank, action):
-    await fails_then_is_mended(action)
+    await fails_then_is_fixed(action)
     await attempt(action)
     assert await balances() == [70, 30, 0]
 

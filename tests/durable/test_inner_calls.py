@@ -6,7 +6,7 @@ import random
 
 import pytest
 from durable_bank import Teller, add_in_task
-from durable_retries import a, attempt, b, balances, bank, c, call_outside, fails_then_is_mended, outage, teller
+from durable_retries import a, attempt, b, balances, bank, c, call_outside, fails_then_is_fixed, outage, teller
 from runs_support import sql
 
 from actorflow import workflow
@@ -86,7 +86,7 @@ TRANSFERS += [nested_refund, nested_no_refund, nested_debit]
 
 @pytest.mark.parametrize("transfer", TRANSFERS)
 async def test_a_failed_transfer_that_is_tried_again_moves_its_money_once(bank, transfer):
-    await fails_then_is_mended(transfer)
+    await fails_then_is_fixed(transfer)
     for _ in range(2):
         await attempt(transfer)
         assert await balances() == [70, 30, 0]

@@ -164,15 +164,14 @@ async def test_a_lock_or_an_outage_is_never_the_steps_failure(app, actorflow_nod
     async def body():
         await record.remote()
 
-    def hold_lock_then(place, call):
+    def hold_lock(call):
         if call.spec.name == "record" and app.is_sqlite:
             outsider = sqlite3.connect(app.url.removeprefix("sqlite:///"))
             outsider.execute("BEGIN IMMEDIATE")
             asyncio.get_running_loop().call_later(5.5, outsider.close)
-        place(call)
+        return False
 
-    node = actorflow_node._node
-    node.place = lambda call, place=node.place: hold_lock_then(place, call)
+    actorflow_node._node.intercept_calls(hold_lock)
     await body()
     assert (await app.orders(), len(attempts)) == ([1], 1 if app.is_sqlite else 2)
 

@@ -64,9 +64,9 @@ def test_an_unchanged_script_leaves_its_run_alone_until_its_variables_change(pro
     source = PRELUDE + "BEGAN = time.time()\n" + JOB.format(edition="one").replace("*earlier, ", "BEGAN > 0, ")
     script = project.write("script.py", source)
     project.python(script, "waiting", env={"TOKEN": "old"})
-    before = sql("SELECT route, code, mail FROM {runs}")
+    before = sql("SELECT route, code, updates FROM {runs}")
     project.python(script, "waiting", env={"TOKEN": "old"})
-    assert sql("SELECT route, code, mail FROM {runs}") == before
+    assert sql("SELECT route, code, updates FROM {runs}") == before
     project.python(script, "waiting", env={"TOKEN": "rotated"})
     workflow.send("waiting", "approved")
     assert workflow.get_output("waiting") == [True, "report one", "rotated"]

@@ -8,7 +8,7 @@ import pytest
 import actorflow as af
 from actorflow import workflow
 from actorflow._store.driver.store import Store
-from actorflow.workflow._engine import engine
+from actorflow.workflow._engine import run_watcher
 
 
 @pytest.fixture
@@ -41,8 +41,8 @@ def advance(monkeypatch):
 @pytest.fixture
 def eager_unloading(monkeypatch):
     """A run is unloaded as soon as it only waits, as in a crowded node."""
-    monkeypatch.setattr(engine, "COMFORTABLY_LOADED", 0)
-    monkeypatch.setattr(engine, "_SHOW_DELAY", 0.002)
+    monkeypatch.setattr(run_watcher, "COMFORTABLY_LOADED", 0)
+    monkeypatch.setattr(run_watcher, "_SHOW_DELAY", 0.002)
 
 
 class Shop:

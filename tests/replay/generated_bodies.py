@@ -20,13 +20,14 @@ from pathlib import Path
 
 import actorflow as af
 from actorflow import workflow
+from actorflow._model.step_tag import StepTag
 from actorflow._store.driver.session import Session
 from actorflow._store.driver.store import Store
-from actorflow._store.records import ENDED, EventKind, StepTag
+from actorflow._store.records import ENDED, EventKind
 
 TOPICS = ("red", "green")
 narrow = workflow.Queue("narrow", concurrency=2)
-observations = {}  # What each body has seen since it was last loaded, and after how many facts.
+observations = {}  # What each body has seen since it was last loaded, and after how many events.
 executed = []  # Step keys.
 
 
@@ -227,7 +228,7 @@ def query(file, sql):
 
 
 async def record(folder, seeds):
-    """Two bodies to a store: enough to share commits and a queue, and few enough that most facts commit alone."""
+    """Two bodies to a store: enough to share commits and a queue, and few enough that most events commit alone."""
     tidy, recordings = Session.tidy, []
 
     def copy_the_store(session):
@@ -250,10 +251,10 @@ async def record(folder, seeds):
 
 async def resume_from(cut, seeds, recorded):
     """Gives the number of observations that it compared."""
-    last = "SELECT coalesce(max(position), 0) FROM af_log WHERE run = key"
+    last = "SELECT coalesce(max(position), 0) FROM af_events WHERE run = key"
     lengths = dict(query(cut, f"SELECT id, ({last}) FROM af_runs WHERE status = 'RUNNING'"))
     steps = f"kind IN {EventKind.RESULT, EventKind.ERROR, EventKind.BEGIN}"
-    tags = f"SELECT key, seed, l.name, l.fingerprint, repeat FROM af_log l, af_runs WHERE run = key AND {steps}"
+    tags = f"SELECT key, seed, l.name, l.fingerprint, repeat FROM af_events l, af_runs WHERE run = key AND {steps}"
     done = {StepTag("", key, 0, *rest).step_key for key, *rest in query(cut, tags)}
     observations.clear()
     executed.clear()

@@ -139,7 +139,7 @@ class Seen:
     task: object
     handling: bool
     result: tuple | None = None
-    heard_at: int | None = None  # When its error was raised in the body.
+    observed_at: int | None = None  # When its error was raised in the body.
     caught: bool = False
 
 
@@ -168,7 +168,7 @@ class Player:
             self.world.stopped.append(seen)
             raise
         except Down:
-            seen.heard_at = next(self.clock)
+            seen.observed_at = next(self.clock)
             raise
         values["result"] = seen.result[:2]
         if seen.result[:2] != (label, statement.choice) and seen.name not in self.world.lent:
@@ -292,23 +292,23 @@ class World:
             return False, True
         calls = self.player.calls.values()
         fatal = {part.args[0] for part in errors_in(error) if isinstance(part, Down)}
-        failed = [call for call in calls if call.heard_at is not None]
+        failed = [call for call in calls if call.observed_at is not None]
         surely = [call for call in failed if retry_failed or call.label in fatal]
         perhaps = [call for call in failed if retry_failed or not call.caught]
         must = any(
-            call.result and call.time > failure.heard_at and (call.task is failure.task or call.handling)
+            call.result and call.time > failure.observed_at and (call.task is failure.task or call.handling)
             for failure in surely
             for call in calls
         ) or any(
-            call.result and call.time > failure.heard_at and call.name not in {other.name for other in perhaps}
+            call.result and call.time > failure.observed_at and call.name not in {other.name for other in perhaps}
             for failure in surely
             for call in calls
         )
-        times = [call.heard_at for call in perhaps]
-        if self.player.refused_at is not None:  # It is dated by the first error that showed since the last fact.
+        times = [call.observed_at for call in perhaps]
+        if self.player.refused_at is not None:  # It is dated by the first error that showed since the last event.
             times += [
                 self.player.refused_at,
-                *[call.heard_at for call in failed if call.heard_at < self.player.refused_at][-1:],
+                *[call.observed_at for call in failed if call.observed_at < self.player.refused_at][-1:],
             ]
         return must, any(call.time > min(times, default=call.time) for call in calls)
 
@@ -332,7 +332,7 @@ class World:
         calls = [call for call in self.player.calls.values() if not call.handling]
         self.followers.update(call.name for call in self.player.calls.values() if call.handling)  # All share its lines.
         for failure in self.player.calls.values():
-            later = [call for call in calls if failure.heard_at is not None and call.time > failure.heard_at]
+            later = [call for call in calls if failure.observed_at is not None and call.time > failure.observed_at]
             self.followers.update({call.task: call.name for call in reversed(later)}.values())
 
     async def family(self, run):
@@ -465,8 +465,8 @@ class World:
 async def recorded_results(node, workflow_id):
     """The results that a run has or may still use, by when their steps ended."""
     row, store = await runs_of(node).stored.row(workflow_id), node.storage.store
-    facts = (await store.read(journal.facts_of, [row.key]))[row.key]
-    return {moment(fact.at): decode(fact.payload) for fact in facts if fact.kind == EventKind.RESULT}
+    events = (await store.read(journal.events_of, [row.key]))[row.key]
+    return {moment(event.at): decode(event.payload) for event in events if event.kind == EventKind.RESULT}
 
 
 async def check(seeds):

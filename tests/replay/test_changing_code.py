@@ -148,7 +148,7 @@ async def test_the_choice_of_a_patch_is_stored_before_anything_that_follows_from
         run = await job.start()
         await eventually(lambda: "never" in gates)
         await run.send("go")
-        await eventually(lambda: sql("SELECT 1 FROM af_log WHERE name = '<sleep>'"))
+        await eventually(lambda: sql("SELECT 1 FROM af_events WHERE name = '<sleep>'"))
     gates["let go"].set()
     async with a_node():
         await run.send("end")
@@ -236,12 +236,12 @@ SHOP = """
 def test_check_names_the_runs_that_new_code_would_block_and_changes_nothing(project):
     project.write("store/shop.py", SHOP.replace("AMOUNT", "amount"))
     project.python("-m", "store.shop")
-    before = sql("SELECT * FROM af_runs"), sql("SELECT * FROM af_log")
+    before = sql("SELECT * FROM af_runs"), sql("SELECT * FROM af_events")
     project.write("store/shop.py", SHOP.replace("AMOUNT", "min(amount, 100)"))
     lines = project.cli("workflow", "check", "store.shop", code=1).stdout.splitlines()
     assert lines[0].startswith("order-500: its history has the step charge at position 1")
     assert lines[1:] == ["1 of 2 unfinished runs fit this code."]
-    assert (sql("SELECT * FROM af_runs"), sql("SELECT * FROM af_log")) == before
+    assert (sql("SELECT * FROM af_runs"), sql("SELECT * FROM af_events")) == before
     assert len(project.lines("effects")) == 2
 
 

@@ -133,7 +133,7 @@ async def test_a_run_that_failed_and_was_resumed_unseen_is_still_waited_for(app,
 async def test_resuming_a_parent_resumes_its_failed_and_cancelled_children(storage, app, note, calls, gates):
     @af.remote
     async def risky(name):
-        if not gates["mended"].is_set():
+        if not gates["fixed"].is_set():
             await gates[name].wait()
             raise LookupError(name)
         return name
@@ -153,7 +153,7 @@ async def test_resuming_a_parent_resumes_its_failed_and_cancelled_children(stora
     with pytest.raises(LookupError, match="fails"):
         await run.result()
     assert sorted(info.status for info in await workflow.find(name="child")) == ["CANCELED", "FAILED"]
-    gates["mended"].set()
+    gates["fixed"].set()
     assert await (await run.resume()).result() == ["fails", "waits"]
     assert sorted(calls) == ["fails", "waits"]
 
@@ -253,7 +253,7 @@ async def test_a_node_that_stops_inside_try_finally_runs_and_records_nothing(not
     async with a_node():
         run = await job.start()
         await eventually(lambda: "done" in gates)
-    assert (calls, sql("SELECT * FROM af_log")) == ([], [])
+    assert (calls, sql("SELECT * FROM af_events")) == ([], [])
     gates["done"].set()
     async with a_node():
         await run.result()

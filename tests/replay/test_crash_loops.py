@@ -13,6 +13,7 @@ from actorflow._model import runtime
 from actorflow._store.queries import nodes
 from actorflow.workflow._engine import crash_loops
 from actorflow.workflow._engine.engine import Engine
+from actorflow.workflow._engine.interfaces import DRAINING
 
 
 @pytest.fixture
@@ -32,7 +33,7 @@ def lives(monkeypatch, gates):
                 if not gates["die"].is_set():
                     assert f"died {deaths} times in a row" in await why_blocked(run)
                     return deaths
-                engine.draining = True
+                engine.state = DRAINING
                 engine._abandon_all()
                 await engine.store.flush(30)
                 await engine.store.write(nodes.release_node, engine.node.node_id, True, True)

@@ -32,7 +32,7 @@ SCRIPT = """
 
     def die_once_the_log_has_grown(session, lengths=[]):
         if session.writes:
-            lengths.append(session._connection.execute("SELECT count(*) FROM af_log").fetchone())
+            lengths.append(session._connection.execute("SELECT count(*) FROM af_events").fetchone())
             if lengths[-1] > lengths[0]:
                 os.kill(os.getpid(), signal.SIGKILL)
 

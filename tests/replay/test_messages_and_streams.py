@@ -10,7 +10,7 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._store.queries import journal
+from actorflow._store.compiled.journal import OWNED
 
 
 async def test_an_early_and_repeated_message_is_delivered_once(storage, app, gates):
@@ -269,7 +269,7 @@ async def test_an_owners_open_write_holds_off_a_takeover_but_not_a_message(postg
         await asyncio.sleep(3600)
 
     await reaches(run := await listen.options(delay=3600).start(), workflow.PENDING)
-    fence, arrange = journal._owned.compiled("postgresql", "format")
+    fence, arrange = OWNED.compiled("postgresql", "format")
     with psycopg.connect(postgres) as owner:
         assert owner.execute(fence, arrange(sql("SELECT key, epoch FROM af_runs")[0])).fetchall()
         assert await asyncio.wait_for(run.send("word"), 30)

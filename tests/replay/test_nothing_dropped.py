@@ -12,6 +12,7 @@ import actorflow as af
 from actorflow import workflow
 from actorflow._model import runtime
 from actorflow.workflow._engine.engine import Engine
+from actorflow.workflow._engine.interfaces import DRAINING
 
 
 def logged(caplog, level):
@@ -145,7 +146,7 @@ async def test_cancelling_a_blocked_run_says_what_is_skipped(caplog, has_undo):
 def crash():
     """Drop the node's runs, so that nothing more is written of them."""
     engine = runtime.active.part(Engine)
-    engine.draining = True
+    engine.state = DRAINING
     engine._abandon_all()
 
 
@@ -208,7 +209,7 @@ async def test_a_run_of_the_new_code_takes_the_patch_though_it_crashed_before_re
     async with a_node():
         run = await job.start()
         await eventually(lambda: calls)
-    assert sql("SELECT * FROM af_log") == []
+    assert sql("SELECT * FROM af_events") == []
     async with a_node():
         assert await run.result() is True
 

@@ -145,7 +145,7 @@ async def test_a_step_that_gets_its_slot_while_the_node_stops_is_not_forgotten(h
 
     async def finish_during_the_grace():
         gates["first"].set()
-        await eventually(lambda: sql("SELECT * FROM af_log"))
+        await eventually(lambda: sql("SELECT * FROM af_events"))
         await asyncio.sleep(0.1)  # For it to hear of the slot.
         gates["slow"].set()
 

@@ -20,7 +20,7 @@ import actorflow as af
 from actorflow import serve, workflow
 from actorflow.exceptions import ActorflowError, NoClusterError
 
-PATIENCE = 240  # A call that takes longer has hung.
+HANG_TIMEOUT = 240  # A call that takes longer has hung.
 JARS = 8
 BULK = 400_000  # Enough for a file in shared memory.
 
@@ -118,7 +118,7 @@ async def errand(number, source, target, amount):
 async def call(kind, awaitable):
     """Says whether it returned."""
     try:
-        async with asyncio.timeout(PATIENCE) as limit:
+        async with asyncio.timeout(HANG_TIMEOUT) as limit:
             await awaitable
     except (ActorflowError, aiohttp.ClientError) as error:
         note("raised", kind, type(error).__name__, str(error)[:300])

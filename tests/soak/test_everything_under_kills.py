@@ -19,7 +19,7 @@ from pathlib import Path
 import psutil
 import pytest
 from databases import free_port
-from mixed_app import JARS, PATIENCE, Jar
+from mixed_app import HANG_TIMEOUT, JARS, Jar
 from soak_support import SEED, role_of
 from soaked_app import judge
 from support import eventually, started_processes, until
@@ -79,7 +79,7 @@ class Stage:
     async def some_progress(self):
         """The pace follows the machine's: kills that came faster than restarts would only ever hit imports."""
         effects = self.project.path / "effects"
-        size, deadline = effects.stat().st_size, time.monotonic() + PATIENCE
+        size, deadline = effects.stat().st_size, time.monotonic() + HANG_TIMEOUT
         while effects.stat().st_size == size:
             assert time.monotonic() < deadline, "no step has begun since the last kill"
             self.start_the_dead()
@@ -108,7 +108,7 @@ async def result_of(number):
     try:
         with suppress(af.exceptions.WorkflowConflictError):
             await run.send("approval", "late", key="approval")
-        await eventually(lambda: has_ended(run), PATIENCE)
+        await eventually(lambda: has_ended(run), HANG_TIMEOUT)
     except workflow.WorkflowNotFoundError:
         return None
     return await run.result()
@@ -150,7 +150,7 @@ async def test_nothing_is_lost_repeated_or_left_behind(storage, project, monkeyp
         assert await asyncio.to_thread(stage.start("witness", stdout=-1).stdout.readline) == "deployed\n"
         for role in ("witness-app", "app", "script"):
             stage.start(role)
-        await eventually((project.path / "effects").exists, PATIENCE)
+        await eventually((project.path / "effects").exists, HANG_TIMEOUT)
         resuming = group.create_task(stage.keep_resuming())
 
         while stage.counts["kills"] < KILLS:
@@ -163,7 +163,7 @@ async def test_nothing_is_lost_repeated_or_left_behind(storage, project, monkeyp
 
         (project.path / "stop").touch()
         for role in ("witness", "witness-app", "script"):
-            assert await asyncio.to_thread(stage.processes[role].wait, 2 * PATIENCE) == 0
+            assert await asyncio.to_thread(stage.processes[role].wait, 2 * HANG_TIMEOUT) == 0
         notes, counts = stage.notes(), dict(sorted(stage.counts.items()))
         counts |= Counter(f"{kind} returned" for (kind,) in notes["returned"])
         counts |= Counter(sorted(f"{kind} raised {error}" for kind, error, _ in notes["raised"]))

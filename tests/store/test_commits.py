@@ -32,7 +32,7 @@ def event(position, payload=b"value"):
 
 
 async def history(store, run):
-    return [event.payload for event in (await store.read(journal.facts_of, [run.key]))[run.key]]
+    return [event.payload for event in (await store.read(journal.events_of, [run.key]))[run.key]]
 
 
 @pytest.mark.parametrize(("writes", "commits"), [(40, 1), (200, 2)])  # The loop works on one half as the other commits.
@@ -107,7 +107,7 @@ async def test_a_repeated_commit_changes_nothing_and_gets_the_same_answer(store,
 
 async def test_a_caller_who_gives_up_never_hears_of_an_attempt_that_was_rolled_back(store):
     heard, out_of_reach = [], threading.Event()
-    store.database.is_passing = lambda error: isinstance(error, ConnectionError)
+    store.database.is_transient = lambda error: isinstance(error, ConnectionError)
 
     def fail(tx):
         if not out_of_reach.is_set():

@@ -314,4 +314,4 @@ async def test_every_commit_waits_for_the_disk_and_none_for_less_than_the_server
         await eventually(lambda: sql("SELECT lease FROM {nodes}") != lease)
     await engine.dispose()
     assert sql("SELECT DISTINCT setting FROM commits") == [(obeyed,)]
-    assert {"af_runs", "af_log", "af_actors", "af_commits"} <= {name for (name,) in sql("SELECT name FROM commits")}
+    assert {"af_runs", "af_events", "af_actors", "af_commits"} <= {name for (name,) in sql("SELECT name FROM commits")}

@@ -20,8 +20,8 @@ def definitions(connection):
     """Every column, constraint and index, in the database's own words, with each table's columns in their order."""
     if connection.dialect.name == "sqlite":
         rows = connection.execute(text("SELECT name, sql FROM sqlite_master WHERE sql NOT NULL")).all()
-        # A migration adds a column after the constraints, and the text keeps the whitespace that it was given.
-        parts = {row.name: sorted(re.findall(r"[^,()]*\w[^,()]*", re.sub(r"\s", "", row.sql))) for row in rows}
+        # A migration adds a column after the constraints, and the text keeps its own whitespace and quotes.
+        parts = {row.name: sorted(re.findall(r"[^,()]*\w[^,()]*", re.sub(r'[\s"]', "", row.sql))) for row in rows}
         query = """
             SELECT m.name, c.cid, c.name, c.type, c."notnull", c.pk FROM sqlite_master m, pragma_table_info(m.name) c
             UNION ALL SELECT m.name, i.seqno, i.name, '', '', '' FROM sqlite_master m, pragma_index_info(m.name) i
@@ -69,7 +69,7 @@ SMALL = "af_nodes|af_names|af_membership"
 SAMPLES = {"int": 7, "float": 7.0, "str": "rare", "bytes": b"7", "list[int]": [7], "list[str]": ["rare"]}
 HISTORY = """
     WITH RECURSIVE numbers(n) AS (SELECT 1 UNION ALL SELECT n + 1 FROM numbers WHERE n < 5000)
-    INSERT INTO {runs} (key, id, name, status, route, code, fingerprint, epoch, generation, seed, mail, crashes,
+    INSERT INTO {runs} (key, id, name, status, route, code, fingerprint, epoch, generation, seed, updates, crashes,
         has_dependents, priority, created_at)
     SELECT n, 'run' || n, 'common', 'SUCCESSFUL', 'app:common', ?, ?, 1, 0, n, 0, 0, 0, 0, n FROM numbers
 """

@@ -6,7 +6,7 @@ import pickle
 import actorflow as af
 from actorflow._library import node, public
 from actorflow._library.stored import decode
-from actorflow._trials import event_types as ev
+from actorflow._trials import events as ev
 from actorflow._trials.state import Trial
 from actorflow._trials.values import Fault, RecordedDict
 

@@ -13,7 +13,7 @@ from support import is_alive, until
 
 import actorflow as af
 from actorflow import train, workflow
-from actorflow._trials import events, launch
+from actorflow._trials import launch, reader
 
 SEARCH = """
     import json, math, os, sys, time
@@ -71,7 +71,7 @@ TRAINING = """
 
 def search(name="s"):
     with suppress(LookupError):
-        return launch.with_store(events.find_run, "tune", name)
+        return launch.with_store(reader.find_run, "tune", name)
     return None
 
 

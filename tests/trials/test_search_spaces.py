@@ -10,7 +10,7 @@ import pytest
 
 from actorflow import train, tune
 from actorflow._trials import tables
-from actorflow._trials.event_types import Reported, StatusChanged, TrialAdded
+from actorflow._trials.events import Reported, StatusChanged, TrialAdded
 from actorflow._trials.state import ExperimentState
 from actorflow._trials.values import RecordedDict
 from actorflow.tune._space import Space

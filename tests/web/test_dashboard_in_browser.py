@@ -9,7 +9,7 @@ from contextlib import asynccontextmanager
 from aiohttp import web
 from aiohttp.test_utils import TestServer
 from playwright.async_api import async_playwright, expect
-from web_support import MARKUP, TOKEN, approval, fragile, instant, mended, relay, serving, settled, waits
+from web_support import MARKUP, TOKEN, approval, fixed, fragile, instant, relay, serving, settled, waits
 
 import actorflow as af
 from actorflow import telemetry, workflow
@@ -91,9 +91,9 @@ async def test_runs_are_watched_and_steered_by_keyboard_and_markup_stays_text(mo
         await page.get_by_label("Run id").fill("..")
         await page.keyboard.press("Enter")
         await shows_as_text(page, "#error pre")
-        mended.add(failed.id)
+        fixed.add(failed.id)
         await page.get_by_role("button", name="Resume").click()
-        await expect(page.locator("#result pre")).to_have_text("'mended'")
+        await expect(page.locator("#result pre")).to_have_text("'fixed'")
 
         queued = await chatty.options(workflow_id="chatty", queue=workflow.Queue(MARKUP)).start()
         await page.get_by_role("link", name="Queues").click()

@@ -13,7 +13,7 @@ import pytest
 from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 from support import eventually
-from web_support import MARKUP, TOKEN, approval, fragile, instant, mended, relay, serving, settled, waits
+from web_support import MARKUP, TOKEN, approval, fixed, fragile, instant, relay, serving, settled, waits
 
 import actorflow as af
 from actorflow import workflow
@@ -97,9 +97,9 @@ async def test_runs_are_cancelled_and_resumed(client):
     run = await fragile.start("no luck")
     failed = await call(client, "run/result", id=run.id, timeout=30)
     assert failed["status"] == "FAILED" and failed["error"].endswith("RuntimeError: no luck\n")
-    mended.add(run.id)
+    fixed.add(run.id)
     assert (await client.post("/admin/api/run/resume", params={"id": run.id})).status == 202  # With no body.
-    assert (await call(client, "run/result", id=run.id, timeout=30))["result"] == "mended"
+    assert (await call(client, "run/result", id=run.id, timeout=30))["result"] == "fixed"
 
 
 async def test_arguments_become_the_annotated_types(client):

@@ -17,7 +17,7 @@ from actorflow import workflow
 EXAMPLES = Path(__file__).parents[2] / "examples"
 TOKEN = "a-token-for-these-tests"
 MARKUP = """<img src=x onerror="window.broken=1"></pre><script>window.broken=1</script>&amp;'{{7*7}}"""
-mended = set()
+fixed = set()
 
 
 @dataclasses.dataclass
@@ -35,9 +35,9 @@ async def repeat(value):
 
 @af.remote
 async def break_down(message):
-    if workflow.current().workflow_id not in mended:
+    if workflow.current().workflow_id not in fixed:
         raise RuntimeError(message)
-    return "mended"
+    return "fixed"
 
 
 @workflow.define

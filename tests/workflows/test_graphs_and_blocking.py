@@ -46,7 +46,7 @@ async def gated(name, value=None):
 
 @af.remote
 async def broken(value):
-    if "mended" not in opened:
+    if "fixed" not in opened:
         raise KeyError(value)
     return value
 
@@ -139,7 +139,7 @@ def test_the_output_of_a_named_step_that_continues_is_the_value_of_its_continuat
         workflow.run(gated.bind("end", graph), workflow_id="a")
     with pytest.raises(workflow.WorkflowExecutionError, match="KeyError: 10"):
         workflow.get_output("a", task_id="late")
-    opened.add("mended")
+    opened.add("fixed")
     ref = workflow.resume_async("a")
     assert [workflow.get_output("a", task_id=name) for name in ("sum", "late")] == [6, 10]
     opened.add("end")
@@ -168,7 +168,7 @@ def test_a_result_without_a_checkpoint_is_computed_again_only_if_it_is_still_nee
         workflow.run(broken.bind(same.bind(unsaved.bind(5))), workflow_id="past")
     with pytest.raises(workflow.WorkflowExecutionError):
         workflow.run(graph, workflow_id="needed")
-    opened.add("mended")
+    opened.add("fixed")
     assert (workflow.resume("past"), workflow.resume("needed")) == (5, 3)
     assert (calls.count((5,)), calls.count((1,))) == (1, 2)
     with pytest.raises(ValueError, match="no step"):
@@ -220,7 +220,7 @@ def test_a_failed_run_raises_with_the_users_error_and_goes_on_when_it_is_run_aga
     with pytest.raises(workflow.WorkflowExecutionError):
         workflow.run(broken.bind(2), workflow_id="b")
     assert (workflow.list_all("failed"), workflow.resume_all()) == ([("a", "FAILED"), ("b", "FAILED")], [])
-    opened.add("mended")
+    opened.add("fixed")
     assert workflow.run(graph, workflow_id="a") == 1
     assert [(name, af.get(ref)) for name, ref in workflow.resume_all(include_failed=True)] == [("b", 2)]
     assert calls == [(1,)]

@@ -21,9 +21,9 @@ from runs_support import PRELUDE, sql
 import actorflow as af
 from actorflow import workflow
 from actorflow._format import names
+from actorflow._library.values import unseal_stored
 from actorflow._model.objects import unpack
 from actorflow.exceptions import SerializationError, TaskTimeoutError
-from actorflow.serve._specs import unseal_stored
 from actorflow.web._values import preview
 from actorflow.workflow._stored import as_payload, decode, encode
 

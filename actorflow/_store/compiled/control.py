@@ -94,15 +94,15 @@ RESTART = Statement(
     parameters=["key", "epoch", "now"],
     sqlite="""
         UPDATE af_runs SET owner=NULL, epoch=(af_runs.epoch + 1), generation=(af_runs.generation + 1), wake_at=:now,
-            crashes=0, tried=NULL, started_at=NULL, resumed_at=NULL, waiting_for=NULL, running=NULL, format=2,
+            crashes=0, tried_by=NULL, started_at=NULL, resumed_at=NULL, waiting_for=NULL, running=NULL, format=2,
             undo_pending=NULL, unreached=0, recovery=NULL
         WHERE af_runs."key" = :key AND af_runs.epoch = :epoch
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET owner=NULL, epoch=(actorflow.af_runs.epoch + 1),
             generation=(actorflow.af_runs.generation + 1), wake_at=CAST(:now AS DOUBLE PRECISION), crashes=0,
-            tried=NULL, started_at=NULL, resumed_at=NULL, waiting_for=NULL, running=NULL, format=2, undo_pending=NULL,
-            unreached=0, recovery=NULL
+            tried_by=NULL, started_at=NULL, resumed_at=NULL, waiting_for=NULL, running=NULL, format=2,
+            undo_pending=NULL, unreached=0, recovery=NULL
         WHERE actorflow.af_runs.key = CAST(:key AS BIGINT) AND actorflow.af_runs.epoch = CAST(:epoch AS BIGINT)
     """,
 )
@@ -117,14 +117,14 @@ DELETE_LOG = Statement(
     lists=["keys"],
     sqlite="""
         DELETE
-        FROM af_log
-        WHERE af_log.run IN (SELECT value
+        FROM af_events
+        WHERE af_events.run IN (SELECT value
         FROM json_each(:keys))
     """,
     postgresql="""
         DELETE
-        FROM actorflow.af_log
-        WHERE actorflow.af_log.run IN (SELECT unnest(CAST(:keys AS BIGINT[])))
+        FROM actorflow.af_events
+        WHERE actorflow.af_events.run IN (SELECT unnest(CAST(:keys AS BIGINT[])))
     """,
 )
 

@@ -83,10 +83,10 @@ ENDED: Query[EndedRun] = Query(
     lists=["keys"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending, af_runs.result
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending, af_runs.result
         FROM af_runs
         WHERE af_runs."key" IN (SELECT value
         FROM json_each(:keys)) AND (af_runs.status || '') IN ('SUCCESSFUL', 'FAILED', 'CANCELED')
@@ -94,12 +94,12 @@ ENDED: Query[EndedRun] = Query(
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending, actorflow.af_runs.result
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending, actorflow.af_runs.result
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.key IN (SELECT unnest(CAST(:keys AS BIGINT[]))) AND (actorflow.af_runs.status || '') IN
             ('SUCCESSFUL', 'FAILED', 'CANCELED')
@@ -115,12 +115,12 @@ UPDATE_COUNT: Query[int] = Query(
     scalar,
     parameters=["key"],
     sqlite="""
-        SELECT af_runs.mail
+        SELECT af_runs.updates
         FROM af_runs
         WHERE af_runs."key" = :key
     """,
     postgresql="""
-        SELECT actorflow.af_runs.mail
+        SELECT actorflow.af_runs.updates
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.key = CAST(:key AS BIGINT)
     """,

@@ -9,7 +9,7 @@ from actorflow._store.records import Message
 class Recipient(NamedTuple):
     key: int
     status: str
-    mail: int
+    updates: int
 
 
 class Woken(NamedTuple):
@@ -26,14 +26,14 @@ WAKE: Query[Woken] = Query(
     parameters=["key", "node", "now"],
     sqlite="""
         UPDATE af_runs SET wake_at=CASE WHEN (af_runs.status != 'RUNNING' OR af_runs.owner = :node) THEN af_runs.wake_at
-            ELSE :now END, mail=(af_runs.mail + 1)
+            ELSE :now END, updates=(af_runs.updates + 1)
         WHERE af_runs."key" = :key
         RETURNING owner
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET wake_at=CASE WHEN (actorflow.af_runs.status != 'RUNNING' OR actorflow.af_runs.owner
             = CAST(:node AS TEXT)) THEN actorflow.af_runs.wake_at ELSE CAST(:now AS DOUBLE PRECISION) END,
-            mail=(actorflow.af_runs.mail + 1)
+            updates=(actorflow.af_runs.updates + 1)
         WHERE actorflow.af_runs.key = CAST(:key AS BIGINT)
         RETURNING actorflow.af_runs.owner
     """,
@@ -49,12 +49,12 @@ LOCK_RECIPIENT: Query[Recipient] = Query(
     Recipient._make,
     parameters=["id"],
     sqlite="""
-        SELECT af_runs."key", af_runs.status, af_runs.mail
+        SELECT af_runs."key", af_runs.status, af_runs.updates
         FROM af_runs
         WHERE af_runs.id = :id
     """,
     postgresql="""
-        SELECT actorflow.af_runs.key, actorflow.af_runs.status, actorflow.af_runs.mail
+        SELECT actorflow.af_runs.key, actorflow.af_runs.status, actorflow.af_runs.updates
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.id = CAST(:id AS TEXT) FOR NO KEY UPDATE
     """,

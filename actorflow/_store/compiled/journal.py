@@ -130,7 +130,7 @@ APPEND = Statement(
         "event_payload",
     ],
     sqlite="""
-        INSERT INTO af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
+        INSERT INTO af_events (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
             attempts, began_at, note, details, payload) SELECT :token_run, :token_generation, :event_position,
             :event_kind, :event_at, :event_seen, :event_origin, :event_name, :event_occurrence, :event_fingerprint,
             :event_repeat, :event_attempts, :event_began_at, :event_note, :event_details, :event_payload
@@ -139,8 +139,8 @@ APPEND = Statement(
         ON CONFLICT DO NOTHING
     """,
     postgresql="""
-        INSERT INTO actorflow.af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint,
-            repeat, attempts, began_at, note, details, payload) SELECT CAST(:token_run AS BIGINT),
+        INSERT INTO actorflow.af_events (run, generation, position, kind, at, seen, origin, name, occurrence,
+            fingerprint, repeat, attempts, began_at, note, details, payload) SELECT CAST(:token_run AS BIGINT),
             CAST(:token_generation AS BIGINT), CAST(:event_position AS BIGINT), CAST(:event_kind AS BIGINT),
             CAST(:event_at AS DOUBLE PRECISION), CAST(:event_seen AS BIGINT), CAST(:event_origin AS BIGINT),
             CAST(:event_name AS TEXT), CAST(:event_occurrence AS BIGINT), CAST(:event_fingerprint AS BYTEA),
@@ -152,7 +152,7 @@ APPEND = Statement(
         ON CONFLICT DO NOTHING
     """,
     sqlite_bulk="""
-        INSERT INTO af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
+        INSERT INTO af_events (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
             attempts, began_at, note, details, payload) SELECT af_given.token_run, af_given.token_generation,
             af_given.event_position, af_given.event_kind, af_given.event_at, af_given.event_seen, af_given.event_origin,
             af_given.event_name, af_given.event_occurrence, af_given.event_fingerprint, af_given.event_repeat,
@@ -168,12 +168,12 @@ APPEND = Statement(
         ON CONFLICT DO NOTHING
     """,
     postgresql_bulk="""
-        INSERT INTO actorflow.af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint,
-            repeat, attempts, began_at, note, details, payload) SELECT af_given.token_run, af_given.token_generation,
-            af_given.event_position, af_given.event_kind, af_given.event_at, af_given.event_seen, af_given.event_origin,
-            af_given.event_name, af_given.event_occurrence, af_given.event_fingerprint, af_given.event_repeat,
-            af_given.event_attempts, af_given.event_began_at, af_given.event_note, af_given.event_details,
-            af_given.event_payload
+        INSERT INTO actorflow.af_events (run, generation, position, kind, at, seen, origin, name, occurrence,
+            fingerprint, repeat, attempts, began_at, note, details, payload) SELECT af_given.token_run,
+            af_given.token_generation, af_given.event_position, af_given.event_kind, af_given.event_at,
+            af_given.event_seen, af_given.event_origin, af_given.event_name, af_given.event_occurrence,
+            af_given.event_fingerprint, af_given.event_repeat, af_given.event_attempts, af_given.event_began_at,
+            af_given.event_note, af_given.event_details, af_given.event_payload
         FROM unnest(CAST(:token_run AS BIGINT[]), CAST(:token_epoch AS BIGINT[]), CAST(:token_generation AS BIGINT[]),
             CAST(:event_position AS BIGINT[]), CAST(:event_kind AS BIGINT[]), CAST(:event_at AS DOUBLE PRECISION[]),
             CAST(:event_seen AS BIGINT[]), CAST(:event_origin AS BIGINT[]), CAST(:event_name AS TEXT[]),
@@ -215,7 +215,7 @@ APPEND_LARGE = Statement(
         "slot",
     ],
     sqlite="""
-        INSERT INTO af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
+        INSERT INTO af_events (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
             attempts, began_at, note, details, slot) SELECT :token_run, :token_generation, :event_position, :event_kind,
             :event_at, :event_seen, :event_origin, :event_name, :event_occurrence, :event_fingerprint, :event_repeat,
             :event_attempts, :event_began_at, :event_note, :event_details, :slot
@@ -224,13 +224,13 @@ APPEND_LARGE = Statement(
         ON CONFLICT DO NOTHING
     """,
     postgresql="""
-        INSERT INTO actorflow.af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint,
-            repeat, attempts, began_at, note, details, slot) SELECT CAST(:token_run AS BIGINT), CAST(:token_generation
-            AS BIGINT), CAST(:event_position AS BIGINT), CAST(:event_kind AS BIGINT), CAST(:event_at AS DOUBLE
-            PRECISION), CAST(:event_seen AS BIGINT), CAST(:event_origin AS BIGINT), CAST(:event_name AS TEXT),
-            CAST(:event_occurrence AS BIGINT), CAST(:event_fingerprint AS BYTEA), CAST(:event_repeat AS BIGINT),
-            CAST(:event_attempts AS BIGINT), CAST(:event_began_at AS DOUBLE PRECISION), CAST(:event_note AS TEXT),
-            CAST(:event_details AS TEXT), CAST(:slot AS BIGINT)
+        INSERT INTO actorflow.af_events (run, generation, position, kind, at, seen, origin, name, occurrence,
+            fingerprint, repeat, attempts, began_at, note, details, slot) SELECT CAST(:token_run AS BIGINT),
+            CAST(:token_generation AS BIGINT), CAST(:event_position AS BIGINT), CAST(:event_kind AS BIGINT),
+            CAST(:event_at AS DOUBLE PRECISION), CAST(:event_seen AS BIGINT), CAST(:event_origin AS BIGINT),
+            CAST(:event_name AS TEXT), CAST(:event_occurrence AS BIGINT), CAST(:event_fingerprint AS BYTEA),
+            CAST(:event_repeat AS BIGINT), CAST(:event_attempts AS BIGINT), CAST(:event_began_at AS DOUBLE PRECISION),
+            CAST(:event_note AS TEXT), CAST(:event_details AS TEXT), CAST(:slot AS BIGINT)
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.key = CAST(:token_run AS BIGINT) AND actorflow.af_runs.epoch = CAST(:token_epoch AS
             BIGINT) FOR KEY SHARE OF af_runs
@@ -266,21 +266,21 @@ CURRENT_EVENTS: Query[StoredEvent] = Query(
     parameters=["keys"],
     lists=["keys"],
     sqlite="""
-        SELECT af_log.run, af_log.slot, af_log.position, af_log.kind, af_log.at, af_log.seen, af_log.origin,
-            af_log.name, af_log.occurrence, af_log.fingerprint, af_log.repeat, af_log.attempts, af_log.began_at,
-            af_log.note, af_log.details, af_log.payload
-        FROM af_log JOIN af_runs ON af_runs."key" = af_log.run AND af_runs.generation = af_log.generation
+        SELECT af_events.run, af_events.slot, af_events.position, af_events.kind, af_events.at, af_events.seen,
+            af_events.origin, af_events.name, af_events.occurrence, af_events.fingerprint, af_events.repeat,
+            af_events.attempts, af_events.began_at, af_events.note, af_events.details, af_events.payload
+        FROM af_events JOIN af_runs ON af_runs."key" = af_events.run AND af_runs.generation = af_events.generation
         WHERE af_runs."key" IN (SELECT value
         FROM json_each(:keys))
     """,
     postgresql="""
-        SELECT actorflow.af_log.run, actorflow.af_log.slot, actorflow.af_log.position, actorflow.af_log.kind,
-            actorflow.af_log.at, actorflow.af_log.seen, actorflow.af_log.origin, actorflow.af_log.name,
-            actorflow.af_log.occurrence, actorflow.af_log.fingerprint, actorflow.af_log.repeat,
-            actorflow.af_log.attempts, actorflow.af_log.began_at, actorflow.af_log.note, actorflow.af_log.details,
-            actorflow.af_log.payload
-        FROM actorflow.af_log JOIN actorflow.af_runs ON actorflow.af_runs.key = actorflow.af_log.run AND
-            actorflow.af_runs.generation = actorflow.af_log.generation
+        SELECT actorflow.af_events.run, actorflow.af_events.slot, actorflow.af_events.position,
+            actorflow.af_events.kind, actorflow.af_events.at, actorflow.af_events.seen, actorflow.af_events.origin,
+            actorflow.af_events.name, actorflow.af_events.occurrence, actorflow.af_events.fingerprint,
+            actorflow.af_events.repeat, actorflow.af_events.attempts, actorflow.af_events.began_at,
+            actorflow.af_events.note, actorflow.af_events.details, actorflow.af_events.payload
+        FROM actorflow.af_events JOIN actorflow.af_runs ON actorflow.af_runs.key = actorflow.af_events.run AND
+            actorflow.af_runs.generation = actorflow.af_events.generation
         WHERE actorflow.af_runs.key IN (SELECT unnest(CAST(:keys AS BIGINT[])))
     """,
 )
@@ -294,20 +294,21 @@ ALL_EVENTS: Query[PastEvent] = Query(
     lambda row: PastEvent(row[0], Event._make(row[1:15])),
     parameters=["run"],
     sqlite="""
-        SELECT af_log.generation, af_log.position, af_log.kind, af_log.at, af_log.seen, af_log.origin, af_log.name,
-            af_log.occurrence, af_log.fingerprint, af_log.repeat, af_log.attempts, af_log.began_at, af_log.note,
-            af_log.details, NULL AS payload
-        FROM af_log
-        WHERE af_log.run = :run ORDER BY af_log.generation, af_log.position
+        SELECT af_events.generation, af_events.position, af_events.kind, af_events.at, af_events.seen, af_events.origin,
+            af_events.name, af_events.occurrence, af_events.fingerprint, af_events.repeat, af_events.attempts,
+            af_events.began_at, af_events.note, af_events.details, NULL AS payload
+        FROM af_events
+        WHERE af_events.run = :run ORDER BY af_events.generation, af_events.position
     """,
     postgresql="""
-        SELECT actorflow.af_log.generation, actorflow.af_log.position, actorflow.af_log.kind, actorflow.af_log.at,
-            actorflow.af_log.seen, actorflow.af_log.origin, actorflow.af_log.name, actorflow.af_log.occurrence,
-            actorflow.af_log.fingerprint, actorflow.af_log.repeat, actorflow.af_log.attempts, actorflow.af_log.began_at,
-            actorflow.af_log.note, actorflow.af_log.details, NULL AS payload
-        FROM actorflow.af_log
-        WHERE actorflow.af_log.run = CAST(:run AS BIGINT) ORDER BY actorflow.af_log.generation,
-            actorflow.af_log.position
+        SELECT actorflow.af_events.generation, actorflow.af_events.position, actorflow.af_events.kind,
+            actorflow.af_events.at, actorflow.af_events.seen, actorflow.af_events.origin, actorflow.af_events.name,
+            actorflow.af_events.occurrence, actorflow.af_events.fingerprint, actorflow.af_events.repeat,
+            actorflow.af_events.attempts, actorflow.af_events.began_at, actorflow.af_events.note,
+            actorflow.af_events.details, NULL AS payload
+        FROM actorflow.af_events
+        WHERE actorflow.af_events.run = CAST(:run AS BIGINT) ORDER BY actorflow.af_events.generation,
+            actorflow.af_events.position
     """,
 )
 
@@ -329,60 +330,62 @@ COPY_EVENT = Statement(
         "new_position",
     ],
     sqlite="""
-        INSERT INTO af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
+        INSERT INTO af_events (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
             attempts, began_at, note, payload, slot, details) SELECT :target_run, :target_generation, :new_position,
-            :event_kind, af_log.at, af_log.seen, af_log.origin, af_log.name, af_log.occurrence, af_log.fingerprint,
-            :event_repeat, af_log.attempts, af_log.began_at, CASE WHEN (:event_kind != 7) THEN af_log.note END AS
-            anon_1, CASE WHEN (:event_kind != 7) THEN af_log.payload END AS anon_2, CASE WHEN (:event_kind != 7) THEN
-            af_log.slot END AS anon_3, :event_details
-        FROM af_log
-        WHERE af_log.run = :source_run AND af_log.generation = :source_generation AND af_log.position = :event_position
+            :event_kind, af_events.at, af_events.seen, af_events.origin, af_events.name, af_events.occurrence,
+            af_events.fingerprint, :event_repeat, af_events.attempts, af_events.began_at, CASE WHEN (:event_kind != 7)
+            THEN af_events.note END AS anon_1, CASE WHEN (:event_kind != 7) THEN af_events.payload END AS anon_2, CASE
+            WHEN (:event_kind != 7) THEN af_events.slot END AS anon_3, :event_details
+        FROM af_events
+        WHERE af_events.run = :source_run AND af_events.generation = :source_generation AND af_events.position =
+            :event_position
     """,
     postgresql="""
-        INSERT INTO actorflow.af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint,
-            repeat, attempts, began_at, note, payload, slot, details) SELECT CAST(:target_run AS BIGINT),
+        INSERT INTO actorflow.af_events (run, generation, position, kind, at, seen, origin, name, occurrence,
+            fingerprint, repeat, attempts, began_at, note, payload, slot, details) SELECT CAST(:target_run AS BIGINT),
             CAST(:target_generation AS BIGINT), CAST(:new_position AS BIGINT), CAST(:event_kind AS BIGINT),
-            actorflow.af_log.at, actorflow.af_log.seen, actorflow.af_log.origin, actorflow.af_log.name,
-            actorflow.af_log.occurrence, actorflow.af_log.fingerprint, CAST(:event_repeat AS BIGINT),
-            actorflow.af_log.attempts, actorflow.af_log.began_at, CASE WHEN (CAST(:event_kind AS BIGINT) != 7) THEN
-            actorflow.af_log.note END AS anon_1, CASE WHEN (CAST(:event_kind AS BIGINT) != 7) THEN
-            actorflow.af_log.payload END AS anon_2, CASE WHEN (CAST(:event_kind AS BIGINT) != 7) THEN
-            actorflow.af_log.slot END AS anon_3, CAST(:event_details AS TEXT)
-        FROM actorflow.af_log
-        WHERE actorflow.af_log.run = CAST(:source_run AS BIGINT) AND actorflow.af_log.generation =
-            CAST(:source_generation AS BIGINT) AND actorflow.af_log.position = CAST(:event_position AS BIGINT)
+            actorflow.af_events.at, actorflow.af_events.seen, actorflow.af_events.origin, actorflow.af_events.name,
+            actorflow.af_events.occurrence, actorflow.af_events.fingerprint, CAST(:event_repeat AS BIGINT),
+            actorflow.af_events.attempts, actorflow.af_events.began_at, CASE WHEN (CAST(:event_kind AS BIGINT) != 7)
+            THEN actorflow.af_events.note END AS anon_1, CASE WHEN (CAST(:event_kind AS BIGINT) != 7) THEN
+            actorflow.af_events.payload END AS anon_2, CASE WHEN (CAST(:event_kind AS BIGINT) != 7) THEN
+            actorflow.af_events.slot END AS anon_3, CAST(:event_details AS TEXT)
+        FROM actorflow.af_events
+        WHERE actorflow.af_events.run = CAST(:source_run AS BIGINT) AND actorflow.af_events.generation =
+            CAST(:source_generation AS BIGINT) AND actorflow.af_events.position = CAST(:event_position AS BIGINT)
     """,
     sqlite_bulk="""
-        INSERT INTO af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
+        INSERT INTO af_events (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint, repeat,
             attempts, began_at, note, payload, slot, details) SELECT af_given.target_run, af_given.target_generation,
-            af_given.new_position, af_given.event_kind, af_log.at, af_log.seen, af_log.origin, af_log.name,
-            af_log.occurrence, af_log.fingerprint, af_given.event_repeat, af_log.attempts, af_log.began_at, CASE WHEN
-            (af_given.event_kind != 7) THEN af_log.note END AS anon_1, CASE WHEN (af_given.event_kind != 7) THEN
-            af_log.payload END AS anon_2, CASE WHEN (af_given.event_kind != 7) THEN af_log.slot END AS anon_3,
-            af_given.event_details
+            af_given.new_position, af_given.event_kind, af_events.at, af_events.seen, af_events.origin, af_events.name,
+            af_events.occurrence, af_events.fingerprint, af_given.event_repeat, af_events.attempts, af_events.began_at,
+            CASE WHEN (af_given.event_kind != 7) THEN af_events.note END AS anon_1, CASE WHEN (af_given.event_kind != 7)
+            THEN af_events.payload END AS anon_2, CASE WHEN (af_given.event_kind != 7) THEN af_events.slot END AS
+            anon_3, af_given.event_details
         FROM (SELECT column1 AS source_run, column2 AS source_generation, column3 AS event_position, column4 AS
             event_kind, column5 AS event_repeat, column6 AS event_details, column7 AS target_run, column8 AS
             target_generation, column9 AS new_position
-        FROM (VALUES <rows>)) AS af_given, af_log
-        WHERE af_log.run = af_given.source_run AND af_log.generation = af_given.source_generation AND af_log.position =
-            af_given.event_position
+        FROM (VALUES <rows>)) AS af_given, af_events
+        WHERE af_events.run = af_given.source_run AND af_events.generation = af_given.source_generation AND
+            af_events.position = af_given.event_position
     """,
     postgresql_bulk="""
-        INSERT INTO actorflow.af_log (run, generation, position, kind, at, seen, origin, name, occurrence, fingerprint,
-            repeat, attempts, began_at, note, payload, slot, details) SELECT af_given.target_run,
-            af_given.target_generation, af_given.new_position, af_given.event_kind, actorflow.af_log.at,
-            actorflow.af_log.seen, actorflow.af_log.origin, actorflow.af_log.name, actorflow.af_log.occurrence,
-            actorflow.af_log.fingerprint, af_given.event_repeat, actorflow.af_log.attempts, actorflow.af_log.began_at,
-            CASE WHEN (af_given.event_kind != 7) THEN actorflow.af_log.note END AS anon_1, CASE WHEN
-            (af_given.event_kind != 7) THEN actorflow.af_log.payload END AS anon_2, CASE WHEN (af_given.event_kind != 7)
-            THEN actorflow.af_log.slot END AS anon_3, af_given.event_details
+        INSERT INTO actorflow.af_events (run, generation, position, kind, at, seen, origin, name, occurrence,
+            fingerprint, repeat, attempts, began_at, note, payload, slot, details) SELECT af_given.target_run,
+            af_given.target_generation, af_given.new_position, af_given.event_kind, actorflow.af_events.at,
+            actorflow.af_events.seen, actorflow.af_events.origin, actorflow.af_events.name,
+            actorflow.af_events.occurrence, actorflow.af_events.fingerprint, af_given.event_repeat,
+            actorflow.af_events.attempts, actorflow.af_events.began_at, CASE WHEN (af_given.event_kind != 7) THEN
+            actorflow.af_events.note END AS anon_1, CASE WHEN (af_given.event_kind != 7) THEN
+            actorflow.af_events.payload END AS anon_2, CASE WHEN (af_given.event_kind != 7) THEN
+            actorflow.af_events.slot END AS anon_3, af_given.event_details
         FROM unnest(CAST(:source_run AS BIGINT[]), CAST(:source_generation AS BIGINT[]), CAST(:event_position AS
             BIGINT[]), CAST(:event_kind AS BIGINT[]), CAST(:event_repeat AS BIGINT[]), CAST(:event_details AS TEXT[]),
             CAST(:target_run AS BIGINT[]), CAST(:target_generation AS BIGINT[]), CAST(:new_position AS BIGINT[])) AS
             af_given("source_run", "source_generation", "event_position", "event_kind", "event_repeat", "event_details",
-            "target_run", "target_generation", "new_position"), actorflow.af_log
-        WHERE actorflow.af_log.run = af_given.source_run AND actorflow.af_log.generation = af_given.source_generation
-            AND actorflow.af_log.position = af_given.event_position
+            "target_run", "target_generation", "new_position"), actorflow.af_events
+        WHERE actorflow.af_events.run = af_given.source_run AND actorflow.af_events.generation =
+            af_given.source_generation AND actorflow.af_events.position = af_given.event_position
     """,
 )
 
@@ -404,18 +407,18 @@ COPY_PAYLOADS = Statement(
     sqlite="""
         INSERT INTO af_payloads (run, slot, data) SELECT :target, af_payloads.slot, af_payloads.data
         FROM af_payloads
-        WHERE af_payloads.run = :source AND (af_payloads.slot IN (SELECT af_log.slot
-        FROM af_log
-        WHERE af_log.run = :target) OR af_payloads.slot = -1)
+        WHERE af_payloads.run = :source AND (af_payloads.slot IN (SELECT af_events.slot
+        FROM af_events
+        WHERE af_events.run = :target) OR af_payloads.slot = -1)
     """,
     postgresql="""
         INSERT INTO actorflow.af_payloads (run, slot, data) SELECT CAST(:target AS BIGINT), actorflow.af_payloads.slot,
             actorflow.af_payloads.data
         FROM actorflow.af_payloads
         WHERE actorflow.af_payloads.run = CAST(:source AS BIGINT) AND (actorflow.af_payloads.slot IN (SELECT
-            actorflow.af_log.slot
-        FROM actorflow.af_log
-        WHERE actorflow.af_log.run = CAST(:target AS BIGINT)) OR actorflow.af_payloads.slot = -1)
+            actorflow.af_events.slot
+        FROM actorflow.af_events
+        WHERE actorflow.af_events.run = CAST(:target AS BIGINT)) OR actorflow.af_payloads.slot = -1)
     """,
 )
 

@@ -78,10 +78,10 @@ PAGE_OF_ALL: Query[RunRow] = Query(
     lists=["page_served_routes"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs."key" < :page_before AND af_runs."key" >= :page_floor AND af_runs.created_at >= :page_since AND
             (:page_only_unserved = 0 OR (af_runs.route NOT IN (SELECT value
@@ -93,12 +93,12 @@ PAGE_OF_ALL: Query[RunRow] = Query(
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.key < CAST(:page_before AS BIGINT) AND actorflow.af_runs.key >= CAST(:page_floor AS
             BIGINT) AND actorflow.af_runs.created_at >= CAST(:page_since AS DOUBLE PRECISION) AND
@@ -132,10 +132,10 @@ PAGE_BY_STATUS: Query[RunRow] = Query(
     lists=["page_served_routes"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs.status = :status AND af_runs."key" < :page_before AND af_runs."key" >= :page_floor AND
             af_runs.created_at >= :page_since AND (:page_only_unserved = 0 OR (af_runs.route NOT IN (SELECT value
@@ -147,12 +147,12 @@ PAGE_BY_STATUS: Query[RunRow] = Query(
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.status = CAST(:status AS TEXT) AND actorflow.af_runs.key < CAST(:page_before AS BIGINT)
             AND actorflow.af_runs.key >= CAST(:page_floor AS BIGINT) AND actorflow.af_runs.created_at >=
@@ -187,10 +187,10 @@ PAGE_BY_NAME: Query[RunRow] = Query(
     lists=["page_served_routes"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs.name = :name AND af_runs."key" < :page_before AND af_runs."key" >= :page_floor AND
             af_runs.created_at >= :page_since AND (:page_only_unserved = 0 OR (af_runs.route NOT IN (SELECT value
@@ -202,12 +202,12 @@ PAGE_BY_NAME: Query[RunRow] = Query(
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.name = CAST(:name AS TEXT) AND actorflow.af_runs.key < CAST(:page_before AS BIGINT) AND
             actorflow.af_runs.key >= CAST(:page_floor AS BIGINT) AND actorflow.af_runs.created_at >= CAST(:page_since AS
@@ -242,10 +242,10 @@ PAGE_BY_STATUS_THEN_NAME: Query[RunRow] = Query(
     lists=["page_served_routes"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs.status = :status AND (af_runs.name || '') = :name AND af_runs."key" < :page_before AND
             af_runs."key" >= :page_floor AND af_runs.created_at >= :page_since AND (:page_only_unserved = 0 OR
@@ -258,12 +258,12 @@ PAGE_BY_STATUS_THEN_NAME: Query[RunRow] = Query(
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.status = CAST(:status AS TEXT) AND (actorflow.af_runs.name || '') = CAST(:name AS TEXT)
             AND actorflow.af_runs.key < CAST(:page_before AS BIGINT) AND actorflow.af_runs.key >= CAST(:page_floor AS
@@ -299,10 +299,10 @@ PAGE_BY_NAME_THEN_STATUS: Query[RunRow] = Query(
     lists=["page_served_routes"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs.name = :name AND (af_runs.status || '') = :status AND af_runs."key" < :page_before AND
             af_runs."key" >= :page_floor AND af_runs.created_at >= :page_since AND (:page_only_unserved = 0 OR
@@ -315,12 +315,12 @@ PAGE_BY_NAME_THEN_STATUS: Query[RunRow] = Query(
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.name = CAST(:name AS TEXT) AND (actorflow.af_runs.status || '') = CAST(:status AS TEXT)
             AND actorflow.af_runs.key < CAST(:page_before AS BIGINT) AND actorflow.af_runs.key >= CAST(:page_floor AS
@@ -343,18 +343,20 @@ STEP_OUTCOMES: Query[StepOutcome] = Query(
     lambda row: StepOutcome(row[0], row[1], row[2], row[3], StepIdentity._make(row[4:7])),
     parameters=["key", "generation", "name"],
     sqlite="""
-        SELECT af_log.kind, af_log.note, af_log.slot, af_log.payload, af_log.name, af_log.fingerprint, af_log.repeat
-        FROM af_log
-        WHERE af_log.run = :key AND af_log.generation = :generation AND af_log.position > 0 AND af_log.name = :name AND
-            af_log.kind <= 1 ORDER BY af_log.position
+        SELECT af_events.kind, af_events.note, af_events.slot, af_events.payload, af_events.name, af_events.fingerprint,
+            af_events.repeat
+        FROM af_events
+        WHERE af_events.run = :key AND af_events.generation = :generation AND af_events.position > 0 AND af_events.name
+            = :name AND af_events.kind <= 1 ORDER BY af_events.position
     """,
     postgresql="""
-        SELECT actorflow.af_log.kind, actorflow.af_log.note, actorflow.af_log.slot, actorflow.af_log.payload,
-            actorflow.af_log.name, actorflow.af_log.fingerprint, actorflow.af_log.repeat
-        FROM actorflow.af_log
-        WHERE actorflow.af_log.run = CAST(:key AS BIGINT) AND actorflow.af_log.generation = CAST(:generation AS BIGINT)
-            AND actorflow.af_log.position > 0 AND actorflow.af_log.name = CAST(:name AS TEXT) AND actorflow.af_log.kind
-            <= 1 ORDER BY actorflow.af_log.position
+        SELECT actorflow.af_events.kind, actorflow.af_events.note, actorflow.af_events.slot,
+            actorflow.af_events.payload, actorflow.af_events.name, actorflow.af_events.fingerprint,
+            actorflow.af_events.repeat
+        FROM actorflow.af_events
+        WHERE actorflow.af_events.run = CAST(:key AS BIGINT) AND actorflow.af_events.generation = CAST(:generation AS
+            BIGINT) AND actorflow.af_events.position > 0 AND actorflow.af_events.name = CAST(:name AS TEXT) AND
+            actorflow.af_events.kind <= 1 ORDER BY actorflow.af_events.position
     """,
 )
 
@@ -368,14 +370,15 @@ COUNT_STEPS: Query[int] = Query(
     parameters=["key", "generation"],
     sqlite="""
         SELECT count(*) AS count_1
-        FROM af_log
-        WHERE af_log.run = :key AND af_log.generation = :generation AND af_log.position > 0 AND af_log.kind = 0
+        FROM af_events
+        WHERE af_events.run = :key AND af_events.generation = :generation AND af_events.position > 0 AND af_events.kind
+            = 0
     """,
     postgresql="""
         SELECT count(*) AS count_1
-        FROM actorflow.af_log
-        WHERE actorflow.af_log.run = CAST(:key AS BIGINT) AND actorflow.af_log.generation = CAST(:generation AS BIGINT)
-            AND actorflow.af_log.position > 0 AND actorflow.af_log.kind = 0
+        FROM actorflow.af_events
+        WHERE actorflow.af_events.run = CAST(:key AS BIGINT) AND actorflow.af_events.generation = CAST(:generation AS
+            BIGINT) AND actorflow.af_events.position > 0 AND actorflow.af_events.kind = 0
     """,
 )
 
@@ -390,10 +393,10 @@ BY_KEYS: Query[RunRow] = Query(
     lists=["keys"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs."key" IN (SELECT value
         FROM json_each(:keys))
@@ -401,12 +404,12 @@ BY_KEYS: Query[RunRow] = Query(
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.key IN (SELECT unnest(CAST(:keys AS BIGINT[])))
     """,

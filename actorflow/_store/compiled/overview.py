@@ -10,7 +10,7 @@ class RunGroup(NamedTuple):
 
     route: str
     owner: str | None
-    tried: str | None
+    tried_by: str | None
     size: int
 
 
@@ -96,19 +96,19 @@ COUNT_UNFINISHED: Query[RunGroup] = Query(
     RunGroup._make,
     parameters=["status", "most"],
     sqlite="""
-        SELECT anon_1.route, anon_1.owner, anon_1.tried, count(*) AS size
-        FROM (SELECT af_runs.route AS route, af_runs.owner AS owner, af_runs.tried AS tried
+        SELECT anon_1.route, anon_1.owner, anon_1.tried_by, count(*) AS size
+        FROM (SELECT af_runs.route AS route, af_runs.owner AS owner, af_runs.tried_by AS tried_by
         FROM af_runs
         WHERE af_runs.status = :status ORDER BY af_runs."key" DESC
-        LIMIT :most OFFSET 0) AS anon_1 GROUP BY anon_1.route, anon_1.owner, anon_1.tried
+        LIMIT :most OFFSET 0) AS anon_1 GROUP BY anon_1.route, anon_1.owner, anon_1.tried_by
     """,
     postgresql="""
-        SELECT anon_1.route, anon_1.owner, anon_1.tried, count(*) AS size
-        FROM (SELECT actorflow.af_runs.route AS route, actorflow.af_runs.owner AS owner, actorflow.af_runs.tried AS
-            tried
+        SELECT anon_1.route, anon_1.owner, anon_1.tried_by, count(*) AS size
+        FROM (SELECT actorflow.af_runs.route AS route, actorflow.af_runs.owner AS owner, actorflow.af_runs.tried_by AS
+            tried_by
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.status = CAST(:status AS TEXT) ORDER BY actorflow.af_runs.key DESC
-        LIMIT CAST(:most AS BIGINT)) AS anon_1 GROUP BY anon_1.route, anon_1.owner, anon_1.tried
+        LIMIT CAST(:most AS BIGINT)) AS anon_1 GROUP BY anon_1.route, anon_1.owner, anon_1.tried_by
     """,
 )
 
@@ -143,23 +143,24 @@ ENTRIES: Query[StoredEntry] = Query(
     StoredEntry._make,
     parameters=["key", "before", "count"],
     sqlite="""
-        SELECT af_log.generation * 4294967296 + af_log.position AS position, af_log.kind, af_log.name, af_log.attempts,
-            af_log.began_at, af_log.at, af_log.note, af_log.slot, af_log.payload
-        FROM af_log
-        WHERE af_log.run = :key AND af_log.position > 0 AND af_log.generation * 4294967296 + af_log.position < :before
-            AND (af_log.kind NOT IN (5, 6)) AND (af_log.name NOT IN ('<publish>', '<emit>')) ORDER BY af_log.generation
-            DESC, af_log.position DESC
+        SELECT af_events.generation * 4294967296 + af_events.position AS position, af_events.kind, af_events.name,
+            af_events.attempts, af_events.began_at, af_events.at, af_events.note, af_events.slot, af_events.payload
+        FROM af_events
+        WHERE af_events.run = :key AND af_events.position > 0 AND af_events.generation * 4294967296 + af_events.position
+            < :before AND (af_events.kind NOT IN (5, 6)) AND (af_events.name NOT IN ('<publish>', '<emit>')) ORDER BY
+            af_events.generation DESC, af_events.position DESC
         LIMIT :count OFFSET 0
     """,
     postgresql="""
-        SELECT actorflow.af_log.generation * 4294967296 + actorflow.af_log.position AS position, actorflow.af_log.kind,
-            actorflow.af_log.name, actorflow.af_log.attempts, actorflow.af_log.began_at, actorflow.af_log.at,
-            actorflow.af_log.note, actorflow.af_log.slot, actorflow.af_log.payload
-        FROM actorflow.af_log
-        WHERE actorflow.af_log.run = CAST(:key AS BIGINT) AND actorflow.af_log.position > 0 AND
-            actorflow.af_log.generation * 4294967296 + actorflow.af_log.position < CAST(:before AS BIGINT) AND
-            (actorflow.af_log.kind NOT IN (5, 6)) AND (actorflow.af_log.name NOT IN ('<publish>', '<emit>')) ORDER BY
-            actorflow.af_log.generation DESC, actorflow.af_log.position DESC
+        SELECT actorflow.af_events.generation * 4294967296 + actorflow.af_events.position AS position,
+            actorflow.af_events.kind, actorflow.af_events.name, actorflow.af_events.attempts,
+            actorflow.af_events.began_at, actorflow.af_events.at, actorflow.af_events.note, actorflow.af_events.slot,
+            actorflow.af_events.payload
+        FROM actorflow.af_events
+        WHERE actorflow.af_events.run = CAST(:key AS BIGINT) AND actorflow.af_events.position > 0 AND
+            actorflow.af_events.generation * 4294967296 + actorflow.af_events.position < CAST(:before AS BIGINT) AND
+            (actorflow.af_events.kind NOT IN (5, 6)) AND (actorflow.af_events.name NOT IN ('<publish>', '<emit>')) ORDER
+            BY actorflow.af_events.generation DESC, actorflow.af_events.position DESC
         LIMIT CAST(:count AS BIGINT)
     """,
 )

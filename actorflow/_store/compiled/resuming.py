@@ -55,10 +55,10 @@ PARENT_OF: Query[RunRow] = Query(
     parameters=["key"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs."key" = (SELECT child.parent
         FROM af_runs AS child
@@ -67,12 +67,12 @@ PARENT_OF: Query[RunRow] = Query(
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.key = (SELECT child.parent
         FROM actorflow.af_runs AS child
@@ -107,14 +107,14 @@ REACTIVATE = Statement(
     parameters=["key", "route", "digest", "status", "wake_at"],
     sqlite="""
         UPDATE af_runs SET status=:status, route=:route, code=:digest, owner=NULL, epoch=(af_runs.epoch + 1),
-            wake_at=:wake_at, crashes=0, tried=NULL, ended_at=NULL, running=NULL, summary=NULL, result=NULL, error=NULL,
-            mismatch=NULL
+            wake_at=:wake_at, crashes=0, tried_by=NULL, ended_at=NULL, running=NULL, summary=NULL, result=NULL,
+            error=NULL, mismatch=NULL
         WHERE af_runs."key" = :key
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET status=CAST(:status AS TEXT), route=CAST(:route AS TEXT), code=CAST(:digest AS
             BYTEA), owner=NULL, epoch=(actorflow.af_runs.epoch + 1), wake_at=CAST(:wake_at AS DOUBLE PRECISION),
-            crashes=0, tried=NULL, ended_at=NULL, running=NULL, summary=NULL, result=NULL, error=NULL, mismatch=NULL
+            crashes=0, tried_by=NULL, ended_at=NULL, running=NULL, summary=NULL, result=NULL, error=NULL, mismatch=NULL
         WHERE actorflow.af_runs.key = CAST(:key AS BIGINT)
     """,
 )
@@ -186,12 +186,12 @@ def inherit(tx: Tx, key: int, input: bytes | None, source: RunRow) -> int:
 RENUMBER_MESSAGES = Statement(
     parameters=["key"],
     sqlite="""
-        UPDATE af_log SET origin=af_log.position
-        WHERE af_log.run = :key AND af_log.kind = 3
+        UPDATE af_events SET origin=af_events.position
+        WHERE af_events.run = :key AND af_events.kind = 3
     """,
     postgresql="""
-        UPDATE actorflow.af_log SET origin=actorflow.af_log.position
-        WHERE actorflow.af_log.run = CAST(:key AS BIGINT) AND actorflow.af_log.kind = 3
+        UPDATE actorflow.af_events SET origin=actorflow.af_events.position
+        WHERE actorflow.af_events.run = CAST(:key AS BIGINT) AND actorflow.af_events.kind = 3
     """,
 )
 

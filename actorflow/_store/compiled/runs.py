@@ -46,7 +46,7 @@ class Release(NamedTuple):
 
     key: int
     epoch: int
-    mail: int = -1  # The run's count of updates when its owner last looked.
+    updates: int = -1  # The run's count of updates when its owner last looked.
     wake_at: float | None = None
     waiting_for: str | None = None
     unread: str | None = None
@@ -58,8 +58,8 @@ class Blockage(NamedTuple):
     """Why a run cannot go on."""
 
     error: str
-    tried: str | None = None  # The nodes that could not replay it.
-    blame: str | None = None  # A `details.Summary`.
+    tried_by: str | None = None  # The nodes that could not replay it.
+    summary: str | None = None  # A `details.Summary`.
     mismatch: str | None = None
     undo_pending: int | None = None  # None where a replay did not get far enough to know.
 
@@ -78,22 +78,22 @@ BY_ID: Query[RunRow] = Query(
     parameters=["id"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs.id = :id
     """,
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.id = CAST(:id AS TEXT)
     """,
@@ -109,22 +109,22 @@ LOCK_BY_ID: Query[RunRow] = Query(
     parameters=["id"],
     sqlite="""
         SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
-            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.mail,
-            af_runs.crashes, af_runs.tried, af_runs.timeout, af_runs.created_at, af_runs.started_at, af_runs.resumed_at,
-            af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error, af_runs.format,
-            af_runs.definition, af_runs.unread, af_runs.undo_pending
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs.id = :id
     """,
     postgresql="""
         SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.id = CAST(:id AS TEXT) FOR NO KEY UPDATE
     """,
@@ -202,7 +202,7 @@ START = Statement(
     sqlite="""
         INSERT INTO af_runs ("key", id, name, route, code, fingerprint, input, owner, metadata, timeout, queue,
             queue_key, priority, parent, definition, unreached, status, wake_at, has_dependents, created_at, started_at,
-            waiting_for, seed, format, epoch, generation, mail, crashes) SELECT :run_key, :run_id, :run_name,
+            waiting_for, seed, format, epoch, generation, updates, crashes) SELECT :run_key, :run_id, :run_name,
             :run_route, :run_code, :run_fingerprint, :run_input, :run_owner, :run_metadata, :run_timeout, :run_queue,
             :run_queue_key, :run_priority, :run_parent, :run_definition, :run_unreached, :run_status, :run_wake_at,
             :run_has_dependents, :run_created_at, :run_started_at, :run_waiting_for, :run_key, 2 AS anon_1, 0 AS anon_2,
@@ -213,10 +213,10 @@ START = Statement(
     postgresql="""
         INSERT INTO actorflow.af_runs (key, id, name, route, code, fingerprint, input, owner, metadata, timeout, queue,
             queue_key, priority, parent, definition, unreached, status, wake_at, has_dependents, created_at, started_at,
-            waiting_for, seed, format, epoch, generation, mail, crashes) SELECT CAST(:run_key AS BIGINT), CAST(:run_id
-            AS TEXT), CAST(:run_name AS TEXT), CAST(:run_route AS TEXT), CAST(:run_code AS BYTEA), CAST(:run_fingerprint
-            AS BYTEA), CAST(:run_input AS BYTEA), CAST(:run_owner AS TEXT), CAST(:run_metadata AS TEXT),
-            CAST(:run_timeout AS DOUBLE PRECISION), CAST(:run_queue AS TEXT), CAST(:run_queue_key AS TEXT),
+            waiting_for, seed, format, epoch, generation, updates, crashes) SELECT CAST(:run_key AS BIGINT),
+            CAST(:run_id AS TEXT), CAST(:run_name AS TEXT), CAST(:run_route AS TEXT), CAST(:run_code AS BYTEA),
+            CAST(:run_fingerprint AS BYTEA), CAST(:run_input AS BYTEA), CAST(:run_owner AS TEXT), CAST(:run_metadata AS
+            TEXT), CAST(:run_timeout AS DOUBLE PRECISION), CAST(:run_queue AS TEXT), CAST(:run_queue_key AS TEXT),
             CAST(:run_priority AS BIGINT), CAST(:run_parent AS BIGINT), CAST(:run_definition AS TEXT),
             CAST(:run_unreached AS BIGINT), CAST(:run_status AS TEXT), CAST(:run_wake_at AS DOUBLE PRECISION),
             CAST(:run_has_dependents AS BIGINT), CAST(:run_created_at AS DOUBLE PRECISION), CAST(:run_started_at AS
@@ -228,7 +228,7 @@ START = Statement(
     sqlite_bulk="""
         INSERT INTO af_runs ("key", id, name, route, code, fingerprint, input, owner, metadata, timeout, queue,
             queue_key, priority, parent, definition, unreached, status, wake_at, has_dependents, created_at, started_at,
-            waiting_for, seed, format, epoch, generation, mail, crashes) SELECT af_given.run_key, af_given.run_id,
+            waiting_for, seed, format, epoch, generation, updates, crashes) SELECT af_given.run_key, af_given.run_id,
             af_given.run_name, af_given.run_route, af_given.run_code, af_given.run_fingerprint, af_given.run_input,
             af_given.run_owner, af_given.run_metadata, af_given.run_timeout, af_given.run_queue, af_given.run_queue_key,
             af_given.run_priority, af_given.run_parent, af_given.run_definition, af_given.run_unreached,
@@ -248,7 +248,7 @@ START = Statement(
     postgresql_bulk="""
         INSERT INTO actorflow.af_runs (key, id, name, route, code, fingerprint, input, owner, metadata, timeout, queue,
             queue_key, priority, parent, definition, unreached, status, wake_at, has_dependents, created_at, started_at,
-            waiting_for, seed, format, epoch, generation, mail, crashes) SELECT af_given.run_key, af_given.run_id,
+            waiting_for, seed, format, epoch, generation, updates, crashes) SELECT af_given.run_key, af_given.run_id,
             af_given.run_name, af_given.run_route, af_given.run_code, af_given.run_fingerprint, af_given.run_input,
             af_given.run_owner, af_given.run_metadata, af_given.run_timeout, af_given.run_queue, af_given.run_queue_key,
             af_given.run_priority, af_given.run_parent, af_given.run_definition, af_given.run_unreached,
@@ -336,9 +336,9 @@ CLAIM: Query[RunRow] = Query(
         WHERE af_runs.route IN (SELECT value
         FROM json_each(:routes)) AND af_runs.wake_at <= :now AND af_runs.owner IS NULL AND af_runs.crashes < 2
         LIMIT :count OFFSET 0)
-        RETURNING "key", id, name, status, route, code, fingerprint, owner, epoch, generation, seed, mail, crashes,
-            tried, timeout, created_at, started_at, resumed_at, ended_at, waiting_for, running, metadata, error, format,
-            definition, unread, undo_pending
+        RETURNING "key", id, name, status, route, code, fingerprint, owner, epoch, generation, seed, updates, crashes,
+            tried_by, timeout, created_at, started_at, resumed_at, ended_at, waiting_for, running, metadata, error,
+            format, definition, unread, undo_pending
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET status='RUNNING', owner=CAST(:node AS TEXT), epoch=(actorflow.af_runs.epoch + 1),
@@ -350,12 +350,12 @@ CLAIM: Query[RunRow] = Query(
         LIMIT CAST(:count AS BIGINT) FOR NO KEY UPDATE SKIP LOCKED)
         RETURNING actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
     """,
 )
 
@@ -377,9 +377,9 @@ CLAIM_QUARANTINED: Query[RunRow] = Query(
         FROM json_each(:routes)) AND af_runs.wake_at <= :now AND af_runs.owner IS NULL AND af_runs.crashes >= 2 ORDER BY
             af_runs.crashes DESC
         LIMIT 1 OFFSET 0)
-        RETURNING "key", id, name, status, route, code, fingerprint, owner, epoch, generation, seed, mail, crashes,
-            tried, timeout, created_at, started_at, resumed_at, ended_at, waiting_for, running, metadata, error, format,
-            definition, unread, undo_pending
+        RETURNING "key", id, name, status, route, code, fingerprint, owner, epoch, generation, seed, updates, crashes,
+            tried_by, timeout, created_at, started_at, resumed_at, ended_at, waiting_for, running, metadata, error,
+            format, definition, unread, undo_pending
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET status='RUNNING', owner=CAST(:node AS TEXT), epoch=(actorflow.af_runs.epoch + 1),
@@ -392,12 +392,12 @@ CLAIM_QUARANTINED: Query[RunRow] = Query(
         LIMIT 1 FOR NO KEY UPDATE SKIP LOCKED)
         RETURNING actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
     """,
 )
 
@@ -475,14 +475,14 @@ FIRST_UNTRIED: Query[int] = Query(
         SELECT af_runs."key"
         FROM af_runs
         WHERE af_runs.status = 'BLOCKED' AND (af_runs.route || '') IN (SELECT value
-        FROM json_each(:routes)) AND replace(af_runs.tried, :node, '') = af_runs.tried
+        FROM json_each(:routes)) AND replace(af_runs.tried_by, :node, '') = af_runs.tried_by
         LIMIT 1 OFFSET 0
     """,
     postgresql="""
         SELECT actorflow.af_runs.key
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.status = 'BLOCKED' AND (actorflow.af_runs.route || '') IN (SELECT unnest(CAST(:routes AS
-            TEXT[]))) AND replace(actorflow.af_runs.tried, CAST(:node AS TEXT), '') = actorflow.af_runs.tried
+            TEXT[]))) AND replace(actorflow.af_runs.tried_by, CAST(:node AS TEXT), '') = actorflow.af_runs.tried_by
         LIMIT 1
     """,
 )
@@ -502,11 +502,11 @@ CLAIM_UNTRIED: Query[RunRow] = Query(
         WHERE af_runs."key" IN (SELECT af_runs."key"
         FROM af_runs
         WHERE af_runs.status = 'BLOCKED' AND (af_runs.route || '') IN (SELECT value
-        FROM json_each(:routes)) AND replace(af_runs.tried, :node, '') = af_runs.tried
+        FROM json_each(:routes)) AND replace(af_runs.tried_by, :node, '') = af_runs.tried_by
         LIMIT :count OFFSET 0)
-        RETURNING "key", id, name, status, route, code, fingerprint, owner, epoch, generation, seed, mail, crashes,
-            tried, timeout, created_at, started_at, resumed_at, ended_at, waiting_for, running, metadata, error, format,
-            definition, unread, undo_pending
+        RETURNING "key", id, name, status, route, code, fingerprint, owner, epoch, generation, seed, updates, crashes,
+            tried_by, timeout, created_at, started_at, resumed_at, ended_at, waiting_for, running, metadata, error,
+            format, definition, unread, undo_pending
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET status='RUNNING', owner=CAST(:node AS TEXT), epoch=(actorflow.af_runs.epoch + 1),
@@ -514,16 +514,16 @@ CLAIM_UNTRIED: Query[RunRow] = Query(
         WHERE actorflow.af_runs.key IN (SELECT actorflow.af_runs.key
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.status = 'BLOCKED' AND (actorflow.af_runs.route || '') IN (SELECT unnest(CAST(:routes AS
-            TEXT[]))) AND replace(actorflow.af_runs.tried, CAST(:node AS TEXT), '') = actorflow.af_runs.tried
+            TEXT[]))) AND replace(actorflow.af_runs.tried_by, CAST(:node AS TEXT), '') = actorflow.af_runs.tried_by
         LIMIT CAST(:count AS BIGINT) FOR NO KEY UPDATE SKIP LOCKED)
         RETURNING actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
             actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
-            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.mail,
-            actorflow.af_runs.crashes, actorflow.af_runs.tried, actorflow.af_runs.timeout, actorflow.af_runs.created_at,
-            actorflow.af_runs.started_at, actorflow.af_runs.resumed_at, actorflow.af_runs.ended_at,
-            actorflow.af_runs.waiting_for, actorflow.af_runs.running, actorflow.af_runs.metadata,
-            actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition, actorflow.af_runs.unread,
-            actorflow.af_runs.undo_pending
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
     """,
 )
 
@@ -607,7 +607,7 @@ RELEASE = Statement(
     parameters=[
         "run_key",
         "run_epoch",
-        "run_mail",
+        "run_updates",
         "run_wake_at",
         "run_waiting_for",
         "run_unread",
@@ -616,31 +616,31 @@ RELEASE = Statement(
         "now",
     ],
     sqlite="""
-        UPDATE af_runs SET owner=NULL, epoch=(af_runs.epoch + 1), wake_at=CASE WHEN (af_runs.mail != :run_mail) THEN
-            :now ELSE :run_wake_at END, crashes=(af_runs.crashes * :run_keeps_crashes), tried=NULL,
+        UPDATE af_runs SET owner=NULL, epoch=(af_runs.epoch + 1), wake_at=CASE WHEN (af_runs.updates != :run_updates)
+            THEN :now ELSE :run_wake_at END, crashes=(af_runs.crashes * :run_keeps_crashes), tried_by=NULL,
             waiting_for=:run_waiting_for, running=NULL, undo_pending=coalesce(:run_undo_pending, af_runs.undo_pending),
             unread=:run_unread
         WHERE af_runs."key" = :run_key AND af_runs.epoch = :run_epoch
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET owner=NULL, epoch=(actorflow.af_runs.epoch + 1), wake_at=CASE WHEN
-            (actorflow.af_runs.mail != CAST(:run_mail AS BIGINT)) THEN CAST(:now AS DOUBLE PRECISION) ELSE
+            (actorflow.af_runs.updates != CAST(:run_updates AS BIGINT)) THEN CAST(:now AS DOUBLE PRECISION) ELSE
             CAST(:run_wake_at AS DOUBLE PRECISION) END, crashes=(actorflow.af_runs.crashes * CAST(:run_keeps_crashes AS
-            BIGINT)), tried=NULL, waiting_for=CAST(:run_waiting_for AS TEXT), running=NULL,
+            BIGINT)), tried_by=NULL, waiting_for=CAST(:run_waiting_for AS TEXT), running=NULL,
             undo_pending=coalesce(CAST(:run_undo_pending AS BIGINT), actorflow.af_runs.undo_pending),
             unread=CAST(:run_unread AS TEXT)
         WHERE actorflow.af_runs.key = CAST(:run_key AS BIGINT) AND actorflow.af_runs.epoch = CAST(:run_epoch AS BIGINT)
     """,
     postgresql_bulk="""
         UPDATE actorflow.af_runs SET owner=NULL, epoch=(actorflow.af_runs.epoch + 1), wake_at=CASE WHEN
-            (actorflow.af_runs.mail != af_given.run_mail) THEN af_given.now ELSE af_given.run_wake_at END,
-            crashes=(actorflow.af_runs.crashes * af_given.run_keeps_crashes), tried=NULL,
+            (actorflow.af_runs.updates != af_given.run_updates) THEN af_given.now ELSE af_given.run_wake_at END,
+            crashes=(actorflow.af_runs.crashes * af_given.run_keeps_crashes), tried_by=NULL,
             waiting_for=af_given.run_waiting_for, running=NULL, undo_pending=coalesce(af_given.run_undo_pending,
             actorflow.af_runs.undo_pending), unread=af_given.run_unread
-        FROM unnest(CAST(:run_key AS BIGINT[]), CAST(:run_epoch AS BIGINT[]), CAST(:run_mail AS BIGINT[]),
+        FROM unnest(CAST(:run_key AS BIGINT[]), CAST(:run_epoch AS BIGINT[]), CAST(:run_updates AS BIGINT[]),
             CAST(:run_wake_at AS DOUBLE PRECISION[]), CAST(:run_waiting_for AS TEXT[]), CAST(:run_unread AS TEXT[]),
             CAST(:run_undo_pending AS BIGINT[]), CAST(:run_keeps_crashes AS BIGINT[]), CAST(:now AS DOUBLE PRECISION[]))
-            AS af_given("run_key", "run_epoch", "run_mail", "run_wake_at", "run_waiting_for", "run_unread",
+            AS af_given("run_key", "run_epoch", "run_updates", "run_wake_at", "run_waiting_for", "run_unread",
             "run_undo_pending", "run_keeps_crashes", "now")
         WHERE actorflow.af_runs.key = af_given.run_key AND actorflow.af_runs.epoch = af_given.run_epoch
     """,
@@ -657,39 +657,40 @@ END_PLAIN = Statement(
         "ending_epoch",
         "ending_status",
         "ending_error",
-        "ending_blame",
+        "ending_summary",
         "ending_result",
         "ending_unread",
-        "ending_mail",
+        "ending_updates",
         "now",
     ],
     sqlite="""
-        UPDATE af_runs SET status=:ending_status, owner=NULL, epoch=(af_runs.epoch + 1), wake_at=NULL, tried=NULL,
-            ended_at=:now, waiting_for=NULL, running=NULL, summary=:ending_blame, result=:ending_result,
+        UPDATE af_runs SET status=:ending_status, owner=NULL, epoch=(af_runs.epoch + 1), wake_at=NULL, tried_by=NULL,
+            ended_at=:now, waiting_for=NULL, running=NULL, summary=:ending_summary, result=:ending_result,
             error=:ending_error, undo_pending=NULL, unread=:ending_unread
-        WHERE af_runs."key" = :ending_key AND af_runs.epoch = :ending_epoch AND af_runs.mail <= :ending_mail AND
+        WHERE af_runs."key" = :ending_key AND af_runs.epoch = :ending_epoch AND af_runs.updates <= :ending_updates AND
             af_runs.has_dependents = 0
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET status=CAST(:ending_status AS TEXT), owner=NULL, epoch=(actorflow.af_runs.epoch +
-            1), wake_at=NULL, tried=NULL, ended_at=CAST(:now AS DOUBLE PRECISION), waiting_for=NULL, running=NULL,
-            summary=CAST(:ending_blame AS TEXT), result=CAST(:ending_result AS BYTEA), error=CAST(:ending_error AS
+            1), wake_at=NULL, tried_by=NULL, ended_at=CAST(:now AS DOUBLE PRECISION), waiting_for=NULL, running=NULL,
+            summary=CAST(:ending_summary AS TEXT), result=CAST(:ending_result AS BYTEA), error=CAST(:ending_error AS
             TEXT), undo_pending=NULL, unread=CAST(:ending_unread AS TEXT)
         WHERE actorflow.af_runs.key = CAST(:ending_key AS BIGINT) AND actorflow.af_runs.epoch = CAST(:ending_epoch AS
-            BIGINT) AND actorflow.af_runs.mail <= CAST(:ending_mail AS BIGINT) AND actorflow.af_runs.has_dependents = 0
+            BIGINT) AND actorflow.af_runs.updates <= CAST(:ending_updates AS BIGINT) AND
+            actorflow.af_runs.has_dependents = 0
     """,
     postgresql_bulk="""
         UPDATE actorflow.af_runs SET status=af_given.ending_status, owner=NULL, epoch=(actorflow.af_runs.epoch + 1),
-            wake_at=NULL, tried=NULL, ended_at=af_given.now, waiting_for=NULL, running=NULL,
-            summary=af_given.ending_blame, result=af_given.ending_result, error=af_given.ending_error,
+            wake_at=NULL, tried_by=NULL, ended_at=af_given.now, waiting_for=NULL, running=NULL,
+            summary=af_given.ending_summary, result=af_given.ending_result, error=af_given.ending_error,
             undo_pending=NULL, unread=af_given.ending_unread
         FROM unnest(CAST(:ending_key AS BIGINT[]), CAST(:ending_epoch AS BIGINT[]), CAST(:ending_status AS TEXT[]),
-            CAST(:ending_error AS TEXT[]), CAST(:ending_blame AS TEXT[]), CAST(:ending_result AS BYTEA[]),
-            CAST(:ending_unread AS TEXT[]), CAST(:ending_mail AS BIGINT[]), CAST(:now AS DOUBLE PRECISION[])) AS
-            af_given("ending_key", "ending_epoch", "ending_status", "ending_error", "ending_blame", "ending_result",
-            "ending_unread", "ending_mail", "now")
+            CAST(:ending_error AS TEXT[]), CAST(:ending_summary AS TEXT[]), CAST(:ending_result AS BYTEA[]),
+            CAST(:ending_unread AS TEXT[]), CAST(:ending_updates AS BIGINT[]), CAST(:now AS DOUBLE PRECISION[])) AS
+            af_given("ending_key", "ending_epoch", "ending_status", "ending_error", "ending_summary", "ending_result",
+            "ending_unread", "ending_updates", "now")
         WHERE actorflow.af_runs.key = af_given.ending_key AND actorflow.af_runs.epoch = af_given.ending_epoch AND
-            actorflow.af_runs.mail <= af_given.ending_mail AND actorflow.af_runs.has_dependents = 0
+            actorflow.af_runs.updates <= af_given.ending_updates AND actorflow.af_runs.has_dependents = 0
     """,
 )
 
@@ -704,10 +705,10 @@ def end_plain(tx: Tx, rows: Sequence[tuple[Ending, float]], *, whole: bool = Fal
                 ending.epoch,
                 ending.status,
                 ending.error,
-                ending.blame,
+                ending.summary,
                 ending.result,
                 ending.unread,
-                ending.mail,
+                ending.updates,
                 now,
             )
             for ending, now in rows
@@ -722,21 +723,21 @@ END = Statement(
         "ending_epoch",
         "ending_status",
         "ending_error",
-        "ending_blame",
+        "ending_summary",
         "ending_unread",
         "result",
         "now",
     ],
     sqlite="""
-        UPDATE af_runs SET status=:ending_status, owner=NULL, epoch=(af_runs.epoch + 1), wake_at=NULL, tried=NULL,
-            ended_at=:now, waiting_for=NULL, running=NULL, summary=:ending_blame, result=:result, error=:ending_error,
+        UPDATE af_runs SET status=:ending_status, owner=NULL, epoch=(af_runs.epoch + 1), wake_at=NULL, tried_by=NULL,
+            ended_at=:now, waiting_for=NULL, running=NULL, summary=:ending_summary, result=:result, error=:ending_error,
             undo_pending=NULL, unread=:ending_unread
         WHERE af_runs."key" = :ending_key AND af_runs.epoch = :ending_epoch
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET status=CAST(:ending_status AS TEXT), owner=NULL, epoch=(actorflow.af_runs.epoch +
-            1), wake_at=NULL, tried=NULL, ended_at=CAST(:now AS DOUBLE PRECISION), waiting_for=NULL, running=NULL,
-            summary=CAST(:ending_blame AS TEXT), result=CAST(:result AS BYTEA), error=CAST(:ending_error AS TEXT),
+            1), wake_at=NULL, tried_by=NULL, ended_at=CAST(:now AS DOUBLE PRECISION), waiting_for=NULL, running=NULL,
+            summary=CAST(:ending_summary AS TEXT), result=CAST(:result AS BYTEA), error=CAST(:ending_error AS TEXT),
             undo_pending=NULL, unread=CAST(:ending_unread AS TEXT)
         WHERE actorflow.af_runs.key = CAST(:ending_key AS BIGINT) AND actorflow.af_runs.epoch = CAST(:ending_epoch AS
             BIGINT)
@@ -745,7 +746,9 @@ END = Statement(
 
 
 def end(tx: Tx, ending: Ending, result: bytes | None, now: float) -> int:
-    return tx.run(END, ending.key, ending.epoch, ending.status, ending.error, ending.blame, ending.unread, result, now)
+    return tx.run(
+        END, ending.key, ending.epoch, ending.status, ending.error, ending.summary, ending.unread, result, now
+    )
 
 
 ENDED_BY: Query[Unread] = Query(
@@ -813,17 +816,17 @@ KNOWN_MESSAGES: Query[KnownMessages] = Query(
     KnownMessages._make,
     parameters=["key"],
     sqlite="""
-        SELECT af_runs.unread, (SELECT coalesce(max(af_log.origin), 0) AS coalesce_1
-        FROM af_log
-        WHERE af_log.run = :key AND af_log.generation = af_runs.generation AND af_log.kind = 3) AS last_message
+        SELECT af_runs.unread, (SELECT coalesce(max(af_events.origin), 0) AS coalesce_1
+        FROM af_events
+        WHERE af_events.run = :key AND af_events.generation = af_runs.generation AND af_events.kind = 3) AS last_message
         FROM af_runs
         WHERE af_runs."key" = :key
     """,
     postgresql="""
-        SELECT actorflow.af_runs.unread, (SELECT coalesce(max(actorflow.af_log.origin), 0) AS coalesce_1
-        FROM actorflow.af_log
-        WHERE actorflow.af_log.run = CAST(:key AS BIGINT) AND actorflow.af_log.generation = actorflow.af_runs.generation
-            AND actorflow.af_log.kind = 3) AS last_message
+        SELECT actorflow.af_runs.unread, (SELECT coalesce(max(actorflow.af_events.origin), 0) AS coalesce_1
+        FROM actorflow.af_events
+        WHERE actorflow.af_events.run = CAST(:key AS BIGINT) AND actorflow.af_events.generation =
+            actorflow.af_runs.generation AND actorflow.af_events.kind = 3) AS last_message
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.key = CAST(:key AS BIGINT)
     """,
@@ -836,16 +839,16 @@ def known_messages(tx: Tx, key: int) -> KnownMessages | None:
 
 
 BLOCK = Statement(
-    parameters=["key", "epoch", "why_error", "why_tried", "why_blame", "why_mismatch", "why_undo_pending"],
+    parameters=["key", "epoch", "why_error", "why_tried_by", "why_summary", "why_mismatch", "why_undo_pending"],
     sqlite="""
-        UPDATE af_runs SET status='BLOCKED', owner=NULL, epoch=(af_runs.epoch + 1), wake_at=NULL, tried=:why_tried,
-            waiting_for=NULL, running=NULL, summary=:why_blame, error=:why_error,
+        UPDATE af_runs SET status='BLOCKED', owner=NULL, epoch=(af_runs.epoch + 1), wake_at=NULL,
+            tried_by=:why_tried_by, waiting_for=NULL, running=NULL, summary=:why_summary, error=:why_error,
             undo_pending=coalesce(:why_undo_pending, af_runs.undo_pending), mismatch=:why_mismatch
         WHERE af_runs."key" = :key AND af_runs.epoch = :epoch
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET status='BLOCKED', owner=NULL, epoch=(actorflow.af_runs.epoch + 1), wake_at=NULL,
-            tried=CAST(:why_tried AS TEXT), waiting_for=NULL, running=NULL, summary=CAST(:why_blame AS TEXT),
+            tried_by=CAST(:why_tried_by AS TEXT), waiting_for=NULL, running=NULL, summary=CAST(:why_summary AS TEXT),
             error=CAST(:why_error AS TEXT), undo_pending=coalesce(CAST(:why_undo_pending AS BIGINT),
             actorflow.af_runs.undo_pending), mismatch=CAST(:why_mismatch AS TEXT)
         WHERE actorflow.af_runs.key = CAST(:key AS BIGINT) AND actorflow.af_runs.epoch = CAST(:epoch AS BIGINT)

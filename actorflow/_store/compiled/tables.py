@@ -55,6 +55,29 @@ DEFINITIONS = {
         )
     """,
         """
+        CREATE TABLE af_events (
+        run BIGINT NOT NULL,
+        generation BIGINT NOT NULL,
+        position BIGINT NOT NULL,
+        kind BIGINT NOT NULL,
+        at DOUBLE NOT NULL,
+        seen BIGINT NOT NULL,
+        origin BIGINT NOT NULL,
+        name TEXT NOT NULL,
+        occurrence BIGINT NOT NULL,
+        fingerprint BLOB NOT NULL,
+        repeat BIGINT NOT NULL,
+        attempts BIGINT NOT NULL,
+        began_at DOUBLE NOT NULL,
+        note TEXT,
+        payload BLOB,
+        slot BIGINT,
+        details TEXT,
+        PRIMARY KEY (run, generation, position)
+        )
+        WITHOUT ROWID
+    """,
+        """
         CREATE TABLE af_inbox (
         run BIGINT NOT NULL,
         number BIGINT NOT NULL,
@@ -79,29 +102,6 @@ DEFINITIONS = {
         payload BLOB NOT NULL,
         PRIMARY KEY (run, stream, position)
         )
-    """,
-        """
-        CREATE TABLE af_log (
-        run BIGINT NOT NULL,
-        generation BIGINT NOT NULL,
-        position BIGINT NOT NULL,
-        kind BIGINT NOT NULL,
-        at DOUBLE NOT NULL,
-        seen BIGINT NOT NULL,
-        origin BIGINT NOT NULL,
-        name TEXT NOT NULL,
-        occurrence BIGINT NOT NULL,
-        fingerprint BLOB NOT NULL,
-        repeat BIGINT NOT NULL,
-        attempts BIGINT NOT NULL,
-        began_at DOUBLE NOT NULL,
-        note TEXT,
-        payload BLOB,
-        slot BIGINT,
-        details TEXT,
-        PRIMARY KEY (run, generation, position)
-        )
-        WITHOUT ROWID
     """,
         """
         CREATE TABLE af_membership (
@@ -259,9 +259,9 @@ DEFINITIONS = {
         generation BIGINT NOT NULL,
         seed BIGINT NOT NULL,
         wake_at DOUBLE,
-        mail BIGINT NOT NULL,
+        updates BIGINT NOT NULL,
         crashes BIGINT NOT NULL,
-        tried TEXT,
+        tried_by TEXT,
         has_dependents BIGINT NOT NULL,
         parent BIGINT,
         queue TEXT,
@@ -371,6 +371,28 @@ DEFINITIONS = {
         )
     """,
         """
+        CREATE TABLE actorflow.af_events (
+        run BIGINT NOT NULL,
+        generation BIGINT NOT NULL,
+        position BIGINT NOT NULL,
+        kind BIGINT NOT NULL,
+        at DOUBLE PRECISION NOT NULL,
+        seen BIGINT NOT NULL,
+        origin BIGINT NOT NULL,
+        name TEXT NOT NULL,
+        occurrence BIGINT NOT NULL,
+        fingerprint BYTEA NOT NULL,
+        repeat BIGINT NOT NULL,
+        attempts BIGINT NOT NULL,
+        began_at DOUBLE PRECISION NOT NULL,
+        note TEXT,
+        payload BYTEA,
+        slot BIGINT,
+        details TEXT,
+        PRIMARY KEY (run, generation, position)
+        )
+    """,
+        """
         CREATE TABLE actorflow.af_inbox (
         run BIGINT NOT NULL,
         number BIGINT NOT NULL,
@@ -394,28 +416,6 @@ DEFINITIONS = {
         attempt BIGINT NOT NULL,
         payload BYTEA NOT NULL,
         PRIMARY KEY (run, stream, position)
-        )
-    """,
-        """
-        CREATE TABLE actorflow.af_log (
-        run BIGINT NOT NULL,
-        generation BIGINT NOT NULL,
-        position BIGINT NOT NULL,
-        kind BIGINT NOT NULL,
-        at DOUBLE PRECISION NOT NULL,
-        seen BIGINT NOT NULL,
-        origin BIGINT NOT NULL,
-        name TEXT NOT NULL,
-        occurrence BIGINT NOT NULL,
-        fingerprint BYTEA NOT NULL,
-        repeat BIGINT NOT NULL,
-        attempts BIGINT NOT NULL,
-        began_at DOUBLE PRECISION NOT NULL,
-        note TEXT,
-        payload BYTEA,
-        slot BIGINT,
-        details TEXT,
-        PRIMARY KEY (run, generation, position)
         )
     """,
         """
@@ -567,9 +567,9 @@ DEFINITIONS = {
         generation BIGINT NOT NULL,
         seed BIGINT NOT NULL,
         wake_at DOUBLE PRECISION,
-        mail BIGINT NOT NULL,
+        updates BIGINT NOT NULL,
         crashes BIGINT NOT NULL,
-        tried TEXT,
+        tried_by TEXT,
         has_dependents BIGINT NOT NULL,
         parent BIGINT,
         queue TEXT,

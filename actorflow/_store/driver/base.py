@@ -129,7 +129,7 @@ class Database(ABC):
     # Errors
 
     @abstractmethod
-    def is_passing(self, error: BaseException) -> bool:
+    def is_transient(self, error: BaseException) -> bool:
         """Whether the error is transient, so that the same work may succeed later."""
 
     @abstractmethod

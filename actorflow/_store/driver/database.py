@@ -48,7 +48,7 @@ def open_database(url: str, create: bool, patient: bool = False) -> Database | N
     if not create and not location.may_exist(url):
         return None
     database = database_at(url)
-    should_wait = database.is_passing if patient else database.is_locked
+    should_wait = database.is_transient if patient else database.is_locked
     deadline = time.monotonic() + _OPEN_TIMEOUT
     while True:
         try:

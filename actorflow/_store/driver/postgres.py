@@ -147,7 +147,7 @@ class Postgres(Database):
 
         return engine
 
-    def is_passing(self, error: BaseException) -> bool:
+    def is_transient(self, error: BaseException) -> bool:
         if isinstance(error, psycopg.errors.ProgramLimitExceeded):
             return False
         # Class 25 has the timeout of an idle transaction, and a server that is read-only during a failover.
@@ -156,7 +156,7 @@ class Postgres(Database):
 
     def is_outage(self, error: BaseException) -> bool:
         # Lost connections, deadlocks, a full disk, a shutdown.
-        return self.is_passing(error) and (_sqlstate(error) or "08").startswith(("08", "40", "53", "57P"))
+        return self.is_transient(error) and (_sqlstate(error) or "08").startswith(("08", "40", "53", "57P"))
 
     def explain(self, error: BaseException) -> str:
         return _without_password(super().explain(error), self._options)

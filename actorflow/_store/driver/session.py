@@ -98,7 +98,7 @@ class Session:
                     turns += 1
                     time.sleep(0.0001 * 1.1**turns)
                     continue
-                if self.database.is_passing(error) and not store.closing.is_set():
+                if self.database.is_transient(error) and not store.closing.is_set():
                     if self.database.can_fail_over:  # After a failover, only a new connection finds the new primary.
                         self.disconnect()
                     store.note_trouble(self.database.explain(error))

@@ -266,7 +266,7 @@ class SQLite(Database):
         event.listen(engine.sync_engine, "begin", lambda connection: connection.exec_driver_sql(self.begin_write))
         return engine
 
-    def is_passing(self, error: BaseException) -> bool:
+    def is_transient(self, error: BaseException) -> bool:
         return _code(error) in _PASSING
 
     def is_gone(self) -> bool:

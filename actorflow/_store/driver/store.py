@@ -16,7 +16,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from actorflow._store.driver.database import Database
+from actorflow._store.driver.base import Database
 from actorflow._store.driver.session import Operation, Request, Session
 from actorflow._store.driver.sql import Batched, Tx
 from actorflow._store.records import Topic, waits_for_store
@@ -43,6 +43,7 @@ class Store:
     def __init__(self, database: Database, timeout: float) -> None:
         self.database, self.timeout = database, timeout
         self.offset = database.offset  # The store's clock minus this machine's.
+        self.skipped = 0.0  # How far a test has moved the clock on.
         self.node: str | None = None
         self.trouble: str | None = None  # Why the database is not answering.
         self.on_commit: Callable[[Topic, list[int]], None] = lambda topics, woken: None
@@ -61,7 +62,7 @@ class Store:
             threading.Thread(target=self._serve, args=(requests, ended), name="actorflow-store", daemon=True).start()
 
     def now(self) -> float:
-        return time.time() + self.offset
+        return time.time() + self.offset + self.skipped
 
     def send(self, operation: Operation, arguments: Any, done: Callable[[Any], object] | None = None) -> Request:
         """Write, however long it takes. `done` gets the result once it is on disk, in the order sent."""

@@ -42,7 +42,7 @@ def cancel(tx: Tx, workflow_id: str, kill: bool) -> RunRow | Exception:
             "is blocked, so cancelling it would skip the undo steps that its saga has pending. Fix what blocks it, "
             "resume it and then cancel it; or undo its steps by hand, and kill it (`cancel --kill`)",
         )
-    elif not row.format and row.undo_pending is None and row.tried is not None:
+    elif not row.format and row.undo_pending is None and row.tried_by is not None:
         return WorkflowConflictError(
             row.id,
             "is blocked, and the release that started it did not note whether a saga has undo steps pending. Fix what "

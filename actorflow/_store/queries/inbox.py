@@ -45,7 +45,7 @@ def send(
         if sql.number_of(tx, run.key, key) is not None:
             return key.startswith(MADE_UP)
         return WorkflowConflictError(workflow_id, f"has ended as {run.status}, so it cannot get a message")
-    if not sql.deliver(tx, run.key, key, Message(run.mail + 1, kind, topic, tx.now, payload)):
+    if not sql.deliver(tx, run.key, key, Message(run.updates + 1, kind, topic, tx.now, payload)):
         return key.startswith(MADE_UP)
     wake(tx, run.key)
     return True
@@ -71,14 +71,14 @@ def withdraw_cancel(tx: Tx, run: int) -> None:
     sql.withdraw_cancel(tx, run)
 
 
-def tie(tx: Tx, key: int) -> str | None:
+def mark_has_dependents(tx: Tx, key: int) -> str | None:
     """Mark a run whose end concerns a queue or another run. Gives its status, or None if it is gone."""
     return sql.mark_has_dependents(tx, key)
 
 
 def watch(tx: Tx, run: int, watcher: int) -> None:
     """Have `watcher` woken when `run` has ended."""
-    ended = tie(tx, run) in (*ENDED, None)
+    ended = mark_has_dependents(tx, run) in (*ENDED, None)
     sql.watch(tx, run, watcher, int(ended))
     if ended:
         wake(tx, watcher)

@@ -19,7 +19,6 @@ INLINE_IN_EVENT = 8192
 INLINE_IN_RUN = 256
 KEPT_OUTPUT = 10_000
 _LINES_BETWEEN_TRIMS = 1024
-_owned = sql.OWNED  # A test holds this statement's lock on a connection of its own.
 
 
 def owns(tx: Tx, run: int, epoch: int) -> bool:
@@ -51,11 +50,11 @@ def append(tx: Tx, entries: list[tuple[FencingToken, Event]]) -> list[bool]:
     if sql.append(tx, small, whole=len(small) == len(entries)) == len(entries):
         return [True] * len(entries)
     # Some are large, were refused, or had been written before.
-    tokens = {FencingToken._make(token) for token, _ in entries}
+    tokens = {token for token, _ in entries}
     owned = {token: owns(tx, token.run, token.epoch) for token in tokens}
     for token, event in entries:
         if len(event.payload) > INLINE_IN_EVENT:
-            _append_large(tx, FencingToken._make(token), event)
+            _append_large(tx, token, event)
     return [owned[token] for token, _ in entries]
 
 
@@ -70,11 +69,11 @@ def append_with(tx: Tx, token: FencingToken, event: Event, effect: Callable[...,
     tx.solitary = False
     (owned,) = append.function(tx, [(token, event)])
     if owned:
-        effect(tx, FencingToken._make(token).run, *arguments)
+        effect(tx, token.run, *arguments)
     return owned
 
 
-def facts_of(tx: Tx, keys: Sequence[int]) -> dict[int, list[Event]]:
+def events_of(tx: Tx, keys: Sequence[int]) -> dict[int, list[Event]]:
     """The current generation of each run's history, with the carried-over events first."""
     found: dict[int, list[Event]] = {key: [] for key in keys}
     for run, slot, event in sql.current_events(tx, list(keys)):
@@ -137,7 +136,7 @@ def emit_one(
 def keep_output(tx: Tx, lines: list[NewLine]) -> list[None]:
     """Store lines that runs have printed. Only a run's latest lines are kept."""
     sql.add_line(tx, lines)
-    for run in {line.run for line in map(NewLine._make, lines) if line.number % _LINES_BETWEEN_TRIMS == 0}:
+    for run in {line.run for line in lines if line.number % _LINES_BETWEEN_TRIMS == 0}:
         sql.trim_output(tx, run, KEPT_OUTPUT)
     tx.topics |= Topic.OUTPUT
     return [None] * len(lines)

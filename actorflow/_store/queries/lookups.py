@@ -66,17 +66,17 @@ class Coverage:
             for route in node.routes:
                 self.routes.setdefault(route, []).append(node.id)
 
-    def true_status(self, status: str, route: str, owner: str | None, tried: str | None) -> str:
+    def true_status(self, status: str, route: str, owner: str | None, tried_by: str | None) -> str:
         """The status to show for a run with these columns."""
         if status in ACTIVE and owner not in self.ids and route not in self.routes:
             return "RESUMABLE"
-        if status == "BLOCKED" and tried and any(node not in tried for node in self.routes.get(route, ())):
+        if status == "BLOCKED" and tried_by and any(node not in tried_by for node in self.routes.get(route, ())):
             return "RUNNING"  # A node with other code is about to try it.
         return status
 
     def applied(self, row: RunRow) -> RunRow:
         """The run with its true status, and without what only a dead owner or a past block left in it."""
-        status = self.true_status(row.status, row.route, row.owner, row.tried)
+        status = self.true_status(row.status, row.route, row.owner, row.tried_by)
         if row.status in ACTIVE and row.owner not in self.ids:
             return row._replace(status=status, owner=None, running=None)
         return row if status == row.status else row._replace(status=status, error=None)

@@ -76,7 +76,7 @@ def counts(tx: Tx, stored: Iterable[str], most: int) -> Counts:
             some[status] = sql.count_ended(tx, status, most)
         else:
             for group in sql.count_unfinished(tx, status, most):
-                some[coverage.true_status(status, group.route, group.owner, group.tried)] += group.size
+                some[coverage.true_status(status, group.route, group.owner, group.tried_by)] += group.size
         found.runs.update(+some)  # Without counts of 0.
         if some.total() == most:
             found.cut.update(some)
@@ -138,10 +138,10 @@ def loaded_runs(tx: Tx, nodes: list[str]) -> dict[str, int]:
     return {node: sql.count_owned(tx, node) for node in nodes}
 
 
-def durable_classes(tx: Tx, most: int) -> list[tuple[str, int, int]]:
-    """Each class as a `DurableClass`, with its number of keys up to `most`."""
+def durable_classes(tx: Tx, most: int) -> list[DurableClass]:
+    """Each class, with its number of keys up to `most`."""
     loaded = {row.kind: row.loaded for row in sql.loaded_keys(tx)}
     found: list[DurableClass] = []
     while kind := sql.next_class(tx, found[-1].name if found else ""):
         found.append(DurableClass(kind, sql.count_keys(tx, kind, most), loaded.get(kind, 0)))
-    return list(found)
+    return found

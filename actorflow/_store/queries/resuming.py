@@ -1,6 +1,5 @@
 """Carrying a stored run on: resuming it, forking it and starting it over. The caller has decided what is kept."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 from actorflow._store import details
@@ -12,31 +11,13 @@ from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import control, inbox, journal, queues, runs
 from actorflow._store.records import (
     ENDED,
-    Event,
     NewRun,
     RunRow,
     Topic,
 )
+from actorflow._store.replay_records import Past
+from actorflow._store.replay_records import Plan as Plan
 from actorflow.exceptions import WorkflowConflictError, WorkflowStillActiveError
-
-
-class Past(NamedTuple):
-    """All that is known of what a run has done, but for its values."""
-
-    row: RunRow
-    facts: list[Event]  # Of its present generation, with the carried-over ones first.
-    steps: list[Event]  # Of all generations, as `Run.steps` lists them.
-    summary: Summary
-    recovery: Recovery
-    mismatch: Mismatch
-
-
-class Plan(NamedTuple):
-    """How a new generation begins."""
-
-    carried: Sequence[Event] = ()  # Each has the position that it is copied from, and the rest as it is to be.
-    recovery: Recovery = Recovery()
-    withdrawn: Sequence[str] = ()  # The keys of the values that were published after the failure.
 
 
 class Revival(NamedTuple):

@@ -125,16 +125,16 @@ def due(tx: Tx, node: str, routes: list[str], horizon: float) -> Due:
     return Due(bool(row.claimable), bool(row.woken), row.quarantined or 0, min(times, default=None))
 
 
-def _claimed(tx: Tx, rows: list[RunRow]) -> list[tuple[RunRow, bool]]:
+def _claimed(tx: Tx, rows: list[RunRow]) -> list[Claimed]:
     return [Claimed(row, is_fresh=row.started_at == tx.now) for row in sorted(rows)]
 
 
-def claim(tx: Tx, node: str, routes: list[str], count: int) -> list[tuple[RunRow, bool]]:
+def claim(tx: Tx, node: str, routes: list[str], count: int) -> list[Claimed]:
     """Take up to `count` runs that are due, have no owner and are not quarantined."""
     return _claimed(tx, sql.claim(tx, node, routes, tx.now, count))
 
 
-def claim_quarantined(tx: Tx, node: str, routes: list[str]) -> list[tuple[RunRow, bool]]:
+def claim_quarantined(tx: Tx, node: str, routes: list[str]) -> list[Claimed]:
     """Take the quarantined run with the most crashes, so that it is tried before another's crash could block it."""
     return _claimed(tx, sql.claim_quarantined(tx, node, routes, tx.now))
 
@@ -161,7 +161,7 @@ def any_untried(tx: Tx, node: str, routes: list[str]) -> bool:
     return sql.first_untried(tx, node, routes) is not None
 
 
-def claim_untried(tx: Tx, node: str, routes: list[str], count: int) -> list[tuple[RunRow, bool]]:
+def claim_untried(tx: Tx, node: str, routes: list[str], count: int) -> list[Claimed]:
     """Take blocked runs that this node has not yet tried to replay."""
     return _claimed(tx, sql.claim_untried(tx, node, routes, tx.now, count))
 

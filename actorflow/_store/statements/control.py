@@ -21,9 +21,9 @@ from actorflow._store.records import (
 from actorflow._store.schema import (
     code,
     commits,
+    events,
     inbox,
     items,
-    log,
     output,
     payloads,
     published,
@@ -72,12 +72,12 @@ def set_input(key: Int, input: Bytes | None, seed: Int) -> Count:
 
 def restart(key: Int, epoch: Int, now: Float) -> Count:
     values = {"generation": runs.c.generation + 1, "wake_at": now, "crashes": 0, "format": FINGERPRINTS, "unreached": 0}
-    cleared = dict.fromkeys(("started_at", "resumed_at", "waiting_for", "tried", "recovery", "undo_pending"))
+    cleared = dict.fromkeys(("started_at", "resumed_at", "waiting_for", "tried_by", "recovery", "undo_pending"))
     return update(runs).where(runs.c.key == key, runs.c.epoch == epoch).values(UNOWNED | cleared | values)
 
 
 def delete_log(keys: Ints) -> Count:
-    return delete(log).where(log.c.run.in_(keys))
+    return delete(events).where(events.c.run.in_(keys))
 
 
 def delete_payloads(keys: Ints) -> Count:

@@ -66,4 +66,4 @@ def ended(keys: Ints) -> Many[EndedRun]:
 
 
 def update_count(key: Int) -> Maybe[int]:
-    return select(runs.c.mail).where(runs.c.key == key)
+    return select(runs.c.updates).where(runs.c.key == key)

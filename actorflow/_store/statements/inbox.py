@@ -40,7 +40,7 @@ from actorflow._store.statements._types import (
 class Recipient(NamedTuple):
     key: int
     status: str
-    mail: int
+    updates: int
 
 
 class Woken(NamedTuple):
@@ -57,7 +57,12 @@ def wake(key: Int, node: Str | None, now: Float) -> Maybe[Woken]:
     # A run that has not started keeps its time, and this node hears of its own runs directly.
     unchanged = (runs.c.status != "RUNNING") | (runs.c.owner == node)
     wake_at = case((unchanged, runs.c.wake_at), else_=now)
-    return update(runs).where(runs.c.key == key).values(mail=runs.c.mail + 1, wake_at=wake_at).returning(runs.c.owner)
+    return (
+        update(runs)
+        .where(runs.c.key == key)
+        .values(updates=runs.c.updates + 1, wake_at=wake_at)
+        .returning(runs.c.owner)
+    )
 
 
 def lock_recipient(id: Str) -> Maybe[Recipient]:

@@ -21,8 +21,8 @@ from actorflow._store.records import (
 )
 from actorflow._store.schema import (
     commits,
+    events,
     items,
-    log,
     output,
     payloads,
     published,
@@ -114,41 +114,43 @@ def get(run: Int, slot: Int | None) -> Maybe[bytes]:
 
 
 def append(insert: Insert, token: Given[FencingToken], event: Given[Event]) -> Each:
-    return _fenced_insert(insert, log, token.run, token.epoch, {"generation": token.generation, **event._asdict()})
+    return _fenced_insert(insert, events, token.run, token.epoch, {"generation": token.generation, **event._asdict()})
 
 
 def append_large(insert: Insert, token: Given[FencingToken], event: Given[Event], slot: Int) -> Count:
     """Append an event whose payload is to lie in a slot."""
     values = {"generation": token.generation, **event._asdict(), "slot": slot}
     del values["payload"]
-    return _fenced_insert(insert, log, token.run, token.epoch, values)
+    return _fenced_insert(insert, events, token.run, token.epoch, values)
 
 
 def current_events(keys: Ints) -> Many[StoredEvent]:
-    current = log.join(runs, (runs.c.key == log.c.run) & (runs.c.generation == log.c.generation))
-    return select(log.c.run, log.c.slot, *columns(log, Event)).select_from(current).where(runs.c.key.in_(keys))
+    current = events.join(runs, (runs.c.key == events.c.run) & (runs.c.generation == events.c.generation))
+    return select(events.c.run, events.c.slot, *columns(events, Event)).select_from(current).where(runs.c.key.in_(keys))
 
 
 def all_events(run: Int) -> Many[PastEvent]:
-    event = [null().label("payload") if column is log.c.payload else column for column in columns(log, Event)]
-    return select(log.c.generation, *event).where(log.c.run == run).order_by(log.c.generation, log.c.position)
+    event = [null().label("payload") if column is events.c.payload else column for column in columns(events, Event)]
+    return (
+        select(events.c.generation, *event).where(events.c.run == run).order_by(events.c.generation, events.c.position)
+    )
 
 
 def copy_event(
     insert: Insert, source: Given[History], event: Given[Event], target: Given[History], new_position: Int
 ) -> Each:
     """Copy the row at an event's position, but with that event's kind, repeat and details."""
-    values: dict[str, Expression] = {column.name: column for column in log.c}
+    values: dict[str, Expression] = {column.name: column for column in events.c}
     values |= {"run": target.run, "generation": target.generation, "position": new_position}
-    values |= {name: case((event.kind != EventKind.STOPPED, log.c[name])) for name in ("note", "payload", "slot")}
+    values |= {name: case((event.kind != EventKind.STOPPED, events.c[name])) for name in ("note", "payload", "slot")}
     values |= {"kind": event.kind, "repeat": event.repeat, "details": event.details}
-    found = (log.c.run == source.run, log.c.generation == source.generation, log.c.position == event.position)
-    return insert(log).from_select(list(values), select(*values.values()).where(*found))
+    found = (events.c.run == source.run, events.c.generation == source.generation, events.c.position == event.position)
+    return insert(events).from_select(list(values), select(*values.values()).where(*found))
 
 
 def copy_payloads(insert: Insert, source: Int, target: Int) -> Count:
     """Copy the input, and the large values that the target's events refer to."""
-    used = select(log.c.slot).where(log.c.run == target)
+    used = select(events.c.slot).where(events.c.run == target)
     found = (payloads.c.run == source, payloads.c.slot.in_(used) | (payloads.c.slot == INPUT_SLOT))
     copies = select(target, payloads.c.slot, payloads.c.data).where(*found)
     return insert(payloads).from_select(["run", "slot", "data"], copies)

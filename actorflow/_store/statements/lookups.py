@@ -14,8 +14,8 @@ from actorflow._store.records import (
     RunRow,
 )
 from actorflow._store.schema import (
+    events,
     items,
-    log,
     output,
     published,
     runs,
@@ -134,13 +134,18 @@ def page_by_name_then_status(page: Given[Page], name: Str, status: Str) -> Many[
 
 
 def step_outcomes(key: Int, generation: Int, name: Str) -> Many[StepOutcome]:
-    found = (log.c.run == key, log.c.generation == generation, log.c.position > 0, log.c.name == name)
-    outcomes = select(log.c.kind, log.c.note, log.c.slot, log.c.payload, *columns(log, StepIdentity))
-    return outcomes.where(*found, log.c.kind <= EventKind.ERROR).order_by(log.c.position)
+    found = (events.c.run == key, events.c.generation == generation, events.c.position > 0, events.c.name == name)
+    outcomes = select(events.c.kind, events.c.note, events.c.slot, events.c.payload, *columns(events, StepIdentity))
+    return outcomes.where(*found, events.c.kind <= EventKind.ERROR).order_by(events.c.position)
 
 
 def count_steps(key: Int, generation: Int) -> One[int]:
-    found = (log.c.run == key, log.c.generation == generation, log.c.position > 0, log.c.kind == EventKind.RESULT)
+    found = (
+        events.c.run == key,
+        events.c.generation == generation,
+        events.c.position > 0,
+        events.c.kind == EventKind.RESULT,
+    )
     return select(func.count()).where(*found)
 
 

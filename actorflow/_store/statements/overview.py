@@ -17,7 +17,7 @@ from actorflow._store.records import (
 )
 from actorflow._store.schema import (
     actors,
-    log,
+    events,
     output,
     payloads,
     published,
@@ -44,7 +44,7 @@ class RunGroup(NamedTuple):
 
     route: str
     owner: str | None
-    tried: str | None
+    tried_by: str | None
     size: int
 
 
@@ -111,7 +111,7 @@ def count_ended(status: Str, most: Int) -> One[int]:
 
 
 def count_unfinished(status: Str, most: Int) -> Many[RunGroup]:
-    found = select(runs.c.route, runs.c.owner, runs.c.tried).where(runs.c.status == status)
+    found = select(runs.c.route, runs.c.owner, runs.c.tried_by).where(runs.c.status == status)
     some = found.order_by(runs.c.key.desc()).limit(most).subquery()
     return select(*some.c, func.count().label("size")).group_by(*some.c)
 
@@ -122,13 +122,18 @@ def next_name(after: Str) -> Maybe[str]:
 
 def entries(key: Int, before: Int, count: Int) -> Many[StoredEntry]:
     """The last events before a position that is counted across generations, newest first."""
-    overall = log.c.generation * _GENERATION + log.c.position
+    overall = events.c.generation * _GENERATION + events.c.position
     selected = [
-        overall.label("position") if column is log.c.position else column for column in columns(log, StoredEntry)
+        overall.label("position") if column is events.c.position else column for column in columns(events, StoredEntry)
     ]
-    found = (log.c.run == key, log.c.position > 0, overall < before)
-    shown = (log.c.kind.not_in((EventKind.BEGIN, EventKind.PATCH)), log.c.name.not_in(EFFECTS))
-    return select(*selected).where(*found, *shown).order_by(log.c.generation.desc(), log.c.position.desc()).limit(count)
+    found = (events.c.run == key, events.c.position > 0, overall < before)
+    shown = (events.c.kind.not_in((EventKind.BEGIN, EventKind.PATCH)), events.c.name.not_in(EFFECTS))
+    return (
+        select(*selected)
+        .where(*found, *shown)
+        .order_by(events.c.generation.desc(), events.c.position.desc())
+        .limit(count)
+    )
 
 
 def payload_size(key: Int, slot: Int | None) -> Maybe[int]:

@@ -15,7 +15,7 @@ from actorflow._store.records import (
     RunRow,
 )
 from actorflow._store.schema import (
-    log,
+    events,
     published,
     runs,
 )
@@ -69,7 +69,7 @@ def redefine(key: Int, new: Given[Redefinition]) -> Count:
 
 def reactivate(key: Int, route: Str, digest: Bytes, status: Str, wake_at: Float | None) -> Count:
     values = {"route": route, "code": digest, "status": status, "wake_at": wake_at, "crashes": 0}
-    cleared = dict.fromkeys(("error", "summary", "tried", "ended_at", "result", "mismatch"))
+    cleared = dict.fromkeys(("error", "summary", "tried_by", "ended_at", "result", "mismatch"))
     return update(runs).where(runs.c.key == key).values(UNOWNED | cleared | values)
 
 
@@ -89,4 +89,6 @@ def inherit(key: Int, input: Bytes | None, source: Given[RunRow]) -> Count:
 
 
 def renumber_messages(key: Int) -> Count:
-    return update(log).where(log.c.run == key, log.c.kind == EventKind.MESSAGE).values(origin=log.c.position)
+    return (
+        update(events).where(events.c.run == key, events.c.kind == EventKind.MESSAGE).values(origin=events.c.position)
+    )

@@ -27,7 +27,7 @@ from actorflow._store.records import (
 )
 from actorflow._store.schema import (
     code,
-    log,
+    events,
     runs,
 )
 from actorflow._store.statements._runs import ENDS_WITH_ITS_PARENT, RUN_COLUMNS, UNOWNED
@@ -89,7 +89,7 @@ class Release(NamedTuple):
 
     key: int
     epoch: int
-    mail: int = -1  # The run's count of updates when its owner last looked.
+    updates: int = -1  # The run's count of updates when its owner last looked.
     wake_at: float | None = None
     waiting_for: str | None = None
     unread: str | None = None
@@ -101,8 +101,8 @@ class Blockage(NamedTuple):
     """Why a run cannot go on."""
 
     error: str
-    tried: str | None = None  # The nodes that could not replay it.
-    blame: str | None = None  # A `details.Summary`.
+    tried_by: str | None = None  # The nodes that could not replay it.
+    summary: str | None = None  # A `details.Summary`.
     mismatch: str | None = None
     undo_pending: int | None = None  # None where a replay did not get far enough to know.
 
@@ -133,7 +133,7 @@ def _is_quarantined(routes: Strs, now: Float) -> Condition:
 
 
 def _is_untried(node: Str, routes: Strs) -> Condition:
-    untried = func.replace(runs.c.tried, node, "") == runs.c.tried
+    untried = func.replace(runs.c.tried_by, node, "") == runs.c.tried_by
     return (runs.c.status == "BLOCKED") & unindexed(runs.c.route).in_(routes) & untried
 
 
@@ -163,7 +163,7 @@ def program(digest: Bytes) -> Maybe[Program]:
 
 def start(insert: Insert, run: Given[FirstRow]) -> Each:
     values = run._asdict() | {"seed": run.key, "format": literal(FINGERPRINTS)}
-    values |= dict.fromkeys(("epoch", "generation", "mail", "crashes"), literal(0))
+    values |= dict.fromkeys(("epoch", "generation", "updates", "crashes"), literal(0))
     source = select(*values.values()).where(run.key.is_not(None))  # SQLite needs a WHERE before ON CONFLICT.
     return insert(runs).from_select(list(values), source).on_conflict_do_nothing()
 
@@ -223,26 +223,28 @@ def show(key: Int, epoch: Int, activity: Given[Activity]) -> Each:
 
 def release(run: Given[Release], now: Float) -> Each:
     values = {
-        "wake_at": case((runs.c.mail != run.mail, now), else_=run.wake_at),  # An update that its owner has not read.
+        "wake_at": case(
+            (runs.c.updates != run.updates, now), else_=run.wake_at
+        ),  # An update that its owner has not read.
         "waiting_for": run.waiting_for,
         "unread": run.unread,
         "undo_pending": func.coalesce(run.undo_pending, runs.c.undo_pending),
-        "tried": None,
+        "tried_by": None,
         "crashes": runs.c.crashes * run.keeps_crashes,
     }
     return update(runs).where(_is_owned(run.key, run.epoch)).values(UNOWNED | values)
 
 
 def _end(ending: Given[Ending], result: Bytes | None, now: Float) -> Update:
-    values = {"status": ending.status, "error": ending.error, "summary": ending.blame, "unread": ending.unread}
-    cleared = dict.fromkeys(("wake_at", "waiting_for", "tried", "undo_pending"))
+    values = {"status": ending.status, "error": ending.error, "summary": ending.summary, "unread": ending.unread}
+    cleared = dict.fromkeys(("wake_at", "waiting_for", "tried_by", "undo_pending"))
     statement = update(runs).where(_is_owned(ending.key, ending.epoch))
     return statement.values(result=result, ended_at=now, **UNOWNED, **cleared, **values)
 
 
 def end_plain(ending: Given[Ending], now: Float) -> Each:
     """End a run if that changes only its own row: it has no dependents, and no updates that its owner has not read."""
-    return _end(ending, ending.result, now).where(runs.c.mail <= ending.mail, runs.c.has_dependents == 0)
+    return _end(ending, ending.result, now).where(runs.c.updates <= ending.updates, runs.c.has_dependents == 0)
 
 
 def end(ending: Given[Ending], result: Bytes | None, now: Float) -> Count:
@@ -264,13 +266,13 @@ def live_children(key: Int) -> Many[RunEpoch]:
 
 def known_messages(key: Int) -> Maybe[KnownMessages]:
     """The run's stored count of unread messages, and the number of the last message in its history."""
-    recorded = (log.c.run == key, log.c.generation == runs.c.generation, log.c.kind == EventKind.MESSAGE)
-    last = select(func.coalesce(func.max(log.c.origin), 0)).where(*recorded).label("last_message")
+    recorded = (events.c.run == key, events.c.generation == runs.c.generation, events.c.kind == EventKind.MESSAGE)
+    last = select(func.coalesce(func.max(events.c.origin), 0)).where(*recorded).label("last_message")
     return select(runs.c.unread, last).where(runs.c.key == key)
 
 
 def block(key: Int, epoch: Int, why: Given[Blockage]) -> Count:
-    values = {"error": why.error, "tried": why.tried, "summary": why.blame, "mismatch": why.mismatch}
+    values = {"error": why.error, "tried_by": why.tried_by, "summary": why.summary, "mismatch": why.mismatch}
     undo_pending = func.coalesce(why.undo_pending, runs.c.undo_pending)
     statement = update(runs).where(_is_owned(key, epoch))
     return statement.values(

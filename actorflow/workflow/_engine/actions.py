@@ -12,6 +12,7 @@ from actorflow._node.node import LocalNode
 from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import history, inbox, journal, queues
 from actorflow._store.records import EventKind, Limits
+from actorflow._store.replay_records import Loaded
 from actorflow.exceptions import NodeDiedError
 from actorflow.workflow._actions import AwaitRun, Emit, Publish, StartChild
 from actorflow.workflow._engine.children import OtherRuns
@@ -27,7 +28,7 @@ _NONE = encode(None, "None")
 def _enter_queue(tx: Tx, run: int, epoch: int, limits: Limits, step_key: str, key: str | None, priority: int) -> bool:
     if owned := journal.owns(tx, run, epoch):
         queues.declare(tx, limits)
-        inbox.tie(tx, run)
+        inbox.mark_has_dependents(tx, run)
         queues.enter(tx, limits.name, run, step_key, key, priority)
     return owned
 
@@ -50,14 +51,14 @@ class Actions:
     """Carries out the steps of one loaded run: calls, their places in queues, effects and other runs."""
 
     def __init__(
-        self, execution: LoadedRun, loaded: history.Loaded, node: LocalNode, starter: Starter, output: RunOutput
+        self, execution: LoadedRun, loaded: Loaded, node: LocalNode, starter: Starter, output: RunOutput
     ) -> None:
         self.execution, self.body, self.node, self._output = execution, execution.body, node, output
         self._steps = StepRecorder(execution, node, loaded.attempts)
         self.working = self._steps.working
         self.queued: dict[str, Step] = {}  # By step key.
         self.others = OtherRuns(execution, self._steps, node, starter)
-        self._may_have_tickets = bool(loaded.tied and loaded.row.epoch)
+        self._may_have_tickets = bool(loaded.has_dependents and loaded.row.epoch)
 
     def launch(self, step: Step) -> None:
         """Start doing what a step asks for."""
@@ -154,7 +155,7 @@ class Actions:
         stored = await frozen(result, f"the result of the step {step.action.spec.label}")
         self._steps.record(step, EventKind.RESULT, stored, step.note)
 
-    def hear(self, updates: history.News) -> None:
+    def hear(self, updates: history.Updates) -> None:
         """Run the steps that their queues have admitted, and end those whose runs have ended."""
         for step_key in updates.admitted:
             if not (step := self.queued.pop(step_key, None)):

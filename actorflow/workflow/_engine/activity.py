@@ -50,5 +50,5 @@ def _last_error(step: Step) -> str | None:
 
 def running_text(errors: LastErrors) -> str | None:
     """The JSON of a run's `running` column: each step's name, start, attempt and last error."""
-    running = [(step.key and step.key[1], step.began_at, attempt, error) for (step, attempt), error in errors.items()]
+    running = [(step.name, step.began_at, attempt, error) for (step, attempt), error in errors.items()]
     return json.dumps(running) if running else None

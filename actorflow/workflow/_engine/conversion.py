@@ -11,8 +11,8 @@ import asyncio
 from actorflow._model.objects import Failure
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import conversions, runs
-from actorflow._store.queries.history import Loaded
 from actorflow._store.records import Ending
+from actorflow._store.replay_records import Loaded
 from actorflow.workflow import _registry
 from actorflow.workflow._engine.ending import log_ending
 from actorflow.workflow._engine.routing import Router

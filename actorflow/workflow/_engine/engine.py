@@ -13,30 +13,27 @@ from contextlib import suppress
 from actorflow._cluster.membership import NodeMembership
 from actorflow._format.errors import describe, printable
 from actorflow._model.observing import observers
+from actorflow._model.step_tag import StepTag
 from actorflow._node.node import LocalNode
 from actorflow._store.connection import POLL, Subscription
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import history, moves, queues, runs
-from actorflow._store.queries.history import Loaded
-from actorflow._store.queries.runs import Blockage
-from actorflow._store.records import APP_ROUTE, MANAGER_ROUTE, Finish, Program, RunRow, StepTag, Topic, waits_for_store
+from actorflow._store.queries.runs import Blockage, Claimed
+from actorflow._store.records import APP_ROUTE, MANAGER_ROUTE, Finish, Program, RunRow, Topic, waits_for_store
+from actorflow._store.replay_records import Loaded
 from actorflow._system.output import Printed
 from actorflow.exceptions import StoreError
 from actorflow.workflow import _programs, _registry
 from actorflow.workflow._engine import crash_loops
 from actorflow.workflow._engine.execution import Execution, Owner
-from actorflow.workflow._engine.interfaces import Starter
+from actorflow.workflow._engine.interfaces import DRAINING, SERVING, STARTING, EngineState, Starter
 from actorflow.workflow._engine.moving import MovableExecution
+from actorflow.workflow._engine.run_watcher import RunWatcher
 from actorflow.workflow._replay.body import Body
 from actorflow.workflow._requests import BY_NAME
 
 CLAIM_BATCH = 250
-UNLOAD_AFTER = 5.0
-# Past this many loaded runs, one that only waits is unloaded at once.
-COMFORTABLY_LOADED = 2000
 _BUSY = 3
-_SHOW_DELAY = 0.05
-_SHOWN_AGAIN = 25  # Runs with steps under way take turns, so that watching them costs the same however many they are.
 _AUDIT_PERIOD = 3.0
 log = logging.getLogger("actorflow")
 # Bodies that would not end. Collecting one would run its `finally` blocks in the midst of another run.
@@ -63,26 +60,23 @@ class Engine:
     _owners: Subscription
 
     def __init__(self, node: LocalNode) -> None:
-        self.node, self.member = node, node.part(NodeMembership)
+        self.node, self.membership = node, node.part(NodeMembership)
+        self.state: EngineState = STARTING
         self.context = contextvars.Context()
         self.executions: dict[int, Execution] = {}
         self.route: str | None = None  # Its own, under a manager or in a script that keeps its runs.
         self.adopts = False  # It serves the routes of the workflows that this process defines.
         self.alone = False  # Its process is for trying quarantined runs.
-        self.draining = False  # Its node is stopping, so no run is claimed and no step is started.
         # For tests of workflows: what drives each run, and who is told of one that is blocked.
         self.new_execution: Callable[[Owner, Loaded, _programs.Code, bool], Execution] = _new_execution
         self.on_blocked: list[Callable[[RunRow, Blockage], object]] = []
         self.printed = 0  # How many times its runs' steps have printed.
         self._departures: dict[int, asyncio.Future[Finish | None]] = {}
-        self._has_swept = False
         self._routes: list[str] = []
         self._pinned: str | None = None
         self._code: OrderedDict[bytes, _programs.Code] = OrderedDict()
-        self._touched: set[Execution] = set()
-        self._in_steps: OrderedDict[Execution, None] = OrderedDict()
-        self._idle: dict[Execution, float] = {}
-        self._show_timer: asyncio.TimerHandle | None = None
+        self._watcher = RunWatcher(node.loop, self.context, self.executions)
+        self.touch: Callable[[Execution], None] = self._watcher.touch
         self._sweeping: asyncio.Task[None] | None = None
         self._quarantine = crash_loops.Quarantine()
         self._audit_at = self._retry_blocked_at = self._note_waiting_at = 0.0
@@ -91,7 +85,7 @@ class Engine:
         node.add_printer(self.keep_output)
         node.before_stop.append(self._drain)  # While all that its steps use is still there.
         node.storage.on_woken = self._woken
-        self.member.on_replaced.append(self._abandon_all)
+        self.membership.on_replaced.append(self._abandon_all)
 
     async def serve(self, route: str | None, alone: bool = False) -> None:
         """Take up the runs of a route or, given None, those of the workflows that this process defines."""
@@ -107,7 +101,7 @@ class Engine:
 
     async def _open(self) -> None:
         await self.announce()
-        self.store = await self.member.join()
+        self.store = await self.membership.join()
         if not self._sweeping:
             self._work = self.node.storage.subscribe(Topic.WORK | Topic.OWNERS)
             self._owners = self.node.storage.subscribe(Topic.OWNERS)
@@ -121,7 +115,7 @@ class Engine:
 
     def can_load(self, route: str) -> bool:
         """Whether a new run of this route may be loaded here at once, without being claimed."""
-        return not (self.alone or self.draining) and self.serves(route)
+        return not self.alone and self.state is not DRAINING and self.serves(route)
 
     def serves(self, route: str) -> bool:
         return self._sweeping is not None and route in self._routes
@@ -132,10 +126,10 @@ class Engine:
         if (routes := [*filter(None, [self.route, self._pinned]), *apps]) != self._routes:
             self._routes = routes
             # A manager vouches for its own routes, since it starts their nodes again.
-            await self.member.serve(self, apps if self.node.settings.manager else routes)
+            await self.membership.serve(self, apps if self.node.settings.manager else routes)
 
     def is_busy(self) -> bool:
-        return bool(self.executions or self._loading or not self._has_swept)
+        return bool(self.executions or self._loading or self.state is STARTING)
 
     async def _sweep(self) -> None:
         """Look for runs to claim or to wake whenever the store may have changed."""
@@ -144,10 +138,11 @@ class Engine:
                 wait = POLL
                 with suppress(StoreError):
                     wait = await self._sweep_once()
-                self._has_swept = True
+                if self.state is STARTING:
+                    self.state = SERVING
                 await self._work.wait(wait)
         except asyncio.CancelledError:
-            if not self.draining:  # The loop is being torn down under us.
+            if self.state is not DRAINING:  # The loop is being torn down under us.
                 self._abandon_all()
             raise
 
@@ -155,13 +150,13 @@ class Engine:
         """Claim and wake the runs that are due, and give the time until it should look again."""
         store, me, now = self.store, self.node.node_id, time.monotonic()
         await self.announce()
-        self._unload_idle(now)
+        self._watcher.unload_idle(now)
         if self._owners.take() or now >= self._audit_at:
             await self._audit()
         due = await store.read(runs.due, me, self._routes, 2 * POLL)
         if due.woken:
             await store.write(runs.take_wakeups, me, self._routes)
-        if self.draining:
+        if self.state is DRAINING:
             return POLL
         if due.next_time is not None and due.next_time <= store.now():
             await store.write(queues.admit_due)
@@ -189,26 +184,26 @@ class Engine:
             self._note_waiting_at = now + 2 * POLL
             await self.store.write(runs.keep_quarantined_waiting, self._routes, crash_loops.WAITING)
 
-    async def _take(self, claim: Callable[..., list[tuple[RunRow, bool]]], *arguments: object) -> list[RunRow]:
+    async def _take(self, claim: Callable[..., list[Claimed]], *arguments: object) -> list[RunRow]:
         """Claim runs with this operation of the store, load them, and give their rows."""
         self._loading = True
         token = waits_for_store.set(True)
         try:
             claimed = await self.store.write(claim, self.node.node_id, self._routes, *arguments)
             await self._load_all(claimed)
-            return [row for row, _ in claimed]
+            return [run.row for run in claimed]
         finally:
             waits_for_store.reset(token)
             self._woken_early.clear()
             self._loading = False
 
-    async def _load_all(self, claimed: list[tuple[RunRow, bool]]) -> None:
+    async def _load_all(self, claimed: list[Claimed]) -> None:
         """Load claimed runs. An outage is waited out, so an error is one run's fault and must hold up no other."""
         try:
-            found = await self.store.read(history.load, [row for row, _ in claimed]) if claimed else []
+            found = await self.store.read(history.load, [run.row for run in claimed]) if claimed else []
         except StoreError as error:
             if len(claimed) == 1:
-                return self._unloadable(claimed[0][0], error)
+                return self._unloadable(claimed[0].row, error)
             for one in claimed:
                 await self._load_all([one])
             return None
@@ -276,7 +271,7 @@ class Engine:
         execution.advance_soon()
         if row.epoch and (not fresh or row.key in self._woken_early):
             execution.read_updates()  # Something may have come between its loading and now.
-        if self.draining:
+        if self.state is DRAINING:
             execution.hand_back()
 
     def block(self, row: RunRow, blockage: Blockage, retry: bool) -> None:
@@ -284,9 +279,9 @@ class Engine:
         for listener in self.on_blocked:
             listener(row, blockage)
         log.error("workflow %r is blocked: %s", row.id, blockage.error)
-        live = [node.id for node in self.member.live if node.id in (row.tried or "")]
-        tried = " ".join([*live, self.node.node_id]) if retry and row.route.startswith(APP_ROUTE) else None
-        self.store.send(runs.block, (row.key, row.epoch, blockage._replace(tried=tried)))
+        live = [node.id for node in self.membership.live if node.id in (row.tried_by or "")]
+        tried_by = " ".join([*live, self.node.node_id]) if retry and row.route.startswith(APP_ROUTE) else None
+        self.store.send(runs.block, (row.key, row.epoch, blockage._replace(tried_by=tried_by)))
 
     def left(self, execution: Execution, finish: Finish | None) -> None:
         """Forget a run that is no longer loaded, and tell its waiters. `finish` is None unless it has ended."""
@@ -295,9 +290,7 @@ class Engine:
             del self.executions[key]
         for observer in observers:
             observer.run_left(execution.body, finish)
-        self._touched.discard(execution)
-        self._in_steps.pop(execution, None)
-        self._idle.pop(execution, None)
+        self._watcher.forget(execution)
         self.runs.stored.waiters.left(key, finish)
         if self._departures and (departure := self._departures.pop(key, None)):
             departure.set_result(finish)
@@ -331,43 +324,6 @@ class Engine:
             elif self._loading:
                 self._woken_early.add(key)
 
-    def touch(self, execution: Execution) -> None:
-        """Note that what a run is doing may have changed. It is written a moment later, so busy runs write less."""
-        self._touched.add(execution)
-        if not self._show_timer:
-            self._show_timer = self.node.loop.call_later(_SHOW_DELAY, self._show, context=self.context)
-
-    def _show(self) -> None:
-        """Store what the touched runs are doing, and choose when to unload those that only wait."""
-        touched, self._touched = self._touched, set()
-        self._show_timer = None
-        now, crowded = time.monotonic(), len(self.executions) > COMFORTABLY_LOADED
-        for execution in touched:
-            self._idle.pop(execution, None)
-            if execution.closed:
-                continue
-            if not execution.is_working():
-                if crowded and self._has_time(execution, 1):
-                    execution.hand_back()
-                    continue
-                # A long history is expensive to replay, so its run stays longer.
-                self._idle[execution] = now + UNLOAD_AFTER + execution.body.position / 1000
-            if execution.show():
-                self._in_steps[execution] = None
-        for _ in range(min(len(self._in_steps), _SHOWN_AGAIN)):
-            self.touch(self._in_steps.popitem(last=False)[0])
-
-    def _has_time(self, execution: Execution, least: float) -> bool:
-        """Whether its next timer is more than `least` seconds away."""
-        deadline = execution.body.next_deadline()
-        return deadline is None or deadline - self.store.now() > least
-
-    def _unload_idle(self, now: float) -> None:
-        for execution, at in list(self._idle.items()):
-            rests = now >= at and execution not in self._touched and not execution.is_working()
-            if rests and self._has_time(execution, UNLOAD_AFTER):
-                execution.hand_back()
-
     async def _audit(self) -> None:
         """Stop the runs that were taken away, and give back any whose claim was committed without our hearing it."""
         self._audit_at = time.monotonic() + _AUDIT_PERIOD
@@ -394,7 +350,7 @@ class Engine:
 
     async def _drain(self, grace: float) -> None:
         """Let running steps finish for `grace` seconds. What is left is handed back when the node leaves the store."""
-        self.draining = True
+        self.state = DRAINING
         deadline = time.monotonic() + grace
         if not self._sweeping:
             return
@@ -407,6 +363,5 @@ class Engine:
             await asyncio.sleep(0.01 if self.executions else 0)
         self._sweeping.cancel()
         self._abandon_all()
-        if self._show_timer:
-            self._show_timer.cancel()
+        self._watcher.stop()
         await asyncio.sleep(0)

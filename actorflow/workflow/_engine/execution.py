@@ -18,7 +18,6 @@ from actorflow._store import details
 from actorflow._store.details import Details
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import control, history, journal, runs
-from actorflow._store.queries.history import Loaded
 from actorflow._store.queries.runs import Blockage
 from actorflow._store.records import (
     EFFECTS,
@@ -33,21 +32,21 @@ from actorflow._store.records import (
     RunRow,
     counts_text,
 )
+from actorflow._store.replay_records import Loaded
 from actorflow.workflow._engine import activity
 from actorflow.workflow._engine.actions import Actions
 from actorflow.workflow._engine.crash_loops import CrashTracker
 from actorflow.workflow._engine.ending import ending_of, log_ending
 from actorflow.workflow._engine.inbox import Inbox
-from actorflow.workflow._engine.interfaces import Starter
+from actorflow.workflow._engine.interfaces import DRAINING, EngineState, Starter
 from actorflow.workflow._engine.output import RunOutput
 from actorflow.workflow._programs import Code
 from actorflow.workflow._replay.body import Body, Restart
-from actorflow.workflow._replay.setup import body_for, is_news
-from actorflow.workflow._replay.steps import Step
+from actorflow.workflow._replay.setup import body_for, leaves_earlier_path
+from actorflow.workflow._replay.steps import Step, Timer
 
 _REPLAY_TURN = 2000  # Events replayed before the node's other work gets a turn.
 _INSTANT = 1e-6
-_BLANK = Event(0, 0, 0, 0)[Event._fields.index("origin") : Event._fields.index("details")]
 
 
 class Owner(Protocol):
@@ -57,9 +56,8 @@ class Owner(Protocol):
     store: Store
     runs: Starter
     context: contextvars.Context
-    draining: bool
-
-    def touch(self, execution: Execution) -> None: ...
+    state: EngineState
+    touch: Callable[[Execution], None]
 
     def left(self, execution: Execution, finish: Finish | None) -> None: ...
 
@@ -97,10 +95,10 @@ class Execution:
         self.engine, self.store, self.loop = engine, engine.store, engine.node.loop
         self.row = row = loaded.row
         self.token = FencingToken(row.key, row.epoch, row.generation)
-        self._ready = deque([event for event in loaded.facts if event.position > 0])  # On disk, and yet to be told.
+        self._ready = deque([event for event in loaded.events if event.position > 0])  # On disk, and yet to be told.
         self._length = len(self._ready)
         self.body, self._entry = body_for(loaded, code, fresh, functools.partial(engine.node.post, self.advance_soon))
-        self._last_at = max((event.at for event in loaded.facts), default=0.0)
+        self._last_at = max((event.at for event in loaded.events), default=0.0)
         self._effects: list[Step] = []  # Publishes and emits that the carried-over events are waiting behind.
         self._sent: dict[int, Event] = {}  # By position: the errors and messages that are on their way to the disk.
         self.output = RunOutput(self.store, self.token, loaded.offsets)
@@ -113,7 +111,7 @@ class Execution:
 
     def is_draining(self) -> bool:
         """Whether its node is stopping."""
-        return self.engine.draining
+        return self.engine.state is DRAINING
 
     def touch(self) -> None:
         """Say that what it is doing may have changed."""
@@ -148,7 +146,7 @@ class Execution:
         while body.patches.unrecorded:
             self.holds += 1  # No step of either branch starts before the choice is on disk.
             name, answer = body.patches.unrecorded.pop()
-            self.record(EventKind.PATCH, (0, name, int(answer)), then=self.release_hold)
+            self.record(EventKind.PATCH, name=name, occurrence=int(answer), then=self.release_hold)
         if body.outcome is not None:
             return self._end()
         if body.stopped:
@@ -162,7 +160,7 @@ class Execution:
         if self.phase is _CATCHING_UP and not self.in_flight:
             self.phase = _LIVE
             self.actions.leave_unwanted_queues()
-        if body.fresh and self.phase is _LIVE and not (self.holds or self.engine.draining):
+        if body.fresh and self.phase is _LIVE and not self.holds and self.engine.state is not DRAINING:
             self._launch()
         return self._block() if body.fault else self.engine.touch(self)
 
@@ -182,7 +180,7 @@ class Execution:
         """Make the next carried-over event ready, if any. It is on disk already, so its copy is not awaited."""
         body = self.body
         body.replaying = False
-        if self.in_flight or (body.patches.unrecorded and not body.patches.retracing) or self._new_effects():
+        if self.in_flight or (body.patches.unrecorded and not body.patches.reusing) or self._new_effects():
             return False
         if event := self._copy_next(lambda _, written: self.check_written(written)):
             self._ready.append(event)
@@ -193,7 +191,7 @@ class Execution:
         body = self.body
         if fresh := body.fresh[self._scanned :]:
             body.fresh[self._scanned :] = fresh = [step for step in fresh if not step.is_kept]
-        effects = [step for step in fresh if step.key and step.key[1] in EFFECTS and not (step.launched or step.done())]
+        effects = [step for step in fresh if step.name in EFFECTS and not (step.launched or step.done())]
         self._scanned = self._scanned if effects else len(body.fresh)
         return effects
 
@@ -278,13 +276,25 @@ class Execution:
         if self.inbox.messages or (deadline is not None and deadline <= now):
             for event in self.inbox.take_among(body.take_due(now)):
                 if isinstance(event, Message):
-                    self.record(event.kind, (event.number, event.topic, 0), event.payload)
+                    self.record(event.kind, origin=event.number, name=event.topic, payload=event.payload)
                 else:
-                    self.record(EventKind.TIMER, (*event.key, event.fingerprint, event.repeat), about=event.details)
+                    self._record_timer(event)
             deadline = body.next_deadline()
         if deadline != self._alarm_for:
             self._set_alarm(deadline)
         return None
+
+    def _record_timer(self, timer: Timer) -> None:
+        origin, name, occurrence = timer.key
+        self.record(
+            EventKind.TIMER,
+            origin=origin,
+            name=name,
+            occurrence=occurrence,
+            fingerprint=timer.fingerprint,
+            repeat=timer.repeat,
+            about=timer.details,
+        )
 
     def _set_alarm(self, deadline: float | None) -> None:
         if self._alarm:
@@ -302,21 +312,32 @@ class Execution:
     def record(
         self,
         kind: int,
-        fields: tuple[Any, ...],
+        *,
+        origin: int = 0,
+        name: str = "",
+        occurrence: int = 0,
+        fingerprint: bytes = b"",
+        repeat: int = 0,
+        attempts: int = 0,
+        began_at: float = 0.0,
+        note: str | None = None,
         payload: bytes = b"",
         effect: tuple[Any, ...] = (),
         then: Callable[[], object] | None = None,
         about: Details | None = None,
     ) -> None:
-        """Append an event, with these `fields` from `origin` on, and do `effect` in the same transaction."""
+        """Append an event, with these of its fields, and do `effect` in the same transaction."""
         if self.closed:
             return
         self._length += 1
         self.in_flight += 1
         # No two events of a run have one time, and none is earlier than the last, whatever the clock does.
         at = self._last_at = max(self.store.now(), self._last_at + _INSTANT)
-        own = self._length, kind, at, self.body.position, *fields, *_BLANK[len(fields) :]
-        event = Event._make((*own, self._with_draws(about), payload))
+        seen, stored = self.body.position, self._with_draws(about)
+        event = Event(
+            self._length, kind, at, seen, origin, name, occurrence, fingerprint, repeat, attempts, began_at, note,
+            stored, payload,
+        )  # fmt: skip
         if kind in (EventKind.ERROR, EventKind.MESSAGE):
             self._sent[event.position] = event
         if self.crashes and self.crashes.is_past_the_crash(event, self.body.steps):
@@ -334,8 +355,8 @@ class Execution:
         self._sent.pop(event.position, None)
         if written is not True:
             return self.check_written(written)
-        if self.body.patches.retracing and is_news(event):
-            self.body.patches.retracing = False
+        if self.body.patches.reusing and leaves_earlier_path(event):
+            self.body.patches.reusing = False
         self._ready.append(event)
         if then and not self.closed:
             then()
@@ -355,9 +376,9 @@ class Execution:
             self.reads += 1
             heard = self.inbox.last_read()
             request = (self.row.key, heard, bool(self.actions.others.watched), bool(self.actions.queued))
-            self.store.fetch(history.news, request, functools.partial(self._got_updates, self.store.now()))
+            self.store.fetch(history.updates, request, functools.partial(self._got_updates, self.store.now()))
 
-    def _got_updates(self, asked_at: float, updates: history.News | Exception) -> None:
+    def _got_updates(self, asked_at: float, updates: history.Updates | Exception) -> None:
         is_stale = self.inbox.end_read()
         if self.closed:
             return None
@@ -374,7 +395,7 @@ class Execution:
         waits = (
             self.in_flight or self.holds or self.inbox.is_reading() or self._entry or self._ready or self.inbox.messages
         )
-        return bool(waits or self.actions.working or (self.body.fresh and not self.engine.draining))
+        return bool(waits or self.actions.working or (self.body.fresh and self.engine.state is not DRAINING))
 
     def waiting_for(self) -> str | None:
         """What it waits for, in words."""
@@ -387,9 +408,9 @@ class Execution:
     def _unread(self) -> str | None:
         """How many messages the body has not received, by topic, among those that are recorded or on their way."""
         body = self.body
-        if not (body.mailboxes or body.carryover or self.inbox.last_recorded):
+        if not (body.inboxes or body.carryover or self.inbox.last_recorded):
             return None
-        counts = Counter({topic: len(messages) for topic, messages in body.mailboxes.items()})
+        counts = Counter({topic: len(messages) for topic, messages in body.inboxes.items()})
         counts.update(event.name for event in self._untold(EventKind.MESSAGE))
         counts.update(event.name for event in (body.carryover.messages if body.carryover else ()))
         return counts_text(+counts)
@@ -452,7 +473,7 @@ class Execution:
         undo_pending = int(bool(body.sagas_pending)) if body.sagas_pending or is_final else None
         blockage = Blockage(
             printable(str(body.fault)),
-            blame=details.UNDONE if body.undone and is_final else None,
+            summary=details.UNDONE if body.undone and is_final else None,
             mismatch=body.mismatch and details.dump(body.mismatch),
             undo_pending=undo_pending,
         )
@@ -472,12 +493,11 @@ class Execution:
             self.store.send(control.restart, (self.token.run, self.token.epoch, outcome.input, body.received))
             self.engine.left(self, None)
             return
-        wakeups = (
-            -1 if self.inbox.messages else self.inbox.wakeups
-        )  # Those that are not in the history yet are counted by the store.
+        # Messages that are not in the history yet are counted by the store.
+        wakeups = -1 if self.inbox.messages else self.inbox.wakeups
         assert outcome is not None
         ending = ending_of(body, outcome, [event.position for event in self._untold(EventKind.ERROR)])
-        ending = ending._replace(unread=self._unread(), last_message=self.inbox.last_recorded, mail=wakeups)
+        ending = ending._replace(unread=self._unread(), last_message=self.inbox.last_recorded, updates=wakeups)
         self.store.send(runs.end, ending, self._ended)
 
     def _ended(self, ending: Ending | Exception | None) -> None:

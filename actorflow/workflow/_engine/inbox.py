@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from actorflow._store.queries import history
 from actorflow._store.records import EventKind, Message
+from actorflow._store.replay_records import Loaded
 from actorflow.workflow._replay.steps import Timer
 
 
@@ -24,11 +25,11 @@ class Inbox:
 
     _reading = Reading.IDLE
 
-    def __init__(self, loaded: history.Loaded, now: float) -> None:
-        self.messages = loaded.letters
-        self.wakeups = loaded.row.mail  # The store's count of what the run should hear of, as last read.
+    def __init__(self, loaded: Loaded, now: float) -> None:
+        self.messages = loaded.messages
+        self.wakeups = loaded.row.updates  # The store's count of what the run should hear of, as last read.
         self.read_at = now  # Every message that was sent before this has been read.
-        numbers = (event.origin for event in loaded.facts if event.kind in (EventKind.MESSAGE, EventKind.CANCEL))
+        numbers = (event.origin for event in loaded.events if event.kind in (EventKind.MESSAGE, EventKind.CANCEL))
         self.last_recorded = max(numbers, default=0)  # The number of the last message in the history.
 
     def is_reading(self) -> bool:
@@ -50,10 +51,10 @@ class Inbox:
         """The number of the last message that has been read."""
         return max([self.last_recorded, *(message.number for message in self.messages)])
 
-    def add(self, updates: history.News, asked_at: float) -> None:
-        self.wakeups = updates.mail
+    def add(self, updates: history.Updates, asked_at: float) -> None:
+        self.wakeups = updates.total
         self.read_at = asked_at
-        self.messages += updates.letters
+        self.messages += updates.messages
 
     def take_among(self, timers: Iterable[Timer]) -> list[Message | Timer]:
         """Give up the messages to be recorded, in order of time together with these timers."""

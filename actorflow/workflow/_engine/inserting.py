@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from actorflow._store.queries import runs
-from actorflow._store.queries.history import Loaded
 from actorflow._store.records import NewRun, Program, RunRow
+from actorflow._store.replay_records import Loaded
 from actorflow.exceptions import StoreError
 from actorflow.workflow._engine.engine import Engine
 from actorflow.workflow._programs import Code
@@ -26,7 +26,7 @@ async def insert(engine: Engine, run: NewRun, code: Code | Program) -> RunRow | 
     try:
         outcome = await store.write_one(runs.start, run, load)
     except StoreError:
-        if not run.owner or await engine.member.is_known():
+        if not run.owner or await engine.membership.is_known():
             raise
         outcome = await store.write_one(runs.start, run._replace(owner=None))  # This node was taken for dead.
     return outcome if isinstance(outcome, RunRow) and outcome.key != run.key else None
@@ -46,9 +46,9 @@ def _row_of(run: NewRun, made_at: float) -> RunRow:
         epoch=0,
         generation=0,
         seed=run.key,
-        mail=0,
+        updates=0,
         crashes=0,
-        tried=None,
+        tried_by=None,
         timeout=run.timeout,
         created_at=made_at,
         started_at=made_at,

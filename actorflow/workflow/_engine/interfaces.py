@@ -2,17 +2,29 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable
 from typing import Any, Protocol
 
 from actorflow._store.details import Details
 from actorflow._store.driver.store import Store
-from actorflow._store.queries.history import Loaded
 from actorflow._store.records import FencingToken, RunRow
+from actorflow._store.replay_records import Loaded
 from actorflow.workflow._replay.answers import Answers
 from actorflow.workflow._replay.body import Body
 from actorflow.workflow._requests import Request, Started
 from actorflow.workflow._runs.stored_runs import StoredRuns
+
+
+class EngineState(enum.Enum):
+    """An engine goes through these in order, and may begin to drain before it has started."""
+
+    STARTING = enum.auto()  # It has yet to finish its first look for runs to claim.
+    SERVING = enum.auto()
+    DRAINING = enum.auto()  # Its node is stopping, so no run is claimed and no step is started.
+
+
+STARTING, SERVING, DRAINING = EngineState
 
 
 class Starter(Protocol):
@@ -55,7 +67,15 @@ class LoadedRun(Protocol):
     def record(
         self,
         kind: int,
-        fields: tuple[Any, ...],
+        *,
+        origin: int = 0,
+        name: str = "",
+        occurrence: int = 0,
+        fingerprint: bytes = b"",
+        repeat: int = 0,
+        attempts: int = 0,
+        began_at: float = 0.0,
+        note: str | None = None,
         payload: bytes = b"",
         effect: tuple[Any, ...] = (),
         then: Callable[[], object] | None = None,

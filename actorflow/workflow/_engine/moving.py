@@ -24,10 +24,10 @@ class MovableExecution(Execution):
             self._moved = True
             self.advance_soon()
 
-    def _got_updates(self, asked_at: float, updates: history.News | Exception) -> None:
+    def _got_updates(self, asked_at: float, updates: history.Updates | Exception) -> None:
         """Look for a move before any message is heard, so that the old code never acts on one sent after it."""
         hear = functools.partial(super()._got_updates, asked_at)
-        if isinstance(updates, Exception) or not (self._moved or updates.letters):
+        if isinstance(updates, Exception) or not (self._moved or updates.messages):
             return hear(updates)
 
         def looked(destinations: dict[int, moves.Destination] | Exception) -> None:

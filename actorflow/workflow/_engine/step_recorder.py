@@ -8,9 +8,10 @@ from typing import Any
 
 from actorflow._model.call_state import Call
 from actorflow._model.objects import Failure
+from actorflow._model.step_tag import StepTag
 from actorflow._node.node import LocalNode
 from actorflow._store.queries import queues
-from actorflow._store.records import EventKind, StepTag, waits_for_store
+from actorflow._store.records import EventKind, waits_for_store
 from actorflow.exceptions import NodeDiedError, TaskTimeoutError, WorkerCrashedError
 from actorflow.workflow._engine.interfaces import LoadedRun
 from actorflow.workflow._replay.steps import Step
@@ -27,7 +28,7 @@ class StepRecorder:
     def tag(self, step: Step) -> StepTag:
         """What goes with the step's call."""
         assert step.key
-        tag = self._body.tag_of(step.key[1], step.digest, step.repeat)
+        tag = self._body.tag_of(step.name, step.digest, step.repeat)
         return tag._replace(earlier_attempts=self._attempts.get(tag.step_key, 0)) if self._attempts else tag
 
     def record(
@@ -40,8 +41,9 @@ class StepRecorder:
             if step.has_own_key:
                 step.details = step.details._replace(own_key=True)
             if type(step.action) is Call and step.action.spec.options.queue is not None:
+                assert step.action.tag
                 effect = (queues.leave, step.action.tag.step_key)
-            self._execution.record(kind, self._fields(step, note), payload, effect, about=step.details)
+            self._append(step, kind, payload, note, effect)
 
     def fail(self, step: Step, failure: Failure, effect: tuple[Any, ...] = ()) -> None:
         """Record a step's error."""
@@ -53,18 +55,41 @@ class StepRecorder:
 
     def record_beginning(self, step: Step, then: Callable[[], object] | None = None) -> None:
         """Record that a step is about to run, and call `then` once that is on disk."""
-        self._execution.record(EventKind.BEGIN, self._fields(step), then=then, about=step.details)
+        self._append(step, EventKind.BEGIN, then=then)
 
     def record_interruption(self, step: Step) -> None:
         """Record that a step was stopped with no outcome."""
         step.has_ended = True
         step.began_at = step.began_at or self._body.now
-        self._execution.record(EventKind.STOPPED, self._fields(step), about=step.details)
+        self._append(step, EventKind.STOPPED)
 
-    def _fields(self, step: Step, note: str | None = None) -> tuple[Any, ...]:
-        """The fields of a step's `Event` from `origin` to `note`."""
+    def _append(
+        self,
+        step: Step,
+        kind: int,
+        payload: bytes = b"",
+        note: str | None = None,
+        effect: tuple[Any, ...] = (),
+        then: Callable[[], object] | None = None,
+    ) -> None:
+        """Add an event about a step to the run's history."""
         assert step.key
-        return *step.key, step.fingerprint, step.repeat, attempt_of(step), step.began_at, note
+        origin, name, occurrence = step.key
+        self._execution.record(
+            kind,
+            origin=origin,
+            name=name,
+            occurrence=occurrence,
+            fingerprint=step.fingerprint,
+            repeat=step.repeat,
+            attempts=attempt_of(step),
+            began_at=step.began_at,
+            note=note,
+            payload=payload,
+            effect=effect,
+            then=then,
+            about=step.details,
+        )
 
     def spawn(self, step: Step, work: Coroutine[Any, Any, None]) -> None:
         """Do some work for a step in a task. An error of that work is the step's."""

@@ -76,6 +76,7 @@ class Connections:
 
     async def _in_transaction(self, call: Call, work: Callable[[Any], Awaitable[Any]]) -> bytes:
         database, tag, plain = self._database, call.tag, None
+        assert tag
         try:
             async with self._engine.begin() as connection:
                 plain = connection.sync_connection
@@ -89,7 +90,7 @@ class Connections:
                         raise _Again("its run has gone to another node")
                 return payload  # type: ignore[no-any-return]
         except Exception as error:
-            if plain is None and isinstance(error, DBAPIError) and error.orig and database.is_passing(error.orig):
+            if plain is None and isinstance(error, DBAPIError) and error.orig and database.is_transient(error.orig):
                 raise _Again(database.explain(error.orig)) from None
             if plain is not None and plain in self._outages:
                 raise _Again(self._outages[plain]) from None

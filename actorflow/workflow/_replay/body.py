@@ -22,8 +22,9 @@ from actorflow._format.values import Namespace
 from actorflow._model import runtime
 from actorflow._model.calls import new_call
 from actorflow._model.specs import CallSpec
+from actorflow._model.step_tag import StepTag
 from actorflow._store.details import Draw, Mismatch, Recovery
-from actorflow._store.records import SLEEP, TIMEOUT, Event, EventKind, RunRow, StepTag
+from actorflow._store.records import SLEEP, TIMEOUT, Event, EventKind, RunRow
 from actorflow.exceptions import SerializationError, TaskTimeoutError
 from actorflow.workflow._replay.comparing import ADVICE, Asked, Objection
 from actorflow.workflow._replay.cursor import HANDLING, Cursor
@@ -80,22 +81,18 @@ class Body(StepLoop, runtime.Scope):
         super().__init__(row.started_at or row.created_at, namespace, load, on_fault)
         self.row = row
         self.label = row.name
+        self.tag = self.tag_of("", b"", 0)  # For what it does outside any step.
         self.fresh: list[Step] = []  # New steps, for the engine to start.
-        self.mailboxes: dict[str, deque[Event]] = {}  # By topic: delivered messages that no task has received.
+        self.inboxes: dict[str, deque[Event]] = {}  # By topic: delivered messages that no task has received.
         self.receivers: dict[str, dict[Future, Cursor]] = {}  # By topic: the tasks that wait for a message.
         self.received: list[int] = []  # The numbers of the messages that it has received.
         self.saga_numbers = itertools.count(1)
         self.sagas_pending: set[int] = set()
-        self.told_at = 0.0  # The time of the last event. Unlike `now`, it goes back for one that was carried over.
+        self.delivered_at = 0.0  # The time of the last event. Unlike `now`, it goes back for one that was carried over.
         self._cursor = Cursor()
         self._outer_error = sys.exception()  # The node's loop may itself be running inside an `except` block.
         self._deadlines: list[_Deadline] = []  # A heap. Cancelled timers stay in it for a while.
         self._order = itertools.count()
-
-    @functools.cached_property
-    def tag(self) -> StepTag:
-        """The tag for what the body does outside any step."""
-        return self.tag_of("", b"", 0)
 
     def tag_of(self, name: str, digest: bytes, repeat: int) -> StepTag:
         row = self.row
@@ -250,7 +247,7 @@ class Body(StepLoop, runtime.Scope):
         self.counts.clear()
         self.failures.recent_calls.clear()
         if event.kind != EventKind.STOPPED:
-            self.told_at = event.at
+            self.delivered_at = event.at
             self.now = max(self.now, event.at)
         if self.replaying and self.matcher.draws:  # The event brought those that had been drawn when it was written.
             self.matcher.draws = [draw for draw in self.matcher.draws if draw.position > event.seen]
@@ -267,7 +264,7 @@ class Body(StepLoop, runtime.Scope):
             elif key not in self.dropped:
                 self._diverge(event)
         elif kind == EventKind.MESSAGE:
-            self.mailboxes.setdefault(event.name, deque()).append(event)
+            self.inboxes.setdefault(event.name, deque()).append(event)
             self.wake_receiver(event.name)
         elif kind == EventKind.CANCEL:
             self._root.cancel()
@@ -325,15 +322,15 @@ class Body(StepLoop, runtime.Scope):
 
     def message_for(self, topic: str, cursor: Cursor) -> Event | None:
         """The next message on a topic that this task may receive."""
-        if not (mailbox := self.mailboxes.get(topic)):
+        if not (inbox := self.inboxes.get(topic)):
             return None
-        return self.carryover.receipts.choose(topic, mailbox, cursor) if self.carryover else mailbox[0]
+        return self.carryover.receipts.choose(topic, inbox, cursor) if self.carryover else inbox[0]
 
     def take_message(self, topic: str, cursor: Cursor) -> Event:
         """Receive the message that `message_for` gives."""
         message = self.message_for(topic, cursor)
         assert message
-        self.mailboxes[topic].remove(message)
+        self.inboxes[topic].remove(message)
         self.received.append(message.origin)
         self.matcher.note_receipt(message, self.position, cursor)
         self.wake_receiver(topic)
@@ -342,7 +339,7 @@ class Body(StepLoop, runtime.Scope):
     def wake_receiver(self, topic: str) -> None:
         """Wake the first task that waits on a topic and may receive one of its messages."""
         for waiter, cursor in self.receivers.get(topic, {}).items():
-            if waiter.done() or not self.mailboxes.get(topic):
+            if waiter.done() or not self.inboxes.get(topic):
                 break
             if self.message_for(topic, cursor):
                 waiter.set_result(None)

@@ -9,8 +9,8 @@ from collections.abc import Container, Sequence
 
 from actorflow._store import details
 from actorflow._store.details import RECEIVE, Details, Draw, Recovery
-from actorflow._store.queries.resuming import Plan
 from actorflow._store.records import EFFECTS, PUBLISH, Event, EventKind
+from actorflow._store.replay_records import Plan
 from actorflow.workflow._replay.answers import THIS
 from actorflow.workflow._replay.cursor import HANDLING, TASK
 from actorflow.workflow._replay.past_calls import Entry
@@ -41,12 +41,12 @@ class _Planner:
         decision, again = self._decision, self._decision.again
         anew, withdrawn = self._effects_to_redo()
         first_again = min(
-            (entry.fact.position for entry in again if entry.is_reached and entry.is_call), default=math.inf
+            (entry.event.position for entry in again if entry.is_reached and entry.is_call), default=math.inf
         )
         carried = [
             self._carried(entry, min(self._timeline.first, first_again))
             for entry in self._entries
-            if entry.is_call or not (entry in again or entry in anew or entry.fact.kind == EventKind.CANCEL)
+            if entry.is_call or not (entry in again or entry in anew or entry.event.kind == EventKind.CANCEL)
         ]
         return Plan(carried, self._recovery(undo_answered), () if decision.is_fork else sorted(withdrawn))
 
@@ -57,7 +57,7 @@ class _Planner:
         answered = earlier if past.row.status == "BLOCKED" else Recovery()  # Its children may still need those answers.
         used_up = {THIS, *decision.changed}
         keep, rerun = (names - used_up for names in decision.answers.names())
-        retried = {call.fact.name for failure in decision.failures for call in failure.calls}
+        retried = {call.event.name for failure in decision.failures for call in failure.calls}
         may_differ = dict(answered.may_differ)
         new_calls = list(answered.new_calls)
         if THIS in decision.answers.rerun:
@@ -79,17 +79,17 @@ class _Planner:
 
     def _effects_to_redo(self) -> tuple[set[Entry], set[str]]:
         """The publishes and emits from the failure on, or from a step that is rerun, and the keys among them."""
-        rerun = (entry.fact.position for entry in self._decision.new_keys if entry.is_reached)
+        rerun = (entry.event.position for entry in self._decision.new_keys if entry.is_reached)
         first = -1 if self._decision.is_fork else min([self._timeline.first, *rerun])
-        effects = [entry for entry in self._entries if entry.fact.name in EFFECTS]
+        effects = [entry for entry in self._entries if entry.event.name in EFFECTS]
         anew = {entry for entry in effects if entry.called_at >= first or not entry.is_reached}
-        withdrawn = {entry.details.target for entry in anew if entry.fact.name == PUBLISH and entry.is_reached} - {""}
+        withdrawn = {entry.details.target for entry in anew if entry.event.name == PUBLISH and entry.is_reached} - {""}
         last_before = {e.details.target: e for e in effects if e.details.target in withdrawn and e not in anew}
         return anew | set(last_before.values()), withdrawn
 
     def _carried(self, entry: Entry, first_change: float) -> Event:
         """An entry's event as the next generation gets it. `first_change` is where that may first take another path."""
-        event, about = entry.fact, entry.details._replace(draws=())
+        event, about = entry.event, entry.details._replace(draws=())
         if not self._has_unreached:
             about = about._replace(diverged=False, inserted=False, lost=False)
         if not entry.is_reached:  # If the run succeeded without it, it is kept only for the very same call.
@@ -134,7 +134,7 @@ class _Planner:
     def _draws(self) -> list[Draw]:
         """The values that `now()`, `random()` and `uuid4()` should give again."""
         decision = self._decision
-        reached = [Details.load(event.details).draws for event in self._past.facts if event.position > 0]
+        reached = [Details.load(event.details).draws for event in self._past.events if event.position > 0]
         draws = [Draw._make(draw) for brought in reached for draw in brought]
         counts = Counter((draw.place, draw.function) for draw in draws)
         values = {draw.value for draw in draws if draw.function != "now"}
@@ -142,7 +142,7 @@ class _Planner:
         needed = [e for e in calls if e not in decision.again or (e.succeeded and not decision.is_fork)]
         if not decision.is_fork:
             needed += [call for failure in decision.failures for call in failure.calls]
-        until = max((entry.fact.origin for entry in needed), default=-1)
+        until = max((entry.event.origin for entry in needed), default=-1)
         draws = [draw for draw in draws if draw.position <= until]
         for draw in map(Draw._make, self._past.recovery.draws):
             counts[draw.place, draw.function] -= 1
@@ -170,7 +170,7 @@ class _Planner:
             return False
         for call in failed:
             number = str(call.details.number)
-            while (entry := following.pop(number, None)) and entry.fact.name != call.fact.name:
+            while (entry := following.pop(number, None)) and entry.event.name != call.event.name:
                 number = str(entry.details.number)
                 if number in calls_before:
                     return True

@@ -8,8 +8,8 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from actorflow._store.details import Details
-from actorflow._store.queries.resuming import Past
 from actorflow._store.records import TIMEOUT, Event, EventKind
+from actorflow._store.replay_records import Past
 from actorflow.workflow._replay.comparing import digest_of
 from actorflow.workflow._replay.cursor import ancestry
 from actorflow.workflow._replay.steps import plain_repeat
@@ -24,40 +24,40 @@ class Entry:
     is_before_error: bool = False  # An error showed at the position of its call, but only afterwards.
 
     def __init__(self, event: Event, details: Details, digest: bytes) -> None:
-        self.fact = event
+        self.event = event
         self.details = details
         self.digest = digest
 
     @property
     def is_reached(self) -> bool:
         """False if it was carried over, and the run ended before it asked for it again."""
-        return self.fact.position > 0
+        return self.event.position > 0
 
     @property
     def called_at(self) -> float:
         """The position at which it was called. Of one that was not reached, only the order is known."""
-        return self.fact.origin - self.is_before_error / 2 if self.is_reached else self.fact.position - 1
+        return self.event.origin - self.is_before_error / 2 if self.is_reached else self.event.position - 1
 
     @property
     def is_call(self) -> bool:
-        return self.fact.is_step or self.fact.kind == EventKind.BEGIN
+        return self.event.is_step or self.event.kind == EventKind.BEGIN
 
     @property
     def succeeded(self) -> bool:
-        return self.fact.kind == EventKind.RESULT and self.fact.is_step
+        return self.event.kind == EventKind.RESULT and self.event.is_step
 
     @property
     def failed(self) -> bool:
-        return self.fact.kind == EventKind.ERROR or (self.fact.kind == EventKind.TIMER and self.fact.name == TIMEOUT)
+        return self.event.kind == EventKind.ERROR or (self.event.kind == EventKind.TIMER and self.event.name == TIMEOUT)
 
 
 def entries_of(past: Past) -> list[Entry]:
     """One entry for each call, timer and message: those of this generation, then carried-over ones not reached."""
     best: dict[object, Entry] = {}
     before = set(past.summary.before)
-    ended = {event.key for event in past.facts if event.position > 0 and event.is_step}
+    ended = {event.key for event in past.events if event.position > 0 and event.is_step}
     children: set[str] = set()  # Those that this generation called, perhaps with other arguments than the last.
-    for event in sorted(past.facts, key=lambda event: event.position < 0):
+    for event in sorted(past.events, key=lambda event: event.position < 0):
         details = Details.load(event.details)
         if event.kind == EventKind.BEGIN and details.target:
             children.add(details.target)
@@ -77,21 +77,21 @@ def entries_of(past: Past) -> list[Entry]:
             known = best.setdefault(call, entry)
             if known is not entry and _weight(entry) > _weight(known):
                 best[call] = entry
-    reached = {event.mark for event in past.facts if event.position > 0}
+    reached = {event.mark for event in past.events if event.position > 0}
     for entry in best.values():
-        if not entry.is_reached and entry.fact.mark in reached:  # A call with other arguments has kept it.
+        if not entry.is_reached and entry.event.mark in reached:  # A call with other arguments has kept it.
             entry.details = entry.details._replace(early=False, late=False)
-    return sorted(best.values(), key=lambda entry: (not entry.is_reached, entry.fact.position))
+    return sorted(best.values(), key=lambda entry: (not entry.is_reached, entry.event.position))
 
 
 def _weight(entry: Entry) -> tuple[int, int]:
-    return entry.fact.repeat, _WEIGHT.get(entry.fact.kind, 2)
+    return entry.event.repeat, _WEIGHT.get(entry.event.kind, 2)
 
 
 class Failure(NamedTuple):
     """An error that is not to stand: a step's, a timeout, a cancel, or the body's own, which has no entry."""
 
-    heard_at: float  # The position at which the body saw it.
+    observed_at: float  # The position at which the body saw it.
     entry: Entry | None
     calls: Sequence[Entry] = ()  # Those that failed with it.
 
@@ -105,16 +105,16 @@ def failures_of(past: Past, entries: Sequence[Entry], retried: Iterable[Entry]) 
     observed_at = {position: at or math.inf for position, at in past.summary.heard}
     interrupted: dict[str, list[Entry]] = defaultdict(list)  # Under each task that they are within.
     for entry in entries:
-        if entry.fact.kind in (EventKind.STOPPED, EventKind.BEGIN):
+        if entry.event.kind in (EventKind.STOPPED, EventKind.BEGIN):
             for task, _ in ancestry(entry.details.task):
                 interrupted[task].append(entry)
     failures = [Failure(past.summary.raised - 1, None)] if past.summary.raised else []
-    failures += [Failure(entry.fact.position, entry) for entry in entries if entry.fact.kind == EventKind.CANCEL]
+    failures += [Failure(entry.event.position, entry) for entry in entries if entry.event.kind == EventKind.CANCEL]
     for entry in retried:
-        event, calls = entry.fact, [entry]
+        event, calls = entry.event, [entry]
         if event.kind == EventKind.TIMER:
             within = interrupted[entry.details.task]
-            calls = [call for call in within if event.origin <= call.fact.origin < event.position]
+            calls = [call for call in within if event.origin <= call.event.origin < event.position]
         failures.append(Failure(observed_at.get(event.position, event.position), entry, calls))
     return failures
 
@@ -126,17 +126,17 @@ class FailureTimeline:
     """
 
     def __init__(self, failures: Sequence[Failure]) -> None:
-        self.first = min((failure.heard_at for failure in failures), default=math.inf)
-        self._first_outside = min((failure.heard_at for failure in failures if failure.entry), default=math.inf)
+        self.first = min((failure.observed_at for failure in failures), default=math.inf)
+        self._first_outside = min((failure.observed_at for failure in failures if failure.entry), default=math.inf)
         self._first_by_task: dict[str, float] = {}
         self._first_by_name: dict[str, float] = {}
         self._by_arguments: dict[tuple[str, bytes], list[Failure]] = defaultdict(list)
-        for failure in sorted(failures, key=lambda failure: failure.heard_at):
+        for failure in sorted(failures, key=lambda failure: failure.observed_at):
             for task, _ in ancestry(failure.entry.details.task if failure.entry else ""):
-                self._first_by_task.setdefault(task, failure.heard_at)
+                self._first_by_task.setdefault(task, failure.observed_at)
             for call in failure.calls:
-                self._first_by_name.setdefault(call.fact.name, failure.heard_at)
-                self._by_arguments[call.fact.name, call.digest].append(failure)
+                self._first_by_name.setdefault(call.event.name, failure.observed_at)
+                self._by_arguments[call.event.name, call.digest].append(failure)
 
     def is_after(self, entry: Entry) -> bool:
         """Whether a call was made after the body first saw one of the failures."""
@@ -144,12 +144,12 @@ class FailureTimeline:
 
     def _repeats_a_failed_step(self, entry: Entry) -> bool:
         """Whether a call is of a step that the body had already seen fail."""
-        return self._first_by_name.get(entry.fact.name, math.inf) <= entry.called_at
+        return self._first_by_name.get(entry.event.name, math.inf) <= entry.called_at
 
     def failures_fixed_by(self, entry: Entry) -> list[Failure]:
         """The earlier failures of the same step with the same arguments, of which this result may be the retry."""
-        alike = self._by_arguments.get((entry.fact.name, entry.digest), ()) if entry.succeeded else ()
-        return [failure for failure in alike if failure.heard_at <= entry.called_at]
+        alike = self._by_arguments.get((entry.event.name, entry.digest), ()) if entry.succeeded else ()
+        return [failure for failure in alike if failure.observed_at <= entry.called_at]
 
     def is_clean_up(self, entry: Entry) -> bool:
         """Whether it was called while an error was being handled, and so may have undone something."""

@@ -69,7 +69,7 @@ class Patches:
     step. Where that is not stored, the last owner is taken to have acted on the whole history.
     """
 
-    retracing = False  # The body is still reusing an earlier generation's events, so it must take the old branches.
+    reusing = False  # The body is still reusing an earlier generation's events, so it must take the old branches.
 
     def __init__(self, events: Sequence[Event], unreached: int | None, count: int, is_first_owner: bool) -> None:
         self._count = count
@@ -80,7 +80,7 @@ class Patches:
     def answer(self, name: str, position: int) -> bool:
         """Whether the run takes a patch that it meets at this position. The first answer stands."""
         if name not in self._answers:
-            self._answers[name] = position >= self._unreached and not self.retracing
+            self._answers[name] = position >= self._unreached and not self.reusing
             self.unrecorded.append((name, self._answers[name]))
         return self._answers[name]
 

@@ -28,10 +28,10 @@ def listed(decision: Decision, entries: Iterable[Entry]) -> str:
     """Steps by name, with how often each was called and, where that is short, their indexes."""
     calls: dict[str, list[Entry]] = defaultdict(list)
     for entry in entries:
-        calls[entry.fact.name].append(entry)
+        calls[entry.event.name].append(entry)
     parts = []
     for name, found in list(calls.items())[:_MOST_LISTED]:
-        numbered = [(decision.index(entry), _OUTCOMES.get(entry.fact.kind, "")) for entry in found[:6]]
+        numbered = [(decision.index(entry), _OUTCOMES.get(entry.event.kind, "")) for entry in found[:6]]
         shown = ", ".join(f"{index}{outcome}" for index, outcome in numbered if index is not None)
         count = "1 call" if len(found) == 1 else f"{len(found):,} calls"
         parts.append(f"{name} ({count}: step {shown})" if shown and len(found) <= 5 else f"{name} ({count})")
@@ -48,7 +48,7 @@ def _option(answer: str, words: Iterable[str | int | None]) -> str:
 
 
 def _by_name(answer: str, entries: Iterable[Entry]) -> str:
-    return _option(answer, (entry.fact.name for entry in entries))
+    return _option(answer, (entry.event.name for entry in entries))
 
 
 def _choices(entries: Sequence[Entry]) -> list[str]:
@@ -58,7 +58,7 @@ def _choices(entries: Sequence[Entry]) -> list[str]:
 def _retried(decision: Decision, after: Sequence[Entry], is_own: bool) -> list[str]:
     """Says what will be tried again, since the steps after a failure may have done the failed step's work."""
     last = max(entry.called_at for entry in after)
-    failed = [f.entry for f in decision.failures if f.entry and f.entry.fact.is_step and f.heard_at <= last]
+    failed = [f.entry for f in decision.failures if f.entry and f.entry.event.is_step and f.observed_at <= last]
     if not failed or decision.is_fork:
         return []
     line = f"  Either way it tries again {listed(decision, failed)}."
@@ -99,8 +99,8 @@ def about_clean_ups(decision: Decision, clean_ups: Sequence[Entry], relatives: S
         _, of_first_relative = elsewhere[0]
         likely = of_first_relative[-1:]
     example = _by_name(RERUN, likely)
-    likely_names = {entry.fact.name for entry in likely}
-    if sum(entry.fact.name in likely_names for entry in kept) > len(likely):
+    likely_names = {entry.event.name for entry in likely}
+    if sum(entry.event.name in likely_names for entry in kept) > len(likely):
         example = f"{_option(RERUN, map(decision.index, likely[:_MOST_INDEXES]))}. A name would rerun all its calls"
         if not is_own:
             example += f"; give indexes in a resume of {decision.past.row.id!r} itself"
@@ -121,7 +121,7 @@ def about_others(decision: Decision, is_own: bool) -> str:
     when = "After the error" if is_after_error else "Between the step that is to run again and its error"
     lines = [f"{when}, it called {listed(decision, others)}.", *_choices(others)]
     if retries := [entry for entry in others if decision.timelines[entry.is_reached].failures_fixed_by(entry)]:
-        names = ", ".join(dict.fromkeys(entry.fact.name for entry in retries))
+        names = ", ".join(dict.fromkeys(entry.event.name for entry in retries))
         lines.append(
             f"  {names} failed and then succeeded with the same arguments. If that is kept, it is not retried."
         )

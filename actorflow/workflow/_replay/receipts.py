@@ -28,11 +28,11 @@ class Receipts:
         """Whether a topic was received after this call, and after others too."""
         return place in self._among_several
 
-    def choose(self, topic: str, mailbox: Iterable[Event], cursor: Cursor) -> Event | None:
+    def choose(self, topic: str, inbox: Iterable[Event], cursor: Cursor) -> Event | None:
         """The message that was received here, or else the first. A task on a new path leaves those of later calls."""
         if due := self._due.get((topic, cursor.last_same)):
-            return next((message for message in mailbox if message.at == due[0]), None)
-        return next((message for message in mailbox if not (cursor.diverged and self._is_for_later(message))), None)
+            return next((message for message in inbox if message.at == due[0]), None)
+        return next((message for message in inbox if not (cursor.diverged and self._is_for_later(message))), None)
 
     def _is_for_later(self, message: Event) -> bool:
         """Whether a message was received after a call that the body has yet to make again."""

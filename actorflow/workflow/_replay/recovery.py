@@ -9,8 +9,8 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from actorflow._store.queries.resuming import Past
 from actorflow._store.records import EventKind
+from actorflow._store.replay_records import Past
 from actorflow.workflow._replay.answers import ALL, KEEP, RERUN, Answers
 from actorflow.workflow._replay.cursor import TASK
 from actorflow.workflow._replay.past_calls import Entry, Failure, FailureTimeline, entries_of, failures_of
@@ -53,16 +53,16 @@ class Decision:
 
     def index(self, entry: Entry) -> int | None:
         """The entry's index in `Run.steps()`, if it is listed there."""
-        return self._indexes.get(entry.fact.mark)
+        return self._indexes.get(entry.event.mark)
 
     def names(self) -> set[str]:
         """The names by which a person may refer to this run's steps."""
-        return {entry.fact.name for entry in self.entries if entry.is_call} | self.changed.keys()
+        return {entry.event.name for entry in self.entries if entry.is_call} | self.changed.keys()
 
     def children(self) -> list[Child]:
         """The children that will be called again."""
         calls = [entry for entry in self.entries if entry.is_call and entry.details.target]
-        undecided = [entry for entry in calls if entry in self.again or entry.fact.kind == EventKind.STOPPED]
+        undecided = [entry for entry in calls if entry in self.again or entry.event.kind == EventKind.STOPPED]
         return [Child(entry.details.target, entry, entry in self.new_keys) for entry in undecided]
 
     def in_doubt(self) -> list[Entry]:
@@ -88,7 +88,7 @@ class Decision:
         named = [entry for entry in self.before_clean_ups if self._said(entry) == RERUN]
         # A name stands for all the calls of its step. An index stands for one, so each handler needs its own.
         handlers = {entry.details.place.partition(TASK)[0] for entry in self.clean_ups}
-        is_by_name = any(entry.fact.name in self.answers.rerun for entry in named)
+        is_by_name = any(entry.event.name in self.answers.rerun for entry in named)
         if is_answered_elsewhere or is_by_name or len(named) >= len(handlers):
             return []
         is_any_kept = is_more_kept or not self.again.issuperset(self.before_clean_ups)
@@ -111,22 +111,22 @@ class Decision:
         summary = self.past.summary
         chosen = {*summary.fatal, *summary.overlooked}
         if not self.past.row.format and summary.fatal:  # It did not note them: take those that came with the last.
-            chosen.update(entry.fact.position for entry in self.entries if entry.fact.position > max(summary.fatal))
+            chosen.update(entry.event.position for entry in self.entries if entry.event.position > max(summary.fatal))
         failed = [entry for entry in self.entries if entry.failed and self.index(entry) not in self.answers.keep]
         if self.answers.retry_failed:
             return failed
-        return [entry for entry in failed if entry.fact.position in chosen or self._said(entry) == RERUN]
+        return [entry for entry in failed if entry.event.position in chosen or self._said(entry) == RERUN]
 
     def _cut_from(self, from_step: int) -> list[Entry]:
         """Leave out of a fork all from that step on, and give the failures among that."""
         row, count = self.past.row, len(self.past.steps)
         if from_step > count:
             raise ValueError(f"from_step is {from_step}, but workflow {row.id!r} has recorded {count} steps")
-        cut = [entry for entry in self.entries if self._indexes.get(entry.fact.mark, -1) >= from_step]
-        first = min((entry.fact.position for entry in cut if entry.is_reached), default=math.inf)
+        cut = [entry for entry in self.entries if self._indexes.get(entry.event.mark, -1) >= from_step]
+        first = min((entry.event.position for entry in cut if entry.is_reached), default=math.inf)
         for entry in self.entries:
-            is_later = entry.fact.position > first if entry.is_reached else from_step < count
-            if entry.fact.kind == EventKind.BEGIN or (is_later and not entry.fact.is_step):
+            is_later = entry.event.position > first if entry.is_reached else from_step < count
+            if entry.event.kind == EventKind.BEGIN or (is_later and not entry.event.is_step):
                 cut.append(entry)
         self.again.update(entry for entry in cut if not (entry.succeeded and self._said(entry) == KEEP))
         for entry in self._undone():
@@ -143,7 +143,7 @@ class Decision:
 
     def _said(self, entry: Entry) -> str | None:
         """What the person said of this very call, or else of its step."""
-        name = None if entry.fact.name in self.changed and not self.is_fork else entry.fact.name
+        name = None if entry.event.name in self.changed and not self.is_fork else entry.event.name
         for word in (self.index(entry), name) if entry.is_call else ():
             if word in self.answers.named:
                 return KEEP if word in self.answers.keep else RERUN
@@ -151,7 +151,7 @@ class Decision:
 
     def _declared(self, entry: Entry) -> str:
         """What the step's own `on_resume=` says, in the present code or else when it was called."""
-        return self._on_resume.get(entry.details.step or entry.fact.name) or entry.details.on_resume
+        return self._on_resume.get(entry.details.step or entry.event.name) or entry.details.on_resume
 
     def _answer(self, entry: Entry, is_left_out: bool) -> str:
         """`KEEP`, `RERUN` or nothing, for a call after the failure. That a fork leaves it out counts as `RERUN`."""
@@ -181,10 +181,10 @@ class Decision:
         self.clean_ups = [e for e in handled if self._answer(e, False) != KEEP and e.details.undoes not in redone]
         answers = {entry: self._answer(entry, entry in self.again) for entry in others}
         # A name that is in question stands for the calls in question, and any other for all the calls of its step.
-        in_question = set() if self.clean_ups else {entry.fact.name for entry in others}
+        in_question = set() if self.clean_ups else {entry.event.name for entry in others}
         for entry in self.entries:
             is_by_index = self.index(entry) in self.answers.rerun
-            if self._said(entry) == RERUN and (is_by_index or entry.fact.name not in in_question):
+            if self._said(entry) == RERUN and (is_by_index or entry.event.name not in in_question):
                 self._rerun(entry)
         if self.clean_ups:
             self._prepare_clean_ups(set(handled))
@@ -204,10 +204,10 @@ class Decision:
         undone an earlier step.
         """
         results = [entry for entry in self.entries if entry.succeeded and entry.is_reached]
-        first = min((entry.fact.position for entry in results if entry in self.new_keys), default=None)
+        first = min((entry.event.position for entry in results if entry in self.new_keys), default=None)
         if first is None or self.is_fork or not self.past.summary.raised:
             return []
-        if all(entry in self.again for entry in results if entry.fact.position < first):
+        if all(entry in self.again for entry in results if entry.event.position < first):
             return []
         return [entry for entry in results if entry.called_at >= first and not entry.details.in_graph]
 
@@ -226,14 +226,14 @@ class Decision:
 
         So does the last call before each of them of every step that has `on_resume="rerun"`.
         """
-        last = max(entry.fact.origin if entry.is_reached else math.inf for entry in self.clean_ups)
-        before = (entry for entry in self.entries if entry.succeeded and entry.fact.position <= last)
+        last = max(entry.event.origin if entry.is_reached else math.inf for entry in self.clean_ups)
+        before = (entry for entry in self.entries if entry.succeeded and entry.event.position <= last)
         self.before_clean_ups = [entry for entry in before if entry not in handled]
         declared = [e for e in self.before_clean_ups if self._declared(e) == RERUN and self._said(e) != KEEP]
         latest: dict[tuple[str, str], Entry] = {}  # By step and task.
         for entry in sorted([*declared, *self.clean_ups], key=lambda entry: (not entry.is_reached, entry.called_at)):
             if entry not in handled:
-                latest[entry.fact.name, entry.details.task] = entry
+                latest[entry.event.name, entry.details.task] = entry
                 continue
             for key in [key for key in latest if f"{entry.details.task}/".startswith(f"{key[1]}/")]:
                 self._rerun(latest.pop(key))

@@ -13,8 +13,8 @@ from typing import Any
 from actorflow._api import functions
 from actorflow._format.naming import PYTHON
 from actorflow._store.details import Recovery
-from actorflow._store.queries.history import Loaded
 from actorflow._store.records import EFFECTS, Event, EventKind
+from actorflow._store.replay_records import Loaded
 from actorflow.exceptions import StoreError
 from actorflow.workflow._graphs import entry_point
 from actorflow.workflow._programs import Code
@@ -27,7 +27,7 @@ from actorflow.workflow._stored import decode
 
 def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], object]) -> tuple[Body, Any]:
     """A body for a stored run, and the function to begin it with. `fresh` says that no node has owned the run."""
-    row, events = loaded.row, loaded.facts
+    row, events = loaded.row, loaded.events
     if events and events[-1].position > sum(event.position > 0 for event in events):
         raise StoreError("its history has a gap")
     body = Body(row, code.namespace, decode, on_fault)
@@ -39,7 +39,7 @@ def body_for(loaded: Loaded, code: Code, fresh: bool, on_fault: Callable[[], obj
     if len(events) > len(history) or recovery.draws:
         body.carryover = Carryover(row, events, recovery, functools.partial(_is_defined, code))
         anew = (event for event in history if event.at >= (row.resumed_at or 0))
-        body.patches.retracing = not any(map(is_news, anew))
+        body.patches.reusing = not any(map(leaves_earlier_path, anew))
     if not code.is_graph:
         body.check_arguments = code.definitions[0]._check
     if (code.python == "3.11") != (PYTHON == "3.11"):
@@ -65,7 +65,7 @@ def patch_count(code: Code) -> int:
     return 0 if code.is_graph else code.definitions[0]._base._patch_count
 
 
-def is_news(event: Event) -> bool:
+def leaves_earlier_path(event: Event) -> bool:
     """Whether recording this event takes a run off the path of its earlier generation."""
     return event.kind not in (EventKind.PATCH, EventKind.STOPPED) and event.name not in EFFECTS
 
@@ -76,7 +76,7 @@ def dry_run(loaded: Loaded, code: Code) -> str | None:
     Call it from a plain callback of the loop, outside any task.
     """
     body, entry = body_for(loaded, code, False, lambda: None)
-    unread = deque(event for event in loaded.facts if event.position > 0)
+    unread = deque(event for event in loaded.events if event.position > 0)
     with body:
         body.begin(entry)
         while unread and body.outcome is None and not body.fault:

@@ -12,8 +12,8 @@ from actorflow._api.functions import resume_answers
 from actorflow._store.details import Details, Recovery
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import resuming
-from actorflow._store.queries.resuming import Past, Plan
 from actorflow._store.records import ENDED, Event, EventKind, RunRow
+from actorflow._store.replay_records import Past, Plan
 from actorflow.exceptions import WorkflowConflictError
 from actorflow.workflow._replay import questions
 from actorflow.workflow._replay.answers import ALL, THIS, Answers
@@ -135,7 +135,7 @@ async def _plan(store: Store, first: _Member, is_deliberate: bool) -> Plan:
 
 async def _is_dropped_unasked(store: Store, fork: Decision, child: Child, row: RunRow) -> bool:
     """Whether a fork would repeat a child's steps, though it is neither named nor at or after the fork's step."""
-    if child.entry in fork.again or child.entry.fact.name in fork.answers.rerun:
+    if child.entry in fork.again or child.entry.event.name in fork.answers.rerun:
         return False
     entries = entries_of(await store.read(resuming.past, row))
     return any(entry.succeeded or (entry.is_call and entry.details.target) for entry in entries)
@@ -178,7 +178,7 @@ def _open_questions(family: list[_Member], undo_answered: bool) -> Iterator[str]
 
 def _kept_in_vain(child: Decision, answers: Answers) -> set[str]:
     """The names in a fork's `keep` that are of an unfinished child or of its results. A handler's is an answer."""
-    names = {entry.fact.name for entry in child.entries if entry.succeeded and not entry.details.handling}
+    names = {entry.event.name for entry in child.entries if entry.succeeded and not entry.details.handling}
     return {name for name in (*names, child.past.row.name) if names and name in answers.keep}
 
 

@@ -14,7 +14,7 @@ from actorflow._store.connection import StoreConnection
 from actorflow._store.driver.sql import Tx
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import control, inbox, lookups, resuming
-from actorflow._store.queries.resuming import Plan, Revival
+from actorflow._store.queries.resuming import Revival
 from actorflow._store.records import (
     ACTIVE,
     ENDED,
@@ -29,6 +29,7 @@ from actorflow._store.records import (
     info_of,
     new_key,
 )
+from actorflow._store.replay_records import Plan
 from actorflow._system.tasks import TaskSupervisor
 from actorflow.exceptions import GetTimeoutError, WorkflowBlockedError, WorkflowConflictError
 from actorflow.workflow._graphs import continuation_key, is_continuation

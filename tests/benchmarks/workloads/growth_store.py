@@ -40,7 +40,7 @@ async def fill_with_finished_runs(size):
 def copy_runs(times):
     with closing(sqlite3.connect(Path(os.environ["ACTORFLOW_STORAGE"], "actorflow.db"), timeout=60)) as store:
         last, span = store.execute("SELECT max(key), max(key) - min(key) + 1 FROM af_runs").fetchone()
-        for table, key in (("af_runs", "key"), ("af_log", "run")):
+        for table, key in (("af_runs", "key"), ("af_events", "run")):
             changed = {key: f"{key} + :copy * {span}", "id": "id || '-' || :copy"}
             columns = ", ".join(changed.get(row[1], row[1]) for row in store.execute(f"PRAGMA table_info({table})"))
             for copy in range(1, times):
