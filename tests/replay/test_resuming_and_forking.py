@@ -238,7 +238,7 @@ async def test_runs_are_found_by_each_filter_newest_first(storage, app):
     assert await found(limit=2, after="3") == "21"
 
 
-PARTS = "SELECT DISTINCT run FROM af_" + " UNION SELECT run FROM af_".join(["log", "payloads", "inbox", "items"])
+PARTS = "SELECT DISTINCT run FROM af_" + " UNION SELECT run FROM af_".join(["events", "payloads", "inbox", "items"])
 
 
 @pytest.fixture

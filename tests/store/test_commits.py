@@ -99,7 +99,9 @@ async def test_a_repeated_commit_changes_nothing_and_gets_the_same_answer(store,
         seen = []
         for _ in range(2):
             answer = await write(*arguments)
-            seen.append([answer, *(sql(f"SELECT * FROM {{{name}}}") for name in ("runs", "events", "payloads", "inbox"))])
+            seen.append(
+                [answer, *(sql(f"SELECT * FROM {{{name}}}") for name in ("runs", "events", "payloads", "inbox"))]
+            )
         assert seen[0] == seen[1]
         assert seen[0][0]
     assert await history(store, run) == [payload]

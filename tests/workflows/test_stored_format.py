@@ -91,7 +91,7 @@ workflow.run(go_on.bind([workflow.sleep(0), go_on.bind(Point(1))]))
 workflow.run(job.bind(), workflow_id="a")
 """
     project.run(PRELUDE + source)
-    places = ["code.data", "runs.input", "runs.result", "log.payload", "payloads.data", "published.payload"]
+    places = ["code.data", "runs.input", "runs.result", "events.payload", "payloads.data", "published.payload"]
     places += ["items.payload", "actors.state", "actor_calls.reply"]
     queries = ["SELECT {1} FROM af_{0}".format(*place.split(".")) for place in places]
     values = [value for query in queries for (value,) in sql(query) if value]
