@@ -1,21 +1,16 @@
 """Asyncio actors, tasks and durable workflows."""
 
-from __future__ import annotations
-
+import atexit
 import importlib
-from typing import TYPE_CHECKING, Any
+import sys
 
-from actorflow import actor, exceptions, runtime_context
-from actorflow._api.classes import method
-from actorflow._api.context import available_resources, cluster_resources, get_gpu_ids, get_runtime_context, nodes
-from actorflow._api.core import cancel, get, kill, put, remote, wait
-from actorflow._api.handles import get_actor
-from actorflow._execution.streams import ObjectRefGenerator
-from actorflow._model.objects import ObjectRef
-from actorflow._start import Node, init, is_initialized, shutdown
+from actorflow import _defaults
 from actorflow._version import __version__
 
+TYPE_CHECKING = False  # As in `typing`, which is slow to import.
+
 if TYPE_CHECKING:
+    from actorflow import actor, exceptions, runtime_context, workflow
     from actorflow import cluster_utils as cluster_utils
     from actorflow import serve as serve
     from actorflow import telemetry as telemetry
@@ -23,18 +18,57 @@ if TYPE_CHECKING:
     from actorflow import tune as tune
     from actorflow import util as util
     from actorflow import web as web
-    from actorflow import workflow
+    from actorflow._api.classes import method
+    from actorflow._api.context import available_resources, cluster_resources, get_gpu_ids, get_runtime_context, nodes
+    from actorflow._api.core import cancel, get, kill, put, remote, wait
+    from actorflow._api.handles import get_actor
     from actorflow._durable.classes import durable
+    from actorflow._execution.streams import ObjectRefGenerator
+    from actorflow._model.objects import ObjectRef
+    from actorflow._start import Node, init, is_initialized, shutdown
 else:
+    # Each name is loaded on first use, so that a program, a worker or a manager pays only for what it needs.
+    _MODULES = ("actor", "cluster_utils", "exceptions", "runtime_context", "serve", "telemetry", "train", "tune")
+    _MODULES += ("util", "web", "workflow")
+    _NAMES = {
+        "_api.classes": ("method",),
+        "_api.context": ("available_resources", "cluster_resources", "get_gpu_ids", "get_runtime_context", "nodes"),
+        "_api.core": ("cancel", "get", "kill", "put", "remote", "wait"),
+        "_api.handles": ("get_actor",),
+        "_durable.classes": ("durable",),
+        "_execution.streams": ("ObjectRefGenerator",),
+        "_model.objects": ("ObjectRef",),
+        "_start": ("Node", "init", "is_initialized", "shutdown"),
+    }
 
-    def __getattr__(name: str) -> Any:
-        """These are loaded on first use, so that a program pays only for what it needs."""
-        if name == "durable":
-            return importlib.import_module("actorflow._durable.classes").durable
-        if name in ("cluster_utils", "serve", "telemetry", "train", "tune", "util", "web", "workflow"):
+    def __getattr__(name):
+        if name in _MODULES:
             return importlib.import_module(f"actorflow.{name}")
+        for module, names in _NAMES.items():
+            if name in names:
+                globals()[name] = getattr(importlib.import_module(f"actorflow.{module}"), name)
+                return globals()[name]
         raise AttributeError(f"module 'actorflow' has no attribute {name!r}")
 
+    def __dir__():
+        return sorted({*globals(), *__all__})
+
+
+def _start_default_node() -> object:
+    from actorflow._start import start_default
+
+    return start_default()
+
+
+@atexit.register  # Now, so that it comes after the handlers that the program registers, which may use the node.
+def _at_exit() -> None:
+    if "actorflow._start" in sys.modules:
+        from actorflow._start import at_exit
+
+        at_exit()
+
+
+_defaults.start_node = _start_default_node
 
 # Without the modules that need an extra or are slow to load, which `import *` would import.
 __all__ = [

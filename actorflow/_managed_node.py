@@ -25,7 +25,8 @@ from actorflow._manager import protocol
 from actorflow._model import runtime
 from actorflow._model.call_state import Call
 from actorflow._node.long_waits import holders
-from actorflow._system import decimals, imports, janitor, output
+from actorflow._system import decimals, imports, output
+from actorflow._system.tasks import TaskSupervisor
 from actorflow._transport.channel import Channel
 from actorflow.exceptions import StoreError
 from actorflow.workflow._engine.runs import Runs
@@ -45,7 +46,9 @@ class _HasWork(Protocol):
 class ManagedNode:
     """A node under a manager: it serves its route until it is told to stop, or has long been idle and unwanted."""
 
-    def __init__(self, control: socket.socket, launch: protocol.NodeLaunch) -> None:
+    def __init__(self, manager: Channel, launch: protocol.NodeLaunch) -> None:
+        os.environ[imports.VARIABLE] = launch.import_log
+        imports.record()
         self._launch, self._pid = launch, os.getpid()
         self._stop = asyncio.Event()
         self._is_wanted = False
@@ -53,27 +56,19 @@ class ManagedNode:
         decimals.adopt(launch.decimal)
         node.on_fatal = self._stop.set
         node.loop.add_signal_handler(signal.SIGTERM, self._stop.set)
-        self._manager = Channel("the manager", self._handle, node.tasks)
-        self._manager.on_close.append(lambda: os._exit(1))  # Without its manager, its runs are as good as ownerless.
-        self._manager.link.attach(control)
+        self._manager = manager
         self._lease = node.dispatcher.lease = NodeLease(self._manager, node.dispatcher)
         self._links, self._membership = node.part(Links), node.part(NodeMembership)
         node.console = self._show
         output.capture(self._printed)
 
     async def serve(self) -> None:
-        try:
-            await self._start()
-        except Exception as error:
-            self._manager.tell(protocol.NodeFailed(describe(error)))
-            await asyncio.sleep(0.2)
-            raise
         gc.freeze()  # The collector need not look through what has been imported again and again.
         self._manager.tell(protocol.NodeReady())
         await self._until_idle()
         await close_node(self.node, protocol.GRACE)
 
-    async def _start(self) -> None:
+    async def start(self) -> None:
         launch = self._launch
         if launch.app:
             importlib.import_module(launch.app)
@@ -100,7 +95,7 @@ class ManagedNode:
             return True
         return any(isinstance(part, _HasWork) and part.is_busy() for part in node.parts.values())
 
-    def _handle(self, manager: Channel, request: object) -> object:
+    def handle(self, request: object) -> object:
         match request:
             case protocol.LeaseUpdate():
                 self._lease.update(request)
@@ -151,17 +146,38 @@ class ManagedNode:
                 os.write(2, f"({printed.label} pid={printed.pid}) {printed.text}".encode())
 
 
-async def _run(control: socket.socket, launch: protocol.NodeLaunch) -> None:
-    await ManagedNode(control, launch).serve()
+async def _run(control: socket.socket) -> None:
+    """Wait to be told what this process is for, and be that node."""
+    launched: asyncio.Future[ManagedNode] = asyncio.get_running_loop().create_future()
+
+    def handle(manager: Channel, request: object) -> object:
+        if isinstance(request, protocol.NodeLaunch):
+            try:
+                launched.set_result(ManagedNode(manager, request))
+            except Exception as error:
+                launched.set_exception(error)
+            return None
+        return None if launched.exception() else launched.result().handle(request)
+
+    manager = Channel("the manager", handle, TaskSupervisor(on_fatal=lambda cause: None))
+    manager.on_close.append(lambda: os._exit(1))  # Without its manager, its runs are as good as ownerless.
+    manager.link.attach(control)
+    try:
+        node = await launched
+        await node.start()
+    except Exception as error:
+        manager.tell(protocol.NodeFailed(describe(error)))
+        await asyncio.sleep(0.2)
+        raise
+    await node.serve()
 
 
 def main() -> None:
-    imports.record()
     output.log_to_stderr()
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
     loop = uvloop.new_event_loop()
-    serving = loop.create_task(_run(control, janitor.launched_with(protocol.NodeLaunch)))
+    serving = loop.create_task(_run(control))
     while not serving.done():
         with suppress(SystemExit, KeyboardInterrupt):  # From a task that user code started.
             loop.run_until_complete(serving)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import atexit
 import os
 import sys
 import threading
@@ -109,7 +108,7 @@ def _second_node(opening: str, advice: str) -> RuntimeError:
     return RuntimeError(f"this process already has a node; {advice}")
 
 
-def _start_default() -> runtime.Runtime:
+def start_default() -> runtime.Runtime:
     global _background
     with _lock:
         if not runtime.active:
@@ -185,11 +184,7 @@ class Node:
         await self.stop()
 
 
-runtime.start_default = _start_default
-
-
-@atexit.register
-def _at_exit() -> None:
+def at_exit() -> None:
     shutdown()
     # Python forgets to exit by SIGINT if a string is executed meanwhile, as SQLAlchemy does. This reminds it.
     if isinstance(getattr(sys, "last_value", None), KeyboardInterrupt) and not hasattr(sys, "ps1"):

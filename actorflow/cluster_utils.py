@@ -19,6 +19,7 @@ from actorflow._model import runtime
 from actorflow._node.node import LocalNode
 from actorflow._store import location
 from actorflow._system import janitor
+from actorflow._system.interpreters import start_python
 from actorflow.exceptions import NodeDiedError
 
 __all__ = ["Cluster", "ClusterNode"]
@@ -34,8 +35,13 @@ class ClusterNode:
         with open(reading) as answer:
             with open(writing), open(log := os.path.join(owner.scratch, "nodes.log"), "a") as output:
                 env = os.environ | janitor.launch_variables(settings)
-                process = janitor.start_python(
-                    __name__, [str(writing)], env=env, pass_fds=[writing], stdout=output, stderr=output
+                process = start_python(
+                    __name__,
+                    [str(writing)],
+                    env=env,
+                    pass_fds=[writing],
+                    stdout=output.fileno(),
+                    stderr=output.fileno(),
                 )
             owner.adopt(process, lambda code: self._exited.set())
             self.pid, self.node_id = process.pid, answer.read()
@@ -150,7 +156,7 @@ class Cluster:
 
 def main() -> None:
     """A node's process."""
-    from actorflow._manager import main
+    from actorflow._manager import serving
 
     os.set_inheritable(descriptor := int(sys.argv[1]), False)
 
@@ -158,4 +164,4 @@ def main() -> None:
         with open(descriptor, "w") as answer:
             answer.write(node_id)
 
-    main.run(janitor.launched_with(ManagerSettings), announce)
+    serving.run(janitor.launched_with(ManagerSettings), announce)

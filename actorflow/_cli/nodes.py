@@ -48,7 +48,7 @@ def start(
 ) -> None:
     """Start a node on a store. It runs until `actorflow stop`, and takes up the runs whose manager is gone."""
     from actorflow._execution.executors import load_factory
-    from actorflow._manager import launch, main
+    from actorflow._manager import launch, serving
     from actorflow._manager.protocol import ManagerSettings
     from actorflow._model.settings import ExecutorFactory
     from actorflow._settings import sizes_from
@@ -87,9 +87,9 @@ def start(
             common.print_json({"id": node_id, "storage": where}) if as_json else print(said, flush=True)
 
         if block:
-            main.run(settings, announce)
+            serving.run(settings, announce)
         else:
-            announce(launch.start_manager(settings))
+            announce(launch.StartingManager(settings).wait())
 
 
 @app.command()

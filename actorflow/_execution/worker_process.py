@@ -16,6 +16,7 @@ from actorflow._model.runtime import Runtime
 from actorflow._scheduling.resources import UNIT
 from actorflow._scheduling.scheduler import Allocation
 from actorflow._system import decimals, janitor
+from actorflow._system.interpreters import start_python
 from actorflow._transport.messages import WELCOME, Welcome
 
 _THREAD_COUNTS = (
@@ -73,7 +74,7 @@ class WorkerLauncher:
             out, their_out = _pipe(ours, theirs)
             err, their_err = _pipe(ours, theirs)
             inherited = (their_calls.fileno(), their_control.fileno(), tickets_read)
-            process = janitor.start_python(
+            process = start_python(
                 "actorflow._execution.worker_main",
                 list(map(str, inherited)),
                 path=[*env.roots(), *sys.path],

@@ -10,7 +10,7 @@ from typing import cast
 
 from actorflow._manager import protocol
 from actorflow._manager.contexts import Context
-from actorflow._manager.launch import start_manager
+from actorflow._manager.launch import StartingManager
 from actorflow._manager.network import Network
 from actorflow._scheduling.resources import MachineReport
 from actorflow._store import location
@@ -59,6 +59,7 @@ class ManagerClient:
         self._manager: ManagerLink | None = None
         self.attached_to: NodeRow | None = None  # That manager's row, if it was found in the store.
         self._finding = asyncio.Lock()
+        self._starting: asyncio.Future[str] | None = None
 
     async def attach(self, context: Context, wait: bool = False) -> protocol.Attachment:
         """The route for runs in this context, and with `wait` its node.
@@ -120,7 +121,7 @@ class ManagerClient:
     async def _find(self, deadline: float) -> ManagerLink:
         async with self._finding:
             while not self._manager or self._manager.channel.closed:
-                self._manager = await self._connect_to_any()
+                self._manager = None if self._starting else await self._connect_to_any()
                 if not self._manager:
                     if time.monotonic() > deadline:
                         raise self._no_answer()
@@ -142,13 +143,28 @@ class ManagerClient:
                 continue
         return None
 
-    async def _start_one(self) -> None:
+    def start_early(self) -> None:
+        """Begin to start a manager for this process's own work, if this machine seems to have none."""
+        if not (self._manager or self._starting or self._joined or location.managers_here(self._storage.url)):
+            with suppress(OSError):  # `attach` will say why.
+                self._starting = self._begin_start(with_node=True)
+
+    def _begin_start(self, with_node: bool) -> asyncio.Future[str]:
         settings = protocol.ManagerSettings(self._storage.url, is_server=False, temp_dir=self._temp_dir)
+        starting = asyncio.get_running_loop().run_in_executor(None, StartingManager(settings, with_node).wait)
+        starting.add_done_callback(lambda done: done.cancelled() or done.exception())  # Nobody may come to ask.
+        return starting
+
+    async def _start_one(self) -> None:
         try:
-            started = await asyncio.to_thread(start_manager, settings)
+            self._starting = self._starting or self._begin_start(with_node=False)
         except OSError:
             await self._storage.open()  # If the store's folder is at fault, this says so better.
             raise
+        try:
+            started = await asyncio.shield(self._starting)
+        finally:
+            self._starting = None
         if not started:  # Another script's is starting.
             await asyncio.sleep(0.05)
 

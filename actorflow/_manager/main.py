@@ -1,60 +1,33 @@
-"""A manager's process."""
+"""Where a detached manager's process begins.
+
+A script's first run waits for the manager and then for its node. So the node's process is started before anything
+slow is imported, and the two import side by side.
+"""
 
 from __future__ import annotations
 
-import asyncio
+import gc
 import os
-import pickle
-import signal
 import sys
-from collections.abc import Callable
 from contextlib import suppress
 
-import uvloop
-
-from actorflow._manager.manager import Manager
-from actorflow._manager.protocol import ManagerSettings
-from actorflow._store import location
-from actorflow._system import janitor
-from actorflow._system.locks import try_lock
-from actorflow._system.output import log_to_stderr
-from actorflow.exceptions import ActorflowError
-
-
-def run(settings: ManagerSettings, on_ready: Callable[[str], None]) -> None:
-    """Be a manager until SIGTERM or SIGINT or, for one that a script started, until it has been idle for a while."""
-
-    async def serve() -> None:
-        manager = Manager(settings)
-        for number in (signal.SIGTERM, signal.SIGINT):
-            asyncio.get_running_loop().add_signal_handler(number, manager.stop_requested.set)
-        await manager.serve(on_ready)
-
-    log_to_stderr()
-    uvloop.run(serve())
+from actorflow._manager.blank_node import WITH_NODE, BlankNode
+from actorflow._system.interpreters import LAUNCH
 
 
 def main() -> None:
-    """Detach, and tell whoever started this the manager's id, or why there is none."""
-    if os.fork():
+    if os.fork():  # So that it is nobody's child.
         os._exit(0)
     os.setsid()
-    settings = janitor.launched_with(ManagerSettings)
-    with open(int(sys.argv[1]), "wb") as pipe:
-        os.set_inheritable(pipe.fileno(), False)
+    answer, *options = sys.argv[1:]
+    os.set_inheritable(int(answer), False)
+    first_node = None
+    if WITH_NODE in options:
+        with suppress(OSError):
+            first_node = BlankNode.like_this_process({k: v for k, v in os.environ.items() if k != LAUNCH})
+    gc.disable()
+    from actorflow._manager.serving import run_detached
 
-        def answer(result: str | Exception) -> None:
-            if not pipe.closed:
-                with suppress(BrokenPipeError), pipe:  # Whoever started it may have been killed meanwhile.
-                    pipe.write(pickle.dumps(result))
-
-        if not settings.is_server:
-            os.chdir("/")
-            # Of the managers that scripts start at one moment, one gets this lock and the others leave.
-            if not (lock := try_lock(location.machine_folder(settings.storage) / "manager.lock")):  # noqa: F841
-                return answer("")
-        try:
-            return run(settings, answer)
-        except ActorflowError as error:
-            answer(error)
-            raise
+    gc.freeze()
+    gc.enable()
+    run_detached(int(answer), first_node)

@@ -14,6 +14,7 @@ from collections.abc import Callable
 from contextlib import suppress
 
 from actorflow._manager import protocol
+from actorflow._manager.blank_node import BlankNode
 from actorflow._manager.contexts import Context
 from actorflow._manager.jobs import JobContexts
 from actorflow._manager.leasing import MachineResources
@@ -50,12 +51,13 @@ class _ManagerMembership(Membership):
 
 
 class Manager:
-    def __init__(self, settings: protocol.ManagerSettings) -> None:
+    def __init__(self, settings: protocol.ManagerSettings, first_node: BlankNode | None = None) -> None:
         self.settings, self.id = settings, os.urandom(8).hex()
         self.stop_requested = asyncio.Event()
         self.tasks = TaskSupervisor(self._fail)
         self.janitor = Janitor(self.id, settings.temp_dir)
         self._failure: str | None = None
+        self._first_node = first_node
         self._urls_used: set[str] = set()
         self._storage = StoreConnection(settings.storage, _STORE_TIMEOUT, relays=True)
         role = Role.SERVER if settings.is_server else Role.MANAGER
@@ -152,6 +154,16 @@ class Manager:
 
     # The nodes
 
+    def blank_node(self, context: Context) -> BlankNode:
+        """A process for a node: the one that was started with the manager if that suits, or else a new one."""
+        wanted = context.python, context.path, context.folder, dict(context.environment)
+        first, self._first_node = self._first_node, None
+        if first and first.suits(*wanted):
+            return first
+        if first:
+            first.discard()
+        return BlankNode(*wanted)
+
     def _node_changed(self, process: NodeProcess) -> None:
         if process.state is State.READY:
             self._tell_members(process)
@@ -184,6 +196,8 @@ class Manager:
 
     async def _stop(self) -> None:
         location.manager_marker(self.settings.storage, self.id, self.settings.is_server).unlink(missing_ok=True)
+        if self._first_node:
+            self._first_node.discard()
         await self._membership.note_stop(GRACE)
         await self._supervisor.stop(GRACE)
         if self._listener:

@@ -6,14 +6,14 @@ import asyncio
 import enum
 import logging
 import os
-import socket
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Protocol
 
+from actorflow._manager.blank_node import BlankNode
 from actorflow._manager.contexts import Context
 from actorflow._manager.protocol import ClockOffset, NodeFailed, NodeLaunch, NodeReady, Stay
-from actorflow._system import imports, janitor
+from actorflow._system import janitor
 from actorflow._system.tasks import TaskSupervisor
 from actorflow._transport.channel import Channel
 from actorflow.exceptions import NodeDiedError
@@ -38,6 +38,8 @@ class Parent(Protocol):
     janitor: janitor.Janitor
     tasks: TaskSupervisor
 
+    def blank_node(self, context: Context) -> BlankNode: ...
+
     def handle_node(self, node: NodeProcess, request: object) -> object: ...
 
 
@@ -53,34 +55,22 @@ class NodeProcess:
         self._is_wanted = False
         self._heartbeat: asyncio.Task[object] | None = None
         self._missed_heartbeats = self._stopped_for = 0
-        parent.janitor.start()
-        self.import_log = os.path.join(parent.janitor.scratch, f"{self.node_id}.imports")
+        self.import_log = launch.import_log
         self.channel = Channel(f"the node {self.node_id}", self._handle, parent.tasks)
         self._start(launch)
 
     def _start(self, launch: NodeLaunch) -> None:
-        context = self.context
-        ours, theirs = socket.socketpair()
-        self.channel.link.attach(ours)
-        with theirs:
-            try:
-                process = janitor.start_python(
-                    "actorflow._managed_node",
-                    [str(theirs.fileno())],
-                    python=context.python,
-                    path=context.path,
-                    cwd=context.folder,
-                    env=dict(context.environment)
-                    | janitor.launch_variables(launch)
-                    | {imports.VARIABLE: self.import_log},
-                    pass_fds=[theirs.fileno()],
-                )
-            except OSError as error:
-                self.failure = str(error)
-                self._loop.call_soon(self._on_exit, 1)
-                return
-        self.pid = process.pid
-        self._parent.janitor.adopt(process, self._on_exit_elsewhere)
+        try:
+            blank = self._parent.blank_node(self.context)
+        except OSError as error:
+            self.failure = str(error)
+            self.channel.link.never_connected()
+            self._loop.call_soon(self._on_exit, 1)
+            return
+        self.pid = blank.process.pid
+        self._parent.janitor.adopt(blank.process, self._on_exit_elsewhere)
+        self.channel.link.attach(blank.socket)
+        self.channel.tell(launch)
 
     def _handle(self, channel: Channel, request: object) -> object:
         match request:

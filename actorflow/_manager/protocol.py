@@ -36,6 +36,7 @@ class NodeLaunch(NamedTuple):
     app: str | None
     quarantine: bool  # It tries the runs that keep crashing, one at a time.
     decimal: str | None
+    import_log: str  # The file in which it and its workers note the source files that they load.
 
 
 # From a script, a client or another machine's node to a manager

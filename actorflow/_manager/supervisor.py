@@ -166,7 +166,8 @@ class NodeSupervisor:
             temp_dir=own.temp_dir,
             symlinks=context.symlinks,
         )
-        launch = NodeLaunch(node_id, settings, managed.route, context.app, quarantine, context.decimal)
+        import_log = os.path.join(self._parent.janitor.scratch, f"{node_id}.imports")
+        launch = NodeLaunch(node_id, settings, managed.route, context.app, quarantine, context.decimal, import_log)
         process = NodeProcess(self._parent, launch, context, lambda process: self._state_changed(managed, process))
         managed.processes.append(process)
         return process

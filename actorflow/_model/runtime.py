@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import os
 import traceback
-from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
+from actorflow import _defaults
 from actorflow._model import objects
 from actorflow._model.call_state import Call
 from actorflow._model.objects import ObjectRef, Payload
@@ -53,21 +53,13 @@ def activate(new: Runtime | None) -> None:
     active = objects.host = new
 
 
-def _not_set() -> Runtime:
-    raise RuntimeError("actorflow is still being imported")
-
-
-# Set by the package, which alone knows what a default node is made of.
-start_default: Callable[[], Runtime] = _not_set
-
-
 def current() -> Runtime:
     """This process's runtime. If it has none, a default node is started."""
     if active:
         return active
     if scope.get():  # A thread that outlived its node must not start another.
         raise NodeDiedError("the node that ran this call has stopped")
-    return start_default()
+    return cast(Runtime, _defaults.start_node())
 
 
 def refuse_on_loop(call: str, instead: str) -> None:

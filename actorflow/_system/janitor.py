@@ -1,26 +1,24 @@
-"""Starting child processes, and clearing up after a node that had no chance to."""
+"""Owning child processes, and clearing up after a node that had no chance to."""
 
 from __future__ import annotations
 
-import json
 import os
 import pickle
 import resource
 import shutil
 import signal
 import subprocess
-import sys
 import tempfile
 import threading
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, Protocol, TypeVar
 
+from actorflow._system.interpreters import LAUNCH
 from actorflow._system.paths import new_path, user_folder
 
 T = TypeVar("T")
-_LAUNCH = "ACTORFLOW_LAUNCH"
 _TEMP_DIR = "ACTORFLOW_TEMP_DIR"
 # A shell costs a megabyte and outlives SIGKILL of its parent, whose end it sees as the end of its input.
 _SCRIPT = """
@@ -29,12 +27,6 @@ while read -r line; do groups=$line; done
 for group in $groups; do kill -s KILL -- "-$group"; done
 rm -rf -- "$@" "$2".*
 """
-# It leaves no name in `__main__`, where one would be taken for a notebook's function of that name.
-# Imports make no garbage, so the collector is kept from looking through what they load, then and later.
-_BOOT = (
-    "exec('import gc, sys, json; gc.disable(); sys.path[:] = json.loads(sys.argv.pop()); from {module} import main; "
-    "gc.freeze(); gc.enable(); main()', dict())"
-)
 # Containers are often given 64 MB of /dev/shm, where a file on disk serves better.
 _ENOUGH_SHARED_MEMORY = 1 << 30
 
@@ -61,25 +53,14 @@ def _close_private() -> None:
 os.register_at_fork(after_in_child=_close_private)
 
 
-def start_python(
-    module: str, arguments: Sequence[str], *, python: str = "", path: Sequence[str] = (), **options: Any
-) -> subprocess.Popen[bytes]:
-    """Run `module.main()` in a fresh interpreter, in a session of its own so that Ctrl-C does not reach it."""
-    entries = [os.path.abspath(entry) for entry in path or sys.path]
-    if (home := os.path.dirname(os.path.dirname(os.path.dirname(__file__)))) not in entries:
-        entries.append(home)
-    command = [python or sys.executable, "-P", "-c", _BOOT.format(module=module), *arguments, json.dumps(entries)]
-    return subprocess.Popen(command, stdin=subprocess.DEVNULL, start_new_session=True, **options)
-
-
 def launch_variables(launch: object) -> dict[str, str]:
     """The environment variable that carries settings to a new process. Other users could read its command line."""
-    return {_LAUNCH: pickle.dumps(launch).hex()}
+    return {LAUNCH: pickle.dumps(launch).hex()}
 
 
 def launched_with(kind: type[T]) -> T:
     """What `launch_variables` was given for this process."""
-    launch = pickle.loads(bytes.fromhex(os.environ.pop(_LAUNCH)))
+    launch = pickle.loads(bytes.fromhex(os.environ.pop(LAUNCH)))
     assert isinstance(launch, kind)
     return launch
 

@@ -15,18 +15,28 @@ from actorflow.workflow._runs.outcomes import NO_ANSWERS
 
 if TYPE_CHECKING:
     from actorflow._store.compiled.lookups import Item as StoredItem
+    from actorflow.workflow._engine.runs import Runs
     from actorflow.workflow._runs.stored_runs import StoredRuns
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
 
 
+def _runs_to_start(node: LocalNode, request: Request) -> Runs:
+    """A script's first start gets its manager going before it imports the engine, so that the two overlap."""
+    if node.settings.kind.uses_manager and not request.options.pinned:
+        from actorflow._cluster.links import Links
+
+        node.part(Links).managers.start_early()
+    return runs_of(node)
+
+
 async def start(node: LocalNode, request: Request, retry: Answers | None = None) -> Started:
-    return await runs_of(node).start(request, retry)
+    return await _runs_to_start(node, request).start(request, retry)
 
 
 async def run(node: LocalNode, request: Request, retry: Answers | None = None) -> Finish:
-    runs = runs_of(node)
+    runs = _runs_to_start(node, request)
     started = await runs.start(request, retry)
     return await runs.stored.finish(started.id, started.key, None)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import threading
 import time
 from collections.abc import Callable
 from contextlib import closing, suppress
@@ -54,7 +55,11 @@ class OutputFollower:
         """Print the new lines of those among these runs that are followed, and of the children of followed runs."""
         if not (self._task and self._print):
             return
-        store = await self._connection.open()
+        # Once the program is exiting, no thread can be started to open the store.
+        if not (self._connection.store or threading.main_thread().is_alive()):
+            return
+        if not (store := await self._connection.existing()):
+            return
         async with self._showing:
             keys |= self._children
             while cursors := {key: self._cursors[key] for key in sorted(keys) if key in self._cursors}:
