@@ -62,7 +62,7 @@ class _Adoption:
             await node.part(CronScheduler).start()
             self._has_runs = True
         if wants_actors:
-            from actorflow._durable.activations import ActivationTable
+            from actorflow._durable.activation_table import ActivationTable
 
             await node.part(ActivationTable).ready()
             self._has_actors = True

@@ -1,4 +1,4 @@
-"""What Serve's front end and the dashboard's server share."""
+"""What Serve's proxy and the dashboard's server share."""
 
 import logging
 

@@ -19,6 +19,7 @@ from actorflow._adoption import take_up_work
 from actorflow._cluster.lease import NodeLease
 from actorflow._cluster.links import Links
 from actorflow._cluster.membership import NodeMembership
+from actorflow._execution.spare_worker import SpareWorker
 from actorflow._format.errors import describe
 from actorflow._hosting import close_node, open_node
 from actorflow._manager import protocol
@@ -46,7 +47,7 @@ class _HasWork(Protocol):
 class ManagedNode:
     """A node under a manager: it serves its route until it is told to stop, or has long been idle and unwanted."""
 
-    def __init__(self, manager: Channel, launch: protocol.NodeLaunch) -> None:
+    def __init__(self, manager: Channel, launch: protocol.NodeLaunch, spare: SpareWorker) -> None:
         os.environ[imports.VARIABLE] = launch.import_log
         imports.record()
         self._launch, self._pid = launch, os.getpid()
@@ -54,6 +55,7 @@ class ManagedNode:
         self._is_wanted = False
         node = self.node = open_node(launch.settings, launch.node_id)
         decimals.adopt(launch.decimal)
+        node.launcher.spare = spare
         node.on_fatal = self._stop.set
         node.loop.add_signal_handler(signal.SIGTERM, self._stop.set)
         self._manager = manager
@@ -128,7 +130,7 @@ class ManagedNode:
         if isinstance(within, Call):
             printed = output.Printed(descriptor, text, within.spec.label, self._pid, within.tag)
         elif not isinstance(within, Body):
-            printed = output.Printed(descriptor, text, getattr(within, "label", "node"), self._pid, None)
+            printed = output.Printed(descriptor, text, "node", self._pid, None)
         elif within.replaying:
             return
         else:
@@ -146,14 +148,14 @@ class ManagedNode:
                 os.write(2, f"({printed.label} pid={printed.pid}) {printed.text}".encode())
 
 
-async def _run(control: socket.socket) -> None:
+async def _run(control: socket.socket, spare: SpareWorker) -> None:
     """Wait to be told what this process is for, and be that node."""
     launched: asyncio.Future[ManagedNode] = asyncio.get_running_loop().create_future()
 
     def handle(manager: Channel, request: object) -> object:
         if isinstance(request, protocol.NodeLaunch):
             try:
-                launched.set_result(ManagedNode(manager, request))
+                launched.set_result(ManagedNode(manager, request, spare))
             except Exception as error:
                 launched.set_exception(error)
             return None
@@ -173,11 +175,12 @@ async def _run(control: socket.socket) -> None:
 
 
 def main() -> None:
-    output.log_to_stderr()
     control = socket.socket(fileno=int(sys.argv.pop()))
     control.set_inheritable(False)
+    spare = SpareWorker(control)
+    output.log_to_stderr()
     loop = uvloop.new_event_loop()
-    serving = loop.create_task(_run(control))
+    serving = loop.create_task(_run(control, spare))
     while not serving.done():
         with suppress(SystemExit, KeyboardInterrupt):  # From a task that user code started.
             loop.run_until_complete(serving)

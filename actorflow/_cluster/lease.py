@@ -10,7 +10,7 @@ from typing import NamedTuple, cast
 from actorflow._manager.protocol import DescribeResources, LeaseUpdate, NodeStarted
 from actorflow._node.dispatcher import Dispatcher
 from actorflow._scheduling.capacity import Capacity
-from actorflow._scheduling.resource_table import Lease, Usage
+from actorflow._scheduling.resource_table import SILENT_AFTER, Lease, Usage
 from actorflow._scheduling.resources import CPU, MachineReport, ResourceRequest, minus
 from actorflow._transport.channel import Channel
 
@@ -33,7 +33,7 @@ class NodeLease:
         self._update = LeaseUpdate(Lease(0, {}), size, size)
         self._wants: dict[Hashable, _Want] = {}
         self._reported = Usage(0, {}, {}, ())
-        self._reported_at = 0.0
+        self._reported_at = self._checked_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._gap = 0.0  # That which the timer waits out.
         self._scheduler.set_lease({})
@@ -45,6 +45,10 @@ class NodeLease:
         self._scheduler.set_lease(update.lease.amounts, pinned_elsewhere.get(CPU, 0))
         self._dispatcher.wake()
 
+    def may_be_outdated(self) -> bool:
+        checked_at, self._checked_at = self._checked_at, time.monotonic()
+        return self._checked_at - checked_at > SILENT_AFTER / 2
+
     def capacity(self) -> Capacity:
         capacity = self._scheduler.capacity.copy()
         capacity.widen(self._update.unused, self._update.unpinned)
@@ -55,7 +59,9 @@ class NodeLease:
         self.report_soon()
 
     def report_soon(self) -> None:
-        if self._update.lease.version != self._reported.version:  # The manager waits to hear that.
+        """An answer to a new lease goes at once. So does a rise in CPUs, in case the loop is blocked next."""
+        reported = self._reported
+        if self._update.lease.version != reported.version or self._scheduler.cpu_used() > reported.used.get(CPU, 0):
             return self.report()
         gap = _SHORT_GAP if self._scheduler.capacity.withheld else _LONG_GAP
         if self._timer and self._gap <= gap:
@@ -82,6 +88,7 @@ class NodeLease:
         if usage != self._reported:
             self._reported = usage
             self._manager.tell(usage)
+            self._manager.link.flush()
         if self._wants:  # To withdraw them when they expire.
             self._report_in(_LONG_GAP, _LONG_GAP)
 

@@ -14,7 +14,7 @@ from actorflow._node.node import LocalNode
 from actorflow.exceptions import NodeDiedError
 
 if TYPE_CHECKING:
-    from actorflow._durable.activations import ActivationTable
+    from actorflow._durable.activation_table import ActivationTable
 
 
 class CallRouter:
@@ -59,7 +59,9 @@ class CallRouter:
         del self._pending.held[channel]
 
     async def _open_table(self) -> ActivationTable:
-        from actorflow._durable.activations import ActivationTable  # It loads the store, which a mere handle need not.
+        from actorflow._durable.activation_table import (
+            ActivationTable,  # It loads the store, which a mere handle need not.
+        )
 
         table = self._node.part(ActivationTable)
         await table.ready()

@@ -269,8 +269,12 @@ def _new_loop() -> asyncio.AbstractEventLoop:
 
 
 def main() -> None:
-    calls, control, tickets = descriptors = [int(argument) for argument in sys.argv[1:4]]
-    for descriptor in descriptors:
+    serve(*map(int, sys.argv[1:4]))
+
+
+def serve(calls: int, control: int, tickets: int) -> None:
+    """Be a worker, given the descriptors that lead to the node."""
+    for descriptor in calls, control, tickets:
         os.set_inheritable(descriptor, False)
     imports.record()
     client = NodeClient(socket.socket(fileno=control), pickle.loads(bytes.fromhex(os.environ.pop(WELCOME))))

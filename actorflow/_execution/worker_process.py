@@ -5,10 +5,9 @@ from __future__ import annotations
 import os
 import pickle
 import socket
-import subprocess
 import sys
 from contextlib import ExitStack
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from actorflow._model.call_state import Call
 from actorflow._model.options import RuntimeEnv
@@ -18,6 +17,9 @@ from actorflow._scheduling.scheduler import Allocation
 from actorflow._system import decimals, janitor
 from actorflow._system.interpreters import start_python
 from actorflow._transport.messages import WELCOME, Welcome
+
+if TYPE_CHECKING:
+    from actorflow._execution.spare_worker import SpareWorker
 
 _THREAD_COUNTS = (
     "OMP_NUM_THREADS",
@@ -43,7 +45,7 @@ class WorkerSetup(NamedTuple):
 class WorkerProcess(NamedTuple):
     """A started process, and the node's ends of its connections."""
 
-    process: subprocess.Popen[bytes]
+    process: janitor.Child
     # Two sockets, so that a failed write to a dead worker does not throw away the results that it had sent.
     calls: socket.socket
     control: socket.socket
@@ -54,6 +56,8 @@ class WorkerProcess(NamedTuple):
 
 class WorkerLauncher:
     """Starts the worker processes of one node."""
+
+    spare: SpareWorker | None = None
 
     def __init__(self, runtime: Runtime, node_janitor: janitor.Janitor, copies: dict[str, str], has_gpus: bool) -> None:
         self._runtime = runtime
@@ -74,18 +78,28 @@ class WorkerLauncher:
             out, their_out = _pipe(ours, theirs)
             err, their_err = _pipe(ours, theirs)
             inherited = (their_calls.fileno(), their_control.fileno(), tickets_read)
-            process = start_python(
-                "actorflow._execution.worker_main",
-                list(map(str, inherited)),
-                path=[*env.roots(), *sys.path],
-                cwd=env.working_dir,
-                env=self._variables(setup, env),
-                pass_fds=inherited,
-                stdout=their_out,
-                stderr=their_err,
-            )
+            variables = self._variables(setup, env)
+            spare = None if setup.env else self._take_spare()
+            process: janitor.Child
+            if spare and spare.start(variables, inherited, their_out, their_err):
+                process = spare
+            else:
+                process = start_python(
+                    "actorflow._execution.worker_main",
+                    list(map(str, inherited)),
+                    path=[*env.roots(), *sys.path],
+                    cwd=env.working_dir,
+                    env=variables,
+                    pass_fds=inherited,
+                    stdout=their_out,
+                    stderr=their_err,
+                )
             ours.pop_all()  # They stay open, now that it has started.
         return WorkerProcess(process, calls, control, tickets_read, tickets_write, {1: out, 2: err})
+
+    def _take_spare(self) -> SpareWorker | None:
+        spare, self.spare = self.spare, None
+        return spare
 
     def _variables(self, setup: WorkerSetup, env: RuntimeEnv) -> dict[str, str]:
         variables = dict.fromkeys(_THREAD_COUNTS, str(setup.threads)) | dict(os.environ)

@@ -79,7 +79,7 @@ async def open_store(store: Store) -> None:
 
 async def side_folder(store: Store, name: str) -> str:
     """The path of a folder that goes with the store. It is not created."""
-    return str(location.side_folder(store.settings.storage, name, create=False))
+    return str(location.data_folder(store.settings.storage, name))
 
 
 async def is_unreachable(store: Store) -> bool:

@@ -39,7 +39,7 @@ from actorflow.exceptions import NodeDiedError, StoreError
 IDLE_LIFE = 30.0
 LOG_LIMIT = 10 << 20
 _STORE_TIMEOUT = 60.0
-_UPKEEP_PERIOD = 0.5
+_CHECK_PERIOD = 0.5
 log = logging.getLogger("actorflow")
 
 
@@ -91,7 +91,7 @@ class Manager:
         await self._membership.join()
         location.manager_marker(settings.storage, self.id, settings.is_server).touch()
         self._supervisor.start()
-        self.tasks.supervise("the manager's upkeep", self._upkeep)
+        self.tasks.supervise("the manager's periodic checks", self._check_periodically)
         if (retention := settings.retention) is not None:
             self.tasks.supervise("deleting old runs", lambda: keep_pruning(self._storage, retention))
         if settings.app:
@@ -177,10 +177,10 @@ class Manager:
     def _tell_members(self, process: NodeProcess) -> None:
         process.channel.tell(protocol.Members(self._membership.live, self._membership.dead))
 
-    async def _upkeep(self) -> None:
+    async def _check_periodically(self) -> None:
         store, needed_at = self._membership.store, time.monotonic()
         while self.settings.is_server or time.monotonic() - needed_at < IDLE_LIFE:
-            await asyncio.sleep(_UPKEEP_PERIOD)
+            await asyncio.sleep(_CHECK_PERIOD)
             if store.database.is_gone():
                 log.warning("the store has been removed, so its manager is leaving")
                 break
@@ -189,7 +189,7 @@ class Manager:
             if store.database.leases:  # Only then could another machine take over from a node that is frozen.
                 for process in self._supervisor.processes():
                     if process.state is State.READY:
-                        process.check_health(store.offset, _UPKEEP_PERIOD, store.database.lease)
+                        process.check_health(store.offset, _CHECK_PERIOD, store.database.lease)
             _cap(location.manager_log(self.settings.storage))
             self._describe()
         self.stop_requested.set()

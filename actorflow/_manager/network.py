@@ -93,7 +93,7 @@ class Network:
 
     async def _tls(self) -> Keys:
         if not self._keys:
-            from actorflow._store.driver.database import read_settings
+            from actorflow._store.queries.settings import read_settings
             from actorflow._transport.tls import Keys
 
             store = await self._storage.open()

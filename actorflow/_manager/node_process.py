@@ -20,6 +20,7 @@ from actorflow.exceptions import NodeDiedError
 
 # A node whose loop has been stuck this long is killed, so that its runs can go on elsewhere.
 STUCK_LIMIT = 60.0
+_ANSWER_TIMEOUT = 1.0
 log = logging.getLogger("actorflow")
 
 
@@ -90,9 +91,12 @@ class NodeProcess:
 
     async def will_stay(self) -> bool:
         """False if it was already leaving when it was last told to stay. In that case this waits for its exit."""
-        with suppress(NodeDiedError):
-            if await self.channel.ask(Stay(self._is_wanted)):
-                return True
+        try:
+            with suppress(NodeDiedError):
+                if await asyncio.wait_for(self.channel.ask(Stay(self._is_wanted)), _ANSWER_TIMEOUT):
+                    return True
+        except TimeoutError:  # Its loop is blocked, so it has work.
+            return True
         await self.exited.wait()
         return False
 

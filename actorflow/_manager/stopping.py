@@ -11,6 +11,7 @@ from contextlib import suppress
 from actorflow._manager.client import live_nodes
 from actorflow._manager.network import is_here
 from actorflow._store.connection import StoreConnection
+from actorflow._store.location import machine_id
 from actorflow._store.queries import nodes
 from actorflow._store.records import Role
 from actorflow.exceptions import NodeDiedError
@@ -21,7 +22,8 @@ _KILL_AFTER, _GIVE_UP_AFTER = 30.0, 45.0
 async def stop_managers(storage: StoreConnection, force: bool) -> list[str]:
     """Signal them, and wait until they and their nodes are gone. Gives their ids."""
     live = await live_nodes(storage)
-    ids = [row.id for row in live if row.role in Role.MANAGERS and is_here(storage.url, row.id)]
+    here = [row for row in live if row.machine == machine_id() or is_here(storage.url, row.id)]
+    ids = [row.id for row in here if row.role in Role.MANAGERS]
     began = time.monotonic()
     while live := [row for row in live if row.id in ids or row.manager in ids]:
         waited = time.monotonic() - began

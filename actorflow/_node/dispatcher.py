@@ -30,6 +30,9 @@ class Lease(Protocol):
     def capacity(self) -> Capacity:
         """The node's capacity, counting as free what the manager would lease to it at once."""
 
+    def may_be_outdated(self) -> bool:
+        """Whether this was last asked so long ago that the manager may have taken CPUs back without an answer."""
+
     def want(self, key: Hashable, requests: Sequence[ResourceRequest]) -> None:
         """Ask, for a moment, for what is needed by something that is in no ready queue here."""
 
@@ -85,6 +88,9 @@ class Dispatcher:
 
     def _start_ready(self) -> None:
         """Start all the calls that fit now."""
+        if self.lease and self.lease.may_be_outdated():  # Twice, so that the loop reads its sockets in between.
+            self._loop.call_soon(self._loop.call_soon, self._start_ready)
+            return
         self.is_due = False
         placer = self.placer
         needs_tick = bool(self._pipelined)

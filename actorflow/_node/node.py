@@ -122,7 +122,8 @@ class LocalNode(WaitingRuntime):
         """Make the objects that run calls, each from those before it."""
         self.calls = CallTable(self)
         self.workers: set[Worker] = set()
-        launcher = WorkerLauncher(self, self.janitor, self.copies, has_gpus=bool(gpus_in(scheduler.capacity.size)))
+        has_gpus = bool(gpus_in(scheduler.capacity.size))
+        launcher = self.launcher = WorkerLauncher(self, self.janitor, self.copies, has_gpus)
         workers = WorkerContext(self, self.turn, launcher, self.calls, self.print, self.workers)
         self.dispatcher = Dispatcher(scheduler, self.calls, workers)
         self.actor_table = ActorTable(self.calls, self.dispatcher, workers)

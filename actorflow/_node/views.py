@@ -12,7 +12,7 @@ from actorflow._model.strategies import PoolKey
 from actorflow._node.actors import ActorTable
 from actorflow._node.dispatcher import Dispatcher
 from actorflow._scheduling.capacity import Capacity
-from actorflow._scheduling.resources import Amounts, ResourceRequest
+from actorflow._scheduling.resources import Amounts, ResourceRequest, together
 from actorflow._scheduling.scheduler import Allocation, ReadyQueue, Scheduler
 from actorflow.exceptions import WorkerCrashedError
 
@@ -125,7 +125,7 @@ class LocalNodeView:
             if (group, index) in self.pools or not (allocation := self._scheduler.try_allocate(needs, depth)):
                 for allocation in allocations.values():
                     self._scheduler.release(allocation)
-                self.pools[None].want(list(bundles.values()), group)
+                self.pools[None].want(together(bundles.values()), group)
                 return done(False)
             allocations[index] = allocation
         for index, allocation in allocations.items():

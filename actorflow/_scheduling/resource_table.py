@@ -3,27 +3,42 @@
 A node starts calls within its lease, without asking, and reports what it uses and what more it wants. The rules:
 
 - Nothing is booked twice. What one node gives up goes to another only once it has said that it no longer uses it.
-- Free resources go to the waiting node that uses the smallest share. A request that does not fit is passed over.
+  Only the unused CPUs of a node that does not answer are taken without that, as its loop is blocked or it is frozen.
+- Free resources go to the waiting node that uses the smallest share of them. A request that does not fit is passed
+  over, but now and then what is free is set aside for it, for ever longer, so that it does not starve.
 - While a node waits, those that use a larger share are recalled: they start nothing new with what it lacks, and so
   give that back as their calls end. Actors and bundles keep what they have. No running call is stopped.
 - A node that had no task running, or was recalled, keeps what it is given for one turn, so that nodes do not thrash.
-- What nobody wants stays with the nodes that are active, so that a job which has the machine to itself never asks.
-  GPUs are leased only for a call, since programs outside the manager may be waiting for them.
+- CPUs that nobody wants go to the nodes that are active, so that a job which has the machine to itself never asks.
+  They keep what else they have asked for too, except GPUs, for which programs outside the manager may be waiting.
 """
 
 from __future__ import annotations
 
 import math
 from collections import deque
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from typing import NamedTuple
 
-from actorflow._scheduling.resources import Amounts, Gpu, Resource, ResourceRequest, add, fit, gpus_in, largest, minus
+from actorflow._scheduling.resources import (
+    CPU,
+    Amounts,
+    Gpu,
+    Resource,
+    ResourceRequest,
+    add,
+    fit,
+    gpus_in,
+    largest,
+    minus,
+    shown,
+)
 
 TURN = 0.25
-# A recalled node gets nothing for this long, so that what its short calls free adds up for a large request.
+# For this long after a recall, what short calls free is set aside, so that it adds up for a large request.
 RECALL_PAUSE = 0.03
 IDLE_AFTER = 1.0
+SILENT_AFTER = 1.0
 
 
 class Usage(NamedTuple):
@@ -53,6 +68,8 @@ class Tenant:
         self.turn_began_at = -math.inf
         self.turn_amounts: Amounts = {}
         self.recalled_at: float | None = None
+        self.waiting_since: float | None = None
+        self.unanswered_since = 0.0  # Counts only while it has not heard of its latest lease.
 
     @property
     def lease(self) -> Lease:
@@ -65,15 +82,31 @@ class Tenant:
     def has_turn(self, now: float) -> bool:
         return now < self.turn_began_at + TURN
 
-    def is_paused(self, now: float) -> bool:
+    def was_just_recalled(self, now: float) -> bool:
         return self.recalled_at is not None and now < self.recalled_at + RECALL_PAUSE
+
+    def may_set_aside(self, now: float) -> bool:
+        """True for a quarter of the time that it waits, in spells that double in length."""
+        waited = 0.0 if self.waiting_since is None else now - self.waiting_since
+        return waited < RECALL_PAUSE or math.log2(waited / RECALL_PAUSE) % 1 < 1 / 3
+
+    def is_silent(self, now: float) -> bool:
+        return len(self.leases) > 1 and now > self.unanswered_since + SILENT_AFTER
+
+    def take_back_unused_cpus(self) -> None:
+        """Until its next report, count it as using all else that it has booked, and as wanting nothing."""
+        used = minus(self.booked() | {CPU: self.usage.used.get(CPU, 0)})
+        self.usage = self.usage._replace(used=used, wanted=())
+        self.leases = deque([Lease(self.lease.version + 1, used)])
+        self.active_at = self.turn_began_at = -math.inf
 
 
 class _Plan:
     """One attempt at sharing out the machine. Each node begins with what it uses."""
 
     def __init__(self, total: Amounts, tenants: Collection[Tenant], usable: Callable[[Gpu], bool], now: float) -> None:
-        self._total, self._usable = total, usable
+        self._total, self._usable, self._shown_total = total, usable, shown(total)
+        self._unpinned = minus(total, *(tenant.usage.pinned for tenant in tenants))
         self.amounts = {tenant: dict(tenant.usage.used) for tenant in tenants}
         self.free = minus(total, *self.amounts.values())
         self.unmet = {tenant: list(tenant.usage.wanted) for tenant in tenants}
@@ -83,16 +116,19 @@ class _Plan:
                 self.serve([tenant], within=tenant.turn_amounts)
                 self.top_up(tenant, tenant.turn_amounts)
 
-    def share(self, tenant: Tenant) -> float:
-        """The largest fraction that its tasks have of any one resource."""
-        tasks = minus(self.amounts[tenant], tenant.usage.pinned)
-        return max((units / self._total.get(resource, units) for resource, units in tasks.items()), default=0.0)
+    def share(self, tenant: Tenant, names: Iterable[str]) -> float:
+        """The largest fraction that its tasks have of any of these resources."""
+        tasks = shown(minus(self.amounts[tenant], tenant.usage.pinned))
+        return max((tasks[name] / self._shown_total[name] for name in names if name in tasks), default=0.0)
 
-    def serve(self, tenants: Collection[Tenant], within: Amounts | None = None) -> None:
+    def serve(
+        self, tenants: Collection[Tenant], within: Amounts | None = None, setting_aside: Collection[Tenant] = ()
+    ) -> None:
         """Meet the requests that fit, always the next one of the node with the smallest share."""
         untried = {tenant: deque(self.unmet[tenant]) for tenant in tenants if self.unmet[tenant]}
+        may_set_aside = set(setting_aside)
         while untried:
-            tenant = min(untried, key=lambda tenant: (self.share(tenant), tenant.turn_began_at))
+            tenant = min(untried, key=lambda t: (self.share(t, untried[t][0].amounts()), t.turn_began_at))
             needs = untried[tenant].popleft()
             if not untried[tenant]:
                 del untried[tenant]
@@ -104,6 +140,9 @@ class _Plan:
                 self.unmet[tenant].remove(needs)
                 self.served.add(tenant)
                 self._give(tenant, taken)
+            elif tenant in may_set_aside and (whole := fit(needs, self._unpinned)):
+                may_set_aside.remove(tenant)
+                self.free = minus(self.free, whole)
 
     def top_up(self, tenant: Tenant, most: Amounts) -> None:
         """Give it what is free, up to `most`, but for GPUs."""
@@ -116,16 +155,16 @@ class _Plan:
 
     def recalls(self, now: float) -> dict[Tenant, set[Resource]]:
         """The nodes that should give way to waiting ones, and with which resources."""
-        unpinned = minus(self._total, *(tenant.usage.pinned for tenant in self.amounts))
         recalls: dict[Tenant, set[Resource]] = {}
         for waiter, unmet in self.unmet.items():
-            needs = next((needs for needs in unmet if fit(needs, unpinned) is not None), None)
+            needs = next((needs for needs in unmet if fit(needs, self._unpinned) is not None), None)
             if needs is None:
                 continue
             lacking = self._lacking(waiter, needs)
             for holder, amounts in self.amounts.items():
                 held = lacking & minus(amounts, holder.usage.pinned).keys()
-                if held and not holder.has_turn(now) and self.share(holder) > self.share(waiter):
+                names = shown(dict.fromkeys(held, 1))
+                if held and not holder.has_turn(now) and self.share(holder, names) > self.share(waiter, names):
                     recalls.setdefault(holder, set()).update(held)
         return recalls
 
@@ -141,6 +180,7 @@ class ResourceTable:
     def __init__(self, machine: Amounts, usable: Callable[[Gpu], bool]) -> None:
         self._machine, self._usable = machine, usable
         self.tenants: list[Tenant] = []
+        self._rebalanced_at = -math.inf
 
     def total(self) -> Amounts:
         """A script may give its job more than the machine has, or resources of its own. The table grows to match."""
@@ -166,7 +206,7 @@ class ResourceTable:
     def report(self, tenant: Tenant, usage: Usage, now: float) -> None:
         if usage.wanted or usage.used != tenant.usage.used:
             tenant.active_at = now
-        tenant.usage = usage
+        tenant.usage, tenant.unanswered_since = usage, now
         while tenant.leases[0].version < usage.version:
             tenant.leases.popleft()
 
@@ -174,26 +214,29 @@ class ResourceTable:
         """Whether `rebalance` has nothing to do until the next report."""
         return not any(t.usage.wanted or t.lease.amounts != t.usage.used for t in self.tenants)
 
-    def rebalance(self, now: float) -> list[Tenant]:
-        """Give out new leases. Gives the nodes that have one."""
-        wished = self._plan(now)
-        free, changed = minus(self.total(), self.booked()), []
+    def rebalance(self, now: float) -> None:
+        """Give out new leases."""
+        if now - self._rebalanced_at < SILENT_AFTER / 2:  # Or the manager was held up, and answers may lie unread.
+            for tenant in self.tenants:
+                if tenant.is_silent(now):
+                    tenant.take_back_unused_cpus()
+        self._rebalanced_at = now
+        wished, free = self._plan(now), minus(self.total(), self.booked())
         for tenant, amounts in wished.items():
             booked = tenant.booked()
             granted = minus({r: min(units, booked.get(r, 0) + free.get(r, 0)) for r, units in amounts.items()})
             free = minus(free, minus(granted, booked))
             if granted != tenant.lease.amounts:
+                if len(tenant.leases) == 1:
+                    tenant.unanswered_since = now
                 tenant.leases.append(Lease(tenant.lease.version + 1, granted))
-                changed.append(tenant)
-        return changed
 
     def _plan(self, now: float) -> dict[Tenant, Amounts]:
         """What each node should have, once the others have given back what they should."""
         plan = _Plan(self.total(), self.tenants, self._usable, now)
-        paused = [tenant for tenant in self.tenants if tenant.is_paused(now)]
-        plan.serve([tenant for tenant in self.tenants if tenant not in paused])
+        after_recall = any(tenant.was_just_recalled(now) for tenant in self.tenants)
+        plan.serve(self.tenants, setting_aside=[t for t in self.tenants if after_recall or t.may_set_aside(now)])
         recalls = plan.recalls(now)
-        plan.serve([tenant for tenant in paused if tenant not in recalls])
         for tenant in self.tenants:
             has_waited = tenant.recalled_at is not None or not minus(tenant.usage.used, tenant.usage.pinned)
             if tenant in plan.served and has_waited and not tenant.has_turn(now):
@@ -203,11 +246,15 @@ class ResourceTable:
                 tenant.recalled_at = None
             elif tenant.recalled_at is None:
                 tenant.recalled_at = now
+            if tenant in plan.served or not plan.unmet[tenant]:
+                tenant.waiting_since = None
+            elif tenant.waiting_since is None:
+                tenant.waiting_since = now
         active = [t for t in self.tenants if t not in recalls and now - t.active_at < IDLE_AFTER]
         for tenant in active:
             plan.top_up(tenant, tenant.lease.amounts)
         for tenant in active:
-            plan.top_up(tenant, tenant.size)
+            plan.top_up(tenant, {CPU: tenant.size.get(CPU, 0)})
         for tenant, resources in recalls.items():
             plan.amounts[tenant] |= {resource: tenant.usage.pinned.get(resource, 0) for resource in resources}
         return plan.amounts

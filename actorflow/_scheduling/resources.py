@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Mapping
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping
 from typing import NamedTuple
 
 UNIT = 10_000  # Amounts are whole ten-thousandths, so that fractions add up exactly.
@@ -98,6 +99,16 @@ def fit(
             if not missing:
                 return taken
     return None
+
+
+def together(requests: Collection[ResourceRequest]) -> list[ResourceRequest]:
+    """One request for all that these ask for. Fractions of a GPU stay apart, since each must fit on one device."""
+    other: Counter[str] = Counter()
+    for needs in requests:
+        other.update(dict(needs.other))
+    cpu, gpu = sum(needs.cpu for needs in requests), sum(needs.gpu for needs in requests if needs.gpu >= UNIT)
+    fractions = [ResourceRequest(gpu=needs.gpu) for needs in requests if 0 < needs.gpu < UNIT]
+    return [ResourceRequest(cpu, gpu, tuple(other.items())), *fractions]
 
 
 def gpus_in(amounts: Iterable[Resource]) -> list[Gpu]:

@@ -289,6 +289,9 @@ class Scheduler(Generic[CallT]):
     def used(self) -> Amounts:
         return minus(self.capacity.size, self.capacity.withheld, self._free)
 
+    def cpu_used(self) -> int:
+        return self.cpus - self.capacity.withheld.get(CPU, 0) - self._free[CPU]
+
     def wanted(self, others: Iterable[ResourceRequest] = ()) -> tuple[ResourceRequest, ...]:
         """What it would start now if nothing were withheld: first its own calls, and then `others`."""
         whole = self.capacity.copy()

@@ -21,7 +21,7 @@ from actorflow._system.janitor import private
 from actorflow._system.paths import user_folder
 
 if TYPE_CHECKING:
-    from actorflow._store.driver.database import Database
+    from actorflow._store.driver.base import Database
     from actorflow._store.driver.store import Store
 
 POLL = 0.5  # The longest that anything waits if every notification is lost.

@@ -167,6 +167,12 @@ def side_folder(url: str, *parts: str, create: bool = True) -> Path:
     return folder.joinpath(*parts)
 
 
+def data_folder(url: str, name: str) -> Path:
+    """A folder of users' files that goes with a store. One that format 1 made under this host's name stays in use."""
+    first = f"{os.uname().nodename}-{hashlib.sha256(os.fsencode(shown(url))).hexdigest()[:16]}"
+    return old if (old := state_folder() / first / name).is_dir() else side_folder(url, name, create=False)
+
+
 @functools.cache
 def _boot() -> str:
     """Differs between machines, between containers and between restarts, but not with the host name."""

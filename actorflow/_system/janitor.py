@@ -31,6 +31,20 @@ rm -rf -- "$@" "$2".*
 _ENOUGH_SHARED_MEMORY = 1 << 30
 
 
+class Child(Protocol):
+    """A child process that leads a process group of its own."""
+
+    @property
+    def pid(self) -> int: ...
+
+    @property
+    def returncode(self) -> int | None: ...
+
+    def wait(self) -> int: ...
+
+    def send_signal(self, number: int, /) -> None: ...
+
+
 class _Closable(Protocol):
     def close(self) -> None: ...
 
@@ -81,6 +95,14 @@ def describe_exit(code: int) -> str:
     return f"was killed by {name}" + (" (perhaps for lack of memory)" if name == "SIGKILL" else "")
 
 
+def raise_file_limit() -> None:
+    """Each worker and each mapped array holds descriptors, and the usual soft limit is 256 or 1,024."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError):
+        ceiling = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ceiling), hard))
+
+
 def kill_group(pid: int) -> None:
     with suppress(ProcessLookupError, PermissionError):
         os.killpg(pid, signal.SIGKILL)
@@ -106,11 +128,7 @@ class Janitor:
         with self._lock:
             if self._shell:
                 return
-            # Each worker and each mapped array holds descriptors, and the usual soft limit is 256 or 1,024.
-            soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-            with suppress(ValueError):
-                ceiling = 10240 if hard == resource.RLIM_INFINITY else min(hard, 65536)
-                resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, ceiling), hard))
+            raise_file_limit()
             self._shell = subprocess.Popen(
                 ["/bin/sh", "-c", _SCRIPT, "actorflow-janitor", self.scratch, user_folder(self._node_id)],
                 bufsize=0,
@@ -124,7 +142,7 @@ class Janitor:
             private(self._shell.stdin)
             os.makedirs(self.scratch, 0o700)
 
-    def adopt(self, process: subprocess.Popen[bytes], on_exit: Callable[[int], object]) -> None:
+    def adopt(self, process: Child, on_exit: Callable[[int], object]) -> None:
         """Tie `process` and its descendants to this node. `on_exit` gets its exit code, on another thread."""
         self.start()
         self._update(self._groups.add, process.pid)

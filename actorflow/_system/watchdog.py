@@ -10,7 +10,7 @@ from collections.abc import Callable
 
 from actorflow._format.errors import users_frames
 
-PATIENCE = 2.0
+WARN_AFTER = 2.0
 _PERIOD = 0.5
 log = logging.getLogger("actorflow")
 
@@ -31,12 +31,12 @@ class Watchdog:
 
     def _watch(self) -> None:
         while not self._stopped.wait(_PERIOD):
-            if self.stuck_for() == PATIENCE and (frame := sys._current_frames().get(self._thread_id)):
+            if self.stuck_for() == WARN_AFTER and (frame := sys._current_frames().get(self._thread_id)):
                 stack = traceback.extract_stack(frame)
                 log.warning(
                     "the event loop has been blocked for %g s, which holds up every async task, actor and workflow "
                     "here. Move this code to a plain `def` task or to asyncio.to_thread:\n%s",
-                    PATIENCE,
+                    WARN_AFTER,
                     "".join(traceback.format_list((users_frames(stack) or stack)[-8:])).rstrip(),
                 )
             self._missed += 1

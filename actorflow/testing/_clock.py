@@ -6,7 +6,7 @@ import asyncio
 import time
 from collections.abc import Iterator
 
-from actorflow._durable.activations import ActivationTable
+from actorflow._durable.activation_table import ActivationTable
 from actorflow._durable.classes import is_durable_call
 from actorflow._model.call_state import Call
 from actorflow._node.node import LocalNode

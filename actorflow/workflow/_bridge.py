@@ -13,6 +13,7 @@ from actorflow._model import runtime
 from actorflow._model.call_state import Call
 from actorflow._model.calls import ask
 from actorflow._model.objects import NONE, ObjectRef, value_of
+from actorflow._model.scope import current_tag
 from actorflow._node.node import LocalNode
 from actorflow._store.records import waits_for_store
 from actorflow.exceptions import NodeDiedError
@@ -115,7 +116,7 @@ def refuse_in_body(what: str) -> None:
 
 def _is_in_step() -> bool:
     refuse_in_transaction()
-    return getattr(runtime.scope.get(), "tag", None) is not None
+    return current_tag() is not None
 
 
 async def on_node(function: Callable[[LocalNode, *Ts], Awaitable[T]], *args: *Ts) -> T:

@@ -17,8 +17,8 @@ from actorflow._store.records import Event, EventKind, Search
 from actorflow._store.replay_records import Loaded
 from actorflow.exceptions import ActorflowError
 from actorflow.workflow import _programs, _registry
+from actorflow.workflow._loading import dry_run
 from actorflow.workflow._programs import ProgramDetails
-from actorflow.workflow._replay.setup import dry_run
 from actorflow.workflow._runs.host import details_of
 from actorflow.workflow._stored import decode
 

@@ -229,9 +229,9 @@ def value_rows(name):
     ]
 
 
-def cold_row(name, title):
+def cold_row(name, title, target):
     beside = {"DBOS": [Workload("dbos", "cold", "first_run", ("dbos",))]}
-    return Row(f"cold-{name}", title, "s", ours("cold", "first_run", (name,)), beside, [Beats("DBOS", 2)])
+    return Row(f"cold-{name}", title, "s", ours("cold", "first_run", (name,)), beside, [Beats("DBOS", target)])
 
 
 def command_row(name, factor):
@@ -245,8 +245,8 @@ WIDE = [
     call_row("task-failing", "Tasks that raise, one at a time", "tasks", "task_failures", 300),
     *step_rows("step-plain", "Plain steps in a worker, one run of 500", "plain_steps", 500, "lone_run"),
     *step_rows("step-failing", "Steps that raise, one run of 300", "failing_steps", 300),
-    cold_row("embedded", "A new program and store, to the first run's result"),
-    cold_row("script", "The same, through a new manager"),
+    cold_row("embedded", "A new program and store, to the first run's result", 2),
+    cold_row("script", "The same with plain steps, through a new manager", 1.3),
     command_row("help", 3),
     command_row("list", 10),
 ]

@@ -2,13 +2,15 @@
 
 import itertools
 import json
+import os
 import re
+import signal
 import textwrap
 import uuid
 
 import pytest
 from aiohttp.test_utils import TestClient, TestServer
-from runs_support import PRELUDE
+from runs_support import PRELUDE, live
 from support import until
 
 from actorflow import web
@@ -134,7 +136,7 @@ def test_a_job_that_arrives_at_a_busy_machine_gets_its_share_and_no_cpu_is_booke
         actor = Holder.options(num_cpus=1).remote()
         af.get(actor.note.remote("actor"))
         af.kill(actor)
-        group = placement_group([{"CPU": 0.5}, {"CPU": 0.5}])
+        group = placement_group([{"CPU": 1}, {"CPU": 1}])
         af.get(group.ready())
         note("group")
         """,
@@ -193,3 +195,48 @@ def test_a_long_wait_is_told_to_its_own_caller_with_the_holder_and_a_backlog_is_
     assert re.search(rf"needs_disk has waited 5 s to start: it {holds_disk}", of_step)
     assert re.search(r"timed has waited 5 s to start: it asks for 1 GPU\..*another program .* holds 1 GPU", of_gpu)
     assert not warnings_of(project, "holder") and not warnings_of(project, "outsider")
+
+
+BLOCKS_ITS_LOOP = """
+    @af.remote
+    async def blocks():
+        note("blocked")
+        gate("release")
+
+    @workflow.define
+    async def flow():
+        await timed.remote("warm", 0.2)
+        await blocks.remote()
+
+    if __name__ == "__main__":
+        workflow.run(flow.bind())
+"""
+
+
+def test_a_node_whose_loop_is_blocked_holds_up_neither_other_jobs_nor_its_own_scripts_starts(project):
+    start_server(project)
+    blocker = start_job(project, "blocker", BLOCKS_ITS_LOOP, init="")
+    noted(project, "blocked")
+    finish(project, start_job(project, "other", 'af.get(timed.options(num_cpus=2).remote("other", 0), timeout=30)'))
+    source = """
+        if __name__ == "__main__":
+            began = time.monotonic()
+            for _ in range(3):
+                workflow.run_async(timed.bind("later", 0))
+            assert time.monotonic() - began < 19  # A wait for a node to start is 20 s.
+    """
+    finish(project, start_job(project, "starter", source, init=""))
+    (project.path / "release").touch()
+    finish(project, blocker)
+
+
+def test_a_suspended_node_loses_the_cpus_that_it_does_not_use(project):
+    start_server(project)
+    start_job(project, "first", 'af.get(timed.remote("first", 0)); note("ran"); gate("never")')
+    noted(project, "ran")
+    (node,) = live("context")
+    os.kill(node.pid, signal.SIGSTOP)
+    try:
+        finish(project, start_job(project, "other", 'af.get(timed.remote("other", 0), timeout=30)'))
+    finally:
+        os.kill(node.pid, signal.SIGCONT)

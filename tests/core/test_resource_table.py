@@ -26,7 +26,7 @@ class Node:
         self.scheduler.set_lease({})
         self.version, self.reported = 0, None
         self.inbox, self.outbox, self.running = deque(), deque(), []
-        self.busy_for = 0.0
+        self.busy_for, self.sent, self.is_blocked = 0.0, None, False
 
     def submit(self, needs, seconds, count=1):
         calls = [Call(seconds) for _ in range(count)]
@@ -35,6 +35,8 @@ class Node:
         return calls[0]
 
     def step(self, now):
+        if self.is_blocked:
+            return
         scheduler = self.scheduler
         while self.inbox and self.world.arrives():
             self.version, amounts = self.inbox.popleft()
@@ -71,17 +73,18 @@ class World:
                 while node.outbox and self.arrives():
                     self.table.report(node.tenant, node.outbox.popleft(), self.now)
             assert not minus(used, self.table.total()), "something is booked twice"
-            changed = self.table.rebalance(self.now)
+            self.table.rebalance(self.now)
             for node in self.nodes:
-                if node.tenant in changed:
-                    node.inbox.append(node.tenant.lease)
+                if node.tenant.lease != node.sent:
+                    node.sent = node.tenant.lease
+                    node.inbox.append(node.sent)
 
 
-def test_a_job_that_is_alone_gets_all_but_the_gpus_and_gives_it_back_when_idle():
+def test_a_job_that_is_alone_gets_all_the_cpus_and_gives_them_back_when_idle():
     world = World()
     (node := world.node()).submit(ONE, 0.1)
     world.run(0.05)
-    assert node.tenant.lease.amounts == {CPU: 2 * UNIT, "licence": 2 * UNIT}
+    assert node.tenant.lease.amounts == {CPU: 2 * UNIT}
     world.run(1.5)
     assert (node.tenant.lease.amounts, world.table.is_settled()) == ({}, True)
 
@@ -116,13 +119,44 @@ def test_busy_jobs_get_equal_shares_and_leave_little_idle(jobs, seconds):
     assert sum(times) > 0.85 * 24
 
 
-def test_a_large_request_gets_a_turn_among_short_calls():
+@pytest.mark.parametrize("jobs", [1, 2, 3])
+@pytest.mark.parametrize(("seconds", "within"), [(0.01, 1.2), (0.5, 5), (2, 20)])
+def test_a_large_request_gets_a_turn_among_small_ones(jobs, seconds, within):
     world = World()
+    for _ in range(jobs):
+        node = world.node()
+        node.submit(ONE, seconds / 2)
+        node.submit(ONE, seconds, 3000)
+        world.run(0.3)
+    large = world.node().submit(TWO, 0.1)
+    world.run(within)
+    assert large.started_at
+
+
+def test_a_job_that_holds_a_gpu_gets_its_share_of_the_cpus():
+    world = World()
+    (training := world.node()).submit(ResourceRequest(gpu=2 * UNIT), 99)
     world.node().submit(ONE, 0.01, 3000)
     world.run(0.5)
-    large = world.node().submit(TWO, 0.1)
+    training.submit(ONE, 0.01, 3000)
+    world.run(4)
+    assert training.busy_for > 3
+
+
+def test_a_blocked_node_loses_its_unused_cpus_and_keeps_the_rest():
+    world, licence = World(), ResourceRequest(other=(("licence", 2 * UNIT),))
+    (blocked := world.node()).submit(ONE, 99)
+    blocked.submit(licence, 0.01)
+    world.run(0.1)
+    blocked.is_blocked = True
+    first, second, licensed = (world.node().submit(needs, 99) for needs in (ONE, ONE, licence))
+    world.run(1.5)
+    assert (bool(first.started_at or second.started_at), licensed.started_at) == (True, None)
+    assert world.table.available() == {Gpu("0"): UNIT, Gpu("1"): UNIT}
+    blocked.submit(ONE, 1)
+    blocked.is_blocked = False
     world.run(0.5)
-    assert large.started_at
+    assert licensed.started_at
 
 
 def test_a_request_that_cannot_be_met_yet_does_not_keep_the_rest_idle():
@@ -133,7 +167,7 @@ def test_a_request_that_cannot_be_met_yet_does_not_keep_the_rest_idle():
     (busy := world.node()).submit(ONE, 0.01, 3000)
     world.run(5)
     assert large.started_at is None
-    assert busy.busy_for > 4
+    assert busy.busy_for > 3
 
 
 REQUESTS = [

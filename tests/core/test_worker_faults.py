@@ -208,7 +208,7 @@ def test_a_blocked_loop_is_logged_with_its_stack_and_a_held_gil_is_no_death(node
     @af.remote
     def hold_the_gil():
         runs.add()
-        return ctypes.PyDLL(None).sleep(int(watchdog.PATIENCE) + 1)
+        return ctypes.PyDLL(None).sleep(int(watchdog.WARN_AFTER) + 1)
 
     @af.remote
     async def block_the_loop():

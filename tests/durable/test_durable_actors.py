@@ -11,7 +11,7 @@ from support import eventually
 
 import actorflow as af
 from actorflow import workflow
-from actorflow._durable import activations
+from actorflow._durable import activation_table
 from actorflow._manager.pruning import prune
 from actorflow._model import runtime
 from actorflow._store.queries import overview
@@ -125,9 +125,9 @@ async def test_a_call_that_no_node_can_serve_shows_what_it_waits_for(caplog, mon
 
     async with af.Node():
         with monkeypatch.context() as patch:
-            patch.setattr(activations.ActivationTable, "known", lambda self: {})
-            patch.setattr(activations, "TIMEOUT", 0)
-            patch.setattr(activations, "_CLEAN_UP_PERIOD", 0)
+            patch.setattr(activation_table.ActivationTable, "known", lambda self: {})
+            patch.setattr(activation_table, "TIMEOUT", 0)
+            patch.setattr(activation_table, "_CLEAN_UP_PERIOD", 0)
             run = await remind.start()
             await eventually(lambda: workflow.find(waiting_for=f"durable actor {alice!r}"))
             await eventually(lambda: f"a node that has the durable class {Account.name}" in caplog.text)
@@ -227,7 +227,7 @@ async def test_a_callers_calls_keep_their_order_when_one_waits_for_its_argument(
 
 
 async def test_idle_actors_are_dropped_and_come_back(storage, monkeypatch):
-    monkeypatch.setattr("actorflow._durable.activations.MAX_IDLE", 3)
+    monkeypatch.setattr("actorflow._durable.activation_table.MAX_IDLE", 3)
 
     async def loaded(count):
         return await runtime.active.storage.store.read(overview.durable_classes, 100) == [(Account.name, 10, count)]
@@ -237,7 +237,7 @@ async def test_idle_actors_are_dropped_and_come_back(storage, monkeypatch):
         await eventually(lambda: loaded(3))
         await Account.get("gone").add.remote(1)
         await Account.get("gone").delete()
-        monkeypatch.setattr("actorflow._durable.activations.IDLE_LIFE", 0)
+        monkeypatch.setattr("actorflow._durable.activation_table.IDLE_LIFE", 0)
         await eventually(lambda: loaded(0))
         assert await Account.get("7").add.remote(1) == 8
 

@@ -1,5 +1,7 @@
 """A manager lives long, so the host name and the database's password may change under it."""
 
+import hashlib
+import socket
 import statistics
 import time
 import uuid
@@ -11,6 +13,8 @@ from runs_support import PRELUDE, live, reaches, row_of
 from support import is_alive, until
 
 from actorflow import workflow
+from actorflow._store import location
+from actorflow._system.janitor import socket_path
 
 JOB = f"""{PRELUDE}
 @af.remote
@@ -65,6 +69,23 @@ def test_a_manager_is_used_and_stopped_after_the_host_name_has_changed(project, 
     assert [row.id for row in live("manager")] == [manager.id]
     assert "Stopped" in project.cli("stop").stdout
     until(lambda: not is_alive(manager.pid))
+
+
+def test_a_manager_is_stopped_after_its_socket_has_been_cleaned_away(project, job, storage):
+    job("waits")
+    (manager,) = live("manager")
+    Path(socket_path(manager.id, "link")).unlink()
+    assert "Stopped" in project.cli("stop").stdout
+    until(lambda: not is_alive(manager.pid))
+
+
+def test_the_results_folder_that_format_1_made_for_a_postgresql_store_stays_in_use():
+    url = "postgresql://ada:secret@db/shop"
+    new = location.data_folder(url, "results")
+    assert new == location.data_folder(url.replace("secret", "rotated"), "results")
+    digest = hashlib.sha256(b"postgresql://ada:***@db/shop").hexdigest()[:16]
+    (old := location.state_folder() / f"{socket.gethostname()}-{digest}" / "results").mkdir(parents=True)
+    assert location.data_folder(url, "results") == old != new
 
 
 class Account:

@@ -21,6 +21,20 @@ def naps():
     return "done"
 
 @af.remote
+async def instant():
+    return "done"
+
+@af.remote(max_calls=1)
+def surroundings():
+    import resource
+
+    os.write(1, b"written past sys.stdout\\n")
+    variables = {{name: value for name, value in os.environ.items() if not name.startswith("ACTORFLOW")}}
+    limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    return os.getpid(), (variables, sys.path, os.getcwd(), sys.argv, limit, len(os.listdir("/dev/fd")))
+
+
+@af.remote
 def held():
     gate("release")
 
@@ -101,11 +115,20 @@ def test_a_short_runs_prints_are_shown_before_its_result(project):
     assert [line.split()[-2:] for line in lines] == expected
 
 
-def test_a_script_whose_run_is_short_and_silent_never_opens_the_store(project):
-    source = """
+@pytest.mark.parametrize("step", ["naps", "instant"])
+def test_a_script_whose_run_is_short_and_silent_never_opens_the_store(project, step):
+    source = f"""
         from actorflow.workflow._runs import following, waiters
 
         following._FIRST_POLL = waiters.POLL = 60  # So that the run is short however busy the machine is.
-        print(workflow.run(naps.bind()), "sqlite3" in sys.modules)
+        print(workflow.run({step}.bind()), "sqlite3" in sys.modules)
     """
     assert project.python(script(project, source)).stdout == "done False\n"
+
+
+def test_a_nodes_first_worker_which_is_forked_is_like_the_later_ones(project):
+    source = """
+        (first_pid, first), (second_pid, second) = (workflow.run(surroundings.bind()) for _ in range(2))
+        assert first_pid != second_pid and first == second, (first, second)
+    """
+    project.python(script(project, source))

@@ -7,8 +7,7 @@ from support import eventually
 import actorflow as af
 from actorflow import workflow
 from actorflow.testing import crash_at_every_step
-from actorflow.workflow import _registry
-from actorflow.workflow._replay import setup
+from actorflow.workflow import _loading, _registry
 
 deploy = workflow.define(name="order")  # The latest definition of a name is the one that a node uses.
 
@@ -183,8 +182,8 @@ async def test_a_history_from_across_python_3_12_blocks_only_if_it_used_wait_for
         affected, unaffected = [await job.start(limit) for limit in (60, None)]
         for run in (affected, unaffected):
             await reaches(run, waiting_for="go")
-    here = setup.PYTHON
-    monkeypatch.setattr(setup, "PYTHON", "3.12" if here == "3.11" else "3.11")
+    here = _loading.PYTHON
+    monkeypatch.setattr(_loading, "PYTHON", "3.12" if here == "3.11" else "3.11")
     async with a_node():
         for run in (affected, unaffected):
             await run.send("go", 1)

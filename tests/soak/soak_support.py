@@ -14,4 +14,6 @@ _ROLES = {
 
 def role_of(process):
     command = " ".join(process.cmdline())
-    return next((role for sign, role in _ROLES.items() if sign in command), "app")
+    role = next((role for sign, role in _ROLES.items() if sign in command), "app")
+    is_forked = role == "context" and (parent := process.parent()) and parent.cmdline() == process.cmdline()
+    return "worker" if is_forked else role

@@ -12,10 +12,10 @@ from contextlib import closing
 from pathlib import Path
 
 from actorflow._store import location
-from actorflow._store.driver.base import Database as Database
+from actorflow._store.driver.base import Database
 from actorflow._store.driver.sql import Tx
 from actorflow._store.queries import nodes, settings
-from actorflow._store.queries.settings import read_settings as read_settings
+from actorflow._store.queries.settings import read_settings
 from actorflow._version import __version__
 from actorflow.exceptions import StoreError
 

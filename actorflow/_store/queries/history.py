@@ -13,7 +13,7 @@ from actorflow._store.records import (
     Message,
     RunRow,
 )
-from actorflow._store.replay_records import Loaded as Loaded
+from actorflow._store.replay_records import Loaded
 
 
 def load(tx: Tx, rows: Sequence[RunRow]) -> list[Loaded]:

@@ -15,8 +15,7 @@ from actorflow._store.records import (
     RunRow,
     Topic,
 )
-from actorflow._store.replay_records import Past
-from actorflow._store.replay_records import Plan as Plan
+from actorflow._store.replay_records import Past, Plan
 from actorflow.exceptions import WorkflowConflictError, WorkflowStillActiveError
 
 

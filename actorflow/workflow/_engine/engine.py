@@ -296,9 +296,7 @@ class Engine:
             departure.set_result(finish)
 
     async def departure(self, key: int) -> Finish | None:
-        """Wait until a run is no longer loaded here. Gives how it ended, if that is why."""
-        if key not in self.executions:
-            return None
+        """Wait until a run that is loaded here no longer is. Gives how it ended, if that is why."""
         return await asyncio.shield(self._departures.setdefault(key, self.node.loop.create_future()))
 
     def unwind(self, body: Body) -> None:

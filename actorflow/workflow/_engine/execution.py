@@ -40,9 +40,9 @@ from actorflow.workflow._engine.ending import ending_of, log_ending
 from actorflow.workflow._engine.inbox import Inbox
 from actorflow.workflow._engine.interfaces import DRAINING, EngineState, Starter
 from actorflow.workflow._engine.output import RunOutput
+from actorflow.workflow._loading import body_for, leaves_earlier_path
 from actorflow.workflow._programs import Code
 from actorflow.workflow._replay.body import Body, Restart
-from actorflow.workflow._replay.setup import body_for, leaves_earlier_path
 from actorflow.workflow._replay.steps import Step, Timer
 
 _REPLAY_TURN = 2000  # Events replayed before the node's other work gets a turn.

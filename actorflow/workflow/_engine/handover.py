@@ -18,9 +18,10 @@ from actorflow._model.objects import value_of
 from actorflow._node.node import LocalNode
 from actorflow._store.queries import runs
 from actorflow._store.records import Finish, NewRun, Program, RunRow
-from actorflow.exceptions import NodeDiedError
+from actorflow.exceptions import NodeDiedError, StoreError
 from actorflow.workflow._engine.engine import Engine
 from actorflow.workflow._engine.inserting import insert
+from actorflow.workflow._runs.waiters import finish_of
 
 _NODE_START_TIMEOUT = 20.0
 _ANSWER_TIMEOUT = 2.0
@@ -57,7 +58,8 @@ async def _insert_here(node: LocalNode, request: Call, run: NewRun, program: Pro
 async def _await_departure(node: LocalNode, request: Call, key: int) -> Departure:
     """Runs on the manager's node."""
     engine = node.part(Engine)
-    return Departure(await engine.departure(key), engine.printed)
+    finish = await (engine.departure(key) if key in engine.executions else engine.store.read(finish_of, key))
+    return Departure(finish, engine.printed)
 
 
 class _Sent(NamedTuple):
@@ -129,7 +131,7 @@ class Handover:
     async def ending(self, key: int) -> Ended | None:
         """Wait until a run that was sent leaves its node. None if it has not ended then, or that node is gone."""
         if sent := self._sent.pop(key, None):
-            with suppress(NodeDiedError):
+            with suppress(NodeDiedError, StoreError):
                 departure: Departure = await sent.connection.ask(_await_departure, key)
                 if departure.finish:
                     return Ended(departure.finish, departure.printed != sent.printed)

@@ -8,18 +8,18 @@ from actorflow._cluster.membership import NodeMembership
 from actorflow._node.node import LocalNode
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import history, resuming
-from actorflow._store.queries.history import Loaded
 from actorflow._store.queries.moves import Destination
-from actorflow._store.queries.resuming import Plan, Redefinition, Revival
+from actorflow._store.queries.resuming import Redefinition, Revival
 from actorflow._store.records import ACTIVE, Limits, NewRun, RunRow, new_key
+from actorflow._store.replay_records import Loaded, Plan
 from actorflow.exceptions import NodeDiedError
 from actorflow.workflow._engine.conversion import convert_run
 from actorflow.workflow._engine.engine import Engine
 from actorflow.workflow._engine.handover import Handover
 from actorflow.workflow._engine.inserting import insert
 from actorflow.workflow._engine.routing import Routed, Router
+from actorflow.workflow._loading import patch_count
 from actorflow.workflow._replay.answers import Answers
-from actorflow.workflow._replay.setup import patch_count
 from actorflow.workflow._requests import BY_NAME, Request, Started, as_started_here, new_id, require_same
 from actorflow.workflow._runs.following import OutputFollower
 from actorflow.workflow._runs.host import details_of

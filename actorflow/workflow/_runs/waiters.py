@@ -29,6 +29,12 @@ def _rows_and_results(tx: Tx, keys: list[int]) -> tuple[dict[int, RunRow], dict[
     return rows | {outcome.row.key: outcome.row for outcome in ended}, {o.row.key: o.result for o in ended}
 
 
+def finish_of(tx: Tx, key: int) -> Finish | None:
+    """How a run came out, if it has ended."""
+    rows, results = _rows_and_results(tx, [key])
+    return Finish(rows[key].id, rows[key].status, rows[key].error, results[key]) if key in results else None
+
+
 class _AwaitedRun:
     """A run for which somebody waits."""
 

@@ -10,7 +10,7 @@ from measuring import ROUNDS, duration, expect, main, timed, typical
 
 PROGRAMS = {
     "embedded": "import asyncio; from definitions import *; print(asyncio.run(on_node(sequence(3))))",
-    "script": "from definitions import *; print(workflow.run(sequence.bind(3)))",
+    "script": "from definitions import *; print(workflow.run(plain_sequence.bind(3)))",
     "dbos": "from dbos_sync import *\nwith launched(): print(sequence(3))",
 }
 ACTORFLOW = Path(sys.executable).with_name("actorflow")

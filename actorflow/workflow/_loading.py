@@ -1,7 +1,4 @@
-"""Building a body from a stored run and its code, and replaying it with no effects.
-
-This joins replay to the rest of `workflow`. No other module of this package imports it.
-"""
+"""Building a body from a stored run and its code, and replaying it with no effects."""
 
 from __future__ import annotations
 
