@@ -179,6 +179,7 @@ class NewRun(NamedTuple):
     parent: int | None = None  # The run that waits for this one.
     definition: str | None = None
     unreached: int | None = None
+    is_due_to_run: bool = False  # A node is about to claim it, so it shows as RUNNING, as a resumed run does.
 
 
 class RunRow(NamedTuple):

@@ -58,13 +58,13 @@ def script(project, source):
 def test_a_run_is_running_when_run_async_returns(project, storage):
     source = """
         refs = []
-        for number in range(5):
+        for number in range(40):  # The later ones are a burst, which the script inserts itself.
             refs.append(workflow.run_async(held.bind(), workflow_id=f"run-{number}"))
             print(workflow.get_status(f"run-{number}") == "RUNNING")
         note("", "release")
         af.get(refs)
     """
-    assert project.python(script(project, source)).stdout.split() == ["True"] * 5
+    assert project.python(script(project, source)).stdout.split() == ["True"] * 40
 
 
 @pytest.mark.parametrize("trouble", ["blocked", "suspended", "killed"])

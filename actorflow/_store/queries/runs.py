@@ -74,7 +74,7 @@ def _first_row(run: NewRun, now: float) -> sql.FirstRow:
         run.parent,
         run.definition,
         run.unreached,
-        status="RUNNING" if run.owner else "PENDING",
+        status="RUNNING" if run.owner or run.is_due_to_run else "PENDING",
         wake_at=None if run.owner or queue else now + run.delay,
         has_dependents=1 if queue or run.parent else 0,
         created_at=now,

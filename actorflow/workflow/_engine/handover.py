@@ -2,6 +2,7 @@
 
 That node inserts each run as its own, as an embedded node would, so the script need not open the store. The link is
 only the fast way: if the node is gone or does not answer, the script inserts the run itself and polls for its result.
+It does so in a burst of starts too, since the node then claims the runs in batches, which takes half the time.
 """
 
 from __future__ import annotations
@@ -28,6 +29,8 @@ _ANSWER_TIMEOUT = 2.0
 _BYTES_A_SECOND = 10e6  # A large start is given longer.
 _PROGRAM_KEPT_FOR = 300.0  # Well within the time for which pruning leaves unused code alone.
 _MOST_REMEMBERED = 10_000
+_BURST_GAP = 0.02
+_MOST_WATCHED = 4  # Only the latest runs, since one read of the store for many is cheaper than a message for each.
 
 
 class Inserted(NamedTuple):
@@ -79,6 +82,7 @@ class Handover:
         self._programs: dict[bytes, float] = {}  # Those sent over that link, with when to send each again.
         self._overdue: Call | None = None  # A start that the node has not answered in time.
         self._sent: dict[int, _Sent] = {}
+        self._last_start_at = 0.0
 
     async def route_for(self, context: Context) -> str:
         route = (await self._node.part(Links).managers.attach(context)).route
@@ -100,6 +104,12 @@ class Handover:
                             self._connection = await links.to(attachment.node_id, links.managers.attached_to)
             return self._connection
 
+    def is_in_burst(self, route: str) -> bool:
+        """Note a start. True if it comes straight after many that the route's node has taken and nobody has awaited."""
+        before, self._last_start_at = self._last_start_at, time.monotonic()
+        is_linked = route == self._route and self._connection is not None and not self._connection.link.closed
+        return is_linked and len(self._sent) >= _MOST_WATCHED and self._last_start_at - before < _BURST_GAP
+
     async def insert(self, run: NewRun, program: Program) -> Inserted | None:
         """Have the node of the run's route insert it. None if that did not answer, though it may still do so."""
         connection = await self._connect(run.route)
@@ -116,8 +126,9 @@ class Handover:
         except (NodeDiedError, TimeoutError):
             self._overdue = request
             return None
-        if len(self._sent) >= _MOST_REMEMBERED or len(self._programs) >= _MOST_REMEMBERED:
-            self._sent.clear()
+        if len(self._sent) >= _MOST_WATCHED:
+            del self._sent[next(iter(self._sent))]
+        if len(self._programs) >= _MOST_REMEMBERED:
             self._programs.clear()
         if not is_known and connection is self._connection:
             self._programs[program.digest] = now + _PROGRAM_KEPT_FOR

@@ -116,7 +116,10 @@ class Runs:
         """
         hands_over = self._node.settings.kind.uses_manager and not request.options.pinned
         run, routed = await self.prepare(request, parent, save=not hands_over)
-        if hands_over and (inserted := await self._handover.insert(run, routed.program)):
+        in_burst = hands_over and self._handover.is_in_burst(run.route)
+        if in_burst and not (run.queue or run.delay):
+            run = run._replace(is_due_to_run=True)
+        if hands_over and not in_burst and (inserted := await self._handover.insert(run, routed.program)):
             existing = inserted.existing
         else:
             if hands_over:
