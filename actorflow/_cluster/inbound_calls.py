@@ -95,7 +95,8 @@ class InboundCalls:
         """Send this node's load, if that has changed since the last report."""
         here = self.node.placer.here
         self.owes_report = False
-        capacities = {} if self._job.draining else {key: pool.capacity().copy() for key, pool in here.pools.items()}
+        pools = {} if self._job.draining else here.pools
+        capacities = {key: vars(pool.capacity().copy()) for key, pool in pools.items()}
         report = messages.report(self.seen, capacities, dict(here.groups))
         if force or report != self._last_report:
             self._last_report = report

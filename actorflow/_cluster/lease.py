@@ -14,7 +14,7 @@ from actorflow._scheduling.resource_table import SILENT_AFTER, Lease, Usage
 from actorflow._scheduling.resources import CPU, MachineReport, ResourceRequest, minus
 from actorflow._transport.channel import Channel
 
-# The least time between two reports: while the node lacks part of the machine, and while it has all.
+# The least time between two reports: while the node or another may be waiting for the manager, and otherwise.
 _SHORT_GAP, _LONG_GAP = 0.005, 0.1
 _WANT_LIFE = 0.3  # Whoever still waits says so again before then.
 
@@ -36,23 +36,28 @@ class NodeLease:
         self._reported_at = self._checked_at = 0.0
         self._timer: asyncio.TimerHandle | None = None
         self._gap = 0.0  # That which the timer waits out.
-        self._scheduler.set_lease({})
+        self._apply()
         manager.tell(NodeStarted(size))
 
     def update(self, update: LeaseUpdate) -> None:
         self._update = update
-        pinned_elsewhere = minus(self._scheduler.capacity.size, update.unpinned)
-        self._scheduler.set_lease(update.lease.amounts, pinned_elsewhere.get(CPU, 0))
+        self._apply()
         self._dispatcher.wake()
+
+    def _apply(self) -> None:
+        capacity, update = self._scheduler.capacity, self._update
+        pinned_elsewhere = minus(capacity.size, update.unpinned)
+        self._scheduler.set_lease(update.lease.amounts, pinned_elsewhere.get(CPU, 0))
+        self._offered = minus(capacity.withheld, minus(capacity.size, update.unused))
+        self._withheld = minus(capacity.withheld, self._offered)
+        self._contested = minus(self._withheld, pinned_elsewhere)
 
     def may_be_outdated(self) -> bool:
         checked_at, self._checked_at = self._checked_at, time.monotonic()
         return self._checked_at - checked_at > SILENT_AFTER / 2
 
     def capacity(self) -> Capacity:
-        capacity = self._scheduler.capacity.copy()
-        capacity.widen(self._update.unused, self._update.unpinned)
-        return capacity
+        return self._scheduler.capacity.with_less_withheld(self._offered, self._withheld, self._contested)
 
     def want(self, key: Hashable, requests: Sequence[ResourceRequest]) -> None:
         self._wants[key] = _Want(requests, time.monotonic() + _WANT_LIFE)
@@ -63,7 +68,8 @@ class NodeLease:
         reported = self._reported
         if self._update.lease.version != reported.version or self._scheduler.cpu_used() > reported.used.get(CPU, 0):
             return self.report()
-        gap = _SHORT_GAP if self._scheduler.capacity.withheld else _LONG_GAP
+        is_short = self._withheld or self._wants or (self._offered and self._scheduler.queues)
+        gap = _SHORT_GAP if is_short or CPU in self._offered else _LONG_GAP
         if self._timer and self._gap <= gap:
             return None
         return self._report_in(self._reported_at + gap - time.monotonic(), gap)

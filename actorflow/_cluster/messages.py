@@ -9,7 +9,6 @@ from actorflow._model.call_state import Tag, Trace
 from actorflow._model.options import RuntimeEnv
 from actorflow._model.specs import SpecKey
 from actorflow._model.strategies import PoolKey
-from actorflow._scheduling.capacity import Capacity
 from actorflow._scheduling.resources import ResourceRequest
 from actorflow._system.output import Printed
 from actorflow._transport.link import Message
@@ -98,7 +97,7 @@ def demand(requests: list[ResourceRequest]) -> Message:
 # From the node that runs a call to the node that owns it, with RESULT. `remote_node.RemoteNode` handles them.
 
 
-def report(seen: int, capacities: dict[PoolKey, Capacity], groups: dict[str, bool]) -> Message:
+def report(seen: int, capacities: dict[PoolKey, dict[str, object]], groups: dict[str, bool]) -> Message:
     """The capacity of each pool, counting the calls up to number `seen`, and whether each of its groups is granted."""
     return REPORT, seen, capacities, groups
 

@@ -307,10 +307,11 @@ class RemoteNode:
         if backend := self.actors.get(number):
             backend.mark_gone()
 
-    def _on_report(self, seen: int, capacities: dict[PoolKey, Capacity], groups: dict[str, bool]) -> None:
+    def _on_report(self, seen: int, capacities: dict[PoolKey, dict[str, object]], groups: dict[str, bool]) -> None:
         self.groups = groups
         known, self.pools = self.pools, {}
-        for key, capacity in capacities.items():
+        for key, fields in capacities.items():
+            capacity = Capacity.from_fields(fields)
             if pool := known.get(key):
                 pool.update(capacity, seen)
             self.pools[key] = pool or RemotePool(self, key, capacity)

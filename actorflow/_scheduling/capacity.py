@@ -28,18 +28,25 @@ class Capacity:
         self.cpu_at: dict[int, int] = {}
         self.workers_at: dict[int, int] = {}
 
+    @staticmethod
+    def from_fields(fields: Mapping[str, object]) -> Capacity:
+        """The reverse of `vars`. A message carries the fields, which pickle much faster than an instance."""
+        capacity = object.__new__(Capacity)
+        vars(capacity).update(fields)
+        return capacity
+
     def copy(self) -> Capacity:
-        twin = object.__new__(Capacity)
-        vars(twin).update(vars(self))
+        twin = Capacity.from_fields(vars(self))
         twin.free, twin.cpu_at, twin.workers_at = dict(self.free), dict(self.cpu_at), dict(self.workers_at)
         twin.pinned = dict(self.pinned)
         return twin
 
-    def widen(self, unused: Amounts, unpinned: Amounts) -> None:
-        """Count as free what a manager would lease at once, given what its other jobs leave `unused` and `unpinned`."""
-        withheld = minus(self.withheld, minus(self.withheld, minus(self.size, unused)))
-        add(self.free, minus(self.withheld, withheld))
-        self.withheld, self.contested = withheld, minus(withheld, minus(self.size, unpinned))
+    def with_less_withheld(self, offered: Amounts, withheld: Amounts, contested: Amounts) -> Capacity:
+        """A copy that counts as free what a manager would lease at once. `withheld` is the rest."""
+        twin = self.copy()
+        add(twin.free, offered)
+        twin.withheld, twin.contested = withheld, contested
+        return twin
 
     def with_contested(self) -> Capacity:
         """What would be free after asking other jobs to give way."""
@@ -48,9 +55,6 @@ class Capacity:
         twin = self.copy()
         add(twin.free, self.contested)
         return twin
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Capacity) and vars(other) == vars(self)
 
     def available(self) -> dict[str, float]:
         return shown(self.free)
