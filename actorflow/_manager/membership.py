@@ -87,7 +87,7 @@ class Membership:
         if self.row.role != Role.MANAGED:
             self._leases = LeaseKeeper(store, self.living) if store.database.leases else None
             self._watching = self._tasks.supervise("watching the other nodes", self._watch)
-        await self._publish()
+        await self.publish()
 
     async def _enter(self) -> None:
         try:
@@ -110,7 +110,8 @@ class Membership:
         """Say more about this node. The others hear of it when it joins, or at its next poll."""
         self.row = self.row._replace(details=self.row.details | details)
 
-    async def _publish(self) -> None:
+    async def publish(self) -> None:
+        """Store its row now, if that has changed."""
         row = self.row
         if self.joined and row != self._stored:
             self._stored = None
@@ -121,7 +122,7 @@ class Membership:
         """Say which routes' ownerless runs this node will take up. Each caller has its own list."""
         self._routes[who] = routes
         self.amend(routes=sorted(route for routes in self._routes.values() for route in routes))
-        await self._publish()
+        await self.publish()
 
     async def release_dead(self, store: Store) -> nodes.NodeList:
         return await release_dead(store, self._leases.trusts_lapses if self._leases else lambda: True, self.row.id)
@@ -160,7 +161,7 @@ class Membership:
                     if version is None or version != self._version or self.dead:
                         await self.look()
                         self._version = version
-                    await self._publish()
+                    await self.publish()
                 await subscription.wait()
 
     def _version_if_all_is_well(self, tx: Tx, live: list[NodeRow]) -> int | None:

@@ -218,7 +218,7 @@ class NodeSupervisor:
         return 0.1 if due.quarantined else POLL
 
     async def _forget_if_unused(self, managed: ManagedContext) -> None:
-        if managed.processes or managed.clients:
+        if managed.processes or managed.clients or managed.context.app:
             managed.used_at = time.monotonic()
         elif time.monotonic() - managed.used_at > _UNUSED_FOR:
             checked_at = managed.used_at = time.monotonic()

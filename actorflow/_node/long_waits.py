@@ -144,7 +144,8 @@ def _describe_machine(name: str, report: MachineReport, asked: Iterable[str], ow
     def of_those_asked(amounts: Mapping[str, float]) -> dict[str, float]:
         return {resource: amounts[resource] for resource in asked if resource in amounts}
 
-    phrases = [f"The node {name} has {describe_amounts(of_those_asked(report.available))} of that free"]
+    free = {resource: report.available.get(resource, 0) for resource in asked}
+    phrases = [f"The node {name} has {describe_amounts(free)} free"]
     for job in report.jobs:
         if held := of_those_asked(job.used):
             who = "this job" if job.node_id in own else job.label

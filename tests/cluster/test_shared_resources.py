@@ -183,6 +183,7 @@ def test_a_long_wait_is_told_to_its_own_caller_with_the_holder_and_a_backlog_is_
     """
     jobs.append(start_job(project, "step", step, init=""))
     until(lambda: all(warnings_of(project, name) for name in ("actor", "gpu", "step")))
+    assert "resources (1 disk)" in project.cli("workflow", "list").stdout
     assert not project.lines("spans") and sorted(project.lines("effects")) == ["backlog", "disk", "gpu"]
 
     (project.path / "release-backlog").touch()

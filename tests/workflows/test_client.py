@@ -194,6 +194,45 @@ async def test_the_workflows_own_options_hold_and_its_arguments_are_converted_on
         assert (await client.handle(second.id).result(30)).due == date(2030, 5, 2)
 
 
+async def test_runs_keep_their_order_in_the_workflows_own_queue_whichever_nodes_take_them(project, storage):
+    app = """
+        import asyncio, actorflow as af
+        from actorflow import workflow
+
+        @af.remote
+        async def apply(number):
+            with open("applied", "a") as file:
+                print(number, file=file)
+
+        @workflow.define(queue=workflow.Queue("accounts", per_key=1))
+        async def post(number: int):
+            await apply.remote(number)
+    """
+    project.write("bank.py", app)
+    serve = "import asyncio, actorflow as af, bank\nasync def main():\n async with af.Node(): await asyncio.sleep(99)\n"
+    script = project.write("serve.py", serve + "asyncio.run(main())")
+    async with workflow.AsyncClient() as client:
+        runs = [await client.start("bank:post", number, key="ada") for number in range(20)]
+        apps = [project.start(script) for _ in range(2)]
+        await runs[0].result(60)
+        runs += [await client.start("bank:post", number, key="ada") for number in range(20, 60)]
+        await asyncio.gather(*(run.result(60) for run in runs))
+    for app in apps:
+        app.kill()
+    assert project.lines("applied") == list(map(str, range(60)))
+
+
+async def test_a_named_workflow_is_not_started_by_its_address(storage):
+    @workflow.define(name="order")
+    async def order():
+        return "done"
+
+    async with af.Node(), workflow.AsyncClient() as client:
+        assert await (await client.start("order")).result(30) == "done"
+        with pytest.raises(af.exceptions.WorkflowNotFoundError, match="start it as 'order'"):
+            await client.start("shop:order")
+
+
 async def waits_for(run, what):
     return (await run.info()).waiting_for == what
 

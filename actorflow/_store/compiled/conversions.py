@@ -2,10 +2,12 @@
 
 from typing import NamedTuple
 
-from actorflow._store.driver.sql import Query, Statement, Tx
+from actorflow._store.driver.sql import Query, Statement, Tx, scalar
 
 
 class QueuePlace(NamedTuple):
+    created_at: float
+    key: int
     queue_key: str | None
     priority: int
 
@@ -28,25 +30,50 @@ def convert(tx: Tx, key: int, epoch: int, name: str, code: bytes, timeout: float
     return tx.run(CONVERT, key, epoch, name, code, timeout)
 
 
+UNQUEUED: Query[int] = Query(
+    scalar,
+    parameters=["key", "epoch"],
+    sqlite="""
+        SELECT af_runs."key"
+        FROM af_runs
+        WHERE af_runs."key" = :key AND af_runs.epoch = :epoch AND af_runs.queue IS NULL
+    """,
+    postgresql="""
+        SELECT actorflow.af_runs.key
+        FROM actorflow.af_runs
+        WHERE actorflow.af_runs.key = CAST(:key AS BIGINT) AND actorflow.af_runs.epoch = CAST(:epoch AS BIGINT) AND
+            actorflow.af_runs.queue IS NULL
+    """,
+)
+
+
+def unqueued(tx: Tx, key: int, epoch: int) -> int | None:
+    return tx.first(UNQUEUED, key, epoch)
+
+
 SEND_TO_QUEUE: Query[QueuePlace] = Query(
     QueuePlace._make,
-    parameters=["key", "queue", "waiting_for"],
+    parameters=["route", "placeholder", "queue", "waiting_for", "now"],
     sqlite="""
         UPDATE af_runs SET status='PENDING', owner=NULL, epoch=(af_runs.epoch + 1), wake_at=NULL, has_dependents=1,
             queue=:queue, started_at=NULL, waiting_for=:waiting_for, running=NULL
-        WHERE af_runs."key" = :key AND af_runs.queue IS NULL
-        RETURNING queue_key, priority
+        WHERE (af_runs.owner IS NOT NULL OR af_runs.route = :route AND af_runs.wake_at <= :now) AND af_runs.code =
+            :placeholder AND af_runs.queue IS NULL
+        RETURNING created_at, "key", queue_key, priority
     """,
     postgresql="""
         UPDATE actorflow.af_runs SET status='PENDING', owner=NULL, epoch=(actorflow.af_runs.epoch + 1), wake_at=NULL,
             has_dependents=1, queue=CAST(:queue AS TEXT), started_at=NULL, waiting_for=CAST(:waiting_for AS TEXT),
             running=NULL
-        WHERE actorflow.af_runs.key = CAST(:key AS BIGINT) AND actorflow.af_runs.queue IS NULL
-        RETURNING actorflow.af_runs.queue_key, actorflow.af_runs.priority
+        WHERE (actorflow.af_runs.owner IS NOT NULL OR actorflow.af_runs.route = CAST(:route AS TEXT) AND
+            actorflow.af_runs.wake_at <= CAST(:now AS DOUBLE PRECISION)) AND actorflow.af_runs.code = CAST(:placeholder
+            AS BYTEA) AND actorflow.af_runs.queue IS NULL
+        RETURNING actorflow.af_runs.created_at, actorflow.af_runs.key, actorflow.af_runs.queue_key,
+            actorflow.af_runs.priority
     """,
 )
 
 
-def send_to_queue(tx: Tx, key: int, queue: str, waiting_for: str) -> QueuePlace | None:
-    """Makes a run pending again, unless it has come through a queue already."""
-    return tx.first(SEND_TO_QUEUE, key, queue, waiting_for)
+def send_to_queue(tx: Tx, route: str, placeholder: bytes, queue: str, waiting_for: str, now: float) -> list[QueuePlace]:
+    """Makes pending again all of a route's runs that are owned or due, and have neither code nor a queue."""
+    return tx.all(SEND_TO_QUEUE, route, placeholder, queue, waiting_for, now)

@@ -3,6 +3,7 @@
 from typing import NamedTuple
 
 from actorflow._store.driver.sql import Query, Statement, Tx, scalar
+from actorflow._store.records import RunRow
 
 
 class Progress(NamedTuple):
@@ -54,16 +55,27 @@ def lock(tx: Tx, name: str) -> Progress:
     return tx.one(LOCK, name)
 
 
-UNFINISHED: Query[int] = Query(
-    scalar,
+UNFINISHED: Query[RunRow] = Query(
+    RunRow._make,
     parameters=["key"],
     sqlite="""
-        SELECT af_runs."key"
+        SELECT af_runs."key", af_runs.id, af_runs.name, af_runs.status, af_runs.route, af_runs.code,
+            af_runs.fingerprint, af_runs.owner, af_runs.epoch, af_runs.generation, af_runs.seed, af_runs.updates,
+            af_runs.crashes, af_runs.tried_by, af_runs.timeout, af_runs.created_at, af_runs.started_at,
+            af_runs.resumed_at, af_runs.ended_at, af_runs.waiting_for, af_runs.running, af_runs.metadata, af_runs.error,
+            af_runs.format, af_runs.definition, af_runs.unread, af_runs.undo_pending
         FROM af_runs
         WHERE af_runs."key" = :key AND ((af_runs.status || '') NOT IN ('SUCCESSFUL', 'FAILED', 'CANCELED'))
     """,
     postgresql="""
-        SELECT actorflow.af_runs.key
+        SELECT actorflow.af_runs.key, actorflow.af_runs.id, actorflow.af_runs.name, actorflow.af_runs.status,
+            actorflow.af_runs.route, actorflow.af_runs.code, actorflow.af_runs.fingerprint, actorflow.af_runs.owner,
+            actorflow.af_runs.epoch, actorflow.af_runs.generation, actorflow.af_runs.seed, actorflow.af_runs.updates,
+            actorflow.af_runs.crashes, actorflow.af_runs.tried_by, actorflow.af_runs.timeout,
+            actorflow.af_runs.created_at, actorflow.af_runs.started_at, actorflow.af_runs.resumed_at,
+            actorflow.af_runs.ended_at, actorflow.af_runs.waiting_for, actorflow.af_runs.running,
+            actorflow.af_runs.metadata, actorflow.af_runs.error, actorflow.af_runs.format, actorflow.af_runs.definition,
+            actorflow.af_runs.unread, actorflow.af_runs.undo_pending
         FROM actorflow.af_runs
         WHERE actorflow.af_runs.key = CAST(:key AS BIGINT) AND ((actorflow.af_runs.status || '') NOT IN ('SUCCESSFUL',
             'FAILED', 'CANCELED'))
@@ -71,7 +83,7 @@ UNFINISHED: Query[int] = Query(
 )
 
 
-def unfinished(tx: Tx, key: int | None) -> int | None:
+def unfinished(tx: Tx, key: int | None) -> RunRow | None:
     return tx.first(UNFINISHED, key)
 
 

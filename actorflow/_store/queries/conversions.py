@@ -22,12 +22,21 @@ class Conversion(NamedTuple):
 
 def convert(tx: Tx, row: RunRow, conversion: Conversion) -> bool:
     """Store a conversion. True if the run is still its owner's, and false if it must wait in a queue or was taken."""
+    if conversion.queue and sql.unqueued(tx, row.key, row.epoch):
+        _send_to_queue(tx, row, conversion.queue)
+        return False
     if not sql.convert(tx, row.key, row.epoch, conversion.name, conversion.code, conversion.timeout):
         return False
     control.replace_input(tx, row.key, conversion.input, row.seed)
-    queue = conversion.queue
-    if not (queue and (place := sql.send_to_queue(tx, row.key, queue.name, f"queue {queue.name}"))):
-        return True
+    return True
+
+
+def _send_to_queue(tx: Tx, row: RunRow, queue: Limits) -> None:
+    """Queue this run and all others like it, in the order of their starts, whichever nodes have claimed them.
+
+    Each is converted once the queue has let it in.
+    """
     queues.declare(tx, queue)
-    queues.enter(tx, queue.name, row.key, "", place.queue_key, place.priority)
-    return False
+    queues.limits_of(tx, queue.name)  # For its lock.
+    for place in sorted(sql.send_to_queue(tx, row.route, row.code, queue.name, f"queue {queue.name}", tx.now)):
+        queues.enter(tx, queue.name, place.key, "", place.queue_key, place.priority)

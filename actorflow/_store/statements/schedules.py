@@ -10,11 +10,12 @@ from sqlalchemy import (
     update,
 )
 
+from actorflow._store.records import RunRow
 from actorflow._store.schema import (
     runs,
     schedules,
 )
-from actorflow._store.statements._runs import IS_UNFINISHED
+from actorflow._store.statements._runs import IS_UNFINISHED, RUN_COLUMNS
 from actorflow._store.statements._types import (
     Count,
     Float,
@@ -43,8 +44,8 @@ def lock(name: Str) -> One[Progress]:
     return select(*columns(schedules, Progress)).where(schedules.c.name == name).with_for_update()
 
 
-def unfinished(key: Int | None) -> Maybe[int]:
-    return select(runs.c.key).where(runs.c.key == key, IS_UNFINISHED)
+def unfinished(key: Int | None) -> Maybe[RunRow]:
+    return select(*RUN_COLUMNS).where(runs.c.key == key, IS_UNFINISHED)
 
 
 def advance(name: Str, due: Float, run: Int) -> Count:

@@ -56,8 +56,22 @@ def _unknown(name: str, live: Collection[str]) -> Exception:
     labels = sorted(_label(route) for route in live if _is_startable(route))
     close = difflib.get_close_matches(name, [_short_name(route) for route in live if _is_startable(route)], n=1)
     known = f"the live nodes have {', '.join(labels[:50])}" if labels else "no live node has any workflow"
-    advice = f"Did you mean {close[0]!r}?" if close else "Start its application, or name it as MODULE:NAME"
+    advice = (
+        f"Did you mean {close[0]!r}?"
+        if close
+        else "Start its application or, if it was defined without name=, give MODULE:FUNCTION"
+    )
     return WorkflowNotFoundError(name, f"is not the name of a workflow that this store knows; {known}. {advice}")
+
+
+async def _checked_address(store: Store, route: str) -> str:
+    """Refuse `module:function` if it seems to mean a workflow that was given a name, which no node would take up."""
+    live, short = (await store.read(lookups.Coverage)).routes, _short_name(route)
+    if route not in live and APP_ROUTE + short in live:
+        earlier = await store.read(lookups.find, Search(name=short, limit=_RUNS_SEARCHED))
+        if all(row.route != route for row in earlier):
+            raise WorkflowNotFoundError(_label(route), f"was defined with name=, so start it as {short!r}")
+    return route
 
 
 class NamedStarter:
@@ -70,8 +84,6 @@ class NamedStarter:
         self._save_again_at: dict[str, float] = {}  # By route.
 
     async def _route_of(self, name: str) -> str:
-        if ":" in name and _is_startable(APP_ROUTE + name):
-            return APP_ROUTE + name
         if time.monotonic() >= self._look_again_at.get(name, 0):
             self._routes[name] = await self._look_up(name)
             self._look_again_at[name] = time.monotonic() + _ROUTE_KEPT_FOR
@@ -80,6 +92,8 @@ class NamedStarter:
     async def _look_up(self, name: str) -> str:
         """Ask the live nodes. While those that have it are down, go by what was found before, or by earlier runs."""
         store, began = await self._connection.open(), time.monotonic()
+        if ":" in name and _is_startable(APP_ROUTE + name):
+            return await _checked_address(store, APP_ROUTE + name)
         while True:
             live = (await store.read(lookups.Coverage)).routes
             if route := _choose(name, live) or self._routes.get(name):

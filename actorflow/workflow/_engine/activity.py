@@ -7,6 +7,7 @@ import json
 from collections.abc import Iterable, Mapping
 
 from actorflow._model.call_state import Call
+from actorflow._scheduling.resources import describe_amounts
 from actorflow.workflow._engine.actions import Actions
 from actorflow.workflow._engine.step_recorder import attempt_of
 from actorflow.workflow._replay.body import Body
@@ -30,11 +31,20 @@ def waiting_for(body: Body, actions: Actions, is_working: bool, now: float) -> s
     """What a run waits for, in words."""
     waits = [*body.receivers, *actions.waits()]
     waits += [f"durable actor {step.actor!r}" for step in slow_steps(actions.working, now) if step.actor][:5]
+    waits += _lacking(actions.working, now)
     if not waits and body.timers and not actions.working:
         waits = ["timer"]
     elif not waits and not is_working:
         waits = ["nothing but a cancel"]  # Such as a lock or event that none of its tasks will release.
     return ", ".join(dict.fromkeys(waits)) or None
+
+
+def _lacking(working: Iterable[Step], now: float) -> list[str]:
+    """What the first step asks for, if all the slow ones wait for resources."""
+    calls = [step.action for step in slow_steps(working, now)]
+    if calls and all(type(call) is Call and call.ready_queue for call in calls):
+        return [f"resources ({describe_amounts(calls[0].spec.needs.amounts())})"]
+    return []
 
 
 def last_errors(steps: list[Step], known: LastErrors) -> LastErrors:

@@ -5,13 +5,14 @@ from __future__ import annotations
 import asyncio
 import logging
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 
+from actorflow._cluster.membership import NodeMembership
 from actorflow._node.node import LocalNode
 from actorflow._store.connection import POLL
 from actorflow._store.driver.store import Store
 from actorflow._store.queries import schedules
-from actorflow._store.records import Topic
+from actorflow._store.records import APP_ROUTE, Topic
 from actorflow._system.tasks import back_off
 from actorflow.exceptions import StoreError
 from actorflow.workflow import _registry
@@ -33,15 +34,42 @@ class CronScheduler:
         self.next_due: dict[_Key, float] = {}
         self._failures: Counter[_Key] = Counter()  # In a row.
         self._task: asyncio.Task[None] | None = None
+        self._membership = node.part(NodeMembership)
+        self._warnings: set[str] = set()
+        node.before_stop.append(self.stop)  # Or it would start runs that this node no longer takes.
 
     async def start(self) -> None:
         """Fire what is due now, and go on firing in the background."""
         await self.fire_due()
-        self._task = self._task or self._node.tasks.supervise("firing schedules", self._keep_firing)
+        if not self._task:
+            self._task = self._node.tasks.supervise("firing schedules", self._keep_firing)
+            self._membership.on_change.append(self._check_names)
+
+    def _check_names(self) -> None:
+        """Report a schedule whose name another application uses too. The store keeps one schedule for each name."""
+        own = {workflow.name: workflow._home for workflow in list(_registry.defined.values()) if workflow._schedule}
+        if own:
+            self._membership.amend(schedules=own)
+        for node in self._membership.live:
+            for name, route in node.details.get("schedules", {}).items():
+                if own.get(name, route) != route:
+                    both = " and ".join(sorted(each.removeprefix(APP_ROUTE) for each in (own[name], route)))
+                    self._warn(
+                        f"the cron workflows {both} share the schedule {name}, so each misses runs; give one another "
+                        "name with @workflow.define(name=...)"
+                    )
+
+    def _warn(self, text: str) -> None:
+        if text not in self._warnings:
+            self._warnings.add(text)
+            log.error("%s", text)
 
     async def fire_due(self) -> None:
         """Fire each schedule that is due. One that cannot fire is tried again later, and holds up no other."""
         store = await self._node.storage.open()
+        self._check_names()
+        with suppress(StoreError):
+            await self._membership.publish()
         for workflow in list(_registry.defined.values()):
             if not workflow._schedule or store.now() < self.next_due.get(key := (workflow._schedule, workflow.name), 0):
                 continue
@@ -64,7 +92,12 @@ class CronScheduler:
         if due := schedule.latest(last_due, now):
             request = request_for_workflow(workflow, (due,), {}).with_id(f"{workflow.name}@{due.isoformat()}")
             run = (await self._runs.prepare(request)).run
-            if not await store.write(schedules.fire, run._replace(owner=None), due.timestamp()):
+            if previous := await store.write(schedules.fire, run._replace(owner=None), due.timestamp()):
+                if previous.status in ("RESUMABLE", "BLOCKED"):
+                    self._warn(
+                        f"the schedule of {workflow.name} is held up by its run {previous.id!r}, which is "
+                        f"{previous.status}; resume or cancel that"
+                    )
                 return now + POLL
         return schedule.next_after(now)
 

@@ -1,0 +1,62 @@
+"""Applications under `actorflow start --app`: their restarts, and schedules that cannot go on."""
+
+import os
+import signal
+
+from runs_support import live
+from support import until
+
+from actorflow._store import location
+
+NIGHTLY = """
+    from actorflow import workflow
+
+    @workflow.define(cron="* * * * * *")
+    async def nightly(due):
+        {}
+"""
+
+
+def logged(text):
+    return text in location.manager_log(location.locate(None)).read_text()
+
+
+def test_an_application_whose_import_fails_for_a_while_is_restarted(project):
+    source = """
+        import os
+        from actorflow import workflow
+
+        if os.path.exists("down"):
+            with open("tries", "a") as file:
+                print("failed", file=file)
+            raise ConnectionError("the database is down")
+
+        @workflow.define(name="ping")
+        async def ping():
+            return "pong"
+    """
+    project.write("shop.py", source)
+    project.cli("start", "--app", "shop")
+    project.write("down", "")
+    os.kill(live("context")[0].pid, signal.SIGKILL)
+    until(lambda: len(project.lines("tries")) >= 3)  # By then it waits longer than an unused context is kept.
+    (project.path / "down").unlink()
+    until(lambda: live("context"))
+    assert "pong" in project.cli("workflow", "start", "ping", "--wait").stdout
+
+
+def test_two_applications_with_one_schedule_name_are_reported(project):
+    for app in "billing", "reports":
+        project.write(f"{app}.py", NIGHTLY.format("pass"))
+        project.cli("start", "--app", app)
+    until(lambda: logged("billing:nightly and reports:nightly share the schedule nightly"))
+
+
+def test_a_schedule_that_a_run_without_its_code_holds_up_is_reported(project):
+    project.write("jobs.py", NIGHTLY.format("await workflow.receive('never')"))
+    project.cli("start", "--app", "jobs")
+    until(lambda: "nightly@" in project.cli("workflow", "list").stdout)
+    project.cli("stop")
+    (project.path / "jobs.py").rename(project.path / "renamed.py")
+    project.cli("start", "--app", "renamed")
+    until(lambda: logged("which is RESUMABLE; resume or cancel that"))
