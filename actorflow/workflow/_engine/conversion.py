@@ -31,7 +31,7 @@ def _converted(workflow: _registry.WorkflowDefinition, stored: bytes) -> bytes:
 async def convert_run(store: Store, router: Router, loaded: Loaded) -> Loaded | None:
     """Store a run's code, converted arguments and default options, and give it as it then is.
 
-    Gives None if it has gone to its workflow's queue, or has failed because its arguments do not fit.
+    Gives None if it has gone to its workflow's queue unconverted, or has failed because its arguments do not fit.
     """
     row = loaded.row
     workflow = _registry.find_sole(row.route)
