@@ -21,6 +21,7 @@ from actorflow.exceptions import UnschedulableError
 
 _ENDS_KEPT = 1000
 _POLL = 0.05
+_KEEPS_PLACE_FOR = 5.0
 
 
 class GroupPlacer(Protocol):
@@ -48,6 +49,7 @@ class Group:
         self.layout: dict[int, NodeView] = {}
         self.asking = 0  # How many nodes have yet to answer.
         self.retry_at = 0.0
+        self.first_asked_at: float | None = None
         self.stranded_at: float | None = None  # Since when no live nodes could ever hold it.
 
     def missing(self) -> dict[int, ResourceRequest]:
@@ -104,9 +106,13 @@ class Groups:
         self.pending |= {name: group for name, group in self.owned.items() if group.missing()}
 
     def reserve_pending(self) -> None:
+        """Reserve the groups in order. One that fits is not overtaken while its nodes lease what it needs."""
         for group in list(self.pending.values()):
             if not group.asking and time.monotonic() >= group.retry_at and not self._placer.is_searching():
                 self._reserve(group)
+            asked_at = group.first_asked_at if group.spec.id in self.pending else None
+            if asked_at and time.monotonic() < asked_at + _KEEPS_PLACE_FOR:
+                break
 
     def _reserve(self, group: Group) -> None:
         """Ask nodes for a group's missing bundles if they all fit now. Give the group up if they never could."""
@@ -123,6 +129,7 @@ class Groups:
             for index, view in layout.items():
                 parts[view][index] = missing[index]
             group.asking = len(parts)
+            group.first_asked_at = group.first_asked_at or time.monotonic()
             group.stranded_at = None
             answers: dict[NodeView, bool] = {}
             for view, bundles in parts.items():
@@ -156,12 +163,15 @@ class Groups:
             group.layout |= {index: view for view, bundles in parts.items() for index in bundles}
             if not group.missing():
                 del self.pending[name]
+                group.first_asked_at = None
                 self._here.groups[name] = True
                 self._changed.set()
                 self._dispatcher.wake()
         else:
             # At a random time, or two groups that each got a part could keep each other out for ever.
-            group.retry_at = time.monotonic() + self._jitter.uniform(0.02, 0.2)
+            now = time.monotonic()
+            longest = min(0.2, 0.01 + now - (group.first_asked_at or now))
+            group.retry_at = now + self._jitter.uniform(longest / 10, longest)
             for holder in filter(answers.get, parts):
                 holder.release(name, list(parts[holder]))
 

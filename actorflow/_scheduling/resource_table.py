@@ -5,7 +5,7 @@ A node starts calls within its lease, without asking, and reports what it uses a
 - Nothing is booked twice. What one node gives up goes to another only once it has said that it no longer uses it.
   Only the unused CPUs of a node that does not answer are taken without that, as its loop is blocked or it is frozen.
 - Free resources go to the waiting node that uses the smallest share of them. A request that does not fit is passed
-  over, but now and then what is free is set aside for it, for ever longer, so that it does not starve.
+  over, but now and then what is free is set aside for it, each time for longer, so that it does not starve.
 - While a node waits, those that use a larger share are recalled: they start nothing new with what it lacks, and so
   give that back as their calls end. Actors and bundles keep what they have. No running call is stopped.
 - A node that had no task running, or was recalled, keeps what it is given for one turn, so that nodes do not thrash.

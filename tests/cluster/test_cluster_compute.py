@@ -250,6 +250,15 @@ def test_a_frozen_node_loses_its_calls_and_a_call_waits_for_a_node_that_fits(mon
     assert cluster.add_node(num_cpus=2).node_id == af.get(large)
 
 
+def test_placement_groups_are_granted_in_order_although_their_node_must_first_lease(cluster):
+    cluster.add_node(num_cpus=1, resources={"disk": 1})
+    af.init(address=cluster.address)
+    groups = [placement_group([{"disk": 1}]) for _ in range(6)]
+    for group in groups:
+        assert group.wait(30)
+        remove_placement_group(group)
+
+
 def test_a_placement_group_spans_nodes_and_outlives_one(cluster):
     nodes = {node.node_id: node for node in (cluster.add_node(num_cpus=2), cluster.add_node(num_cpus=2))}
     af.init(address=cluster.address)
